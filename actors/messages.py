@@ -1,0 +1,149 @@
+"""What the actors say to each other, and the channels that carry it."""
+
+import ctypes
+from typing import Any, Generic, TypeVar
+
+import attrs
+import trio
+from numpy.typing import NDArray
+
+from strata.batching import Run
+from strata.errors import EngineError
+from strata.events import Event
+from strata.expert_cache import Placement, Swap
+from strata.sampling import Sampling
+
+T = TypeVar("T")
+
+
+class Inbox(Generic[T]):
+    """A bounded channel with one reader."""
+
+    def __init__(self, capacity: int) -> None:
+        sender, receiver = trio.open_memory_channel[T](capacity)
+        self.send, self.send_nowait = sender.send, sender.send_nowait
+        self.receive, self._receive_nowait = receiver.receive, receiver.receive_nowait
+
+    def poll(self) -> T | None:
+        try:
+            return self._receive_nowait()
+        except trio.WouldBlock:
+            return None
+
+
+@attrs.frozen(eq=False)
+class Request:
+    """To the scheduler. `events` has room for the whole reply, so a slow reader blocks nobody."""
+
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    score_prompt: bool
+    events: Inbox[Event | EngineError]
+
+
+@attrs.frozen
+class Cancel:
+    request: Request
+
+
+@attrs.frozen
+class Open:
+    """To the sampler, which answers with Opened."""
+
+    request: Request
+
+
+@attrs.frozen
+class Opened:
+    sampling: ctypes.Structure
+
+
+@attrs.frozen
+class RunWindow:
+    """To the verifier, which answers with Launched, and later with Chosen or Failed."""
+
+    runs: list[Run]
+
+
+@attrs.frozen
+class Launched:
+    pass
+
+
+@attrs.frozen
+class Chosen:
+    choices: list[Any]  # window.h's Choice for each output, valid until the next window
+
+
+@attrs.frozen
+class Failed:
+    error: EngineError
+
+
+@attrs.frozen
+class Judge:
+    """To the sampler, which answers with Verdicts."""
+
+    runs: dict[Request, Run]
+    choices: list[Any]
+    launched_at: float
+
+
+@attrs.frozen
+class Verdict:
+    events: list[Event]
+    chosen: int | None  # the sequence's next token
+    finished: bool
+
+
+@attrs.frozen
+class Verdicts:
+    verdicts: list[Verdict]
+
+
+@attrs.frozen
+class Traced:
+    """To the router: a window has ended. A failed one has no picks."""
+
+    picks: NDArray[Any]
+    placement: Placement | None  # if this window was the first to use it
+
+
+@attrs.frozen
+class Swaps:
+    """From the router to the loader, and on to the swapper."""
+
+    swaps: list[Swap]
+
+
+@attrs.frozen
+class Swapped:
+    """To the router: these copies are complete."""
+
+    swaps: list[Swap]
+    size_bytes: int
+    seconds: float
+
+
+@attrs.frozen
+class ReportSpeed:
+    """To the pool, which answers the router with PoolSpeed once it has done enough work to tell."""
+
+
+@attrs.frozen
+class PoolSpeed:
+    bytes_per_s: float
+
+
+@attrs.frozen
+class Inboxes:
+    scheduler: Inbox[Request | Cancel] = attrs.Factory(lambda: Inbox(256))
+    answers: Inbox[Any] = attrs.Factory(lambda: Inbox(2))  # to the scheduler, which asks one thing at a time
+    verifier: Inbox[RunWindow] = attrs.Factory(lambda: Inbox(1))
+    placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(2))  # to the verifier; two are in circulation
+    sampler: Inbox[Open | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
+    router: Inbox[Traced | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
+    loader: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))  # more than can be in flight, so the router never blocks
+    swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))
+    pool: Inbox[ReportSpeed] = attrs.Factory(lambda: Inbox(1))

@@ -1,0 +1,1 @@
+"""The embedded API, the HTTP server and the command line. Private: the public names are in `strata`."""

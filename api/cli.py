@@ -1,0 +1,87 @@
+"""The `strata` command."""
+
+import argparse
+import functools
+import importlib
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import trio
+
+from strata.api import server, terminal
+from strata.errors import StrataError
+from strata.settings import DEFAULT_MODEL, Settings, flag, parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    engine = argparse.ArgumentParser(add_help=False)
+    engine.add_argument(
+        "-m",
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a GGUF file, any of its shards, their folder, or a Hugging Face repo[:quant]",
+    )
+    for field in attrs.fields(Settings):
+        default = "" if field.default is None else f" (default: {field.default})"
+        engine.add_argument(
+            flag(field.name), type=functools.partial(parse, field), help=field.metadata["help"] + default
+        )
+    address = argparse.ArgumentParser(add_help=False)
+    address.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    address.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: %(default)s)")
+
+    parser = argparse.ArgumentParser(
+        "strata", description="Runs mixture-of-experts models that are far larger than the GPU."
+    )
+    parser.add_argument("--version", action="version", version=f"strata {importlib.metadata.version('strata-moe')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", parents=[engine], help="one reply, or a chat in the terminal")
+    run.add_argument("prompt", nargs="?")
+    run.add_argument("--max-tokens", type=int, help="of each reply")
+    run.add_argument("--temperature", type=float, help="default: the model's")
+    run.add_argument("--seed", type=int)
+    commands.add_parser("serve", parents=[engine, address], help="an OpenAI-compatible server")
+    commands.add_parser(
+        "check", parents=[engine, address], help="whether the model will load, and where each byte goes"
+    )
+    bench = commands.add_parser("bench", help="measure a running server")
+    bench.add_argument(
+        "--url", default="http://127.0.0.1:8080", help="of Strata or llama-server (default: %(default)s)"
+    )
+    bench.add_argument("--long", action="store_true", help="add the 32K prompt, and decode after it")
+    bench.add_argument("--clients", type=int, default=4, help="clients that decode together (default: %(default)s)")
+    bench.add_argument("--out", type=Path, help="folder for results.json")
+    return parser
+
+
+def _dispatch(arguments: argparse.Namespace) -> None:
+    if arguments.command == "bench":
+        bench = importlib.import_module("strata.benchmarks.bench")
+        bench.main(arguments.url, arguments.long, arguments.clients, arguments.out)
+        return
+    settings = {name: getattr(arguments, name) for name in attrs.fields_dict(Settings)}
+    if arguments.command == "check":
+        terminal.check(arguments.model, settings)
+    elif arguments.command == "serve":
+        trio.run(server.serve, arguments.model, settings, arguments.host, arguments.port)
+    else:
+        options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
+        trio.run(terminal.run, arguments.model, settings, arguments.prompt, options)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format=f"strata {arguments.command}: %(message)s")
+    logging.getLogger("strata").setLevel(logging.INFO)
+    try:
+        _dispatch(arguments)
+    except StrataError as error:
+        print(f"strata: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

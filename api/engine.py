@@ -1,0 +1,170 @@
+"""The embedded async API. The HTTP routes and the command line are translations onto it."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any
+
+import trio
+
+from strata import hub
+from strata.actors.messages import Cancel, Inbox, Inboxes, Request
+from strata.actors.nursery import run_actors
+from strata.blueprint import Blueprint, draw_up
+from strata.chat import Message
+from strata.errors import ContextOverflowError, EngineError, RequestError, SetupError
+from strata.events import Event, Finish, Reply, Text
+from strata.settings import DEFAULT_MODEL, resolve
+from strata.tokenizer import checked_text
+
+Prompt = str | Sequence[int]
+_STOPPED = "The engine has stopped."
+
+
+class _Events:
+    """A reply's events, which end with Finish or raise EngineError."""
+
+    def __init__(self, inbox: Inbox[Event | EngineError]) -> None:
+        self._inbox = inbox
+        self.ended = False
+
+    def __aiter__(self) -> "_Events":
+        return self
+
+    async def __anext__(self) -> Event:
+        if self.ended:
+            raise StopAsyncIteration
+        event = await self._inbox.receive()
+        self.ended = isinstance(event, Finish | EngineError)
+        if isinstance(event, EngineError):
+            raise EngineError(*event.args)
+        return event
+
+
+async def _gather(events: AsyncIterator[Event]) -> Reply:
+    *texts, finish = [event async for event in events]
+    assert isinstance(finish, Finish)
+    generated = [event for event in texts if isinstance(event, Text)]
+    return Reply("".join(event.text for event in generated), tuple(event.token for event in generated), finish)
+
+
+class Engine:
+    """Made by `open_engine`. Any number of tasks may use it at once. `options` are those of docs/api.md."""
+
+    def __init__(self, blueprint: Blueprint, inboxes: Inboxes) -> None:
+        self._blueprint, self._inboxes = blueprint, inboxes
+        self._open: set[Request] = set()
+        self._stopped = False
+
+    @property
+    def name(self) -> str:
+        return self._blueprint.files.name
+
+    @property
+    def max_context(self) -> int:
+        return self._blueprint.program.limits.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._blueprint.tokenizer.size
+
+    async def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the start token of a model that wants one. `parse_special` recognises control tokens."""
+        tokenizer = self._blueprint.tokenizer
+        return tokenizer.prefix * add_special + await trio.to_thread.run_sync(
+            tokenizer.encode, checked_text(text), parse_special
+        )
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._blueprint.tokenizer.token_bytes(*self._blueprint.tokenizer.checked([token]))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self._blueprint.tokenizer.decode(self._blueprint.tokenizer.checked(tokens))
+
+    async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
+        async with self.stream(messages, **options) as events:
+            return await _gather(events)
+
+    async def complete(self, prompt: Prompt, **options: Any) -> Reply:
+        async with self.stream_completion(prompt, **options) as events:
+            return await _gather(events)
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Message] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        """The events of the assistant's next turn. Entering raises RequestError for a bad request; leaving cancels."""
+        prompt = await trio.to_thread.run_sync(self._blueprint.chat.prompt, messages, tools, chat_template_kwargs or {})
+        async with self.stream_completion(prompt, **options) as events:
+            yield events
+
+    @contextlib.asynccontextmanager
+    async def stream_completion(
+        self, prompt: Prompt, *, score_prompt: bool = False, **options: Any
+    ) -> AsyncIterator[AsyncIterator[Event]]:
+        """As `stream`, for a text or token ids that are continued as they stand."""
+        sampling = self._blueprint.sampling.with_options(options)
+        tokens = await self.tokenize(prompt, add_special=True) if isinstance(prompt, str) else prompt
+        if len(tokens) >= self.max_context:
+            raise ContextOverflowError(f"prompt is too long: {len(tokens)} tokens > {self.max_context - 1} maximum")
+        if not len(tokens):
+            raise RequestError("The prompt is empty. Give at least one token.")
+        self._blueprint.tokenizer.checked(sampling.logit_bias or ())
+        room = self.max_context - len(tokens)
+        max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        request = Request(
+            self._blueprint.tokenizer.checked(tokens), sampling, max_tokens, score_prompt, Inbox(self.max_context + 2)
+        )
+        if self._stopped:
+            raise EngineError(_STOPPED)
+        await self._inboxes.scheduler.send(request)
+        self._open.add(request)
+        events = _Events(request.events)
+        try:
+            yield events
+        finally:
+            self._open.remove(request)
+            if not events.ended and not self._stopped:
+                with trio.move_on_after(60, shield=True):  # bounded, in case the scheduler stops with a full inbox
+                    await self._inboxes.scheduler.send(Cancel(request))
+
+    def _stop(self) -> None:
+        self._stopped = True
+        for request in self._open:
+            request.events.send_nowait(EngineError(_STOPPED))
+
+
+@contextlib.contextmanager
+def ungrouped() -> Iterator[None]:
+    """Raises a lone exception as itself, so that callers need not know which nurseries it passed through."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        raise error from error.__cause__
+
+
+@contextlib.asynccontextmanager
+async def open_engine(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> AsyncIterator[Engine]:
+    """Loads a model under trio. `settings` are the command line's options, with underscores.
+
+    Raises SetupError if the model cannot start. If the GPU fails later, the body is cancelled and EngineError is
+    raised. Leaving ends all requests and frees the memory.
+    """
+    checked = resolve(settings)
+    with contextlib.ExitStack() as owned, ungrouped():
+        path = await trio.to_thread.run_sync(hub.locate, os.fspath(model), abandon_on_cancel=True)
+        blueprint = await trio.to_thread.run_sync(owned.enter_context, draw_up(path, checked))
+        async with run_actors(blueprint) as inboxes:
+            engine = Engine(blueprint, inboxes)
+            try:
+                yield engine
+            finally:
+                engine._stop()

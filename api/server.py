@@ -1,0 +1,57 @@
+"""`strata serve`: the app on Hypercorn, beside the engine."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import time
+from typing import Any, cast
+
+import hypercorn.trio
+import trio
+
+from strata.api.app import make_app
+from strata.api.engine import open_engine, ungrouped
+from strata.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=256
+        )
+    except (OSError, OverflowError) as error:
+        raise SetupError(f"Cannot listen on {host} port {port}: {error}. Pick another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+async def serve(model: str, settings: dict[str, Any], host: str, port: int) -> None:
+    """Listens at once, and answers 503 while the model loads. Returns after SIGTERM or SIGINT."""
+    began, app, listener = time.monotonic(), make_app(), _listen(host, port)
+    address, port = listener.getsockname()[:2]
+    config = hypercorn.Config()
+    config.bind = [f"fd://{listener.detach()}"]
+    config.keep_alive_timeout = 120  # proxies keep idle connections for 90 s
+    config.errorlog = logging.getLogger("hypercorn")
+
+    async def run_engine() -> None:
+        async with open_engine(model, **settings) as app.state.engine:
+            if not ipaddress.ip_address(address).is_loopback:
+                log.warning("anyone who can reach %s can use this server: it asks for no key", address)
+            log.info(
+                "ready in %.1f s at http://%s:%d",
+                time.monotonic() - began,
+                f"[{address}]" if ":" in address else address,
+                port,
+            )
+            await trio.sleep_forever()
+
+    with ungrouped(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(hypercorn.trio.serve, cast(Any, app), config)
+            nursery.start_soon(run_engine)
+            await anext(signals)
+            nursery.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""`strata bench`, and the generator of the test model. Private, apart from their command lines."""

@@ -1,0 +1,75 @@
+// Addresses and scalar formulas that both back ends use.
+#pragma once
+#include "exact.h"
+#include "steps.h"
+
+// Short histories are rings indexed by position, long enough for a window's rows and what they look back at.
+// A rejected row is simply overwritten, so they need no commit.
+INLINE u64 ring_index(Row row, int back, int ring_rows) {
+  return (u64)row.slot * ring_rows + (u32)(row.position - back) % ring_rows;
+}
+
+// The values from `back` positions before a row, whose own values are at `own`. Null before the sequence's start.
+INLINE const float* recent(const float* own, const float* ring, Row row, int back, int ring_rows, int width) {
+  if (back > row.position) return 0;
+  return back <= row.earlier ? own - back * width : ring + ring_index(row, back, ring_rows) * width;
+}
+
+// A key or a value: fp16, or int8 codes followed by one fp16 step per 32.
+CONSTANT int kv_record_bytes(int type, int size) {
+  return type == KV_FP16 ? 2 * size : ROUND_UP(size + 2 * CEIL_DIV(size, 32), 8);
+}
+
+INLINE u64 kv_index(int page, int position, int head, int kv_heads) {
+  return 2 * (((u64)page * kv_heads + head) * PAGE_TOKENS + position % PAGE_TOKENS);
+}
+
+// A block's key is kept in the page of its last token.
+INLINE u64 block_key_index(const i32* page_table, int block, int ratio) {
+  int last = block * ratio + ratio - 1;
+  return (u64)page_table[last / PAGE_TOKENS] * CEIL_DIV(PAGE_TOKENS, ratio) + last % PAGE_TOKENS / ratio;
+}
+
+INLINE int is_sparse(int position, int ratio, int budget) { return budget && (position + 1) / ratio > budget; }
+
+INLINE int attended_count(int position, int ratio, int budget) {
+  return is_sparse(position, ratio, budget) ? budget * ratio + (position + 1) % ratio : position + 1;
+}
+
+INLINE int attended_position(int i, const i32* selected, int position, int ratio, int budget) {
+  if (!is_sparse(position, ratio, budget)) return i;
+  return (i < budget * ratio ? selected[i / ratio] : (position + 1) / ratio) * ratio + i % ratio;
+}
+
+INLINE void rotate_pair(float* head, int pair, float angle, int rotated, int adjacent_pairs) {
+  float *a = head + (adjacent_pairs ? 2 * pair : pair), *b = a + (adjacent_pairs ? 1 : rotated / 2);
+  float c = cosf(angle), s = sinf(angle), x = *a, y = *b;
+  *a = x * c - y * s, *b = y * c + x * s;
+}
+
+INLINE float ngram_gate(float agreement) {
+  float root = sqrtf(MAX(fabsf(agreement), 1e-6f));
+  return sigmoid(agreement > 0 ? root : agreement < 0 ? -root : 0.f);
+}
+
+// A token's uses: the count in the reply, and a flag for the last repeat_last_n positions.
+#define USED_LATELY 0x80000000u
+
+INLINE float penalised(float logit, u32 uses, float repeat, float presence, float frequency) {
+  u32 count = uses & ~USED_LATELY;
+  if (uses & USED_LATELY) logit = logit > 0 ? logit / repeat : logit * repeat;
+  return count ? logit - (presence + frequency * count) : logit;
+}
+
+INLINE u64 scrambled(u64 x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+// Sampling takes the largest logit / temperature + noise (Gumbel). The noise is a hash of seed, position and
+// token, so a draw does not depend on the window that makes it or on the order of a sum.
+INLINE float sampling_noise(u64 seed, int position, int token) {
+  u32 bits = scrambled(scrambled(seed) + ((u64)position << 32 | (u32)token) * 0x9e3779b97f4a7c15ull) >> 32;
+  return -logf(-log1pf(-(bits + 0.5f) * 0x1p-32f));
+}

@@ -1,0 +1,165 @@
+// The arguments of each step of a forward pass, the same for both back ends. abi.py reads these declarations.
+//
+// A step's i32 fields are shapes and switches. CUDA kernels get them as upper-case constants, so whatever differs
+// from layer to layer has another type. Activations are float[row][...]. Fields named host_* point into RAM.
+#pragma once
+#include "window.h"
+
+enum { MAX_MATRICES = 5, KV_FP16 = 0, KV_INT8 = 1, CHUNK_TOKENS = 256 };
+
+typedef struct {
+  const u8 *data, *codebook;
+  i32 type, rows, columns, row_bytes;
+} Matrix;
+
+// Brings the window to the device, and notes each row's token and page.
+typedef struct {
+  const Window* host_window;
+  Window* window;
+  const u32* host_placement;
+  u32* placement;
+  i32 *history, *page_table;  // [slot][pages * PAGE_TOKENS], [slot][pages]
+  i32 pages, placement_words;
+} Begin;
+
+// residual[s] = scale * table[token]
+typedef struct {
+  const Window* window;
+  Matrix table;
+  float* residual;
+  float scale;
+  i32 streams;
+} Embed;
+
+// x = weight * rms(residual)
+typedef struct {
+  const Window* window;
+  const float *residual, *weight;
+  float* x;
+  float eps;
+  i32 width;
+} Norm;
+
+// Hyper-connections: with n = norm * rms(residual) per stream,
+// x = mean(n * sigmoid(up silu(down n / streams))) and gates = 2 sigmoid(inject n / streams).
+typedef struct {
+  const Window* window;
+  const float *residual, *norm;
+  Matrix down, inject, up;  // inject has no rows in the last mixer
+  float *partial, *x, *gates;
+  float eps;
+  i32 streams, width, rank;
+} Mix;
+
+// out[i] = scale * matrix[i] x. If `gated`, the input is silu(x) * up. If `streams`, out[0] is the residual, and the
+// result is added to each stream, times its gate if there are gates. If `outputs_only`, the rows are the outputs.
+typedef struct {
+  const Window* window;
+  const float *x, *up, *gates;
+  Matrix matrix[MAX_MATRICES];
+  float* out[MAX_MATRICES];
+  float scale;
+  i32 matrices, gated, streams, outputs_only;
+} Project;
+
+// Gated DeltaNet between its projections. A window does not write its own rows into `state`: each row's update
+// (key, delta, decay) waits in `pending`, and the sequence's next window replays those that were kept.
+typedef struct {
+  const Window* window;
+  const float *qkv, *z, *beta, *alpha;
+  const float *conv, *a, *dt_bias, *norm;
+  float* state;    // [slot][value head][key_size][value_size]
+  float* pending;  // [slot][value head][pending_rows][key_size + value_size + 4]
+  float* ring;     // [slot][ring_rows][channels]: recent qkv, by position
+  float* out;
+  float eps;
+  i32 key_heads, value_heads, key_size, value_size, taps, pending_rows, ring_rows;
+} DeltaNet;
+
+// Attention between its projections. With index_heads, a row attends to its best index_budget blocks of
+// index_ratio tokens, and to the unfinished block.
+typedef struct {
+  const Window* window;
+  const i32* page_table;
+  float* q;  // [row][head][head_size, and as much again for the gate if `gated`]
+  const float *k, *v, *q_norm, *k_norm, *frequencies;
+  u8* kv;  // [page][kv head][token][key record, value record]
+  float* index_q;
+  const float *index_k, *index_q_norm, *index_k_norm;
+  float* index_ring;  // [slot][ring_rows][index_size]: recent raw keys, by position
+  u16* index_keys;    // [page][block][index_size], fp16
+  float* scores;      // [row][block]
+  i32* selected;      // [row][index_budget], ascending
+  float *partial, *out;
+  float eps, scale;
+  i32 heads, kv_heads, head_size, gated, kv_type, pages, splits;
+  i32 rotated, adjacent_pairs;  // RoPE turns (2i, 2i + 1) if adjacent_pairs, else (i, i + rotated / 2)
+  i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
+} Attention;
+
+// The routed experts of a layer, for three steps: route picks and plans, experts computes each pick's own row,
+// and combine sums those in rank order into the residual.
+typedef struct {
+  const Window* window;
+  const float *x, *logits, *shared, *shared_gate, *gates;
+  Matrix gate, up, down;  // of expert 0, in RAM
+  u64 gate_stride, up_stride, down_stride;
+  u8* arena;  // a slot holds gate, up, down
+  const u32* table;
+  const float* pcie_share;
+  Landings* landings;
+  Pick* picks;  // this layer's part of the trace's first row
+  Job *jobs, *host_jobs;
+  float *hidden, *out, *host_x, *host_out, *residual;
+  Mailbox* mailbox;
+  float scale;
+  u32 ticket;
+  i32 experts, used, width, layers, streams, has_shared;
+} Moe;
+
+// The pool hashes each row's last `order` tokens, and reads and decodes those rows of the table in the file.
+typedef struct {
+  const Window *window, *host_window;
+  Matrix table;
+  u64 file_offset;
+  const u64 *host_multipliers, *host_sizes, *host_offsets;
+  i32* host_ring;  // [slot][ring_rows]: recent tokens, by position
+  float *host_out, *out;
+  Mailbox* mailbox;
+  u32 file, reset_token;
+  i32 order, heads, width, ring_rows;
+} NgramRows;
+
+// Gates the n-gram value per stream, convolves it over time and adds it to the residual.
+typedef struct {
+  const Window* window;
+  const float *key, *value, *key_norm, *query_norm, *conv_norm, *conv;
+  float *ring, *residual;
+  float eps;
+  i32 streams, width, taps, dilation, ring_rows;
+} NgramMix;
+
+typedef struct {
+  float top, total, adjusted_top;  // the largest logit, the sum of exp(logit - top), the largest adjusted logit
+} Chunk;
+
+typedef struct {
+  const Window* window;
+  const float* logits;
+  float* adjusted;
+  Chunk* chunks;  // [output][CEIL_DIV(vocabulary, CHUNK_TOKENS)]
+  const i32* history;
+  const Sampling* host_sampling;  // [slot]
+  Choice* host_choices;           // [output]
+  Mailbox* mailbox;
+  i32 vocabulary, pages;
+} Sample;
+
+// Sends the trace home and ends the window.
+typedef struct {
+  const Window* window;
+  const Pick* picks;
+  Pick* host_picks;
+  Mailbox* mailbox;
+  i32 row_picks;
+} Finish;

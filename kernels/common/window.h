@@ -1,0 +1,104 @@
+// What the host, the GPU and the CPU pool say to each other during a window. abi.py reads these declarations.
+//
+// The protocol
+// 1. With nothing in flight, the verifier writes the Window, the Sampling of its slots and the placement into
+//    page-locked RAM, starts the pool and launches the graph.
+// 2. Each piece of work for the pool has a ticket. Ticket 0 reads the n-gram rows and begins at once. The others
+//    are the layers' experts: when a layer has misses for the CPU, the GPU writes their jobs and inputs, fences,
+//    and stores stamp(window, ticket) in `bell`. A layer without any neither rings nor waits.
+// 3. The pool writes its results, then stores the same stamp in `answer`, which the GPU spins on. Stamps only grow.
+// 4. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the verifier.
+// Every spin has a deadline and ends when `fault` is set. A window with a fault has no valid result.
+#pragma once
+
+enum {
+  MAX_ROWS = 64,
+  PAGE_TOKENS = 64,
+  MAX_BIASES = 1024,
+  MAX_LOGPROBS = 20,
+  MAX_LANDINGS = 31,
+  SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units
+  TICKET_END = 1023,
+  DEADLINE_S = 20,
+};
+
+enum { FAULT_NONE = 0, FAULT_ABORTED = 1, FAULT_POOL_LATE = 2, FAULT_GPU_LATE = 3, FAULT_READ = 4, FAULT_NAN = 5 };
+
+// An entry of the expert table. AT_VRAM + n is slot n of the arena.
+enum { AT_DRIVE = 0, AT_RAM = 1, AT_LOCKED = 2, AT_VRAM = 3 };
+
+enum { BY_HIT = 0, BY_FETCH = 1, BY_CPU = 2 };
+
+typedef struct {
+  i32 token, position;
+  i32 slot;     // whose recurrent state, history and page table
+  i32 page;     // the KV page that holds this position
+  i32 earlier;  // rows of the same sequence before this one in the window
+} Row;
+
+// The rows of one sequence.
+typedef struct {
+  i32 first, count;
+  i32 replay;  // how many rows of the sequence's previous window were kept, and now enter its recurrent state
+} Run;
+
+// A row whose logits are wanted.
+typedef struct {
+  i32 row;
+  i32 given, token;  // if `given`, the next token is known and only scored
+} Output;
+
+typedef struct {
+  u64 serial;
+  i32 rows, runs, outputs, padding;
+  Row row[MAX_ROWS];
+  Run run[MAX_ROWS];
+  Output output[MAX_ROWS];
+} Window;
+
+typedef struct {
+  u64 seed;
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repeat_penalty;
+  i32 top_k, repeat_last_n;
+  i32 reply_start;  // presence and frequency count the tokens from this position on
+  i32 logprobs, biases;
+  i32 bias_token[MAX_BIASES];
+  float bias[MAX_BIASES];
+} Sampling;
+
+// Log-probabilities are the model's own, before penalties and temperature.
+typedef struct {
+  i32 token;
+  float logprob;
+  i32 top_token[MAX_LOGPROBS];
+  float top_logprob[MAX_LOGPROBS];
+} Choice;
+
+// Free slots of one size that this window's fetches may land in.
+typedef struct {
+  i32 count;
+  u32 place[MAX_LANDINGS];
+} Landings;
+
+// One row's choice of one expert. The trace is Pick[row][layer][rank].
+typedef struct {
+  i32 expert, route;
+  u32 landed;  // the place that a fetch was copied to, else AT_DRIVE
+  float weight;
+} Pick;
+
+// One expert and its picks, each as row * used + rank. A list of jobs ends at a count of 0.
+typedef struct {
+  i32 expert, count;
+  u32 place, landed;
+  u16 pick[MAX_ROWS];
+} Job;
+
+// Each word has a cache line to itself.
+typedef struct {
+  u64 bell, bell_line[15];
+  u64 answer, answer_line[15];
+  u32 fault;
+} Mailbox;
+
+INLINE u64 stamp(const Window* window, u32 ticket) { return window->serial * (TICKET_END + 1) + ticket; }

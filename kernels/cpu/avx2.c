@@ -1,0 +1,112 @@
+// The library for CPUs with AVX2, FMA and F16C. portable.c says in plain C what each operation does.
+#include <immintrin.h>
+
+#include "target.h"
+
+INLINE float half_to_float(u16 half) { return _cvtsh_ss(half); }
+INLINE u16 float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE void halves_to_floats(float* out, const u8* halves, int count) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8)
+    _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128((const void*)(halves + 2 * i))));
+  for (; i < count; i++) out[i] = half_to_float(u16_at(halves + 2 * i));
+}
+
+typedef __m256i Bytes;
+
+INLINE Bytes load(const void* p) { return _mm256_loadu_si256(p); }
+INLINE Bytes masked(Bytes bytes, int mask) { return _mm256_and_si256(bytes, _mm256_set1_epi8(mask)); }
+
+INLINE Bytes load_fields(const u8* p, int align, u32 shift, u32 mask) {
+  return mask == 255 ? load(p) : masked(_mm256_srli_epi16(load(p), shift), mask);
+}
+
+INLINE Bytes load_nibbles(const u8* p, int align) {
+  Bytes twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void*)p));
+  return masked(_mm256_srlv_epi64(twice, _mm256_set_epi64x(4, 4, 0, 0)), 15);
+}
+
+INLINE Bytes lookup_nibbles(const u8* p, int align, u64 low, u64 high) {
+  return _mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), load_nibbles(p, align));
+}
+
+INLINE Bytes load_crumbs(const u8* p) {
+  Bytes spread = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void*)p));
+  spread = _mm256_or_si256(spread, _mm256_slli_epi32(spread, 12));
+  return masked(_mm256_or_si256(spread, _mm256_slli_epi32(spread, 6)), 3);
+}
+
+// 0xff where the bit is set
+INLINE Bytes bit_mask(u32 bits) {
+  Bytes source = _mm256_set_epi64x(0x0303030303030303, 0x0202020202020202, 0x0101010101010101, 0);
+  Bytes bit = _mm256_set1_epi64x(0x8040201008040201);
+  return _mm256_cmpeq_epi8(_mm256_and_si256(_mm256_shuffle_epi8(_mm256_set1_epi32(bits), source), bit), bit);
+}
+
+INLINE Bytes spread_bits(u32 bits) { return masked(bit_mask(bits), 1); }
+INLINE Bytes join(Bytes low, Bytes high, int shift) { return _mm256_or_si256(low, _mm256_slli_epi16(high, shift)); }
+
+// Broadcast loads and blends: gather instructions are slow on many CPUs, and inserts compete for one port.
+INLINE Bytes gather8(const u8* book, const u32* index) {
+#define ENTRY(i) _mm256_castpd_si256(_mm256_broadcast_sd((const double*)book + index[i]))
+  return _mm256_blend_epi32(_mm256_blend_epi32(ENTRY(0), ENTRY(1), 0x0c), _mm256_blend_epi32(ENTRY(2), ENTRY(3), 0xc0),
+                            0xf0);
+#undef ENTRY
+}
+
+INLINE Bytes gather4(const u8* book, const u32* index) {
+#define ENTRY(i) _mm256_castps_si256(_mm256_broadcast_ss((const float*)book + index[i]))
+#define PAIR(i) _mm256_blend_epi32(ENTRY(i), ENTRY(i + 1), 0xaa)
+  return _mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0x0c), _mm256_blend_epi32(PAIR(4), PAIR(6), 0xc0),
+                            0xf0);
+#undef PAIR
+#undef ENTRY
+}
+
+INLINE Bytes negate(Bytes bytes, u32 bits) {
+  Bytes minus = bit_mask(bits);
+  return _mm256_sub_epi8(_mm256_xor_si256(bytes, minus), minus);
+}
+
+INLINE void store_unbiased(i8* out, Bytes bytes, int bias) {
+  _mm256_store_si256((void*)out, _mm256_sub_epi8(bytes, _mm256_set1_epi8(bias)));
+}
+
+// Sums of four neighbouring products. Inputs are never -128, so the 16-bit pairs cannot saturate.
+INLINE __m256i dot_bytes(const i8* weights, const i8* inputs) {
+  Bytes w = load(weights);
+  return _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(load(inputs), w)),
+                           _mm256_set1_epi16(1));
+}
+
+// The sums of four groups' low halves, then of their high halves.
+INLINE __m256i dot_four(const i8 (*w)[32], const i8 (*x)[32]) {
+  __m256i a = dot_bytes(w[0], x[0]), b = dot_bytes(w[1], x[1]), c = dot_bytes(w[2], x[2]), d = dot_bytes(w[3], x[3]);
+  __m256i ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+  __m256i cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+  return _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
+}
+
+INLINE __m256 weighted(const i32 (*weights)[8], __m256i low, __m256i high) {
+  return _mm256_cvtepi32_ps(
+      _mm256_add_epi32(_mm256_mullo_epi32(load(weights[0]), low), _mm256_mullo_epi32(load(weights[1]), high)));
+}
+
+INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, int octets, int minima) {
+  __m256 sum = _mm256_setzero_ps();
+  for (; octets--; w++, x++) {
+    __m256i first = dot_four(w->q, x->q), last = dot_four(w->q + 4, x->q + 4);
+    __m256 total =
+        weighted(w->scale, _mm256_permute2x128_si256(first, last, 0x20), _mm256_permute2x128_si256(first, last, 0x31));
+    __m256 step = _mm256_load_ps(x->d);
+    sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->d), step), total, sum);
+    if (minima) {
+      total = weighted(w->min, load(x->sum[0]), load(x->sum[1]));
+      sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->dmin), step), total, sum);
+    }
+  }
+  _mm256_storeu_ps(sums, sum);
+}
+
+#include "library.h"

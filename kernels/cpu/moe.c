@@ -1,0 +1,95 @@
+// Moe (steps.h). Beside a GPU only step_experts runs, on the jobs that the device planned; its results have the same
+// bits as experts.cu's.
+
+static Pick* pick_at(const Moe* a, int row, int rank) { return a->picks + row * a->layers * a->used + rank; }
+
+EXPORT void step_route(Pool* pool, const Moe* a) {
+  Job *job_of[a->experts], *next = a->host_jobs;
+  FOR(expert, a->experts) job_of[expert] = 0;
+  FOR(row, a->window->rows) {
+    const float* logits = a->logits + row * a->experts;
+    Pick* picks = pick_at(a, row, 0);
+    float total = 0;
+    u64 last = ~0ull;
+    FOR(rank, a->used) {
+      u64 best = 0;
+      FOR(expert, a->experts)
+      if (ranked(logits[expert], expert) < last) best = MAX(best, ranked(logits[expert], expert));
+      int expert = ranked_index(last = best);
+      picks[rank] = (Pick){.expert = expert, .route = BY_CPU, .landed = AT_DRIVE};
+      total += picks[rank].weight = exact_exp(logits[expert] - logits[picks->expert]);
+      if (!job_of[expert]) *(job_of[expert] = next++) = (Job){.expert = expert};
+      job_of[expert]->pick[job_of[expert]->count++] = row * a->used + rank;
+    }
+    FOR(rank, a->used) picks[rank].weight /= total;
+  }
+  next->count = 0;
+  memcpy(a->host_x, a->x, a->window->rows * a->width * sizeof(float));
+}
+
+// The rows of `hidden` follow the jobs: job j has those from first[j] on.
+typedef struct {
+  const Moe* a;
+  const int* first;
+  const InputOctet* inputs;
+  float* hidden;
+} Experts;
+
+static void experts_up(const void* context, int item) {
+  const Experts* c = context;
+  const Moe* a = c->a;
+  int ff = a->gate.rows, tiles = CEIL_DIV(ff, TILE_ROWS), first = item % tiles * TILE_ROWS,
+      rows = MIN(TILE_ROWS, ff - first);
+  const Job* job = a->host_jobs + item / tiles;
+  const InputOctet* x[MAX_ROWS];
+  FOR(t, job->count) x[t] = c->inputs + job->pick[t] / a->used * octets_of(a->width);
+  float gate[MAX_ROWS][TILE_ROWS], up[MAX_ROWS][TILE_ROWS];
+  multiply(*gate, TILE_ROWS, &a->gate, a->gate.data + job->expert * a->gate_stride + first * a->gate.row_bytes, rows, x,
+           job->count);
+  multiply(*up, TILE_ROWS, &a->up, a->up.data + job->expert * a->up_stride + first * a->up.row_bytes, rows, x,
+           job->count);
+  FOR(t, job->count)
+  FOR(r, rows) c->hidden[(c->first[item / tiles] + t) * ff + first + r] = silu(gate[t][r]) * up[t][r];
+}
+
+static void experts_down(const void* context, int item) {
+  const Experts* c = context;
+  const Moe* a = c->a;
+  int tiles = CEIL_DIV(a->width, DENSE_TILE_ROWS), first = item % tiles * DENSE_TILE_ROWS;
+  int rows = MIN(DENSE_TILE_ROWS, a->width - first);
+  const Job* job = a->host_jobs + item / tiles;
+  const InputOctet* x[MAX_ROWS];
+  FOR(t, job->count) x[t] = c->inputs + (c->first[item / tiles] + t) * octets_of(a->gate.rows);
+  float out[MAX_ROWS][DENSE_TILE_ROWS];
+  multiply(*out, DENSE_TILE_ROWS, &a->down, a->down.data + job->expert * a->down_stride + first * a->down.row_bytes,
+           rows, x, job->count);
+  FOR(t, job->count) memcpy(a->host_out + job->pick[t] * a->width + first, out[t], rows * sizeof(float));
+}
+
+EXPORT void step_experts(Pool* pool, const Moe* a) {
+  u64 began = now_ns();
+  int first[a->experts], jobs = 0, picks = 0, ff = a->gate.rows;
+  for (; a->host_jobs[jobs].count; jobs++) first[jobs] = picks, picks += a->host_jobs[jobs].count;
+  Experts c = {a, first, prepare_inputs(pool, a->host_x, pool->window->rows, a->width),
+               float_scratch(pool, picks * ff)};
+  parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
+  c.inputs = prepare_inputs(pool, c.hidden, picks, ff);
+  parallel(pool, jobs * CEIL_DIV(a->width, DENSE_TILE_ROWS), experts_down, &c);
+  pool->expert_bytes += (u64)jobs * (ff * (a->gate.row_bytes + a->up.row_bytes) + a->width * a->down.row_bytes);
+  pool->expert_ns += now_ns() - began;
+}
+
+EXPORT void step_combine(Pool* pool, const Moe* a) {
+  int width = a->width;
+  float y[width];
+  FOR(row, a->window->rows) {
+    float gate = a->has_shared ? sigmoid(a->shared_gate[row]) : 0.f;
+    FOR(i, width) y[i] = a->has_shared ? gate * a->shared[row * width + i] : 0.f;
+    FOR(rank, a->used) {
+      float weight = pick_at(a, row, rank)->weight;
+      FOR(i, width) y[i] += weight * a->host_out[(row * a->used + rank) * width + i];
+    }
+    FOR(i, width) y[i] *= a->scale;
+    add_to_streams(a->residual, y, a->gates, row, a->streams, width);
+  }
+}

@@ -1,0 +1,67 @@
+// The library for any CPU: plain C for the vector operations that decode.h and multiply.c are written in.
+#include "target.h"
+
+INLINE float half_to_float(u16 half) {
+  u32 sign = (u32)(half & 0x8000) << 16, rest = (u32)(half & 0x7fff) << 13;
+  return bits_float(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : float_bits(bits_float(rest) * 0x1p112f)));
+}
+
+INLINE u16 float_to_half(float x) {
+  u32 sign = float_bits(x) >> 16 & 0x8000, bits = float_bits(x) & 0x7fffffff;
+  if (bits >= 0x47800000) return sign | (bits > 0x7f800000 ? 0x7e00 : 0x7c00);
+  if (bits < 0x38800000) return sign | (float_bits(fabsf(x) + 0.5f) - 0x3f000000);
+  return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+INLINE void halves_to_floats(float* out, const u8* halves, int count) {
+  FOR(i, count) out[i] = half_to_float(u16_at(halves + 2 * i));
+}
+
+typedef struct {
+  u8 at[32];
+} Bytes;
+
+#define BYTES(expression)              \
+  Bytes out;                           \
+  FOR(i, 32) out.at[i] = (expression); \
+  return out
+
+INLINE u32 nibble(const u8* p, int i) { return p[i % 16] >> i / 16 * 4 & 15; }
+INLINE Bytes load_fields(const u8* p, int align, u32 shift, u32 mask) { BYTES(p[i] >> shift & mask); }
+INLINE Bytes load_nibbles(const u8* p, int align) { BYTES(nibble(p, i)); }
+INLINE Bytes lookup_nibbles(const u8* p, int align, u64 low, u64 high) {
+  BYTES((nibble(p, i) < 8 ? low : high) >> nibble(p, i) % 8 * 8);
+}
+INLINE Bytes load_crumbs(const u8* p) { BYTES(p[i / 4] >> i % 4 * 2 & 3); }
+INLINE Bytes spread_bits(u32 bits) { BYTES(bits >> i & 1); }
+INLINE Bytes join(Bytes low, Bytes high, int shift) { BYTES(low.at[i] | high.at[i] << shift); }
+INLINE Bytes gather8(const u8* book, const u32* index) { BYTES(book[8 * index[i / 8] + i % 8]); }
+INLINE Bytes gather4(const u8* book, const u32* index) { BYTES(book[4 * index[i / 4] + i % 4]); }
+INLINE Bytes negate(Bytes bytes, u32 bits) { BYTES(bits >> i & 1 ? -bytes.at[i] : bytes.at[i]); }
+INLINE void store_unbiased(i8* out, Bytes bytes, int bias) { FOR(i, 32) out[i] = bytes.at[i] - bias; }
+
+// Leaves exact.h's eight accumulators in `sums`.
+INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, int octets, int minima) {
+  FOR(g, 8) sums[g] = 0;
+  for (; octets--; w++, x++) FOR(g, 8) {
+      i32 total = 0;
+      FOR(h, 2) {
+        i32 half = 0;
+        FOR(i, 16) half += w->q[g][16 * h + i] * x->q[g][16 * h + i];
+        total += half * w->scale[h][g];
+      }
+      sums[g] = fmaf(w->d[g] * x->d[g], total, sums[g]);
+      if (minima)
+        sums[g] = fmaf(w->dmin[g] * x->d[g], w->min[0][g] * x->sum[0][g] + w->min[1][g] * x->sum[1][g], sums[g]);
+    }
+}
+
+EXPORT int cpu_has_avx2(void) {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C too
+#else
+  return 0;
+#endif
+}
+
+#include "library.h"

@@ -1,0 +1,46 @@
+// What the common headers need from a CPU build.
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "base.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define CONSTANT INLINE
+#define EXPORT __attribute__((visibility("default")))
+#define FOR(i, count) for (int i = 0; i < (count); i++)
+
+INLINE u32 u16_at(const u8* p) {
+  u16 value;
+  memcpy(&value, p, sizeof value);
+  return value;
+}
+
+INLINE u32 u32_at(const void* p) {
+  u32 value;
+  memcpy(&value, p, sizeof value);
+  return value;
+}
+
+INLINE u32 float_bits(float x) { return u32_at(&x); }
+
+INLINE float bits_float(u32 bits) {
+  float x;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+// A row is cut into octets of eight groups of 32 values; the last is padded with zeros.
+typedef struct {
+  _Alignas(32) i8 q[8][32];
+  float d[8];
+  i32 sum[2][8];  // of each half of q
+  float x[256];   // for float weights
+} InputOctet;
+
+// Decoded weights: decode.h's Group, with the bias taken off.
+typedef struct {
+  _Alignas(32) i8 q[8][32];
+  float d[8], dmin[8];
+  i32 scale[2][8], min[2][8];
+} WeightOctet;

@@ -1,0 +1,166 @@
+// Attention (steps.h): attention_prepare, the indexer's kernels if there is one, attend, attention_join.
+// blockIdx.y is the row. How a row's tokens are split depends only on its own position, so other rows cannot change
+// its bits. With at most about 2,000 tokens attended, all are bound by latency.
+#include "dot.cuh"
+
+constexpr int Q_PITCH = HEAD_SIZE * (GATED ? 2 : 1), RECORD = kv_record_bytes(KV_TYPE, HEAD_SIZE);
+constexpr int TILE = 32, PARTIAL = HEAD_SIZE + 4;  // partial is [row][head][split][weighted values, top score, total]
+
+INLINE int splits_used(int position) {
+  return MIN(CEIL_DIV(attended_count(position, INDEX_RATIO, INDEX_BUDGET), TILE), SPLITS);
+}
+
+#ifdef BUILD_ATTENTION_PREPARE
+// Loads a head into shared memory, normalised if there are weights and turned to its position. One warp.
+template <int SIZE, class Value>
+INLINE void prepare(float* head, const Attention& a, const float* norm, int position, Value value) {
+  float squares = 0;
+  UNROLLED(pass, CEIL_DIV(SIZE, 32)) if (int i = 32 * pass + LANE; i < SIZE) {
+    float x = value(i);
+    head[i] = norm ? x * norm[i] : x, squares = fmaf(x, x, squares);
+  }
+  float factor = inverse_rms(lane_sum(squares), SIZE, a.eps);
+  if (norm) FOR_LANES(i, SIZE) head[i] *= factor;
+  sync_warp();
+  FOR_LANES(i, ROTATED / 2) rotate_pair(head, i, position * a.frequencies[i], ROTATED, ADJACENT_PAIRS);
+  sync_warp();
+}
+
+INLINE void store_record(u8* record, const float* head) {
+  UNROLLED(g, CEIL_DIV(HEAD_SIZE, 32)) {
+    int i = 32 * g + LANE;
+    float x = i < HEAD_SIZE ? head[i] : 0.f;
+    if (KV_TYPE == KV_FP16) {
+      if (i < HEAD_SIZE) ((u16*)record)[i] = float_to_half(x);
+    } else {
+      u32 largest = warp_max(magnitude(x));
+      if (i < HEAD_SIZE) record[i] = quantise(x, quantiser_gain(largest));
+      if (LANE == 0) ((u16*)(record + HEAD_SIZE))[g] = float_to_half(quantiser_step(largest));
+    }
+  }
+}
+
+// A warp to a head: queries, keys, values, the indexer's queries, its key.
+KERNEL void attention_prepare(const Attention& a) {
+  __shared__ float head[MAX(HEAD_SIZE, INDEX_SIZE)];
+  if (blockIdx.y >= a.window->rows) return await_inputs();
+  Row row = a.window->row[blockIdx.y];
+  await_inputs();
+  int h = blockIdx.x;
+  if (h < HEADS) {
+    float* q = a.q + (blockIdx.y * HEADS + h) * Q_PITCH;
+    prepare<HEAD_SIZE>(head, a, a.q_norm, row.position, [&](int i) { return q[i]; });
+    FOR_LANES(i, HEAD_SIZE) q[i] = head[i] * a.scale;
+  } else if ((h -= HEADS) < 2 * KV_HEADS) {
+    const float* source = (h % 2 ? a.v : a.k) + (blockIdx.y * KV_HEADS + h / 2) * HEAD_SIZE;
+    if (h % 2 == 0) prepare<HEAD_SIZE>(head, a, a.k_norm, row.position, [&](int i) { return source[i]; });
+    store_record(a.kv + (kv_index(row.page, row.position, h / 2, KV_HEADS) + h % 2) * RECORD, h % 2 ? source : head);
+  } else if ((h -= 2 * KV_HEADS) < INDEX_HEADS) {
+    float* q = a.index_q + (blockIdx.y * INDEX_HEADS + h) * INDEX_SIZE;
+    prepare<INDEX_SIZE>(head, a, a.index_q_norm, row.position, [&](int i) { return q[i]; });
+    FOR_LANES(i, INDEX_SIZE) q[i] = head[i];
+  } else if constexpr (INDEX_HEADS > 0) {
+    const float* own = a.index_k + blockIdx.y * INDEX_SIZE;
+    FOR_LANES(i, INDEX_SIZE) a.index_ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = own[i];
+    if ((row.position + 1) % INDEX_RATIO) return;
+    prepare<INDEX_SIZE>(head, a, a.index_k_norm, row.position + 1 - INDEX_RATIO, [&](int i) {
+      float sum = 0;
+      UNROLLED(back, INDEX_RATIO) sum += recent(own, a.index_ring, row, back, RING_ROWS, INDEX_SIZE)[i];
+      return sum / INDEX_RATIO;
+    });
+    u64 at = block_key_index(a.page_table + row.slot * PAGES, row.position / INDEX_RATIO, INDEX_RATIO);
+    FOR_LANES(i, INDEX_SIZE) a.index_keys[at * INDEX_SIZE + i] = float_to_half(head[i]);
+  }
+}
+#endif
+
+#ifdef BUILD_ATTEND
+// Eight values of a record, as fp16.
+INLINE uint4 load_halves(const u8* record, int octet) {
+  if (KV_TYPE == KV_FP16) return ((const uint4*)record)[octet];
+  uint2 codes = ((const uint2*)record)[octet];
+  float step = half_at(record + HEAD_SIZE + octet / 4 * 2);
+  auto pair = [&](u32 two) { return float_to_half(step * (i8)two) | (u32)float_to_half(step * (i8)(two >> 8)) << 16; };
+  return {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
+}
+
+// A block takes one KV head (blockIdx.z) and every SPLITS-th tile of tokens, with a warp for each query head.
+// A lane scores one token, and then sums four columns in every 128.
+KERNEL void attend(const Attention& a) {
+  constexpr int OCTETS = HEAD_SIZE / 8, QUADS = CEIL_DIV(HEAD_SIZE, 128);
+  struct Shared {
+    uint4 kv[2][TILE][OCTETS + 1];
+    float4 q[WARPS][HEAD_SIZE / 4];
+    u64 record[TILE];
+  };
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+  Shared& shared = *(Shared*)dynamic_shared();
+  if (blockIdx.y >= a.window->rows) return await_inputs();
+  Row row = a.window->row[blockIdx.y];
+  await_inputs();
+  if (blockIdx.x >= splits_used(row.position)) return;
+  int count = attended_count(row.position, INDEX_RATIO, INDEX_BUDGET),
+      head = blockIdx.y * HEADS + blockIdx.z * WARPS + WARP;
+  FOR_LANES(i, HEAD_SIZE / 4) shared.q[WARP][i] = quad_at(a.q + head * Q_PITCH + 4 * i);
+
+  float top = -3e38f, total = 0;
+  float4 sum[QUADS] = {};
+  for (int first = blockIdx.x * TILE; first < count; first += SPLITS * TILE) {
+    if (WARP == 0) {
+      const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
+      int at = attended_position(MIN(first + (int)LANE, count - 1), selected, row.position, INDEX_RATIO, INDEX_BUDGET);
+      shared.record[LANE] = kv_index(a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, KV_HEADS);
+    }
+    __syncthreads();
+#pragma unroll 6
+    FOR_THREADS(i, 2 * TILE * OCTETS) {
+      int token = i / (2 * OCTETS), side = i / OCTETS % 2;
+      shared.kv[side][token][i % OCTETS] = load_halves(a.kv + (shared.record[token] + side) * RECORD, i % OCTETS);
+    }
+    __syncthreads();
+
+    float4 s = {};
+#pragma unroll 8
+    for (int i = 0; i < HEAD_SIZE / 4; i++) {
+      float4 q = shared.q[WARP][i], k = float_weights<F16>((const u8*)shared.kv[0][LANE], i);
+      s = {fmaf(q.x, k.x, s.x), fmaf(q.y, k.y, s.y), fmaf(q.z, k.z, s.z), fmaf(q.w, k.w, s.w)};
+    }
+    float score = (s.x + s.y) + (s.z + s.w), tile_top = warp_max(score), new_top = MAX(top, tile_top);
+    float kept = expf(top - new_top), share = first + LANE < count ? expf(score - new_top) : 0.f;
+    top = new_top, total = fmaf(total, kept, lane_sum(share));
+    UNROLLED(i, QUADS) sum[i] = {sum[i].x * kept, sum[i].y * kept, sum[i].z * kept, sum[i].w * kept};
+#pragma unroll 8
+    for (int token = 0; token < TILE; token++) {
+      float p = bits_float(shuffle(float_bits(share), token));
+      UNROLLED(i, QUADS) if (32 * i + LANE < HEAD_SIZE / 4) {
+        float4 v = float_weights<F16>((const u8*)shared.kv[1][token], 32 * i + LANE), o = sum[i];
+        sum[i] = {fmaf(p, v.x, o.x), fmaf(p, v.y, o.y), fmaf(p, v.z, o.z), fmaf(p, v.w, o.w)};
+      }
+    }
+  }
+  float* partial = a.partial + (head * SPLITS + blockIdx.x) * PARTIAL;
+  UNROLLED(i, QUADS) if (32 * i + LANE < HEAD_SIZE / 4)((float4*)partial)[32 * i + LANE] = sum[i];
+  if (LANE == 0) partial[HEAD_SIZE] = top, partial[HEAD_SIZE + 1] = total;
+}
+#endif
+
+#ifdef BUILD_ATTENTION_JOIN
+// A block to a head, with a thread for each split and then for each column.
+KERNEL void attention_join(const Attention& a) {
+  __shared__ float shares[SPLITS];
+  if (blockIdx.y >= a.window->rows) return await_inputs();
+  int splits = splits_used(a.window->row[blockIdx.y].position), head = blockIdx.y * HEADS + blockIdx.x;
+  await_inputs();
+  const float *partial = a.partial + head * SPLITS * PARTIAL,
+              *own = partial + MIN((int)threadIdx.x, splits - 1) * PARTIAL;
+  float top = own[HEAD_SIZE], total = own[HEAD_SIZE + 1], share = expf(top - block_max(top));
+  if (threadIdx.x < splits) shares[threadIdx.x] = share;
+  total = block_sum(threadIdx.x < splits ? share * total : 0.f);
+  FOR_THREADS(i, HEAD_SIZE) {
+    float sum = 0, gate = GATED ? sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
+#pragma unroll 16
+    for (int split = 0; split < splits; split++) sum = fmaf(shares[split], partial[split * PARTIAL + i], sum);
+    a.out[head * HEAD_SIZE + i] = sum / total * gate;
+  }
+}
+#endif

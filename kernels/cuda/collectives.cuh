@@ -1,0 +1,109 @@
+// Reductions and selection over lanes, warps and blocks. Each has a fixed order, and gives every thread the result.
+#pragma once
+#include <intrinsics.cuh>
+
+#include "formulas.h"
+
+#define LANE (threadIdx.x % 32)
+#define WARP (threadIdx.x / 32)
+#define WARPS (THREADS / 32)
+#define FOR_THREADS(i, count) for (int i = threadIdx.x; i < (count); i += THREADS)
+#define FOR_LANES(i, count) for (int i = LANE; i < (count); i += 32)
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// Pairwise, over each aligned run of LANES lanes.
+template <int LANES = 32>
+INLINE float lane_sum(float x) {
+#pragma unroll
+  for (int mask = 1; mask < LANES; mask *= 2) x += bits_float(shuffle_xor(float_bits(x), mask));
+  return x;
+}
+
+INLINE u64 warp_max(u64 key) {
+  u32 high = warp_max((u32)(key >> 32));
+  return (u64)high << 32 | warp_max(key >> 32 == high ? (u32)key : 0u);
+}
+
+INLINE float warp_max(float x) { return unordered(warp_max(ordered(x))); }
+
+// The sum over this lane and those below it.
+INLINE u32 warp_prefix(u32 x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    u32 below = shuffle(x, (LANE - step) % 32);
+    if (LANE >= step) x += below;
+  }
+  return x;
+}
+
+// Lane w of every warp gets warp w's value, and the lanes beyond the last warp get `rest`.
+template <class T>
+INLINE T across_warps(T x, T rest) {
+  __shared__ T values[WARPS];
+  if (LANE == 31) values[WARP] = x;
+  __syncthreads();
+  x = LANE < WARPS ? values[LANE] : rest;
+  __syncthreads();
+  return x;
+}
+
+INLINE float block_sum(float x) { return lane_sum(across_warps(lane_sum(x), 0.f)); }
+INLINE u64 block_max(u64 key) { return warp_max(across_warps(warp_max(key), (u64)0)); }
+INLINE float block_max(float x) { return unordered(warp_max(across_warps(warp_max(ordered(x)), 0u))); }
+
+// The sum over the threads below this one.
+INLINE u32 block_offset(u32 x) {
+  u32 in_warp = warp_prefix(x), total = across_warps(in_warp, 0u);
+  return shuffle(warp_prefix(total) - total, WARP) + in_warp - x;
+}
+
+// The largest key such that the keys from it upwards weigh `target` or more; 0 if they never do.
+// each(visit) calls visit(key, weight) on this thread's share of the items.
+template <class Each>
+INLINE u32 threshold(u32 target, Each each) {
+  __shared__ u32 bins[256], found[2];
+  u32 prefix = 0;
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    FOR_THREADS(i, 256) bins[i] = 0;
+    __syncthreads();
+    each([&](u32 key, u32 weight) {
+      if ((key ^ prefix) >> shift < 256) atomicAdd(&bins[key >> shift & 255], weight);
+    });
+    __syncthreads();
+    if (WARP == 0) {
+      u32 own = 0;
+      UNROLLED(i, 8) own += bins[255 - 8 * LANE - i];
+      u32 above = warp_prefix(own) - own;
+      UNROLLED(i, 8) {
+        u32 bin = 255 - 8 * LANE - i;
+        if (above < target && (above + bins[bin] >= target || bin == 0)) found[0] = bin, found[1] = target - above;
+        above += bins[bin];
+      }
+    }
+    __syncthreads();
+    prefix |= found[0] << shift, target = found[1];
+  }
+  return prefix;
+}
+
+// The whole block waits for the pool's answer to a ticket (window.h).
+INLINE void await_answer(Mailbox* mailbox, u64 wanted) {
+  if (threadIdx.x == 0) {
+    u64 deadline = now_ns() + DEADLINE_S * 1000000000ull;
+    for (u32 spin = 0; *(volatile u64*)&mailbox->answer < wanted; spin++) {
+      if (spin % 64 == 63 && *(volatile u32*)&mailbox->fault) break;
+      if (now_ns() > deadline) *(volatile u32*)&mailbox->fault = FAULT_POOL_LATE;
+    }
+    __threadfence_system();
+  }
+  __syncthreads();
+}
+
+// The whole block rings, after everything that it wrote.
+INLINE void ring_bell(Mailbox* mailbox, u64 stamp) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence_system();
+    *(volatile u64*)&mailbox->bell = stamp;
+  }
+}

@@ -1,0 +1,96 @@
+// Everything that is particular to NVIDIA hardware. Warp operations need all 32 lanes.
+#pragma once
+#include "base.h"
+
+#define INLINE static __device__ __forceinline__
+#define CONSTANT constexpr __device__
+#define KERNEL INLINE
+
+// Makes a KERNEL launchable. If `ended` is not null, it gets the time at which the last block ended.
+#define ENTRY(name, Arguments)                                                                             \
+  extern "C" __global__ __launch_bounds__(THREADS) void strata_##name(const __grid_constant__ Arguments a, \
+                                                                      u64* ended) {                        \
+    name(a);                                                                                               \
+    if (ended && threadIdx.x == 0) atomicMax(ended, now_ns());                                             \
+  }
+
+INLINE u32 float_bits(float x) { return __float_as_uint(x); }
+INLINE float bits_float(u32 bits) { return __uint_as_float(bits); }
+
+INLINE float half_to_float(u16 half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+INLINE u16 float_to_half(float x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+
+// sum plus the dot product of four signed bytes
+INLINE i32 dot4(u32 a, u32 b, i32 sum) { return __dp4a((i32)a, (i32)b, sum); }
+
+// Byte i of the result is the byte of high:low that nibble i of the selector names. Those nibbles must be below 8.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
+}
+
+INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
+INLINE u32 shuffle(u32 x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
+INLINE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(0xffffffff, x, mask); }
+INLINE void sync_warp() { __syncwarp(); }
+
+INLINE u32 warp_max(u32 x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(0xffffffff, x);
+#else
+  for (int mask = 1; mask < 32; mask *= 2) x = max(x, shuffle_xor(x, mask));
+  return x;
+#endif
+}
+
+INLINE u8* dynamic_shared() {
+  extern __shared__ __align__(16) u8 bytes[];
+  return bytes;
+}
+
+// Starts a copy of 16 aligned bytes into shared memory. wait_for_copies() ends this thread's copies.
+INLINE void copy_async(u8* shared, const u8* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global)
+               : "memory");
+#else
+  *(uint4*)shared = *(const uint4*)global;
+#endif
+}
+
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// With programmatic dependent launch a kernel starts while the one before it runs. Until it has called this, it
+// may touch only weights, its own state, and what kernels at least two back wrote. Every block must call it.
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Reads past the caches: for RAM that the host writes while the kernel runs, and for early reads of reused buffers.
+template <class T>
+INLINE T load_fresh(const T* p) {
+  return __ldcv(p);
+}
+
+INLINE u64 now_ns() {
+  u64 ns;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+  return ns;
+}

@@ -1,0 +1,64 @@
+// Begin, Embed, Norm and Finish (steps.h): the small steps around the layers. All are bound by latency.
+#include "dot.cuh"
+
+#ifdef BUILD_BEGIN
+KERNEL void begin(const Begin& a) {
+  int thread = blockIdx.x * THREADS + threadIdx.x;
+  if (thread < PLACEMENT_WORDS / 4) ((uint4*)a.placement)[thread] = load_fresh((const uint4*)a.host_placement + thread);
+  if (blockIdx.x) return;
+  FOR_THREADS(i, sizeof(Window) / 8)((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
+  __syncthreads();
+  FOR_THREADS(i, a.window->rows) {
+    Row row = a.window->row[i];
+    a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = row.token;
+    a.page_table[row.slot * PAGES + row.position / PAGE_TOKENS] = row.page;
+  }
+}
+#endif
+
+#ifdef BUILD_EMBED
+// A block to a row.
+KERNEL void embed(const Embed& a) {
+  await_inputs();
+  if (blockIdx.x >= a.window->rows) return;
+  const u8* row = a.table.data + (u64)a.window->row[blockIdx.x].token * a.table.row_bytes;
+  auto put = [&](int quad, float4 v) {
+    v = {v.x * a.scale, v.y * a.scale, v.z * a.scale, v.w * a.scale};
+    UNROLLED(s, STREAMS)((float4*)a.residual)[(blockIdx.x * STREAMS + s) * (WIDTH / 4) + quad] = v;
+  };
+  if constexpr (is_float(TABLE_TYPE)) {
+    FOR_THREADS(quad, WIDTH / 4) put(quad, float_weights<TABLE_TYPE>(row, quad));
+  } else {
+    constexpr int PER_BLOCK = block_weights(TABLE_TYPE) / 32;
+    FOR_THREADS(g, WIDTH / 32) {
+      Group w = decode(TABLE_TYPE, row + g / PER_BLOCK * block_bytes(TABLE_TYPE), g % PER_BLOCK, a.table.codebook);
+      UNROLLED(i, 8) {
+        float v[4], step = w.d * w.scale[i / 4], base = w.dmin * w.min[i / 4];
+        UNROLLED(k, 4) v[k] = step * ((i8)(w.q.word[i] >> 8 * k) - w.bias) + base;
+        put(8 * g + i, {v[0], v[1], v[2], v[3]});
+      }
+    }
+  }
+}
+#endif
+
+#ifdef BUILD_RMS_NORM
+// A block to a row.
+KERNEL void rms_norm(const Norm& a) {
+  await_inputs();
+  if (blockIdx.x >= a.window->rows) return;
+  const float* r = a.residual + blockIdx.x * WIDTH;
+  float squares = 0;
+  FOR_THREADS(i, WIDTH) squares = fmaf(r[i], r[i], squares);
+  float factor = inverse_rms(block_sum(squares), WIDTH, a.eps);
+  FOR_THREADS(i, WIDTH) a.x[blockIdx.x * WIDTH + i] = r[i] * factor * a.weight[i];
+}
+#endif
+
+#ifdef BUILD_FINISH
+KERNEL void finish(const Finish& a) {
+  await_inputs();
+  FOR_THREADS(i, a.window->rows * ROW_PICKS)((uint4*)a.host_picks)[i] = ((const uint4*)a.picks)[i];
+  ring_bell(a.mailbox, stamp(a.window, TICKET_END));
+}
+#endif

@@ -1,0 +1,35 @@
+"""Strata runs mixture-of-experts models that are far larger than the GPU.
+
+The names in `__all__` are the public API. Every submodule is private and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from strata.errors import ContextOverflowError, EngineError, RequestError, SetupError, StrataError
+from strata.events import Event, Finish, Reply, Scored, Text, Token
+
+if TYPE_CHECKING:
+    from strata.api.engine import Engine, open_engine
+
+__all__ = [
+    "ContextOverflowError",
+    "Engine",
+    "EngineError",
+    "Event",
+    "Finish",
+    "Reply",
+    "RequestError",
+    "Scored",
+    "SetupError",
+    "StrataError",
+    "Text",
+    "Token",
+    "open_engine",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'strata' has no attribute {name!r}")
+    return getattr(importlib.import_module("strata.api.engine"), name)

@@ -1,0 +1,165 @@
+"""Which expert is where: the policy of the VRAM cache, over arrays. Experts are numbered layer * experts + expert.
+
+An expert enters the cache by landing (a window fetched it into an offered slot) or by a swap (a copy in the
+background), and only if it scores higher than the worst resident of its size. That one then leaves. A few slots
+of each size are always kept out of use for this, so that no window ever waits for one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.abi import C
+from strata.memory_plan import MemoryPlan, SlotClass
+from strata.program import LANDINGS_AT, LANDINGS_WORDS, Shape
+
+HALF_LIFE_ROWS = 1024
+_SWAP_MARGIN = 1.0  # in picks: a landing is free, but a swap must earn its time on the link
+_MAX_SWAPS = 8  # in flight; they share the link with the fetches
+
+
+@attrs.frozen(eq=False)
+class Placement:
+    """What one window is told. Later windows may use it too, but without its landing offers."""
+
+    version: int
+    words: NDArray[np.uint32]
+    offers: tuple[tuple[int, ...], ...]  # by class
+
+
+@attrs.frozen
+class Swap:
+    expert: int
+    place: int
+
+
+@attrs.define
+class _Slots:
+    """One size class."""
+
+    members: NDArray[np.intp]
+    most_resident: int
+    offer_size: int
+    free: list[int]
+    resident: int = 0
+    retired: list[tuple[int, int]] = attrs.Factory(list)  # (the first version without its expert, place)
+
+
+def _slots(slot_class: SlotClass, experts: int) -> _Slots:
+    members = (np.array(slot_class.layers)[:, None] * experts + np.arange(experts)).T.ravel()
+    places = [
+        C.AT_VRAM + (slot_class.offset + i * slot_class.slot_bytes) // C.SLOT_UNIT for i in range(slot_class.slots)
+    ]
+    if slot_class.slots == len(members):
+        return _Slots(members, len(members), 0, places)
+    offer_size = min(len(slot_class.layers), C.MAX_LANDINGS, slot_class.slots // 4)
+    # Two placements' offers are out at a time, and one more slot lets a swap start.
+    return _Slots(members, slot_class.slots - 2 * offer_size - (slot_class.slots > 1), offer_size, places)
+
+
+class ExpertCache:
+    def __init__(self, shape: Shape, plan: MemoryPlan, homes: Sequence[int]) -> None:
+        """`homes` says for each layer where its experts are when not in VRAM."""
+        self._shape = shape
+        self._home = np.repeat(np.array(homes, np.uint32), shape.experts)
+        self.table = self._home.copy()
+        self._score = np.zeros(len(self.table), np.float32)
+        self._first = np.arange(shape.layers)[:, None] * shape.experts
+        self._classes = [_slots(slot_class, shape.experts) for slot_class in plan.classes]
+        self._class_of = {
+            layer: slots for slots, c in zip(self._classes, plan.classes, strict=True) for layer in c.layers
+        }
+        self._inbound: set[int] = set()
+        self._version = 0
+
+    def _slots_of(self, expert: int) -> _Slots:
+        return self._class_of[expert // self._shape.experts]
+
+    def first_fill(self) -> list[Swap]:
+        """Nothing is known yet, so the same number of each layer's experts."""
+        swaps = [
+            Swap(int(e), slots.free.pop()) for slots in self._classes for e in slots.members[: slots.most_resident]
+        ]
+        self._inbound = {swap.expert for swap in swaps}
+        return swaps
+
+    def _worst(self, slots: _Slots) -> tuple[int, float]:
+        """The resident that would leave, and the score to beat."""
+        scores = np.where(self.table[slots.members] >= C.AT_VRAM, self._score[slots.members], np.inf)
+        at = scores.argmin()
+        return int(slots.members[at]), float(scores[at])
+
+    def _admit(self, expert: int, place: int) -> None:
+        """`place` holds the expert's bytes. Keeps it, unless every resident is better."""
+        slots = self._slots_of(expert)
+        if slots.resident < slots.most_resident:
+            slots.resident += 1
+        else:
+            victim, score = self._worst(slots)
+            if self._score[expert] <= score:
+                return slots.free.append(place)
+            slots.retired.append((self._version + 1, int(self.table[victim])))
+            self.table[victim] = self._home[victim]
+        self.table[expert] = place
+        return None
+
+    def swapped(self, swaps: Sequence[Swap]) -> None:
+        """These copies are complete."""
+        for swap in swaps:
+            self._inbound.remove(swap.expert)
+            self._admit(swap.expert, swap.place)
+
+    def observe(self, picks: NDArray[Any], placement: Placement | None) -> list[Swap]:
+        """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start."""
+        experts = picks["expert"] + self._first
+        self._score *= 0.5 ** (len(picks) / HALF_LIFE_ROWS)
+        np.add.at(self._score, experts.ravel(), np.float32(1))
+        if placement:
+            has_landed = picks["landed"] >= C.AT_VRAM
+            landed = dict(zip(picks["landed"][has_landed].tolist(), experts[has_landed].tolist(), strict=True))
+            for slots, offers in zip(self._classes, placement.offers, strict=True):
+                slots.free += [place for version, place in slots.retired if version <= placement.version]
+                slots.retired = [entry for entry in slots.retired if entry[0] > placement.version]
+                for place in offers:
+                    expert = landed.get(place)
+                    if expert is None or expert in self._inbound or self.table[expert] >= C.AT_VRAM:
+                        slots.free.append(place)
+                    else:
+                        self._admit(expert, place)
+
+        missed = np.unique(experts[self.table[experts] < C.AT_VRAM])
+        swaps = []
+        for expert in missed[np.argsort(-self._score[missed])[:_MAX_SWAPS]].tolist():
+            slots = self._slots_of(expert)
+            wanted = slots.free and len(self._inbound) < _MAX_SWAPS and expert not in self._inbound
+            if wanted and self._score[expert] > self._worst(slots)[1] + _SWAP_MARGIN:
+                self._inbound.add(expert)
+                swaps.append(Swap(expert, slots.free.pop()))
+        return swaps
+
+    def publish(self, pcie_share: float) -> Placement:
+        """Each placement must be used by a window, in order, and then come back through `observe`."""
+        self._version += 1
+        words = np.zeros(self._shape.placement_words, np.uint32)
+        words[:1].view(np.float32)[0] = pcie_share
+        words[self._shape.table_at :][: len(self.table)] = self.table
+        offers = []
+        for i, slots in enumerate(self._classes):
+            # Windows run in turn, so the one that gets this table can land in the slots that the table has given up.
+            places = [slots.retired.pop()[1] for _ in range(min(slots.offer_size, len(slots.retired)))]
+            places += [slots.free.pop() for _ in range(min(slots.offer_size - len(places), len(slots.free)))]
+            words[LANDINGS_AT + i * LANDINGS_WORDS :][: 1 + len(places)] = len(places), *places
+            offers.append(tuple(places))
+        return Placement(self._version, words, tuple(offers))
+
+
+def withdraw_offers(words: NDArray[np.uint32], shape: Shape) -> None:
+    words[LANDINGS_AT : shape.table_at : LANDINGS_WORDS] = 0
+
+
+def pcie_share(link_speed: float, pool_speed: float) -> float:
+    """The share of the misses to fetch, so that the link and the pool finish together."""
+    return link_speed / (link_speed + pool_speed)

@@ -1,0 +1,109 @@
+"""The weights in RAM: the mapped files, and the experts' pages locked so that the GPU can fetch them."""
+
+import contextlib
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from strata.kernels.driver import Device
+from strata.kernels.launches import round_up
+from strata.kernels.steps import Buffer, Kind
+from strata.program import Program
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return int(np.frombuffer(memory, np.uint8).ctypes.data)
+
+
+def anonymous_memory(size_bytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+@attrs.define
+class _Range:
+    """Whole pages of a file that hold whole tensors. A page can be locked only once, so neighbours share a range."""
+
+    path: Path
+    start: int
+    end: int
+    buffers: list[Buffer]
+
+
+class HostWeights:
+    """`host` gives each tensor's address in RAM. `mapped` gives the GPU's address for those that are locked."""
+
+    def __init__(self, program: Program) -> None:
+        self._tensors = program.tensors
+        self._owned = contextlib.ExitStack()
+        self._files: dict[Path, mmap.mmap] = {}
+        self.host: dict[Buffer, int] = {}
+        self.mapped: dict[Buffer, int] = {}
+        for buffer, tensor in program.tensors.items():
+            if buffer.kind is Kind.FILE:
+                self.host[buffer] = os.open(tensor.path, os.O_RDONLY)
+                self._owned.callback(os.close, self.host[buffer])
+                os.posix_fadvise(self.host[buffer], 0, 0, os.POSIX_FADV_RANDOM)
+                continue
+            if tensor.path not in self._files:
+                with tensor.path.open("rb") as file:
+                    self._files[tensor.path] = self._owned.enter_context(
+                        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                    )
+            self.host[buffer] = address_of(self._files[tensor.path]) + tensor.offset
+
+    def close(self) -> None:
+        """Close the device first: that unlocks the pages."""
+        self._owned.close()
+
+    def read_ahead(self, buffer: Buffer, offset: int, size_bytes: int) -> None:
+        """Brings part of a tensor into RAM with large reads, rather than a page fault at a time."""
+        tensor = self._tensors[buffer]
+        start = tensor.offset + offset
+        skew = start % mmap.PAGESIZE
+        self._files[tensor.path].madvise(mmap.MADV_WILLNEED, start - skew, size_bytes + skew)
+
+    def _ranges(self) -> list[_Range]:
+        ranges: list[_Range] = []
+        experts = [(buffer, tensor) for buffer, tensor in self._tensors.items() if buffer.kind is Kind.EXPERTS]
+        for buffer, tensor in sorted(experts, key=lambda item: (item[1].path, item[1].offset)):
+            start, end = (
+                tensor.offset // mmap.PAGESIZE * mmap.PAGESIZE,
+                round_up(tensor.offset + tensor.size_bytes, mmap.PAGESIZE),
+            )
+            if not ranges or ranges[-1].path != tensor.path or ranges[-1].end <= start:
+                ranges.append(_Range(tensor.path, start, end, []))
+            ranges[-1].end = end
+            ranges[-1].buffers.append(buffer)
+        return ranges
+
+    def lock_experts(self, device: Device, most_bytes: int) -> None:
+        """Locks the file's own pages, or a copy where the driver refuses those. What it refuses too stays unlocked."""
+
+        def lock(pages: _Range) -> None:
+            size_bytes, host = pages.end - pages.start, address_of(self._files[pages.path]) + pages.start
+            mapped = device.lock(host, size_bytes, read_only=True)
+            if mapped is None:
+                copy = anonymous_memory(size_bytes)
+                with pages.path.open("rb") as file:
+                    file.seek(pages.start)
+                    file.readinto(copy)
+                host = address_of(copy)
+                if (mapped := device.lock(host, size_bytes, read_only=False)) is None:
+                    return copy.close()
+                self._owned.enter_context(copy)
+            for buffer in pages.buffers:
+                offset = self._tensors[buffer].offset - pages.start
+                self.host[buffer], self.mapped[buffer] = host + offset, mapped + offset
+            return None
+
+        ranges = self._ranges()
+        totals = np.cumsum([pages.end - pages.start for pages in ranges])
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lock, ranges[: np.searchsorted(totals, most_bytes, "right")]))

@@ -1,0 +1,126 @@
+"""Where each byte goes. `strata check` prints this plan, and the start follows it."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from strata.errors import SetupError
+from strata.kernels.launches import Card, round_up
+from strata.kernels.steps import Buffer, Kind
+from strata.program import Program, slot_sizes
+from strata.settings import Settings
+
+MIB, GIB = 1 << 20, 1 << 30
+VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.KV, Kind.STATE, Kind.SCRATCH)
+_ALIGNMENT, _OVERREAD = 256, 32  # kernels stage whole 16-byte words around a row
+_CODE_BYTES = 96 * MIB  # kernels, graphs, and the rounding of allocations
+_SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the machine
+
+
+@attrs.frozen
+class SlotClass:
+    """The part of the arena that holds experts of one size."""
+
+    slot_bytes: int
+    layers: tuple[int, ...]
+    slots: int
+    offset: int
+
+
+@attrs.frozen
+class MemoryPlan:
+    driver_bytes: int  # VRAM that no buffer accounts for
+    classes: tuple[SlotClass, ...]
+    lockable_bytes: int  # RAM that may be page-locked
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(c.slot_bytes * c.slots for c in self.classes)
+
+    @property
+    def slots(self) -> int:
+        return sum(c.slots for c in self.classes)
+
+
+def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset in one allocation, and the size of that."""
+    offsets, end = {}, 0
+    for buffer in buffers:
+        offsets[buffer] = end
+        end += round_up(buffer.size_bytes + _OVERREAD, _ALIGNMENT)
+    return offsets, end
+
+
+def bytes_of(program: Program, *kinds: Kind) -> int:
+    return lay_out(buffer for buffer in program.buffers if buffer.kind in kinds)[1]
+
+
+def _context_bytes(card: Card) -> int:
+    """The driver's context: a fixed part, and a stack for every thread that the card can hold."""
+    return 272 * MIB + card.multiprocessors * card.threads_per_multiprocessor * 1024
+
+
+def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, name: str) -> MemoryPlan:
+    """Gives the layers equal shares of what the rest leaves. Raises SetupError if the rest does not fit."""
+    lockable_bytes = max(0, ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED))
+    page_table_bytes = min(lockable_bytes, bytes_of(program, Kind.EXPERTS)) // 512  # 8 bytes for each locked page
+    driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
+    needed = driver_bytes + bytes_of(program, *VRAM_KINDS)
+    on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
+    budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
+    if needed > budget:
+        cause, remedy = (
+            (
+                f"{card.name} has {max(on_card, 0) / GIB:.2f} GiB to spare",
+                "Close what else uses the card, pass --device cpu",
+            )
+            if budget == on_card
+            else (f"--vram is {settings.vram:g}", "Raise --vram")
+        )
+        sequences = bytes_of(program, Kind.KV, Kind.STATE) / GIB
+        raise SetupError(
+            f"{name} needs {round_up(100 * needed, GIB) // GIB / 100} GiB of VRAM before any expert, but {cause}. "
+            f"{remedy}, or lower --max-context and --parallel, which take {sequences:.2f} GiB of it."
+        )
+
+    sizes = slot_sizes(program.layers)
+    room = (
+        budget - needed if settings.expert_cache is None else min(budget - needed, settings.expert_cache * max(sizes))
+    )
+    one_in_each_layer = sum(layer.slot_bytes for layer in program.layers)
+    classes, offset = [], 0
+    for size in sizes:
+        layers = tuple(i for i, layer in enumerate(program.layers) if layer.slot_bytes == size)
+        classes.append(
+            SlotClass(
+                size, layers, min(len(layers) * program.shape.experts, len(layers) * room // one_in_each_layer), offset
+            )
+        )
+        offset += size * classes[-1].slots
+    return MemoryPlan(driver_bytes, tuple(classes), lockable_bytes)
+
+
+def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
+    """Weights are read where the file is mapped, so only the rest must fit."""
+    needed = bytes_of(program, Kind.KV, Kind.STATE, Kind.SCRATCH, Kind.SHARED)
+    if needed > ram_bytes:
+        raise SetupError(
+            f"{name} needs {needed / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
+            "available. Lower --max-context or --parallel."
+        )
+    return MemoryPlan(0, (), 0)
+
+
+def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:
+    """Rows of (where, what, bytes)."""
+    rows = [("VRAM" if plan.classes else "RAM", kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
+    experts, expert_bytes = program.shape.layers * program.shape.experts, bytes_of(program, Kind.EXPERTS)
+    if plan.classes:
+        rows.append(("VRAM", f"expert cache ({plan.slots:,} of {experts:,} experts)", plan.arena_bytes))
+        rows.append(("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))
+    rows.append(("RAM", Kind.SHARED.value, bytes_of(program, Kind.SHARED)))
+    in_ram = max(
+        0, min(expert_bytes, ram_bytes - _SPARE_RAM_BYTES - sum(size for where, _, size in rows if where == "RAM"))
+    )
+    rows += [("RAM", "experts", in_ram), ("drive", "experts that RAM cannot hold", expert_bytes - in_ram)]
+    return [row for row in (*rows, ("drive", Kind.FILE.value, bytes_of(program, Kind.FILE))) if row[2]]

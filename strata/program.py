@@ -1,0 +1,109 @@
+"""A model's forward pass for one window, as steps and the buffers that they use. Nothing is allocated yet."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from numpy.typing import NDArray
+
+from strata.gguf_header import Tensor
+from strata.kernels.abi import C
+from strata.kernels.launches import ceil_div, round_up
+from strata.kernels.steps import Buffer, Matrix, Pointer, Step
+
+# The placement, in 32-bit words: the PCIe share, a Landings for each slot size, then the table.
+LANDINGS_AT = 4
+LANDINGS_WORDS: int = ctypes.sizeof(C.Landings) // 4
+
+
+@attrs.frozen
+class Limits:
+    rows: int  # of a window
+    slots: int  # sequences at once
+    context: int
+    kv: str
+
+    @property
+    def pages(self) -> int:
+        """Of one sequence at its longest."""
+        return ceil_div(self.context, C.PAGE_TOKENS)
+
+    @property
+    def pool_pages(self) -> int:
+        """Of all sequences together: one context, and each further sequence's unfinished page."""
+        return self.pages + self.slots - 1
+
+
+@attrs.frozen
+class Shape:
+    """The sizes that the whole pass shares."""
+
+    layers: int
+    width: int
+    streams: int
+    vocabulary: int
+    experts: int
+    used: int
+
+    @property
+    def table_at(self) -> int:
+        return LANDINGS_AT + self.layers * LANDINGS_WORDS
+
+    @property
+    def placement_words(self) -> int:
+        return round_up(self.table_at + self.layers * self.experts, 4)
+
+
+@attrs.frozen
+class Experts:
+    """One matrix of each expert of a layer."""
+
+    first: Matrix
+    stride_bytes: int
+
+
+@attrs.frozen
+class ExpertLayer:
+    matrices: tuple[Experts, Experts, Experts]
+
+    @property
+    def slot_bytes(self) -> int:
+        return round_up(sum(experts.first.size_bytes for experts in self.matrices), C.SLOT_UNIT)
+
+
+@attrs.frozen
+class Exchange:
+    """The buffers of window.h that the host writes and reads."""
+
+    window: Buffer
+    placement: Buffer
+    sampling: Buffer
+    mailbox: Buffer
+    choices: Buffer
+    picks: Buffer
+
+
+@attrs.frozen
+class Program:
+    shape: Shape
+    limits: Limits
+    steps: list[Step]
+    buffers: list[Buffer]
+    tensors: dict[Buffer, Tensor]
+    constants: dict[Buffer, Callable[[], NDArray[Any]]]
+    layers: list[ExpertLayer]
+    exchange: Exchange
+    logits: Buffer
+
+    def expert_parts(self, expert: int) -> list[tuple[Pointer, int]]:
+        """The place and bytes of gate, up and down, for the expert numbered layer * experts + expert."""
+        layer, n = divmod(expert, self.shape.experts)
+        return [
+            (part.first.data + n * part.stride_bytes, part.first.size_bytes) for part in self.layers[layer].matrices
+        ]
+
+
+def slot_sizes(layers: list[ExpertLayer]) -> list[int]:
+    """The distinct sizes of experts, in the order of the placement's Landings."""
+    return list(dict.fromkeys(layer.slot_bytes for layer in layers))

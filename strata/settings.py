@@ -1,0 +1,100 @@
+"""Each setting, declared once. Its flag, its variable and its keyword for `open_engine` come from here."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from strata.errors import SetupError
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DEFAULT_CONTEXT = 32768
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _setting(default: object, parse: type, wanted: str, valid: Callable[[Any], bool], help: str) -> Any:
+    def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        kinds = (int, float) if parse is float else parse
+        if value is not default and (
+            isinstance(value, bool) != (parse is bool) or not isinstance(value, kinds) or not valid(value)
+        ):
+            raise SetupError(f"{flag(field.name)} must be {wanted}, not {value!r}.")
+
+    return attrs.field(default=default, validator=validate, metadata={"parse": parse, "help": help})
+
+
+def _integer(default: int | None, least: int, most: int, help: str) -> Any:
+    return _setting(default, int, f"a whole number from {least} to {most}", lambda n: least <= n <= most, help)
+
+
+def _switch(default: bool, help: str) -> Any:
+    return _setting(default, bool, "1 or 0", lambda _: True, f"{help}: 1 or 0")
+
+
+def _choice(*choices: str, help: str) -> Any:
+    return _setting(
+        choices[0], str, " or ".join(choices), lambda value: value in choices, f"{help}: {', '.join(choices)}"
+    )
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """None leaves the choice to the engine."""
+
+    device: str = _choice("auto", "cuda", "cpu", help="where the model runs")
+    vram: float | None = _setting(
+        None,
+        float,
+        "a number of GiB above 0",
+        lambda n: 0 < n < math.inf,
+        "cap on the process's whole VRAM use, in GiB",
+    )
+    vram_reserve_mib: int = _integer(700, 0, 1 << 20, "VRAM to leave free on the card")
+    expert_cache: int | None = _integer(None, 0, 1 << 30, "cap on the expert cache, in experts of the largest size")
+    max_context: int | None = _integer(
+        None, 2, 1 << 24, f"tokens of context, shared by all running requests (the model's, up to {DEFAULT_CONTEXT})"
+    )
+    parallel: int = _integer(4, 1, 16, "requests that run at once")
+    kv: str = _choice("int8", "fp16", help="format of the KV pages")
+    pcie_frac: float | None = _setting(
+        None, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "share of the missed experts that the GPU fetches"
+    )
+    pool_workers: int | None = _integer(None, 1, 1024, "CPU threads")
+    dependent_launch: bool = _switch(True, "overlap neighbouring kernels, on sm_90 and later")
+    decode_timing: bool = _switch(False, "log where the GPU's time goes")
+
+
+def parse(field: "attrs.Attribute[Any]", text: str) -> object:
+    """The value of a flag or a variable. A text of the wrong type is passed on, for Settings to refuse by name."""
+    if field.metadata["parse"] is bool:
+        return {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}.get(text.lower(), text)
+    try:
+        return field.metadata["parse"](text)
+    except ValueError:
+        return text
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """What is given, else the variable STRATA_<NAME>, else the default."""
+    fields = attrs.fields_dict(Settings)
+    if unknown := given.keys() - fields:
+        raise SetupError(f"{min(unknown)} is no setting. Use {', '.join(fields)}.")
+    variables = {
+        name: parse(field, text)
+        for name, field in fields.items()
+        if (text := os.environ.get(f"STRATA_{name.upper()}", "").strip())
+    }
+    return Settings(**variables | {name: value for name, value in given.items() if value is not None})
+
+
+def cache_folder() -> Path:
+    """Where downloads, converted models and compiled kernels are kept."""
+    if folder := os.environ.get("STRATA_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "strata"

@@ -1,0 +1,130 @@
+"""The byte-level BPE tokenizer that a GGUF describes."""
+
+import re
+from collections.abc import Iterable
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import pre_tokenizers
+
+from strata.errors import RequestError, SetupError
+from strata.model_files import ModelFiles
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(letters: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# How each value of tokenizer.ggml.pre cuts text before merging.
+_SPLITS = {
+    "gpt-2": [_GPT2],
+    "refact": [r"\p{N}", _GPT2],
+    "starcoder": [r"\p{N}", _GPT2],
+    "dbrx": [_words(r"\p{L}", r"\p{N}{1,3}")],
+    "qwen2": [_words(r"\p{L}", r"\p{N}")],
+    "qwen35": [_words(r"\p{L}\p{M}", r"\p{N}")],
+}
+_END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>")
+
+# Byte-level BPE spells each byte as a printable character: itself if it is one, else one from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_SPELLINGS = {b: chr(b) for b in _PRINTABLE} | {
+    b: chr(256 + i) for i, b in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTES = {spelling: bytes([b]) for b, spelling in BYTE_SPELLINGS.items()}
+
+# Put inside a special token's text to keep it plain. A lone surrogate cannot occur in valid text.
+_GUARD = "\ud800"
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("(" + ("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)") + ")")
+
+
+def checked_text(text: str) -> str:
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise RequestError("The text holds half of a surrogate pair. Send valid Unicode.")
+    return text
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles) -> None:
+        kind, pre = files.value("tokenizer.ggml.model", str), files.value("tokenizer.ggml.pre", str, "gpt-2")
+        if kind != "gpt2" or pre not in _SPLITS:
+            raise SetupError(
+                f"{files.path} has the tokenizer {kind!r} with the splitting rule {pre!r}. "
+                f"Use a model with a gpt2 tokenizer and one of {', '.join(_SPLITS)}."
+            )
+        self._texts = files.items("tokenizer.ggml.tokens", str)
+        self._types = files.items("tokenizer.ggml.token_type", int)
+        self.size = len(self._texts)
+        if len(self._types) != self.size:
+            raise files.unusable("its tokens and token types differ in number")
+        merges = [tuple(merge.split(" ")) for merge in files.items("tokenizer.ggml.merges", str, [])]
+        try:
+            model = tokenizers.models.BPE(dict(zip(self._texts, range(self.size), strict=True)), merges)
+        except Exception as error:  # tokenizers raises the base class
+            raise files.unusable(f"its tokenizer is inconsistent ({error})") from None
+        self._bpe = tokenizers.Tokenizer(model)
+        splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _SPLITS[pre]]
+        self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
+            [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
+
+        def typed(kind: int) -> dict[str, int]:
+            return {self._texts[id]: id for id, own in enumerate(self._types) if own == kind and self._texts[id]}
+
+        control, user_defined = typed(TokenType.CONTROL.value), typed(TokenType.USER_DEFINED.value)
+        self._special = control | user_defined
+        self._control, self._user_defined, self._any_special = (
+            _any_of(control),
+            _any_of(user_defined),
+            _any_of(self._special),
+        )
+
+        def named(role: str) -> int | None:
+            id = files.metadata.get(f"tokenizer.ggml.{role}_token_id")
+            return id if isinstance(id, int) and 0 <= id < self.size else None
+
+        self.bos, self.eos = named("bos"), named("eos")
+        ends = [self.eos, named("eot"), named("eom"), *map(control.get, _END_TEXTS)]
+        self.end_tokens = frozenset(id for id in ends if id is not None)
+        self.prefix = [self.bos] if self.bos is not None and files.metadata.get("tokenizer.ggml.add_bos_token") else []
+
+    def guard(self, text: str, keep_tags: bool = False) -> str:
+        """Makes special tokens in `text` plain text to `encode`. `keep_tags` exempts tags such as <think>."""
+        pattern = self._control if keep_tags else self._any_special
+        return pattern.sub(lambda found: found[0][0] + _GUARD + found[0][1:], checked_text(text))
+
+    def encode(self, text: str, control: bool = True) -> list[int]:
+        """Tags such as <think> always become their tokens, and control tokens do if `control`."""
+        pieces = (self._any_special if control else self._user_defined).split(text)
+        plain = self._bpe.encode_batch_fast([piece.replace(_GUARD, "") for piece in pieces[::2]])
+        tokens: list[int] = plain[0].ids
+        for special, following in zip(pieces[1::2], plain[1:], strict=True):
+            tokens += [self._special[special], *following.ids]
+        return tokens
+
+    def is_silent(self, token: int) -> bool:
+        """Whether a reply shows nothing for this token."""
+        return self._types[token] in (TokenType.CONTROL, TokenType.UNUSED)
+
+    def token_bytes(self, token: int) -> bytes:
+        if self._types[token] != TokenType.NORMAL:
+            return self._texts[token].encode()
+        return b"".join([_BYTES.get(letter) or letter.encode() for letter in self._texts[token]])
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def checked(self, tokens: Iterable[int]) -> list[int]:
+        tokens = list(tokens)
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise RequestError(f"Token {token} is not in this model's vocabulary of {self.size}.")
+        return tokens

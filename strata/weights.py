@@ -1,0 +1,127 @@
+"""A model's tensors and hyper-parameters as an architecture asks for them, each checked against what it expects."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from numpy.typing import NDArray
+
+from strata.gguf_header import Tensor, read_floats
+from strata.kernels.formats import Format
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
+from strata.model_files import ModelFiles
+from strata.program import Experts, Shape
+
+_MAX_COLUMNS = 1 << 16  # the CPU kernels keep a decoded row on the stack
+
+
+class Weights:
+    """Reads nothing. `tensors` and `constants` say what each buffer that it handed out must be filled with."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.architecture = files.value("general.architecture", str)
+        self.tensors: dict[Buffer, Tensor] = {}
+        self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
+        self._buffers: dict[Tensor | Format, Buffer] = {}
+
+    def require(self, condition: object, what: str) -> None:
+        if not condition:
+            raise self.files.unusable(f"Strata needs {what}")
+
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 24) -> int:
+        value = self.files.value(f"{self.architecture}.{key}", int, default)
+        self.require(least <= value <= most, f"{key} to be from {least} to {most}, and it is {value}")
+        return value
+
+    def counts(self, key: str, default: list[int] | None = None) -> list[int]:
+        return self.files.items(f"{self.architecture}.{key}", int, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self.files.value(f"{self.architecture}.{key}", float, default)
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.files.tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """Axes of length 1 are ignored, and None matches any length."""
+        tensor = self.files.tensors.get(f"{name}.weight") or self.files.tensors.get(name)
+        if tensor is None:
+            raise self.files.unusable(f"its tensor {name} is missing")
+        found, wanted = ([n for n in axes if n != 1] for axes in (tensor.shape, shape))
+        if len(found) != len(wanted) or any(b not in (a, None) for a, b in zip(found, wanted, strict=True)):
+            raise self.files.unusable(f"its tensor {name} has the shape {list(tensor.shape)}, not {list(shape)}")
+        return tensor
+
+    def constant(self, size_bytes: int, values: Callable[[], NDArray[Any]]) -> Pointer:
+        buffer = Buffer(Kind.CONSTANT, size_bytes)
+        self.constants[buffer] = values
+        return buffer.at()
+
+    def floats(self, name: str, *shape: int) -> Pointer:
+        """A norm, a bias or a convolution kernel, as F32."""
+        tensor = self.tensor(name, *shape)
+        self.require(tensor.format.is_float, f"{name} in F32, F16 or BF16")
+        return self.constant(4 * math.prod(shape), functools.partial(read_floats, tensor))
+
+    def _matrix(self, tensor: Tensor, kind: Kind, columns: int, rows: int) -> Matrix:
+        format = tensor.format
+        self.require(
+            columns % 4 == 0 and columns <= _MAX_COLUMNS,
+            f"rows of a multiple of 4, up to {_MAX_COLUMNS}, in {tensor.name}",
+        )
+        if tensor not in self._buffers:
+            self._buffers[tensor] = Buffer(kind, tensor.size_bytes)
+            self.tensors[self._buffers[tensor]] = tensor
+        if format.codebook_bytes and format not in self._buffers:
+            self._buffers[format] = self.constant(format.codebook_bytes, format.codebook).buffer
+        codebook = self._buffers[format].at() if format.codebook_bytes else None
+        return Matrix(self._buffers[tensor].at(), codebook, format, rows, columns)
+
+    def matrix(self, name: str, columns: int, rows: int) -> Matrix:
+        return self._matrix(self.tensor(name, columns, rows), Kind.WEIGHTS, columns, rows)
+
+    def table(self, name: str, columns: int) -> Matrix:
+        """A matrix of any number of rows that stays in its file."""
+        tensor = self.tensor(name, columns, None)
+        return self._matrix(tensor, Kind.FILE, columns, tensor.shape[1])
+
+    def pair(self, merged: str, columns: int, first: tuple[str, int], second: tuple[str, int]) -> tuple[Matrix, Matrix]:
+        """Two matrices, each given as (name, rows), which some converters stack into one."""
+        if not self.has(merged):
+            return self.matrix(first[0], columns, first[1]), self.matrix(second[0], columns, second[1])
+        both = self.matrix(merged, columns, first[1] + second[1])
+        return both.slice(0, first[1]), both.slice(first[1], second[1])
+
+    def experts(self, block: str, width: int, ff: int, count: int) -> tuple[Experts, Experts, Experts]:
+        """Gate, up and down."""
+
+        def stack(name: str, columns: int, rows: int) -> Experts:
+            tensor = self.tensor(block + name, columns, rows, count)
+            first = self._matrix(tensor, Kind.EXPERTS, columns, rows)
+            self.require(
+                tensor.offset % 16 == first.size_bytes % 16 == 0, f"the experts of {tensor.name} 16-byte aligned"
+            )
+            return Experts(first, first.size_bytes)
+
+        down = stack("ffn_down_exps", ff, width)
+        if not self.has(block + "ffn_gate_up_exps"):
+            return stack("ffn_gate_exps", width, ff), stack("ffn_up_exps", width, ff), down
+        both = stack("ffn_gate_up_exps", width, 2 * ff)
+        return (
+            attrs.evolve(both, first=both.first.slice(0, ff)),
+            attrs.evolve(both, first=both.first.slice(ff, ff)),
+            down,
+        )
+
+    def shape(self, streams: int = 1) -> Shape:
+        return Shape(
+            layers=self.count("block_count", most=1000) - self.count("nextn_predict_layers", 0, least=0),
+            width=self.count("embedding_length"),
+            streams=streams,
+            vocabulary=len(self.files.items("tokenizer.ggml.tokens", str)),
+            experts=self.count("expert_count", most=4096),
+            used=self.count("expert_used_count"),
+        )

@@ -1,0 +1,110 @@
+"""Stands in for the driver module's Device: the same .cu files, built by the host compiler and run on the CPU.
+
+It finds indexing and protocol bugs, not races or timing. VRAM starts as NaNs, and ends at a page that faults.
+"""
+
+import ctypes
+import functools
+import hashlib
+import mmap
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from strata.host_weights import address_of
+from strata.kernels.abi import SOURCES
+from strata.kernels.compiler import sources_digest
+from strata.kernels.launches import Card, round_up
+
+HERE = Path(__file__).parent
+BUILT = HERE.parents[1] / "build/emulator"
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+FLAGS += [f"-I{HERE}", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}"]
+KERNEL_FLAGS = ["-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+
+
+@functools.cache
+def digest():
+    own = b"".join((HERE / name).read_bytes() for name in ("intrinsics.cuh", "fibers.h", "fibers.cpp", "__init__.py"))
+    return sources_digest().encode() + own
+
+
+def build(source, flags=()):
+    path = BUILT / f"{hashlib.sha256(digest() + source.encode()).hexdigest()}.so"
+    if not path.exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
+            command = ["c++", *FLAGS, *flags, "-xc++", "-", "-o", f"{folder}/built.so"]
+            subprocess.run(command, input=source, text=True, check=True)
+            Path(folder, "built.so").replace(path)
+    return path
+
+
+@functools.cache
+def runtime():
+    library = ctypes.CDLL(build('#include "fibers.cpp"'), ctypes.RTLD_GLOBAL)
+    library.launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_uint32] * 5, ctypes.c_bool]
+    return library
+
+
+@functools.cache
+def entry(kernel):
+    return ctypes.CDLL(build(kernel.source(), KERNEL_FLAGS)).entry
+
+
+class Device:
+    card = Card("the emulator", 75, 2, 1024, 64 << 10, 8 << 30)
+
+    def __init__(self):
+        self.memory, self.queued = [], []
+
+    def close(self):
+        while self.memory:
+            self.memory.pop().close()
+
+    def allocate(self, size_bytes):
+        size_bytes = round_up(size_bytes, 256)
+        pages = round_up(size_bytes, mmap.PAGESIZE)
+        self.memory.append(mmap.mmap(-1, pages + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+        end = address_of(self.memory[-1]) + pages
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        ctypes.memset(end - size_bytes, 0xFF, size_bytes)
+        return end - size_bytes
+
+    def allocate_shared(self, size_bytes):
+        return (self.allocate(size_bytes),) * 2
+
+    def lock(self, host, size_bytes, read_only):
+        return host
+
+    def copy_ahead(self, copies):
+        self.queued += copies
+
+    def finish_copies(self):
+        while self.queued:
+            ctypes.memmove(*self.queued.pop())
+
+    def read(self, address, size_bytes):
+        return bytearray(ctypes.string_at(address, size_bytes))
+
+    def load(self, launches, cache):
+        runtime()
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            list(threads.map(entry, {launch.kernel for launch in launches}))
+
+    def record(self, launches, overlap, clock=0):
+        return list(launches), clock
+
+    def launch(self, graph):
+        launches, clock = graph
+        for i, (launch, arguments) in enumerate(launches):
+            kernel, shape = launch.kernel, (*launch.grid, launch.threads, launch.shared_bytes)
+            runtime().launch(entry(kernel), kernel.name.encode(), ctypes.addressof(arguments), *shape, i > 0)
+            if clock:
+                ctypes.c_uint64.from_address(clock + 8 * i).value = time.monotonic_ns()
+
+    def is_idle(self):
+        return True

@@ -1,0 +1,69 @@
+// Stands in for kernels/cuda/intrinsics.cuh and for CUDA's built-ins, so that the host compiler can build a kernel.
+// A block's threads are fibers (fibers.cpp).
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "fibers.h"
+
+#define __device__
+#define __forceinline__ inline
+#define __shared__ static
+#define __align__(n) __attribute__((aligned(n)))
+#define INLINE static inline
+#define CONSTANT constexpr
+#define KERNEL INLINE
+#define ENTRY(name, Arguments) \
+  extern "C" __attribute__((visibility("default"))) void entry(const Arguments* a) { name(*a); }
+
+// The emulated kernels are built with the alignment sanitizer, which catches what would fault on a GPU.
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+INLINE u32 float_bits(float x) { return __builtin_bit_cast(u32, x); }
+INLINE float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+INLINE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
+INLINE u16 float_to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
+
+INLINE i32 dot4(u32 a, u32 b, i32 sum) {
+  for (int i = 0; i < 32; i += 8) sum += (i8)(a >> i) * (i8)(b >> i);
+  return sum;
+}
+
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  if (selector & 0x8888) __builtin_trap();
+  for (int i = 0; i < 4; i++) picked |= (u8)(((u64)high << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  return picked;
+}
+
+INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
+INLINE u32 shuffle(u32 x, int lane) { return exchange(x)[lane]; }
+INLINE u32 shuffle_xor(u32 x, int mask) { return exchange(x)[threadIdx.x % 32 ^ mask]; }
+INLINE void sync_warp() { exchange(0); }
+
+INLINE u32 warp_max(u32 x) {
+  const u32* all = exchange(x);
+  for (int lane = 0; lane < 32; lane++) x = MAX(x, all[lane]);
+  return x;
+}
+
+template <class T>
+INLINE T load_fresh(const T* p) {
+  return *p;
+}
+
+template <class T, class U>
+INLINE T atomicAdd(T* p, U value) {
+  return (*p += value) - value;
+}
+
+INLINE void atomicOr(u32* p, u32 bits) { *p |= bits; }
+INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
