@@ -15,7 +15,7 @@ from strata.kernels.abi import SOURCES
 
 _MAGIC = b"strata cubin 1\n"
 # No contraction: where a kernel wants a fused multiply-add it says so, and the CPU does the same.
-_OPTIONS = ("--std=c++17", "--fmad=false", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}")
+_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}")
 
 
 @attrs.frozen(cache_hash=True)
@@ -61,7 +61,7 @@ def sources_digest() -> str:
 def cubins(kernels: Collection[Kernel], architecture: int, cache: Path) -> dict[Kernel, bytes]:
     """Each kernel's cubin. Those that the cache lacks, or holds damaged, are compiled in parallel."""
     cache.mkdir(parents=True, exist_ok=True)
-    setting = f"{sources_digest()} {_OPTIONS[:2]} {architecture} {_checked(nvrtc.nvrtcVersion())}"
+    setting = f"{sources_digest()} {_OPTIONS[:-2]} {architecture} {_checked(nvrtc.nvrtcVersion())}"
 
     def fetch(kernel: Kernel) -> bytes:
         path = cache / hashlib.sha256((setting + kernel.source()).encode()).hexdigest()

@@ -150,8 +150,7 @@ class _Launcher:
         launches = [self.launch("attention", "attention_prepare", (warps, rows), 32)]
         if index_heads:
             keys = step["pages"] * C.PAGE_TOKENS // step["index_ratio"]
-            blocks = min(ceil_div(keys, 128), 2 * self.card.multiprocessors)
-            launches.append(self.launch("indexer", "index_score", (blocks, rows), 128))
+            launches.append(self.launch("indexer", "index_score", (max(1, ceil_div(keys, 128)), rows), 128))
             launches.append(self.launch("indexer", "index_select", (1, rows), 1024))
         group = heads // kv_heads
         shared = 64 * (2 * size + 16) + 4 * group * size + 256

@@ -1,0 +1,24 @@
+// Applies each intrinsic to random words, so that the emulator's can be compared with the hardware's.
+#include <intrinsics.cuh>
+
+struct Probe {
+  u32* words;  // [thread][16]: three inputs, then the results
+};
+
+KERNEL void probe(const Probe& probe) {
+  await_inputs();
+  u32 *w = probe.words + 16 * threadIdx.x, a = w[0], b = w[1], c = load_fresh(w + 2);
+  copy_async(dynamic_shared() + 16 * threadIdx.x, (const u8*)w);
+  wait_for_copies();
+  __syncthreads();
+  w[4] = dot4(a, b, c >> 8);
+  w[5] = pick_bytes(a, b, c & 0xffff7777);
+  w[6] = funnel_right(a, b, c % 32);
+  w[7] = shuffle(a, c % 32);
+  w[8] = shuffle_xor(a, 5);
+  w[9] = warp_max(a);
+  w[10] = float_bits(half_to_float(a & 0xfbff));
+  w[11] = float_to_half(bits_float(a & 0x87ffffff | 0x40000000) * (c % 2 ? 1e-6f : 1.f));
+  w[12] = ((const u32*)dynamic_shared())[4 * (63 - threadIdx.x)];
+  w[13] = now_ns() > 0;
+}

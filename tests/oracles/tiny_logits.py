@@ -1,0 +1,149 @@
+"""Writes tests/data/{granitemoe,qwen4exp}.npz: what transformers makes of the models in tiny_models.py, in float32.
+
+Needs torch and transformers 5.27. Run `python -m oracles.tiny_logits` in tests/.
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import tiny_models as tiny
+import torch
+import transformers
+
+PROMPT, GREEDY = 80, 8
+GRANITE_NAMES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "attn_([qkv])": r"self_attn.\1_proj",
+    "ffn_gate_inp": "block_sparse_moe.router",
+    "ffn_(gate_up|down)_exps.weight": r"block_sparse_moe.experts.\1_proj",
+}
+QWEN_NAMES = {
+    "per_layer_token_embd": "layers.1.ple.ple_embedding.ngram_embedding",
+    "token_embd": "embed_tokens",
+    "output_hc_": "hyper_connection_mixer.@",
+    "hc_attn_": "attn_hyper_connection.@",
+    "hc_ffn_": "mlp_hyper_connection.@",
+    "@norm": "hc_norm",
+    "@(down|up)": r"input_mix_weight_\1",
+    "@inject": "block_inject_weight",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_(a|b)(lpha|eta)": r"linear_attn.in_proj_\1",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_(conv1d|norm)": r"linear_attn.\1",
+    "attn_output": "self_attn.o_proj",
+    "attn_([qk]_norm)": r"self_attn.\1",
+    r"attn_([qkv])\.": r"self_attn.\1_proj.",
+    "indexer.([qk])_norm": r"self_attn.indexer.\1_layernorm",
+    "indexer.qk_proj": "self_attn.indexer.index_qk_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_(gate|up|down)_shexp": r"mlp.shared_expert.\1_proj",
+    "ffn_(gate_up|down)_exps.weight": r"mlp.experts.\1_proj",
+    "ple_(key|value)": r"ple.\1_proj",
+    "ple_(conv1d|norm_)": r"ple.\1",
+}
+
+
+def join(tensors, first, second, both):
+    for name in [name for name in tensors if first in name]:
+        pair = [tensors.pop(name), tensors.pop(name.replace(first, second))]
+        tensors[name.replace(first, both)] = np.concatenate(pair, axis=-2)
+
+
+def load(model, tensors, names, head):
+    join(tensors, "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
+    parameters = dict(model.model.named_parameters())
+    with torch.no_grad():
+        model.lm_head.weight.copy_(torch.tensor(head))
+        for name, values in tensors.items():
+            for pattern, replacement in {"blk": "layers", **names}.items():
+                name = re.sub(pattern, replacement, name)
+            parameter = parameters.pop(name)
+            parameter.copy_(torch.tensor(values).reshape(parameter.shape))
+    assert not parameters, parameters.keys()
+    return model.eval()
+
+
+def granite():
+    config = transformers.GraniteMoeConfig(
+        vocab_size=tiny.VOCABULARY, hidden_size=96, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=2, num_local_experts=12, num_experts_per_tok=3, rms_norm_eps=1e-6, logits_scaling=0.5,
+        attention_multiplier=0.25, embedding_multiplier=6.0, residual_multiplier=0.5,
+        rope_parameters={"rope_type": "default", "rope_theta": 5000.0},
+    )  # fmt: skip
+    tensors = tiny.granite_tensors()
+    for name, values in tensors.items():
+        if re.search("attn_[qk]", name):  # from adjacent pairs back to the halves of a head
+            tensors[name] = values.reshape(-1, 12, 2, 96).swapaxes(1, 2).reshape(-1, 96)
+    return load(transformers.GraniteMoeForCausalLM(config), tensors, GRANITE_NAMES, tensors["token_embd.weight"])
+
+
+def grouped_heads(values, axis):
+    """GGUF's value head h uses key head h % 2, and transformers' uses h // 3."""
+    moved = np.moveaxis(values, axis, 0)
+    return np.moveaxis(moved.reshape(3, 2, -1).swapaxes(0, 1).reshape(moved.shape), 0, axis)
+
+
+def qwen():
+    config = transformers.Qwen4ExpTextConfig(
+        vocab_size=tiny.VOCABULARY, hidden_size=96, num_hidden_layers=3, full_attention_interval=3, hc_count=3,
+        hc_lowrank=12, num_attention_heads=6, num_key_value_heads=2, head_dim=48, indexer_n_heads=6,
+        indexer_kv_heads=1, indexer_head_dim=24, indexer_budget=39, indexer_compress_ratio=3, num_experts=12,
+        num_experts_per_tok=3, moe_intermediate_size=40, shared_expert_intermediate_size=64, linear_conv_kernel_dim=3,
+        linear_key_head_dim=16, linear_value_head_dim=24, linear_num_key_heads=2, linear_num_value_heads=6,
+        output_gate_type="sigmoid", ple_layer_ids=[2], ple_embed_dim=96, ple_conv_kernel_size=3, ngram_size=4,
+        heads_per_ngram=2, ngram_vocab_size_base=10, eos_token_id=tiny.END_OF_TEXT,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 2, 2]},
+    )  # fmt: skip
+    model, tensors = transformers.Qwen4ExpForCausalLM(config), tiny.qwen_tensors()
+    ngrams = model.model.layers[1].ple.ple_embedding
+    assert ngrams.ngram_heads_vocab_sizes.tolist() == tiny.QWEN["ple.head_vocab_sizes"].tolist()
+    ngrams.layer_multipliers.copy_(torch.tensor(tiny.QWEN["ple.layer_multipliers"].astype(np.int64)))
+    for name, values in tensors.items():
+        if "norm" in name and "ssm_norm" not in name:
+            values = values - 1
+        if re.search("attn_qkv|ssm_conv1d", name):
+            values = np.concatenate([values[:64], grouped_heads(values[64:], 0)])
+        if re.search(r"attn_gate|ssm_(a|beta|dt|out)", name):
+            values = grouped_heads(values, int("ssm_out" in name))
+        tensors[name] = np.log(-values) if name.endswith("ssm_a") else values
+    join(tensors, "indexer.q_proj", "indexer.k_proj", "indexer.qk_proj")
+    return load(model, tensors, QWEN_NAMES, tensors.pop("output.weight"))
+
+
+def expected(model):
+    """Grows the prompt by tokens whose experts and blocks win clearly: small noise in the weights must not flip them."""
+    random, clean = np.random.RandomState(0), {name: p.clone() for name, p in model.named_parameters()}
+
+    def logits(tokens, noise=0.0):
+        for name, parameter in model.named_parameters():
+            parameter.copy_(clean[name] * (1 + noise * torch.randn_like(parameter)))
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+    def is_clear(tokens):
+        exact = logits(tokens)[-1]
+        return all(np.linalg.norm(logits(tokens, 0.004)[-1] - exact) < 0.025 * np.linalg.norm(exact) for _ in range(8))
+
+    tokens = []
+    while len(tokens) < PROMPT:
+        token = tiny.END_OF_TEXT if len(tokens) >= 20 and tiny.END_OF_TEXT not in tokens else random.randint(256)
+        tokens += [token] if is_clear([*tokens, token]) else [] if token < 256 else [random.randint(256)]
+    greedy = []
+    for _ in range(GREEDY):
+        greedy.append(int(logits(tokens + greedy)[-1].argmax()))
+    return {"tokens": tokens, "logits": logits(tokens), "greedy": greedy}
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    for name, model in {"granitemoe": granite(), "qwen4exp": qwen()}.items():
+        np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **expected(model))

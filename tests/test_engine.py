@@ -1,0 +1,164 @@
+"""The embedded API, through all the actors."""
+
+import os
+
+import numpy as np
+import pytest
+import tiny_models
+import trio
+from conftest import DATA
+
+import strata
+from strata.actors import messages
+from strata.expert_cache import ExpertCache
+from strata.kernels import driver
+from strata.kernels.abi import C
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SEEDED = {"seed": 3, "temperature": 1.5, "ignore_eos": True, "presence_penalty": 0.3}
+
+
+def ids(reply):
+    return [token.id for token in reply.tokens]
+
+
+async def test_a_greedy_reply_is_transformers(models):
+    oracle = np.load(DATA / "qwen4exp.npz")
+    async with strata.open_engine(models["qwen4exp"], device="cpu") as engine:
+        reply = await engine.complete(oracle["tokens"].tolist(), temperature=0, max_tokens=8)
+    assert ids(reply) == oracle["greedy"].tolist()
+    assert (reply.finish.reason, reply.finish.prompt_tokens, reply.finish.reply_tokens) == ("length", 80, 8)
+
+
+async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
+    swapped, hits, replies = [], [], []
+    monkeypatch.setattr(
+        ExpertCache,
+        "swapped",
+        lambda cache, swaps, real=ExpertCache.swapped: (swapped.append(swaps), real(cache, swaps)),
+    )
+    monkeypatch.setattr(
+        ExpertCache,
+        "observe",
+        lambda cache, picks, placement, real=ExpertCache.observe: (
+            hits.append(picks["route"] == C.BY_HIT),
+            real(cache, picks, placement),
+        )[1],
+    )
+    for settings in [{}, {"expert_cache": 10, "pcie_frac": 0}, {"expert_cache": 14, "pcie_frac": 1}]:
+        async with strata.open_engine(models["granitemoe"], device=cuda, **settings) as engine:
+            replies.append(await engine.complete([5, 6, 7], max_tokens=40, logprobs=3, **SEEDED))
+    assert replies[0].tokens == replies[1].tokens == replies[2].tokens
+    assert len(swapped) > 3, "more than the three first fills"
+    assert 0.4 < np.concatenate(hits).mean() < 0.95
+
+
+@pytest.mark.parametrize("refused", ["the file", "everything"])
+async def test_refused_page_locks_change_no_reply(models, cuda, monkeypatch, refused):
+    async def reply():
+        async with strata.open_engine(models["granitemoe"], device=cuda, expert_cache=8, pcie_frac=1) as engine:
+            return (await engine.complete([5, 6, 7], max_tokens=8, **SEEDED)).tokens
+
+    expected, real = await reply(), driver.Device.lock
+    monkeypatch.setattr(
+        driver.Device,
+        "lock",
+        lambda d, at, size, read_only: None if read_only or refused == "everything" else real(d, at, size, read_only),
+    )
+    assert await reply() == expected
+
+
+async def test_clients_together_get_what_they_get_alone_even_when_pages_run_out(models):
+    prompts, together = [list(range(n, 3 * n + 5)) for n in range(0, 30, 5)], {}
+
+    async def ask(n):
+        together[n] = (await engine.complete(prompts[n], max_tokens=120, **SEEDED)).tokens
+
+    async with strata.open_engine(models["qwen4exp"], device="cpu", max_context=192, parallel=3) as engine:
+        alone = {
+            n: (await engine.complete(prompt, max_tokens=120, **SEEDED)).tokens for n, prompt in enumerate(prompts)
+        }
+        async with trio.open_nursery() as nursery:
+            for n in alone:
+                nursery.start_soon(ask, n)
+    assert together == alone
+
+
+async def test_leaving_a_stream_frees_its_place(models, monkeypatch):
+    windows = []
+    monkeypatch.setattr(
+        messages.RunWindow,
+        "__init__",
+        lambda m, runs, real=messages.RunWindow.__init__: (windows.append(runs), real(m, runs))[1],
+    )
+    async with strata.open_engine(models["granitemoe"], device="cpu", parallel=1) as engine:
+        async with engine.stream(HELLO, ignore_eos=True) as events:
+            await anext(events)
+        assert len((await engine.chat(HELLO, max_tokens=2, ignore_eos=True)).tokens) == 2
+    assert len(windows) < 20
+
+
+async def test_the_default_is_the_models_own_sampling_and_never_greedy(tmp_path, models):
+    (top_one,) = tiny_models.write(tmp_path / "m.gguf", "granitemoe", metadata={"general.sampling.top_k": 1})
+    for path, distinct in [(models["granitemoe"], 3), (top_one, 1)]:
+        async with strata.open_engine(path, device="cpu") as engine:
+            assert (
+                len({tuple(ids(await engine.chat(HELLO, max_tokens=40, ignore_eos=True))) for _ in range(3)})
+                == distinct
+            )
+
+
+async def test_the_context_bounds_prompt_and_reply(models):
+    async with strata.open_engine(models["granitemoe"], device="cpu", max_context=70) as engine:
+        reply = await engine.complete([1] * 60, max_tokens=32000, ignore_eos=True)
+        assert (len(reply.tokens), reply.finish.reason) == (10, "length")
+        with pytest.raises(strata.ContextOverflowError, match="prompt is too long: 70 tokens > 69 maximum"):
+            await engine.complete([1] * 70)
+
+
+async def test_a_failed_read_fails_its_request_and_not_the_engine(tmp_path, device):
+    def table_last(tensors):
+        return dict(sorted(tensors.items(), key=lambda item: "per_layer" in item[0]))
+
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", change=table_last)
+    whole = path.read_bytes()
+    async with strata.open_engine(path, device=device, expert_cache=0, pcie_frac=0) as engine:
+        before = await engine.complete([1, 2], max_tokens=2, **SEEDED)
+        os.truncate(path, len(whole) - 128 * 16 * 2)
+        with pytest.raises(strata.EngineError, match="n-gram table could not be read"):
+            await engine.complete([1, 2], max_tokens=2)
+        with path.open("ab") as file:
+            file.write(whole[-128 * 16 * 2 :])
+        assert (await engine.complete([1, 2], max_tokens=2, **SEEDED)).tokens == before.tokens
+
+
+async def test_a_lost_gpu_ends_the_engine_with_one_error(models, emulated, monkeypatch):
+    def fail(device, graph):
+        raise driver.CudaError("CUDA_ERROR_LAUNCH_FAILED")
+
+    monkeypatch.setattr(driver.Device, "launch", fail)
+    with trio.fail_after(15), pytest.raises(strata.EngineError, match="LAUNCH_FAILED"):
+        async with strata.open_engine(models["granitemoe"], device=emulated) as engine:
+            await engine.chat(HELLO)
+
+
+async def test_the_callers_own_error_passes_through_and_the_engine_is_closed(models):
+    with pytest.raises(KeyError):
+        async with strata.open_engine(models["granitemoe"], device="cpu") as engine:
+            raise KeyError
+    with pytest.raises(strata.EngineError, match="stopped"):
+        await engine.chat(HELLO)
+
+
+async def test_decode_timing_reports_each_stage(models, emulated, caplog):
+    caplog.set_level("INFO")
+    async with strata.open_engine(models["granitemoe"], device=emulated, decode_timing=True) as engine:
+        await engine.complete([1], max_tokens=130, ignore_eos=True)
+    assert "128 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "experts_down" in caplog.text
+
+
+async def test_the_public_names_exist():
+    assert all(getattr(strata, name) for name in strata.__all__)
+    with pytest.raises(strata.SetupError, match="vramm is no setting"):
+        async with strata.open_engine("x.gguf", vramm=3):
+            pass

@@ -1,0 +1,112 @@
+"""Kernels compile for every card; the emulator's intrinsics are the hardware's; selection at full length."""
+
+import contextlib
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import attrs
+import emulator
+import numpy as np
+import pytest
+from conftest import has_gpu
+from single_steps import Arrays
+
+from strata import architectures
+from strata.benchmarks import flash_next
+from strata.benchmarks.gguf_layout import lay_out
+from strata.kernels import driver
+from strata.kernels.abi import C
+from strata.kernels.compiler import Kernel, compile_cubin, cubins
+from strata.kernels.formats import FORMATS
+from strata.kernels.launches import Card, Launch, launches
+from strata.kernels.steps import Step
+from strata.model_files import ModelFiles
+from strata.program import Limits
+
+CARDS = {
+    75: Card("RTX 2080 Ti", 75, 68, 1024, 64 << 10, 0),
+    86: Card("RTX 3090", 86, 82, 1536, 99 << 10, 0),
+    89: Card("RTX 4090", 89, 128, 1536, 99 << 10, 0),
+    90: Card("H100", 90, 132, 2048, 227 << 10, 0),
+    120: Card("RTX 5090", 120, 170, 1536, 99 << 10, 0),
+}
+
+
+@pytest.fixture(scope="module")
+def steps(models):
+    """Of the real shapes, from a header alone, and Granite's norm."""
+    metadata = flash_next.metadata(4, 512, [7] * 16)
+    entries = [(t.name, t.shape, t.format) for t in flash_next.Tensors(512).model(4, 128)]
+    tensors = {tensor.name: tensor for tensor in lay_out(Path("none"), {}, [entries])[0].tensors}
+    files = ModelFiles(
+        Path("none"), {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in metadata.items()}, tensors
+    )
+    program = architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
+    return [*program.steps, Step("norm", C.Norm, {"width": 1024})]
+
+
+def compile_all(kernels, architecture):
+    with ThreadPoolExecutor(2) as threads:
+        assert all(
+            cubin.startswith(b"\x7fELF") for cubin in threads.map(lambda k: compile_cubin(k, architecture), kernels)
+        )
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_every_kernel_compiles_and_fits(steps, architecture):
+    kernels = {
+        launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
+    }
+    assert len(kernels) == 21
+    compile_all(kernels.values(), architecture)
+
+
+def test_every_weight_type_compiles_for_the_oldest_card(steps):
+    project = next(step for step in steps if step.name == "project")
+    matrices = [attrs.evolve(project["matrix"][0], format=format) for format in FORMATS.values()]
+    typed = [
+        attrs.evolve(project, fields={**project.fields, "matrix": (matrix,), "matrices": 1}) for matrix in matrices
+    ]
+    compile_all([launches(step, 1, CARDS[75])[0].kernel for step in typed], 75)
+
+
+def test_the_cubin_cache_is_used_and_survives_damage(steps, tmp_path):
+    kernel = launches(steps[-1], 1, CARDS[86])[0].kernel
+    first = cubins([kernel], 86, tmp_path)
+    (stored,) = tmp_path.iterdir()
+    written = stored.stat().st_ino
+    assert cubins([kernel], 86, tmp_path) == first and stored.stat().st_ino == written
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert cubins([kernel], 86, tmp_path) == first
+
+
+def test_gpu_intrinsics_are_as_emulated():
+    if not has_gpu():
+        pytest.skip("no GPU")
+    kernel = Kernel(str(Path(__file__).parent / "emulator/probe.cu"), "probe", "Probe", (("THREADS", 64),))
+    launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
+    words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
+    for kind in (driver.Device, emulator.Device):
+        with contextlib.closing(kind()) as device:
+            address = device.allocate(words.nbytes)
+            device.copy_ahead([(address, words.ctypes.data, words.nbytes)])
+            device.finish_copies()
+            device.load([launch], emulator.BUILT)
+            device.launch(device.record([(launch, ctypes.c_uint64(address))], overlap=False))
+            results.append(device.read(address, words.nbytes))
+    assert results[0] == results[1] != words.tobytes()
+
+
+def test_the_indexer_keeps_the_best_blocks_and_the_earliest_of_equals(cuda):
+    arrays, blocks = Arrays(2), [9000, 700]
+    scores = np.maximum(np.random.default_rng(0).standard_normal((2, 16384), np.float32), 0).round(2)
+    for row, count in enumerate(blocks):
+        arrays.window.row[row].position = 4 * count
+    selected = arrays.add(np.zeros((2, 512), np.int32))
+    arrays.run(
+        cuda, "attention", C.Attention, only="index_select", scores=arrays.add(scores), selected=selected, pages=1024,
+        heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4, index_budget=512,
+    )  # fmt: skip
+    for row, count in enumerate(blocks):
+        assert arrays[selected][row].tolist() == sorted(np.argsort(-scores[row, :count], kind="stable")[:512])

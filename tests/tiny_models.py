@@ -1,0 +1,186 @@
+"""Tiny models with seeded weights and odd shapes. oracles/tiny_logits.py runs the same weights in transformers."""
+
+import math
+
+import gguf
+import numpy as np
+
+from strata.benchmarks.flash_next import CHATML
+from strata.benchmarks.gguf_layout import lay_out
+from strata.kernels.formats import FORMATS
+from strata.tokenizer import BYTE_SPELLINGS
+
+MERGES = ["t h", "th e", "Ġ the", "i n", "e r", "1 2"]
+SPECIAL = {"<|endoftext|>": 3, "<|im_start|>": 3, "<|im_end|>": 3, "<think>": 4, "</think>": 4}
+TOKENS = [*BYTE_SPELLINGS.values(), *(merge.replace(" ", "") for merge in MERGES), *SPECIAL]
+VOCABULARY, END_OF_TEXT, END_OF_TURN = len(TOKENS), TOKENS.index("<|endoftext|>"), TOKENS.index("<|im_end|>")
+
+GRANITE = {
+    "block_count": 2,
+    "embedding_length": 96,
+    "feed_forward_length": 96,
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "rope.freq_base": 5000.0,
+    "expert_count": 12,
+    "expert_used_count": 3,
+    "attention.scale": 0.25,
+    "embedding_scale": 6.0,
+    "residual_scale": 0.5,
+    "logit_scale": 0.5,
+}
+QWEN = {
+    "block_count": 3,
+    "full_attention_interval": 3,
+    "embedding_length": 96,
+    "hyper_connection.count": 3,
+    "hyper_connection.low_rank": 12,
+    "attention.head_count": 6,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 48,
+    "attention.indexer.head_count": 6,
+    "attention.indexer.key_length": 24,
+    "attention.indexer.top_k": 39,
+    "attention.compress_ratios": np.array([0, 0, 3], np.int32),
+    "rope.dimension_count": 12,
+    "rope.freq_base": 10000.0,
+    "expert_count": 12,
+    "expert_used_count": 3,
+    "expert_feed_forward_length": 40,
+    "expert_shared_feed_forward_length": 64,
+    "ssm.conv_kernel": 3,
+    "ssm.state_size": 16,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 6,
+    "ssm.inner_size": 6 * 24,
+    "embedding_length_per_layer_input": 16,
+    "ple.layers": np.array([1], np.int32),
+    "ple.ngram_size": 4,
+    "ple.heads_per_ngram": 2,
+    "ple.conv_kernel": 3,
+    "ple.eos_token_id": END_OF_TEXT,
+    "ple.layer_multipliers": np.array([23703573157769, 20109073645365, 8052911324071, 912345678901], np.uint64),
+    "ple.head_vocab_sizes": np.array([11, 13, 17, 19, 23, 29], np.uint64),
+    "ple.head_offsets": np.array([0, 11, 24, 41, 60, 83], np.uint64),
+}
+
+
+class Draw(dict):
+    """Tensors in NumPy's axis order, exact in both F16 and BF16."""
+
+    def __init__(self, seed):
+        self.random = np.random.RandomState(seed)  # its streams are frozen, unlike Generator's
+
+    def matrix(self, name, *shape, gain=1.0):
+        unit = 2.0 ** round(math.log2(gain / math.sqrt(shape[-1]) / 32))
+        self[f"{name}.weight"] = (np.round(self.random.standard_normal(shape) * 32) * unit).astype(np.float32)
+
+    def vector(self, name, size, low=0.7, high=1.3):
+        self[name] = self.random.uniform(low, high, size).astype(np.float32)
+
+    def experts(self, b, ff):
+        self.matrix(b + "ffn_gate_inp", 12, 96, gain=3)
+        self.matrix(b + "ffn_gate_exps", 12, ff, 96, gain=2)
+        self.matrix(b + "ffn_up_exps", 12, ff, 96)
+        self.matrix(b + "ffn_down_exps", 12, 96, ff)
+
+    def mixer(self, p, injects=True):
+        self.vector(p + "norm.weight", 288)
+        self.matrix(p + "down", 12, 288, gain=4)
+        self.matrix(p + "up", 288, 12)
+        if injects:
+            self.matrix(p + "inject", 3, 288, gain=2)
+
+
+def granite_tensors():
+    draw = Draw(1)
+    draw.matrix("token_embd", VOCABULARY, 96)
+    draw.vector("output_norm.weight", 96)
+    for b in ("blk.0.", "blk.1."):
+        for name, rows in {"attn_q": 96, "attn_k": 48, "attn_v": 48, "attn_output": 96}.items():
+            draw.matrix(b + name, rows, 96, gain=1.5)
+        draw.vector(b + "attn_norm.weight", 96)
+        draw.vector(b + "ffn_norm.weight", 96)
+        draw.experts(b, 96)
+    return draw
+
+
+def qwen_tensors():
+    draw = Draw(2)
+    draw.matrix("token_embd", VOCABULARY, 96, gain=10)
+    draw.matrix("output", VOCABULARY, 96, gain=4)
+    draw.mixer("output_hc_", injects=False)
+    for b in ("blk.0.", "blk.1.", "blk.2."):
+        draw.mixer(b + "hc_attn_")
+        draw.mixer(b + "hc_ffn_")
+        draw.experts(b, 40)
+        for name, rows in {"ffn_gate_shexp": 64, "ffn_up_shexp": 64, "ffn_gate_inp_shexp": 1}.items():
+            draw.matrix(b + name, rows, 96, gain=2)
+        draw.matrix(b + "ffn_down_shexp", 96, 64)
+    for b in ("blk.0.", "blk.1."):
+        for name, rows in {"attn_qkv": 208, "attn_gate": 144, "ssm_alpha": 6, "ssm_beta": 6}.items():
+            draw.matrix(b + name, rows, 96, gain=2)
+        draw.matrix(b + "ssm_out", 96, 144)
+        draw.matrix(b + "ssm_conv1d", 208, 3)
+        draw.vector(b + "ssm_a", 6, -1, -0.02)
+        draw.vector(b + "ssm_dt.bias", 6, -3, 0)
+        draw.vector(b + "ssm_norm.weight", 24)
+    for name, rows in {"attn_q": 576, "attn_k": 96, "attn_v": 96, "indexer.q_proj": 144, "indexer.k_proj": 24}.items():
+        draw.matrix("blk.2." + name, rows, 96, gain=2)
+    draw.matrix("blk.2.attn_output", 96, 288, gain=4)
+    for name, size in {"attn_q_norm": 48, "attn_k_norm": 48, "indexer.q_norm": 24, "indexer.k_norm": 24}.items():
+        draw.vector(f"blk.2.{name}.weight", size)
+    for name, shape in {"ple_key": (288, 96), "ple_value": (96, 96), "ple_conv1d": (288, 3)}.items():
+        draw.matrix("blk.1." + name, *shape)
+    for name in ("key", "query", "conv"):
+        draw.vector(f"blk.1.ple_norm_{name}.weight", 288)
+    draw.matrix("per_layer_token_embd", 128, 16, gain=4)
+    return draw
+
+
+MODELS = {"granitemoe": (GRANITE, granite_tensors), "qwen4exp": (QWEN, qwen_tensors)}
+
+
+def merged(tensors):
+    """The form that newer converters write."""
+    pairs = [("attn_qkv", "attn_gate", "attn_qkv_gate"), ("ssm_beta", "ssm_alpha", "ssm_beta_alpha")]
+    pairs += [(f"hc_{x}_down", f"hc_{x}_inject", f"hc_{x}_down_inject") for x in ("attn", "ffn")]
+    tensors = dict(tensors)
+    for layer in range(3):
+        for names in [*pairs, ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")]:
+            first, second, both = (f"blk.{layer}.{name}.weight" for name in names)
+            if first in tensors:
+                tensors[both] = np.concatenate([tensors.pop(first), tensors.pop(second)], axis=-2)
+    return tensors
+
+
+def write(path, architecture, *, kind="F16", shards=1, change=dict, metadata=()):
+    """Returns the files. Matrices are of type `kind`, or F16 where a row is no whole number of its blocks."""
+    keys, tensors = MODELS[architecture][0], change(MODELS[architecture][1]())
+    keys = {**keys, "context_length": 1024, "attention.layer_norm_rms_epsilon": 1e-6}
+    described = {
+        "general.architecture": architecture,
+        **{f"{architecture}.{key}": value for key, value in keys.items()},
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen35",
+        "tokenizer.ggml.tokens": TOKENS,
+        "tokenizer.ggml.token_type": np.array([SPECIAL.get(token, 1) for token in TOKENS], np.int32),
+        "tokenizer.ggml.merges": MERGES,
+        "tokenizer.ggml.eos_token_id": END_OF_TURN,
+        "tokenizer.chat_template": CHATML,
+        **dict(metadata),
+    }
+
+    def format_of(values):
+        fits = values.shape[-1] % FORMATS[kind].block_weights == 0
+        return FORMATS["F32" if values.ndim == 1 else kind if fits else "F16"]
+
+    entries = [(name, values.shape[::-1], format_of(values)) for name, values in tensors.items()]
+    layouts = lay_out(path, described, [entries[n::shards] for n in range(shards)])
+    for layout in layouts:
+        with layout.path.open("wb") as file:
+            file.write(layout.header)
+            for tensor in layout.tensors:
+                file.seek(tensor.offset)
+                file.write(gguf.quantize(tensors[tensor.name], gguf.GGMLQuantizationType(tensor.format.id)).tobytes())
+    return [layout.path for layout in layouts]
