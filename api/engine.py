@@ -100,7 +100,9 @@ class Engine:
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """The events of the assistant's next turn. Entering raises RequestError for a bad request; leaving cancels."""
         prompt = await trio.to_thread.run_sync(self._blueprint.chat.prompt, messages, tools, chat_template_kwargs or {})
-        async with self.stream_completion(prompt, **options) as events:
+        self._check_length(self._blueprint.tokenizer.fewest_tokens(prompt))
+        tokens = await trio.to_thread.run_sync(self._blueprint.tokenizer.encode, prompt)
+        async with self.stream_completion(tokens, **options) as events:
             yield events
 
     @contextlib.asynccontextmanager
@@ -109,9 +111,10 @@ class Engine:
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """As `stream`, for a text or token ids that are continued as they stand."""
         sampling = self._blueprint.sampling.with_options(options)
+        if isinstance(prompt, str):
+            self._check_length(self._blueprint.tokenizer.fewest_tokens(prompt))
         tokens = await self.tokenize(prompt, add_special=True) if isinstance(prompt, str) else prompt
-        if len(tokens) >= self.max_context:
-            raise ContextOverflowError(f"prompt is too long: {len(tokens)} tokens > {self.max_context - 1} maximum")
+        self._check_length(len(tokens))
         if not len(tokens):
             raise RequestError("The prompt is empty. Give at least one token.")
         self._blueprint.tokenizer.checked(sampling.logit_bias or ())
@@ -132,6 +135,10 @@ class Engine:
             if not events.ended and not self._stopped:
                 with trio.move_on_after(60, shield=True):  # bounded, in case the scheduler stops with a full inbox
                     await self._inboxes.scheduler.send(Cancel(request))
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens >= self.max_context:
+            raise ContextOverflowError(f"prompt is too long: {tokens} tokens > {self.max_context - 1} maximum")
 
     def _stop(self) -> None:
         self._stopped = True

@@ -42,7 +42,9 @@ class Device:
         device = _checked(cu.cuDeviceGet(0))
 
         def attribute(name: str) -> int:
-            return int(_checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+            return int(
+                _checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+            )
 
         architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if architecture < 75:

@@ -59,8 +59,8 @@ class ChatFormat:
             return {self._guarded(key): self._guarded(item, keep_tags) for key, item in value.items()}
         return [self._guarded(item, keep_tags) for item in value] if isinstance(value, list | tuple) else value
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Message] | None, options: Message) -> list[int]:
-        """The tokens up to the start of the reply. Only the template makes control tokens, never a message."""
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Message] | None, options: Message) -> str:
+        """The text up to the start of the reply, for Tokenizer.encode. No message in it can make a control token."""
         if self._template is None:
             raise RequestError("This model has no chat template. Ask for a completion instead.")
         if not messages or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
@@ -77,5 +77,5 @@ class ChatFormat:
         except Exception as error:  # a template can fail as any Python expression can
             reason = str(error).encode(errors="ignore").decode()
             raise RequestError(f"The model's chat template refuses these messages: {reason}") from None
-        tokens, prefix = self._tokenizer.encode(text), self._tokenizer.prefix
-        return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
+        start = self._tokenizer.decode(self._tokenizer.prefix)
+        return text if text.startswith(start) else start + text

@@ -42,7 +42,8 @@ class HostWeights:
     def __init__(self, program: Program) -> None:
         self._tensors = program.tensors
         self._owned = contextlib.ExitStack()
-        self._files: dict[Path, mmap.mmap] = {}
+        # Experts have their own mapping: the driver refuses a copy that starts in a locked page and ends outside.
+        self._files: dict[tuple[Path, Kind], mmap.mmap] = {}
         self.host: dict[Buffer, int] = {}
         self.mapped: dict[Buffer, int] = {}
         for buffer, tensor in program.tensors.items():
@@ -51,12 +52,11 @@ class HostWeights:
                 self._owned.callback(os.close, self.host[buffer])
                 os.posix_fadvise(self.host[buffer], 0, 0, os.POSIX_FADV_RANDOM)
                 continue
-            if tensor.path not in self._files:
+            if (tensor.path, buffer.kind) not in self._files:
                 with tensor.path.open("rb") as file:
-                    self._files[tensor.path] = self._owned.enter_context(
-                        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-                    )
-            self.host[buffer] = address_of(self._files[tensor.path]) + tensor.offset
+                    mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                self._files[tensor.path, buffer.kind] = self._owned.enter_context(mapping)
+            self.host[buffer] = address_of(self._files[tensor.path, buffer.kind]) + tensor.offset
 
     def close(self) -> None:
         """Close the device first: that unlocks the pages."""
@@ -67,7 +67,7 @@ class HostWeights:
         tensor = self._tensors[buffer]
         start = tensor.offset + offset
         skew = start % mmap.PAGESIZE
-        self._files[tensor.path].madvise(mmap.MADV_WILLNEED, start - skew, size_bytes + skew)
+        self._files[tensor.path, buffer.kind].madvise(mmap.MADV_WILLNEED, start - skew, size_bytes + skew)
 
     def _ranges(self) -> list[_Range]:
         ranges: list[_Range] = []
@@ -87,7 +87,7 @@ class HostWeights:
         """Locks the file's own pages, or a copy where the driver refuses those. What it refuses too stays unlocked."""
 
         def lock(pages: _Range) -> None:
-            size_bytes, host = pages.end - pages.start, address_of(self._files[pages.path]) + pages.start
+            size_bytes, host = pages.end - pages.start, address_of(self._files[pages.path, Kind.EXPERTS]) + pages.start
             mapped = device.lock(host, size_bytes, read_only=True)
             if mapped is None:
                 copy = anonymous_memory(size_bytes)

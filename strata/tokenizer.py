@@ -81,6 +81,7 @@ class Tokenizer:
 
         control, user_defined = typed(TokenType.CONTROL.value), typed(TokenType.USER_DEFINED.value)
         self._special = control | user_defined
+        self._longest = max(map(len, self._texts))
         self._control, self._user_defined, self._any_special = (
             _any_of(control),
             _any_of(user_defined),
@@ -109,6 +110,10 @@ class Tokenizer:
         for special, following in zip(pieces[1::2], plain[1:], strict=True):
             tokens += [self._special[special], *following.ids]
         return tokens
+
+    def fewest_tokens(self, text: str) -> int:
+        """A bound that costs nothing, so that a huge text can be refused without encoding it."""
+        return len(text) // (self._longest + 1)
 
     def is_silent(self, token: int) -> bool:
         """Whether a reply shows nothing for this token."""

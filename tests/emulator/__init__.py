@@ -59,7 +59,7 @@ class Device:
     card = Card("the emulator", 75, 2, 1024, 64 << 10, 8 << 30)
 
     def __init__(self):
-        self.memory, self.queued = [], []
+        self.memory, self.queued, self.locked = [], [], []
 
     def close(self):
         while self.memory:
@@ -78,9 +78,13 @@ class Device:
         return (self.allocate(size_bytes),) * 2
 
     def lock(self, host, size_bytes, read_only):
+        assert all(host + size_bytes <= first or end <= host for first, end in self.locked), "a page is locked twice"
+        self.locked.append((host, host + size_bytes))
         return host
 
     def copy_ahead(self, copies):
+        for _, source, size_bytes in copies:
+            assert not any(first <= source < end < source + size_bytes for first, end in self.locked), "partly locked"
         self.queued += copies
 
     def finish_copies(self):

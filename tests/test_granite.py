@@ -1,0 +1,45 @@
+"""The real default model, behind --granite: served by the plain command, against transformers (data/granite.json)."""
+
+import json
+
+import httpx
+import numpy as np
+import openai
+import pytest
+from conftest import DATA
+from serving import serving
+
+
+@pytest.fixture(scope="module")
+def url(request):
+    if not request.config.getoption("--granite"):
+        pytest.skip("needs --granite")
+    with serving() as url:
+        yield url
+
+
+def test_it_answers_the_openai_client(url):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
+    choice = client.chat.completions.create(model="any", messages=messages, max_tokens=60, temperature=0).choices[0]
+    assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+
+
+def test_its_tokens_and_logprobs_are_transformers(url):
+    gaps = []
+    for case in json.loads((DATA / "granite.json").read_text()):
+        assert httpx.post(url + "/tokenize", json={"content": case["text"]}).json()["tokens"] == case["tokens"]
+        body = {
+            "prompt": case["tokens"],
+            "max_tokens": 1,
+            "echo": True,
+            "logprobs": 20,
+            "return_tokens_as_token_ids": True,
+        }
+        tops = httpx.post(url + "/v1/completions", json=body, timeout=120).json()["choices"][0]["logprobs"][
+            "top_logprobs"
+        ]
+        for top, tokens, logprobs in zip(tops[1:], case["top_tokens"], case["top_logprobs"], strict=True):
+            gaps += [abs(top[f"token_id:{token}"] - logprob) for token, logprob in zip(tokens, logprobs, strict=True)]
+    print(f"{len(gaps)} gaps: median {np.median(gaps):.3f}, 99% {np.quantile(gaps, 0.99):.3f}, worst {max(gaps):.3f}")
+    assert np.quantile(gaps, 0.99) < 0.4
