@@ -12,7 +12,7 @@ from strata.actors.messages import Cancel, Inbox, Inboxes, Request
 from strata.actors.nursery import run_actors
 from strata.blueprint import Blueprint, draw_up
 from strata.chat import Message
-from strata.errors import ContextOverflowError, EngineError, RequestError, SetupError
+from strata.errors import ContextOverflowError, EngineError, RequestError
 from strata.events import Event, Finish, Reply, Text
 from strata.settings import DEFAULT_MODEL, resolve
 from strata.tokenizer import checked_text

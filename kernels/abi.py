@@ -24,7 +24,7 @@ def _parse(text: str) -> SimpleNamespace:
         fields = []
         for base, declarators in re.findall(r"(\w+)([^;]+);", body):
             for star, field, length in re.findall(r"(\*?)\s*(\w+)(?:\[(\w+)\])?", declarators):
-                kind = ctypes.c_uint64 if star else _SCALARS.get(base) or names[base]
+                kind: Any = ctypes.c_uint64 if star else _SCALARS.get(base) or names[base]
                 fields.append((field, kind * int(names.get(length, length)) if length else kind))
         names[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
     return SimpleNamespace(**names)

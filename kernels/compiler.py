@@ -29,7 +29,8 @@ class Kernel:
 
     def source(self) -> str:
         defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
-        return f'{defines}#define BUILD_{self.name.upper()}\n#include "{self.file}"\nENTRY({self.name}, {self.arguments})\n'
+        entry = f"ENTRY({self.name}, {self.arguments})\n"
+        return f'{defines}#define BUILD_{self.name.upper()}\n#include "{self.file}"\n{entry}'
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -118,7 +118,7 @@ class Backend:
 
     def trace(self) -> NDArray[Any]:
         """The last window's picks, by row, layer and rank."""
-        return self._picks[: self._window.rows].copy()
+        return np.array(self._picks[: self._window.rows])
 
     def launch_ends(self) -> NDArray[np.int64]:
         """With decode_timing, the nanosecond at which each launch of the last window ended."""

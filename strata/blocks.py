@@ -110,7 +110,7 @@ class Blocks:
             self._reused[name, words] = self._new(kind, 4 * self._limits.rows * words)
         return self._reused[name, words]
 
-    def _step(self, name: str, struct: Any, label: str = "", **fields: object) -> None:
+    def _step(self, name: str, struct: Any, label: str = "", /, **fields: object) -> None:
         self._steps.append(Step(name, struct, {"window": self._window, **fields}, label))
 
     def _project(self, x: Pointer, matrices: dict[str, Matrix], scale: float = 1.0, **fields: Any) -> list[Pointer]:
@@ -130,8 +130,8 @@ class Blocks:
 
     def _add(self, branch: Branch, matrix: Matrix, y: Pointer) -> None:
         self._step(
-            "project", C.Project, "output", x=y, matrix=(matrix,), matrices=1, out=(self._residual,), gates=branch.gates,
-            scale=self._scale, streams=self._shape.streams,
+            "project", C.Project, "output", x=y, matrix=(matrix,), matrices=1, out=(self._residual,),
+            gates=branch.gates, scale=self._scale, streams=self._shape.streams,
         )  # fmt: skip
 
     def embed(self, table: Matrix, scale: float = 1.0) -> None:
@@ -279,7 +279,8 @@ class Blocks:
             "ngram_rows", C.NgramRows, host_window=self._exchange.window.at(), mailbox=self._mailbox, table=table,
             file=table.data, file_offset=self._weights.tensors[table.data.buffer].offset, reset_token=hash.reset_token,
             host_multipliers=numbers(hash.multipliers), host_sizes=numbers(hash.sizes),
-            host_offsets=numbers(hash.offsets), host_ring=self._per_slot(rows + order, Kind.SHARED), ring_rows=rows + order,
+            host_offsets=numbers(hash.offsets),
+            host_ring=self._per_slot(rows + order, Kind.SHARED), ring_rows=rows + order,
             host_out=self._per_row("host_ngrams", key.columns, Kind.SHARED), out=embedding,
             order=order, heads=len(hash.sizes), width=key.columns,
         )  # fmt: skip

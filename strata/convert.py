@@ -58,7 +58,7 @@ class _Checkpoint:
     """Maps the files and widens one tensor at a time. The safetensors package cannot give BF16 to NumPy."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self.entries = {}
+        self.entries: dict[str, tuple[NDArray[np.uint8], Any]] = {}
         for path in paths:
             data = np.memmap(path, np.uint8, "r")
             start = 8 + int(data[:8].view("<u8")[0])

@@ -97,7 +97,9 @@ def _download(repo: str, name: str, folder: Path) -> Path:
         return target
     folder.mkdir(exist_ok=True)
     url = huggingface_hub.hf_hub_url(repo, name)
-    headers = huggingface_hub.utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+    headers = {"Accept-Encoding": "identity"}
+    if token := huggingface_hub.get_token():
+        headers["Authorization"] = f"Bearer {token}"
     with httpx.Client(headers=headers, follow_redirects=True, timeout=60) as client:
         head = client.head(url).raise_for_status()
         size = int(head.headers.get("Content-Length", 0))

@@ -70,7 +70,7 @@ class Settings:
     decode_timing: bool = _switch(False, "log where the GPU's time goes")
 
 
-def parse(field: "attrs.Attribute[Any]", text: str) -> object:
+def parse(field: "attrs.Attribute[Any]", text: str) -> Any:
     """The value of a flag or a variable. A text of the wrong type is passed on, for Settings to refuse by name."""
     if field.metadata["parse"] is bool:
         return {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}.get(text.lower(), text)

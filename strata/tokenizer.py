@@ -65,7 +65,7 @@ class Tokenizer:
         self.size = len(self._texts)
         if len(self._types) != self.size:
             raise files.unusable("its tokens and token types differ in number")
-        merges = [tuple(merge.split(" ")) for merge in files.items("tokenizer.ggml.merges", str, [])]
+        merges = [merge.partition(" ")[::2] for merge in files.items("tokenizer.ggml.merges", str, [])]
         try:
             model = tokenizers.models.BPE(dict(zip(self._texts, range(self.size), strict=True)), merges)
         except Exception as error:  # tokenizers raises the base class

@@ -64,7 +64,8 @@ class WindowTiming:
         hit, fetched, on_cpu = (100 * np.mean(routes == route) for route in (C.BY_HIT, C.BY_FETCH, C.BY_CPU))
         lines = [
             f"decode timing: {len(routes)} windows of {routes.shape[1]} rows, {period_us:.0f} us each, of which "
-            f"{period_us - launch_us.sum():.0f} between graphs; experts {hit:.1f}% hit, {fetched:.1f}% fetched, {on_cpu:.1f}% on the CPU",
+            f"{period_us - launch_us.sum():.0f} between graphs; "
+            f"experts {hit:.1f}% hit, {fetched:.1f}% fetched, {on_cpu:.1f}% on the CPU",
             f"  {'stage':28}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
         ]
         lines += [f"  {name:28}{n:9.0f}{us:8.0f}{us / n:9.1f}{mb:8.0f}" for name, (n, us, mb) in stages.items()]

@@ -41,5 +41,6 @@ def test_its_tokens_and_logprobs_are_transformers(url):
         ]
         for top, tokens, logprobs in zip(tops[1:], case["top_tokens"], case["top_logprobs"], strict=True):
             gaps += [abs(top[f"token_id:{token}"] - logprob) for token, logprob in zip(tokens, logprobs, strict=True)]
-    print(f"{len(gaps)} gaps: median {np.median(gaps):.3f}, 99% {np.quantile(gaps, 0.99):.3f}, worst {max(gaps):.3f}")
-    assert np.quantile(gaps, 0.99) < 0.4
+    print(f"{len(gaps)} gaps: mean {np.mean(gaps):.3f}, 99% {np.quantile(gaps, 0.99):.3f}, worst {max(gaps):.3f}")
+    # llama.cpp 3c585b3, on the same Q8_0 file and texts, is off by 0.125 on average and 0.92 at the 99th percentile.
+    assert np.mean(gaps) < 1.15 * 0.125 and np.quantile(gaps, 0.99) < 1.15 * 0.92

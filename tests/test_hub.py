@@ -39,6 +39,7 @@ def server(tmp_path, monkeypatch):
         server.files, server.sent, server.cut_at = {}, 0, None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub, "get_token", lambda: None)
         monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: list(server.files))
         monkeypatch.setattr(
             huggingface_hub, "hf_hub_url", lambda repo, name: f"http://127.0.0.1:{server.server_port}/{name}"

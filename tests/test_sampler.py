@@ -21,7 +21,8 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
         arrays.window.row[row].position = len(history) - 1 if history else first_position + row
     choices = arrays.add(bytes((C.Choice * ROWS)()))
     arrays.run(
-        where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))), adjusted=arrays.blank(ROWS, VOCABULARY),
+        where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))),
+        adjusted=arrays.blank(ROWS, VOCABULARY),
         chunks=arrays.blank(ROWS, 20, 3), history=arrays.add(tokens), host_choices=choices, mailbox=arrays.mailbox,
         host_sampling=arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000]))),
         vocabulary=VOCABULARY, pages=PAGES,

@@ -101,7 +101,8 @@ def qwen():
         linear_key_head_dim=16, linear_value_head_dim=24, linear_num_key_heads=2, linear_num_value_heads=6,
         output_gate_type="sigmoid", ple_layer_ids=[2], ple_embed_dim=96, ple_conv_kernel_size=3, ngram_size=4,
         heads_per_ngram=2, ngram_vocab_size_base=10, eos_token_id=tiny.END_OF_TEXT,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 2, 2]},
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25,
+                         "mrope_section": [2, 2, 2]},
     )  # fmt: skip
     model, tensors = transformers.Qwen4ExpForCausalLM(config), tiny.qwen_tensors()
     ngrams = model.model.layers[1].ple.ple_embedding
@@ -120,7 +121,7 @@ def qwen():
 
 
 def expected(model):
-    """Grows the prompt by tokens whose experts and blocks win clearly: small noise in the weights must not flip them."""
+    """Grows the prompt by tokens whose experts and blocks win clearly, in spite of noise in the weights."""
     random, clean = np.random.RandomState(0), {name: p.clone() for name, p in model.named_parameters()}
 
     def logits(tokens, noise=0.0):
