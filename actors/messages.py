@@ -7,7 +7,7 @@ import attrs
 import trio
 from numpy.typing import NDArray
 
-from strata.batching import Run
+from strata.batching import Outcome, Run
 from strata.errors import EngineError
 from strata.events import Event
 from strata.expert_cache import Placement, Swap
@@ -61,9 +61,16 @@ class Opened:
 
 @attrs.frozen
 class RunWindow:
-    """To the verifier, which answers with Launched, and later with Chosen or Failed."""
+    """To the verifier, which answers with Launched, and later with Ended or Failed."""
 
     runs: list[Run]
+
+
+@attrs.frozen
+class Renew:
+    """To the verifier, during a window: it may go on with the same sequences, up to these positions, without asking."""
+
+    ends: list[int]
 
 
 @attrs.frozen
@@ -72,8 +79,11 @@ class Launched:
 
 
 @attrs.frozen
-class Chosen:
-    choices: list[Any]  # window.h's Choice for each output, valid until the next window
+class Ended:
+    outcomes: list[Outcome]
+    launched_at: float
+    ended_at: float
+    goes_on: bool  # whether the next window is in flight already
 
 
 @attrs.frozen
@@ -85,21 +95,13 @@ class Failed:
 class Judge:
     """To the sampler, which answers with Verdicts."""
 
-    runs: dict[Request, Run]
-    choices: list[Any]
-    launched_at: float
-
-
-@attrs.frozen
-class Verdict:
-    events: list[Event]
-    chosen: int | None  # the sequence's next token
-    finished: bool
+    outcomes: dict[Request, Outcome]
+    window: Ended
 
 
 @attrs.frozen
 class Verdicts:
-    verdicts: list[Verdict]
+    events: dict[Request, list[Event]]  # a Finish ends the request
 
 
 @attrs.frozen
@@ -139,7 +141,9 @@ class PoolSpeed:
 @attrs.frozen
 class Inboxes:
     scheduler: Inbox[Request | Cancel] = attrs.Factory(lambda: Inbox(256))
-    answers: Inbox[Any] = attrs.Factory(lambda: Inbox(2))  # to the scheduler, which asks one thing at a time
+    answers: Inbox[Any] = attrs.Factory(lambda: Inbox(1))  # from the sampler to the scheduler
+    windows: Inbox[Launched | Ended | Failed] = attrs.Factory(lambda: Inbox(2))  # from the verifier to the scheduler
+    renewals: Inbox[Renew] = attrs.Factory(lambda: Inbox(1))
     verifier: Inbox[RunWindow] = attrs.Factory(lambda: Inbox(1))
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(2))  # to the verifier; two are in circulation
     sampler: Inbox[Open | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))

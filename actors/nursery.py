@@ -16,6 +16,7 @@ from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
 from strata.backend import Backend
 from strata.blueprint import Blueprint
+from strata.drafting import Drafter
 from strata.errors import SetupError
 from strata.host_weights import HostWeights
 from strata.kernels.driver import CudaError
@@ -24,10 +25,11 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def run_actors(blueprint: Blueprint) -> AsyncIterator[Inboxes]:
+async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIterator[Inboxes]:
     """An actor's failure cancels the body, and is raised from here. Leaving frees the GPU."""
     inboxes, program, device = Inboxes(), blueprint.program, blueprint.device
     log.info("%s", blueprint.summary())
+    log.info("drafts: %s", blueprint.drafts)
     # In reverse: the threads stop reading, then the device unlocks the pages, then those are unmapped.
     with contextlib.ExitStack() as owned:
         weights = owned.enter_context(contextlib.closing(HostWeights(program)))
@@ -46,7 +48,7 @@ async def run_actors(blueprint: Blueprint) -> AsyncIterator[Inboxes]:
             if device:
                 nursery.start_soon(Swapper(inboxes, device, program, weights, backend.arena).run)
             await nursery.start(Router(inboxes, blueprint, homes).run)
-            nursery.start_soon(Verifier(inboxes, backend, pool, blueprint).run)
+            nursery.start_soon(Verifier(inboxes, backend, pool, blueprint, drafter).run)
             nursery.start_soon(Sampler(inboxes, blueprint.tokenizer).run)
             nursery.start_soon(Scheduler(inboxes, program.limits).run)
             yield inboxes

@@ -1,14 +1,10 @@
 """The sampler owns each request's sampling and text. It prepares the device sampler's inputs, and turns the tokens
 that it chose into events and stop decisions."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import attrs
-import trio
 
-from strata.actors.messages import Cancel, Inboxes, Judge, Open, Opened, Request, Verdict, Verdicts
-from strata.batching import Run
+from strata.actors.messages import Cancel, Ended, Inboxes, Judge, Open, Opened, Request, Verdicts
+from strata.batching import Outcome
 from strata.events import Event, Finish, Scored
 from strata.reply_text import ReplyText
 from strata.tokenizer import Tokenizer
@@ -18,6 +14,8 @@ from strata.tokenizer import Tokenizer
 class _Reply:
     text: ReplyText
     tokens: int = 0
+    drafts: int = 0
+    drafts_accepted: int = 0
     started_at: float | None = None
     first_token_at: float | None = None
 
@@ -31,10 +29,9 @@ class Sampler:
         tokenizer, answers = self._tokenizer, self._inboxes.answers
         while True:
             match await self._inboxes.sampler.receive():
-                case Judge(runs, choices, launched_at):
-                    remaining = iter(choices)
+                case Judge(outcomes, window):
                     answers.send_nowait(
-                        Verdicts([self._judge(*entry, remaining, launched_at) for entry in runs.items()])
+                        Verdicts({r: self._judge(r, outcome, window) for r, outcome in outcomes.items()})
                     )
                 case Open(request):
                     self._replies[request] = _Reply(ReplyText(tokenizer, request.sampling, request.max_tokens))
@@ -44,24 +41,27 @@ class Sampler:
                 case Cancel(request):
                     del self._replies[request]
 
-    def _judge(self, request: Request, run: Run, choices: Iterator[Any], launched_at: float) -> Verdict:
-        reply, now, chosen = self._replies[request], trio.current_time(), None
-        reply.started_at = reply.started_at or launched_at
-        events: list[Event] = []
-        for _, given in run.outputs:
-            token = reply.text.token(next(choices))
-            if given is not None:
-                events.append(Scored(token))
-                continue
-            chosen, reply.first_token_at = token.id, reply.first_token_at or now
-            if text := reply.text.add(token):
+    def _judge(self, request: Request, outcome: Outcome, window: Ended) -> list[Event]:
+        reply, run = self._replies[request], outcome.run
+        reply.started_at = reply.started_at or window.launched_at
+        reply.drafts += run.guessed
+        events: list[Event] = [Scored(reply.text.token(choice)) for choice in outcome.choices[: run.scored]]
+        for n, choice in enumerate(outcome.choices[run.scored :]):
+            reply.first_token_at = reply.first_token_at or window.ended_at
+            reply.drafts_accepted += n > 0
+            if text := reply.text.add(reply.text.token(choice)):
                 events.append(text)
                 reply.tokens += 1
             if reply.text.reason:
-                prompt_ms, reply_ms = (
-                    1000 * (reply.first_token_at - reply.started_at),
-                    1000 * (now - reply.first_token_at),
-                )
-                events.append(Finish(reply.text.reason, len(request.prompt), reply.tokens, prompt_ms, reply_ms))
                 del self._replies[request]
-        return Verdict(events, chosen, reply.text.reason is not None)
+                finish = Finish(
+                    reason=reply.text.reason,
+                    prompt_tokens=len(request.prompt),
+                    reply_tokens=reply.tokens,
+                    prompt_ms=1000 * (reply.first_token_at - reply.started_at),
+                    reply_ms=1000 * (window.ended_at - reply.first_token_at),
+                    drafts=reply.drafts,
+                    drafts_accepted=reply.drafts_accepted,
+                )
+                return [*events, finish]
+        return events

@@ -1,11 +1,9 @@
 """The scheduler owns the requests and their sequences. It admits, picks each window, and cancels."""
 
-import trio
-
-from strata.actors.messages import Cancel, Failed, Inboxes, Judge, Open, Request, RunWindow
+from strata.actors.messages import Cancel, Ended, Failed, Inboxes, Judge, Open, Renew, Request, RunWindow
 from strata.batching import Batch, Sequence, commit
 from strata.errors import EngineError
-from strata.events import Event
+from strata.events import Event, Finish
 from strata.program import Limits
 
 
@@ -19,43 +17,56 @@ class Scheduler:
         inboxes = self._inboxes
         while True:
             await self._take_messages()
-            window, launched_at = self._batch.next_window(), trio.current_time()
+            while not self._batch:
+                self._send_events()
+                await self._take(await inboxes.scheduler.receive())
+            window = self._batch.next_window()
             inboxes.verifier.send_nowait(RunWindow(list(window.values())))
-            await inboxes.answers.receive()
-            self._send_events()  # only now, so that what their readers do overlaps the window
-            result = await inboxes.answers.receive()
-            if isinstance(result, Failed):
-                for sequence in window:
-                    self._unsent.append((self._requests[sequence], result.error))
-                    await self._cancel(sequence)
-                continue
-            runs = {self._requests[sequence]: run for sequence, run in window.items()}
-            inboxes.sampler.send_nowait(Judge(runs, result.choices, launched_at))
-            for (sequence, run), verdict in zip(
-                window.items(), (await inboxes.answers.receive()).verdicts, strict=True
-            ):
-                self._unsent += [(self._requests[sequence], event) for event in verdict.events]
-                commit(sequence, run, verdict.chosen)
-                if verdict.finished:
-                    self._remove(sequence)
+            await inboxes.windows.receive()
+            while await self._see_through(list(window)):
+                pass
+
+    async def _see_through(self, sequences: list[Sequence]) -> bool:
+        """Sees the window in flight to its end. Returns whether the verifier has begun the next by itself."""
+        await self._take_messages()
+        if ends := self._batch.renew(sequences):
+            self._inboxes.renewals.send_nowait(Renew(ends))
+        self._send_events()  # only now, so that what their readers do overlaps the window
+        window = await self._inboxes.windows.receive()
+        live = {sequence: self._requests[sequence] for sequence in sequences if sequence in self._requests}
+        if isinstance(window, Failed):
+            for sequence, request in live.items():
+                self._unsent.append((request, window.error))
+                await self._cancel(sequence)
+            return False
+        assert isinstance(window, Ended)
+        outcomes = dict(zip(sequences, window.outcomes, strict=True))
+        await self._inboxes.sampler.send(
+            Judge({request: outcomes[sequence] for sequence, request in live.items()}, window)
+        )
+        events = (await self._inboxes.answers.receive()).events
+        for sequence, request in live.items():
+            commit(sequence, outcomes[sequence])
+            self._unsent += [(request, event) for event in events[request]]
+            if any(isinstance(event, Finish) for event in events[request]):
+                self._remove(sequence)
+        return window.goes_on
 
     async def _take_messages(self) -> None:
-        """Returns when the inbox is empty and there is work."""
-        while (message := self._inboxes.scheduler.poll()) or not self._batch:
-            if message is None:
-                self._send_events()
-                message = await self._inboxes.scheduler.receive()
-            if isinstance(message, Request):
-                await self._inboxes.sampler.send(Open(message))
-                opened = await self._inboxes.answers.receive()
-                sequence = Sequence(
-                    list(message.prompt), opened.sampling, 1 if message.score_prompt else len(message.prompt)
-                )
-                self._requests[sequence] = message
-                self._batch.add(sequence)
-            else:
-                for sequence in [s for s, request in self._requests.items() if request is message.request]:
-                    await self._cancel(sequence)
+        while message := self._inboxes.scheduler.poll():
+            await self._take(message)
+
+    async def _take(self, message: Request | Cancel) -> None:
+        if isinstance(message, Cancel):
+            for sequence in [s for s, request in self._requests.items() if request is message.request]:
+                await self._cancel(sequence)
+            return
+        await self._inboxes.sampler.send(Open(message))
+        opened, length = await self._inboxes.answers.receive(), len(message.prompt)
+        scored, end = 1 if message.score_prompt else length, length + max(message.max_tokens - 1, 0)
+        sequence = Sequence(list(message.prompt), opened.sampling, scored, end)
+        self._requests[sequence] = message
+        self._batch.add(sequence)
 
     def _send_events(self) -> None:
         for request, event in self._unsent:

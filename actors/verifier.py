@@ -1,14 +1,18 @@
-"""The verifier owns the back end: the compute stream, the graphs and the sequences' state. It runs each window."""
+"""The verifier owns the back end: the compute stream, the graphs, the sequences' state and their drafts."""
 
 import logging
+import time
+from typing import NamedTuple
 
 import trio
 
-from strata.actors.messages import Chosen, Failed, Inboxes, Launched, Traced
+from strata.actors.messages import Ended, Failed, Inboxes, Launched, Traced
 from strata.backend import Backend
+from strata.batching import Run, following
 from strata.blueprint import Blueprint
+from strata.drafting import Drafter, Drafting
 from strata.errors import EngineError
-from strata.expert_cache import withdraw_offers
+from strata.expert_cache import Placement, withdraw_offers
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
@@ -23,9 +27,20 @@ _FAULTS = {
 }
 
 
+class _Flight(NamedTuple):
+    runs: list[Run]
+    placement: Placement | None  # if this window is the first to use it
+    launched_at: float
+
+
 class Verifier:
-    def __init__(self, inboxes: Inboxes, backend: Backend, pool: Pool, blueprint: Blueprint) -> None:
+    def __init__(
+        self, inboxes: Inboxes, backend: Backend, pool: Pool, blueprint: Blueprint, drafter: Drafter | None
+    ) -> None:
         self._inboxes, self._backend, self._pool, self._shape = inboxes, backend, pool, blueprint.program.shape
+        program, self._end_tokens = blueprint.program, blueprint.tokenizer.end_tokens
+        self._drafting = Drafting(program.limits, bool(program.drafting_steps), program.shape.vocabulary, drafter)
+        self._traces: list[Traced] = []
         self._timing = WindowTiming(blueprint) if blueprint.settings.decode_timing and blueprint.device else None
 
     async def run(self) -> None:
@@ -38,31 +53,53 @@ class Verifier:
             self._backend.abort()
 
     async def _run_windows(self) -> None:
-        inboxes, backend = self._inboxes, self._backend
-        traced = None
+        inboxes = self._inboxes
         while True:
             runs = (await inboxes.verifier.receive()).runs
-            if placement := inboxes.placements.poll():
-                backend.placement[:] = placement.words
-            else:
-                withdraw_offers(backend.placement, self._shape)
-            backend.start(runs)
-            inboxes.answers.send_nowait(Launched())
-            if traced:  # only now, so that the router's work overlaps this window
-                await inboxes.router.send(traced)
-            await trio.lowlevel.wait_readable(self._pool.done_fd)
-            self._pool.acknowledge()
-            if backend.fault:
-                await self._drain()
-                traced = Traced(backend.trace()[:0], placement)
-                inboxes.answers.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[backend.fault]}.")))
-            else:
-                traced = Traced(backend.trace(), placement)
-                if self._timing and (
-                    report := self._timing.add(traced.picks, trio.current_time(), backend.launch_ends)
-                ):
-                    log.info("%s", report)
-                inboxes.answers.send_nowait(Chosen(backend.choices))
+            inboxes.renewals.poll()  # one that came too late for its window
+            flight: _Flight | None = self._launch(runs)
+            inboxes.windows.send_nowait(Launched())
+            while flight:
+                await self._overlap(flight)
+                await trio.lowlevel.wait_readable(self._pool.done_fd)
+                self._pool.acknowledge()
+                flight = await self._fail(flight) if self._backend.fault else self._land(flight)
+
+    def _launch(self, runs: list[Run]) -> _Flight:
+        if placement := self._inboxes.placements.poll():
+            self._backend.placement[:] = placement.words
+        else:
+            withdraw_offers(self._backend.placement, self._shape)
+        flight = _Flight(self._drafting.add_drafts(runs), placement, time.perf_counter())
+        self._backend.start(flight.runs)
+        return flight
+
+    async def _overlap(self, flight: _Flight) -> None:
+        """Work that waits until a window is in flight, so that the GPU does not wait for it."""
+        self._drafting.retune(len(flight.runs))
+        while self._traces:
+            await self._inboxes.router.send(self._traces.pop(0))
+
+    def _land(self, flight: _Flight) -> _Flight | None:
+        """Goes straight on to the next window if the scheduler has allowed that."""
+        backend, now = self._backend, time.perf_counter()
+        outcomes = backend.outcomes(flight.runs)
+        self._traces.append(Traced(backend.trace(), flight.placement))
+        self._drafting.observe(outcomes, now - flight.launched_at)
+        if self._timing and (
+            report := self._timing.add(backend.graph, self._traces[-1].picks, now, backend.launch_ends)
+        ):
+            log.info("%s", report)
+        renewal = self._inboxes.renewals.poll()
+        runs = following(outcomes, renewal.ends, self._end_tokens) if renewal else None
+        next_flight = self._launch(runs) if runs else None
+        self._inboxes.windows.send_nowait(Ended(outcomes, flight.launched_at, now, goes_on=bool(runs)))
+        return next_flight
+
+    async def _fail(self, flight: _Flight) -> None:
+        await self._drain()
+        self._traces.append(Traced(self._backend.trace()[:0], flight.placement))
+        self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
 
     async def _drain(self) -> None:
         deadline = trio.current_time() + C.DEADLINE_S

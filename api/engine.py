@@ -12,6 +12,7 @@ from strata.actors.messages import Cancel, Inbox, Inboxes, Request
 from strata.actors.nursery import run_actors
 from strata.blueprint import Blueprint, draw_up
 from strata.chat import Message
+from strata.drafting import Drafter
 from strata.errors import ContextOverflowError, EngineError, RequestError
 from strata.events import Event, Finish, Reply, Text
 from strata.settings import DEFAULT_MODEL, resolve
@@ -159,8 +160,12 @@ def ungrouped() -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def open_engine(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> AsyncIterator[Engine]:
+async def open_engine(
+    model: str | os.PathLike[str] = DEFAULT_MODEL, *, drafter: Drafter | None = None, **settings: Any
+) -> AsyncIterator[Engine]:
     """Loads a model under trio. `settings` are the command line's options, with underscores.
+
+    `drafter(tokens, proposal)` may replace the drafts for a sequence. It is called between windows, so it must be quick.
 
     Raises SetupError if the model cannot start. If the GPU fails later, the body is cancelled and EngineError is
     raised. Leaving ends all requests and frees the memory.
@@ -169,7 +174,7 @@ async def open_engine(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings:
     with contextlib.ExitStack() as owned, ungrouped():
         path = await trio.to_thread.run_sync(hub.locate, os.fspath(model), abandon_on_cancel=True)
         blueprint = await trio.to_thread.run_sync(owned.enter_context, draw_up(path, checked))
-        async with run_actors(blueprint) as inboxes:
+        async with run_actors(blueprint, drafter) as inboxes:
             engine = Engine(blueprint, inboxes)
             try:
                 yield engine

@@ -79,7 +79,7 @@ def _timings(finish: Finish) -> Json:
             f"{name}_per_token_ms": ms / n if n else None,
             f"{name}_per_second": 1000 * n / ms if ms else None,
         }
-    return timings | {"draft_n": 0, "draft_n_accepted": 0}
+    return timings | {"draft_n": finish.drafts, "draft_n_accepted": finish.drafts_accepted}
 
 
 def _usage(finish: Finish) -> Json:

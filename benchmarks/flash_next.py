@@ -137,6 +137,20 @@ class Tensors:
         yield Random("per_layer_token_embd.weight", (160, table_rows), FORMATS["IQ4_NL"], (0, 1.0))
 
 
+class DraftTensors(Tensors):
+    """The published MTP file that shares the model's embedding and head: Q8_0, but for the routers and the indexer."""
+
+    def _matrix(self, name: str, shape: tuple[int, ...], kind: str, gain: float = 1.0) -> Random:
+        return super()._matrix(name, shape, "BF16" if "indexer" in name or "gate_inp" in name else "Q8_0", gain)
+
+    def layer(self, index: int) -> Iterator[Random]:
+        b = f"blk.{index}."
+        yield self._matrix(b + "nextn.eh_proj", (2 * WIDTH, WIDTH), "Q8_0")
+        yield from (self._norm(b + "nextn.enorm", WIDTH), self._norm(b + "nextn.hnorm", WIDE))
+        yield from self._mixer(b + "nextn.hc_head_")
+        yield from (*self._mixers(b), *self._attention(b), *self._moe(b, "Q8_0", "Q8_0"))
+
+
 def _tokenizer() -> dict[str, object]:
     """A working byte-level BPE with the real counts, and the real ids of the chat tokens."""
     letters = string.ascii_lowercase
@@ -166,7 +180,7 @@ def _tokenizer() -> dict[str, object]:
     }
 
 
-def metadata(layers: int, experts: int, head_sizes: list[int]) -> dict[str, object]:
+def metadata(layers: int, experts: int, head_sizes: list[int], draft: bool = False) -> dict[str, object]:
     architecture = {
         "block_count": layers,
         "context_length": 262144,
@@ -206,6 +220,9 @@ def metadata(layers: int, experts: int, head_sizes: list[int]) -> dict[str, obje
         "ple.head_offsets": np.cumsum([0, *head_sizes[:-1]]).astype(np.uint64),
         "ple.head_vocab_sizes": np.array(head_sizes, np.uint64),
     }
+    if draft:
+        ratios = np.array([*(4 * (i % 4 == 3) for i in range(layers)), 4], np.int32)
+        architecture |= {"block_count": layers + 1, "nextn_predict_layers": 1, "attention.compress_ratios": ratios}
     return {
         "general.architecture": "qwen4exp",
         "general.type": "model",

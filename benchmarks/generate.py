@@ -116,9 +116,20 @@ def generate(
     entries = [(random.name, random.shape, random.format) for random in randoms]
     cuts = [n * (len(entries) - 1) // (shards - 1) for n in range(shards)] if shards > 1 else [0]
     parts = [entries[first:end] for first, end in itertools.pairwise([*cuts, len(entries)])]
-    layouts = lay_out(path, flash_next.metadata(layers, experts, head_sizes), parts)
+    return _write_all(lay_out(path, flash_next.metadata(layers, experts, head_sizes), parts), randoms, seed, skew)
 
-    needed, free = sum(layout.size_bytes for layout in layouts), shutil.disk_usage(path.parent).free
+
+def generate_draft(path: Path, layers: int, experts: int, skew: float, seed: int) -> list[Layout]:
+    """An MTP file for the model of that many layers. It costs what a real one does, and predicts nothing."""
+    randoms = list(flash_next.DraftTensors(experts).layer(layers))
+    entries = [(random.name, random.shape, random.format) for random in randoms]
+    return _write_all(
+        lay_out(path, flash_next.metadata(layers, experts, [1] * 16, draft=True), [entries]), randoms, seed + 1, skew
+    )
+
+
+def _write_all(layouts: list[Layout], randoms: list[Random], seed: int, skew: float) -> list[Layout]:
+    needed, free = sum(layout.size_bytes for layout in layouts), shutil.disk_usage(layouts[0].path.parent).free
     if needed > free:
         raise OSError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
     for layout in layouts:
@@ -137,13 +148,17 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=512)
     parser.add_argument("--ple-rows", type=int, default=1 << 20, help="of the n-gram table; the real one has 320000000")
     parser.add_argument("--shards", type=int, default=1, help="the last of several holds only the n-gram table")
+    parser.add_argument("--mtp", action="store_true", help="also write a draft layer, as mtp-NAME beside the model")
     parser.add_argument("--skew", type=float, default=1.8, help="log-normal sigma of the experts' popularity")
     parser.add_argument("--seed", type=int, default=0)
     a = parser.parse_args()
     if a.layers < 4 or min(a.experts, a.ple_rows, a.shards) < 1 or a.seed < 0:
         parser.error("--layers must be 4 or more, and the other counts positive")
     try:
-        for layout in generate(a.out, a.layers, a.experts, a.ple_rows, a.shards, a.skew, a.seed):
+        layouts = generate(a.out, a.layers, a.experts, a.ple_rows, a.shards, a.skew, a.seed)
+        if a.mtp:
+            layouts += generate_draft(a.out.with_name(f"mtp-{a.out.name}"), a.layers, a.experts, a.skew, a.seed)
+        for layout in layouts:
             print(f"{layout.path}: {len(layout.tensors)} tensors, {layout.size_bytes / 1e9:.2f} GB")
     except OSError as error:
         sys.exit(f"{a.out} cannot be written: {error}")

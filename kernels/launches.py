@@ -9,9 +9,16 @@ from strata.kernels.compiler import Kernel
 from strata.kernels.formats import Format
 from strata.kernels.steps import Matrix, Step
 
-# A product takes about half of each multiprocessor, so that the next kernel can stage its weights beside it.
-_BLOCKS_PER_SM = 2
+# A product has one block on each multiprocessor, and leaves room there for the next kernel to stage its weights.
+# When kernels overlap, two blocks may land on one multiprocessor and none on another. So a large product asks for more
+# than half of the shared memory, whether it needs that or not.
+_LARGE_BYTES_PER_SM = 56_000
+_SHARED_LEFT_BYTES = {1: 90 << 10, 4: 24 << 10}  # by input rows
+_MAX_WARPS = 20
+_MATVEC_RESIDENT = 2
 _WARP_TILE_BYTES = 5500
+_PAIR_FROM_ROWS = 4
+_DELTA_RESIDENT = 2
 
 
 @attrs.frozen
@@ -60,19 +67,37 @@ class _Part:
     format: Format
     columns: int
     items: int
-    planes: int = 1
+    streams: int = 1
 
     @property
-    def item_bytes(self) -> int:
+    def pitch(self) -> int:
         blocks, rest = divmod(self.columns, self.format.block_weights)
-        return self.planes * _staged_bytes((blocks + 2 * bool(rest)) * self.format.block_bytes)
+        return _staged_bytes((blocks + 2 * bool(rest)) * self.format.block_bytes)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.items * self.streams * self.pitch
 
     @property
     def lanes(self) -> int:
-        return next((lanes for lanes in (8, 16) if 32 // lanes * self.item_bytes <= _WARP_TILE_BYTES), 32)
+        return next((lanes for lanes in (8, 16) if 32 // lanes * self.streams * self.pitch <= _WARP_TILE_BYTES), 32)
+
+    def planes(self, rows: int) -> int:
+        """With several input rows, a lane takes two weight rows and loads the inputs once for both."""
+        return (
+            self.streams if self.streams > 1 or rows < _PAIR_FROM_ROWS or self.items % 2 or self.format.is_float else 2
+        )
+
+    def cost(self, rows: int) -> int:
+        """Relative time, per 32 weights: reading them, decoding them, and multiplying them with each row."""
+        decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
+        return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
+
+    def tiles(self, rows: int) -> int:
+        return ceil_div(self.items * self.streams, self.planes(rows) * 32 // self.lanes)
 
     def shared_bytes(self, warps: int, rows: int) -> int:
-        return warps * (32 // self.lanes) * self.item_bytes + _input_bytes(self.format, self.columns, rows)
+        return warps * self.planes(rows) * 32 // self.lanes * self.pitch + _input_bytes(self.format, self.columns, rows)
 
 
 @attrs.frozen
@@ -86,7 +111,7 @@ class _Launcher:
     ) -> Launch:
         if shared > self.card.shared_bytes or threads > 1024:
             raise ShapeError(f"its {self.step.name} step needs {threads} threads and {shared} B of shared memory")
-        constants |= self.step.shapes() | {"THREADS": threads, "SHARED_BYTES": shared}
+        constants = {"RESIDENT": 1} | constants | self.step.shapes() | {"THREADS": threads, "SHARED_BYTES": shared}
         x, y, z = (*grid, 1, 1)[:3]
         return Launch(
             Kernel(f"{file}.cu", name, self.step.struct.__name__, tuple(sorted(constants.items()))),
@@ -99,22 +124,40 @@ class _Launcher:
         self, file: str, name: str, parts: Sequence[_Part], depth: int = 1, spare: int = 0, **constants: int
     ) -> Launch:
         """`depth` is the grid's z, and `spare` blocks follow those of the parts."""
-        choices = [(rows, warps) for rows in (4, 2, 1) if rows <= self.capacity for warps in (8, 4)] + [(1, 2), (1, 1)]
-        for rows, warps in choices:
-            shared = max(part.shared_bytes(warps, rows) for part in parts)
-            if shared <= self.card.shared_bytes:
-                break
-        total_bytes = sum(part.items * part.item_bytes for part in parts)
+        card, total_bytes = self.card, sum(part.size_bytes for part in parts)
+        room = card.shared_bytes - _SHARED_LEFT_BYTES[min(self.capacity, 4)] * (card.shared_bytes > 200 << 10)
+
+        def shared_bytes(warps: int, rows: int) -> int:
+            return max(part.shared_bytes(warps, rows) for part in parts)
+
+        rows = next((rows for rows in (4, 2) if rows <= self.capacity and shared_bytes(4, rows) <= room), 1)
+        # Each part has a block, and shares the others by its cost.
+        others, cost = (
+            max(0, card.multiprocessors // depth - spare - len(parts)),
+            sum(part.cost(rows) for part in parts),
+        )
+        counts = [min(part.tiles(rows), 1 + others * part.cost(rows) // cost) for part in parts]
+        tiles = max(ceil_div(part.tiles(rows), blocks) for part, blocks in zip(parts, counts, strict=True))
+        most = next((warps for warps in range(_MAX_WARPS, 1, -1) if shared_bytes(warps, rows) <= room), 1)
+        warps = max(min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
+        is_large = total_bytes * depth > _LARGE_BYTES_PER_SM * card.multiprocessors
+        shared = max(shared_bytes(warps, rows), is_large * (card.shared_bytes // 2 + 1024))
         first, ranges = 0, []
-        for i, part in enumerate(parts):
-            tiles = ceil_div(part.items, warps * 32 // part.lanes)
-            share = _BLOCKS_PER_SM * self.card.multiprocessors * part.items * part.item_bytes
-            rounds = ceil_div(tiles, ceil_div(share, total_bytes * depth))
-            blocks = ceil_div(tiles, rounds)
-            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {first}, {blocks})")
+        for i, (part, blocks) in enumerate(zip(parts, counts, strict=True)):
+            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {part.planes(rows)}, {first}, {blocks})")
             first += blocks
         grid = (first + spare, ceil_div(self.capacity, rows), depth)
-        return self.launch(file, name, grid, 32 * warps, shared, ROWS=rows, PARTS=" ".join(ranges), **constants)
+        return self.launch(
+            file,
+            name,
+            grid,
+            32 * warps,
+            shared,
+            RESIDENT=_MATVEC_RESIDENT if rows == 1 else 1,
+            ROWS=rows,
+            PARTS=" ".join(ranges),
+            **constants,
+        )
 
     def begin(self) -> list[Launch]:
         return [self.launch("window", "begin", [ceil_div(self.step["placement_words"], 4 * 1024)], 1024)]
@@ -131,17 +174,32 @@ class _Launcher:
 
     def project(self) -> list[Launch]:
         parts = [_Part(matrix.format, matrix.columns, matrix.rows) for matrix in self.step["matrix"]]
-        return [self.matvec("project", "project", parts, WIDTH=parts[0].columns)]
+        widened = attrs.evolve(self, capacity=self.capacity * self.step["repeats"])
+        return [widened.matvec("project", "project", parts, WIDTH=parts[0].columns)]
 
     def mix(self) -> list[Launch]:
         step = self.step
         down = [_Part(matrix.format, step["width"], matrix.rows) for matrix in (step["down"], step["inject"]) if matrix]
         up = _Part(step["up"].format, step["rank"], step["width"], step["streams"])
-        return [self.matvec("mix", "mix_down", down, step["streams"], spare=1), self.matvec("mix", "mix_up", [up])]
+        return [
+            self.matvec("mix", "mix_down", down, step["streams"], spare=1),
+            self.matvec("mix", "mix_up", [up], spare=1),
+        ]
 
     def delta_net(self) -> list[Launch]:
         grid = (self.step["value_heads"], self.capacity)
-        return [self.launch("delta_net", "delta_net", grid, 4 * self.step["value_size"], CAPACITY=self.capacity)]
+        keys, values = self.step["key_size"], self.step["value_size"]
+        parts = next(n for n in range(4, keys + 1, 4) if keys % n == 0 and n * values >= 2 * keys + values)
+        return [
+            self.launch(
+                "delta_net",
+                "delta_net",
+                grid,
+                parts * values,
+                CAPACITY=self.capacity,
+                RESIDENT=_DELTA_RESIDENT if self.capacity == 1 else 1,
+            )
+        ]
 
     def attention(self) -> list[Launch]:
         step, rows = self.step, self.capacity
@@ -160,7 +218,7 @@ class _Launcher:
 
     def route(self) -> list[Launch]:
         threads = max(256, round_up(self.capacity * self.step["used"], 32))
-        return [self.launch("route", "route", [1], threads, CAPACITY=self.capacity)]
+        return [self.launch("route", "route", [1 + self.capacity], threads, CAPACITY=self.capacity)]
 
     def experts(self) -> list[Launch]:
         gate, up, down = self.step["gate"], self.step["up"], self.step["down"]
@@ -169,9 +227,17 @@ class _Launcher:
         def launch(name: str, matrices: Sequence[Matrix], planned_earlier: bool, **types: str) -> Launch:
             widest = max(matrix.row_bytes for matrix in matrices)
             tile = next((tile for tile in (64, 32, 16, 8) if tile * widest <= 36_000), 4)
+            tile = min(tile, 64 // len(matrices))
             shared = max(_staged_bytes(tile * m.row_bytes) + _input_bytes(m.format, m.columns, 1) for m in matrices)
+            shared += 32 * (tile + 4)
             grid = (len(matrices) * ceil_div(matrices[0].rows, tile), jobs)
-            constants = {"TILE": tile, "FF": gate.rows, "PLANNED_EARLIER": int(planned_earlier), **types}
+            constants = {
+                "TILE": tile,
+                "FF": gate.rows,
+                "RESIDENT": 4,
+                "PLANNED_EARLIER": int(planned_earlier),
+                **types,
+            }
             return self.launch("experts", name, grid, min(256, 8 * tile), shared, **constants)
 
         # The shared expert's kernel runs between the plan and these, so they can stage weights before they wait.
@@ -190,6 +256,12 @@ class _Launcher:
 
     def ngram_mix(self) -> list[Launch]:
         return [self.launch("ngram", "ngram_mix", (self.step["streams"], self.capacity), 1024)]
+
+    def draft_window(self) -> list[Launch]:
+        return [self.launch("draft", "draft_window", [1], 256)]
+
+    def draft_input(self) -> list[Launch]:
+        return [self.launch("draft", "draft_input", (2 * self.step["streams"], self.capacity), 512)]
 
     def sample(self) -> list[Launch]:
         blocks = ceil_div(self.step["vocabulary"], 8 * C.CHUNK_TOKENS)

@@ -74,6 +74,7 @@ class Step:
     struct: type[ctypes.Structure]
     fields: Mapping[str, Any]
     label: str = ""  # tells projections apart in reports
+    drafts: bool = False  # whether it belongs to the draft layer
 
     def __getitem__(self, field: str) -> Any:
         return self.fields.get(field) or 0

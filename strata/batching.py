@@ -2,6 +2,9 @@
 
 import ctypes
 from collections import deque
+from collections.abc import Container, Iterable
+from collections.abc import Sequence as Items
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -15,6 +18,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the reply so far
     sampling: ctypes.Structure
     scored: int  # the tokens before this one have had their output, or need none
+    end: int  # the most tokens that the model will read: all but the last of the longest reply
     read: int = 0  # tokens that the model has seen
     replay: int = 0  # those of them that the last window read
     pages: list[int] = attrs.Factory(list)
@@ -24,17 +28,65 @@ class Sequence:
         return len(self.tokens) - self.read
 
 
-@attrs.frozen
-class Run:
-    """One sequence's rows of a window."""
+class Run(NamedTuple):
+    """One sequence's rows of a window. These are made between windows, where a tuple's speed counts."""
 
     slot: int
     position: int
     tokens: list[int]
     pages: list[int]
+    end: int  # no row or draft may reach this position
     replay: int
-    outputs: list[tuple[int, int | None]]  # a row of this run, and the next token if it is known already
     sampling: ctypes.Structure
+    scored: int = 0  # how many of the last rows whose next token is known have it scored
+    next_token: int | None = None  # None if the last row is to choose it
+    guessed: int = 0  # how many of the last tokens are drafts
+    drafts: int = 0  # how many the draft layer is to propose
+
+    def with_drafts(self, guesses: Items[int], drafts: int) -> "Run":
+        return (
+            self._replace(tokens=[*self.tokens, *guesses], guessed=len(guesses), drafts=drafts)
+            if guesses or drafts
+            else self
+        )
+
+    @property
+    def sampled(self) -> int:
+        """How many of the last rows choose a token."""
+        return 1 + self.guessed if self.next_token is None else 0
+
+
+class Outcome(NamedTuple):
+    run: Run
+    choices: list[Any]  # window.h's Choice for each scored row, then for each token in `chosen`
+    chosen: list[int]  # the drafts that were right, and one token more
+    proposal: list[int]  # the draft layer's
+
+    @property
+    def kept(self) -> int:
+        """The rows that stand."""
+        return len(self.run.tokens) - self.run.sampled + len(self.chosen)
+
+
+def outcome(run: Run, choices: list[Any], proposal: list[int]) -> Outcome:
+    """Keeps a run's drafts for as long as each is the token that the row before it chose."""
+    chosen = []
+    for choice in choices[run.scored :]:
+        chosen.append(choice.token)
+        if len(chosen) > run.guessed or choice.token != run.tokens[len(chosen) - 1 - run.guessed]:
+            break
+    return Outcome(run, choices[: run.scored + len(chosen)], chosen, proposal)
+
+
+def following(outcomes: list[Outcome], ends: list[int], end_tokens: Container[int]) -> list[Run] | None:
+    """The next window of the same decoding sequences, which may now reach `ends`. None if one of them is done."""
+    runs = []
+    for (run, _, chosen, _), end in zip(outcomes, ends, strict=True):
+        position = run.position + len(chosen)
+        if position >= end or any(token in end_tokens for token in chosen):
+            return None
+        runs.append(Run(run.slot, position, chosen[-1:], run.pages, end, len(chosen), run.sampling))
+    return runs
 
 
 class Batch:
@@ -43,6 +95,7 @@ class Batch:
 
     def __init__(self, limits: Limits) -> None:
         self._rows = limits.rows
+        self._ahead = 3 * (1 + limits.drafts)  # positions for the window in flight, the next, and its draft chain
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # the running sequences, oldest first
         self._free_slots = list(reversed(range(limits.slots)))
@@ -62,8 +115,11 @@ class Batch:
         sequence.pages, sequence.read, sequence.replay = [], 0, 0
         return None
 
+    def _reach(self, sequence: Sequence) -> int:
+        return min(len(sequence.tokens) + self._ahead, sequence.end)
+
     def _give_pages(self, sequence: Sequence) -> bool:
-        missing = ceil_div(len(sequence.tokens), C.PAGE_TOKENS) - len(sequence.pages)
+        missing = ceil_div(self._reach(sequence), C.PAGE_TOKENS) - len(sequence.pages)
         if missing > len(self._free_pages):
             return False
         sequence.pages += [self._free_pages.pop() for _ in range(missing)]
@@ -81,20 +137,28 @@ class Batch:
 
         window, spare = {}, self._rows - len(self._slots)
         for sequence, slot in self._slots.items():
-            count = min(sequence.unread, 1 + spare)
-            spare -= count - 1
             first, tokens = sequence.read, sequence.tokens
-            following = range(max(first + 1, sequence.scored), first + count + 1)
-            outputs = [(at - 1 - first, tokens[at] if at < len(tokens) else None) for at in following]
+            after = first + min(sequence.unread, 1 + spare)
+            spare -= after - first - 1
+            scored = len(range(max(first + 1, sequence.scored), min(after + 1, len(tokens))))
             window[sequence] = Run(
-                slot, first, tokens[first : first + count], sequence.pages, sequence.replay, outputs, sequence.sampling
-            )
+                slot, first, tokens[first:after], sequence.pages, self._reach(sequence), sequence.replay,
+                sequence.sampling, scored, tokens[after] if after < len(tokens) else None,
+            )  # fmt: skip
         return window
 
+    def renew(self, window: Iterable[Sequence]) -> list[int] | None:
+        """If the window in flight only decodes and the next should do the same, how far each sequence may go in it."""
+        sequences = list(window)
+        if sequences != list(self._slots) or (self._waiting and self._free_slots):
+            return None
+        if all(sequence.unread == 1 and self._give_pages(sequence) for sequence in sequences):
+            return [self._reach(sequence) for sequence in sequences]
+        return None
 
-def commit(sequence: Sequence, run: Run, chosen: int | None) -> None:
-    """Keeps all rows of a run. They reach the recurrent state when the sequence's next window starts."""
-    sequence.read, sequence.replay = run.position + len(run.tokens), len(run.tokens)
+
+def commit(sequence: Sequence, outcome: Outcome) -> None:
+    """The kept rows reach the recurrent state when the sequence's next window starts."""
+    sequence.read, sequence.replay = outcome.run.position + outcome.kept, outcome.kept
     sequence.scored = max(sequence.scored, sequence.read + 1)
-    if chosen is not None:
-        sequence.tokens.append(chosen)
+    sequence.tokens += outcome.chosen

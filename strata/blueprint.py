@@ -1,7 +1,8 @@
 """Everything that is decided before anything large is allocated. A bad file or budget fails here."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
@@ -14,11 +15,12 @@ from strata.kernels.abi import C
 from strata.kernels.launches import Card, Launch, ShapeError, launches
 from strata.kernels.steps import Step
 from strata.memory_plan import MemoryPlan
-from strata.model_files import ModelFiles, open_model
+from strata.model_files import ModelFiles, draft_files, open_model
 from strata.program import Limits, Program
 from strata.sampling import Sampling, model_sampling
 from strata.settings import DEFAULT_CONTEXT, Settings
 from strata.tokenizer import Tokenizer
+from strata.weights import Weights
 
 CAPACITIES = (1, 4, 16)  # the row counts that have a graph
 
@@ -36,10 +38,11 @@ class Blueprint:
     program: Program
     plan: MemoryPlan
     device: driver.Device | None
-    graphs: dict[int, list[tuple[Launch, Step]]]
+    graphs: dict[tuple[int, bool], list[tuple[Launch, Step]]]  # by rows, and whether it drafts
     cpus: list[int]
     ram_bytes: int
     hardware: str  # what the model runs on, and why
+    drafts: str  # where they come from, and why
     budget_preview: list[tuple[str, str, int]]  # with --vram but no GPU: how a card would be used
 
     @property
@@ -71,6 +74,38 @@ def _open_device(wanted: str) -> Iterator[tuple[driver.Device | None, str]]:
             yield device, device.card.name
 
 
+def _with_draft_layer(
+    plan_for: Callable[[Path | None], tuple[Program, MemoryPlan]], weights: Weights, settings: Settings
+) -> tuple[Program, MemoryPlan, Path | None, str]:
+    """A draft layer that was asked for must work. One that was only found is left out, with the reason, if it does not."""
+    if settings.spec < 2:
+        return *plan_for(None), None, f"off (--spec {settings.spec})"
+    files, asked = weights.files, Path(settings.mtp).expanduser()
+    candidates, why = [], "--mtp off"
+    if settings.mtp == "auto":
+        own = [files.path] * weights.count("nextn_predict_layers", 0, least=0)
+        candidates, why = own or draft_files(files.path.parent), "no MTP file beside the model"
+    elif settings.mtp != "off":
+        candidates = (draft_files(asked)[:1] if asked.is_dir() else []) or [asked]
+    for draft in candidates:
+        try:
+            return *plan_for(draft), draft, f"up to {settings.spec - 1}, from {draft.name} or by prompt lookup"
+        except SetupError as error:
+            if settings.mtp != "auto":
+                raise
+            why = f"{draft.name} is left out: {error}"
+    return *plan_for(None), None, f"up to {settings.spec - 1}, by prompt lookup only ({why})"
+
+
+def _graphs(program: Program, card: Card) -> dict[tuple[int, bool], list[tuple[Launch, Step]]]:
+    return {
+        (rows, drafts): [(launch, step) for step in steps for launch in launches(step, rows, card)]
+        for rows in CAPACITIES
+        for drafts, steps in ((False, program.steps), (True, program.drafting_steps))
+        if steps
+    }
+
+
 @contextlib.contextmanager
 def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
     """Leaving frees the GPU."""
@@ -82,28 +117,27 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
         raise SetupError(f"{name} has a context of {trained:,} tokens, but --max-context is {context:,}. Lower it.")
     ram_bytes = machine.available_ram_bytes()
 
-    def trace(rows: int) -> Program:
-        return architectures.trace(
-            architectures.read_weights(files), Limits(rows, settings.parallel, context, settings.kv)
-        )
+    limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, max(settings.spec - 1, 0), settings.spec_min_p)
+
+    def plan_for(card: Card | None, draft: Path | None) -> tuple[Program, MemoryPlan]:
+        weights = architectures.read_weights(files)
+        if draft:
+            weights.add_draft(open_model(draft))
+        program = architectures.trace(weights, attrs.evolve(limits, rows=CAPACITIES[-1]) if card else limits)
+        return program, memory_plan.plan_gpu(
+            program, settings, card, ram_bytes, name
+        ) if card else memory_plan.plan_cpu(program, ram_bytes, name)
 
     with _open_device(settings.device) as (device, hardware):
-        graphs, preview = {}, []
-        if device:
-            program = trace(CAPACITIES[-1])
-            plan = memory_plan.plan_gpu(program, settings, device.card, ram_bytes, name)
-            try:
-                for rows in CAPACITIES:
-                    graphs[rows] = [(one, step) for step in program.steps for one in launches(step, rows, device.card)]
-            except ShapeError as error:
-                raise SetupError(f"{name} does not suit {hardware}: {error}. Pass --device cpu.") from None
-        else:
-            if settings.vram is not None:
-                program = trace(CAPACITIES[-1])
-                plan = memory_plan.plan_gpu(program, settings, _ANY_CARD, ram_bytes, name)
-                preview = memory_plan.describe(program, plan, ram_bytes)
-            program = trace(C.MAX_ROWS)
-            plan = memory_plan.plan_cpu(program, ram_bytes, name)
+        program, plan, draft, drafts = _with_draft_layer(
+            functools.partial(plan_for, device.card if device else None), weights, settings
+        )
+        previewed = not device and settings.vram is not None
+        preview = memory_plan.describe(*plan_for(_ANY_CARD, draft), ram_bytes) if previewed else []
+        try:
+            graphs = _graphs(program, device.card) if device else {}
+        except ShapeError as error:
+            raise SetupError(f"{name} does not suit {hardware}: {error}. Pass --device cpu.") from None
         tokenizer = Tokenizer(files)
         yield Blueprint(
             settings=settings,
@@ -118,5 +152,6 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
             cpus=machine.pool_cpus(settings.pool_workers, beside_gpu=device is not None),
             ram_bytes=ram_bytes,
             hardware=hardware,
+            drafts=drafts,
             budget_preview=preview,
         )

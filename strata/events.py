@@ -37,6 +37,8 @@ class Finish:
     reply_tokens: int
     prompt_ms: float  # from the prompt's first window to the first token
     reply_ms: float  # from the first token to the last
+    drafts: int
+    drafts_accepted: int
 
 
 Event = Scored | Text | Finish

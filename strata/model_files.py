@@ -12,7 +12,8 @@ from strata.gguf_header import Tensor, read_header
 
 T = TypeVar("T")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_COMPANION = re.compile(r"(^|[-_.])(mmproj|imatrix)[-_.]|^mtp[-_.]|[-_.]mtp\.gguf", re.IGNORECASE)
+_DRAFT = r"^mtp[-_.]|[-_.]mtp\.gguf"
+_COMPANION = re.compile(rf"(^|[-_.])(mmproj|imatrix)[-_.]|{_DRAFT}", re.IGNORECASE)
 
 
 @attrs.frozen
@@ -57,6 +58,12 @@ def models_among(names: Iterable[str]) -> list[str]:
     """The first shard of each model. Vision towers and draft layers are no models."""
     files = (name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(PurePath(name).name))
     return sorted({shard_names(name)[0] for name in files})
+
+
+def draft_files(folder: Path) -> list[Path]:
+    """The files in a folder, or in its MTP folder, that are named as draft layers."""
+    files = [*folder.glob("*.gguf"), *folder.glob("[Mm][Tt][Pp]/*.gguf")]
+    return sorted(file for file in files if re.search(_DRAFT, file.name, re.IGNORECASE))
 
 
 def open_model(path: Path) -> ModelFiles:

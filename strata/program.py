@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 from numpy.typing import NDArray
 
 from strata.gguf_header import Tensor
@@ -23,6 +24,13 @@ class Limits:
     slots: int  # sequences at once
     context: int
     kv: str
+    drafts: int = 0  # of one sequence in a window
+    draft_min_p: float = 0.0
+
+    @property
+    def least_draft_logprob(self) -> float:
+        """As a float32, so that the host and the device end a chain at the same draft."""
+        return float(np.log(np.float32(self.draft_min_p))) if self.draft_min_p else -np.inf
 
     @property
     def pages(self) -> int:
@@ -81,6 +89,7 @@ class Exchange:
     sampling: Buffer
     mailbox: Buffer
     choices: Buffer
+    drafts: Buffer  # Choice[depth][run]
     picks: Buffer
 
 
@@ -89,6 +98,7 @@ class Program:
     shape: Shape
     limits: Limits
     steps: list[Step]
+    drafting_steps: list[Step]  # the same and the draft chain, if there is a draft layer
     buffers: list[Buffer]
     tensors: dict[Buffer, Tensor]
     constants: dict[Buffer, Callable[[], NDArray[Any]]]

@@ -66,6 +66,13 @@ class Settings:
         None, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "share of the missed experts that the GPU fetches"
     )
     pool_workers: int | None = _integer(None, 1, 1024, "CPU threads")
+    spec: int = _integer(4, 0, 8, "most rows of a sequence in a window: its last token, and drafts")
+    spec_min_p: float = _setting(
+        0.5, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "the draft layer stops at a less likely draft"
+    )
+    mtp: str = _setting(
+        "auto", str, "a path, auto or off", bool, "the draft layer's GGUF; auto looks beside the model, off does not"
+    )
     dependent_launch: bool = _switch(True, "overlap neighbouring kernels, on sm_90 and later")
     decode_timing: bool = _switch(False, "log where the GPU's time goes")
 
@@ -90,7 +97,14 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         for name, field in fields.items()
         if (text := os.environ.get(f"STRATA_{name.upper()}", "").strip())
     }
-    return Settings(**variables | {name: value for name, value in given.items() if value is not None})
+    return Settings(
+        **variables
+        | {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in given.items()
+            if value is not None
+        }
+    )
 
 
 def cache_folder() -> Path:

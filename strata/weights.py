@@ -1,5 +1,6 @@
 """A model's tensors and hyper-parameters as an architecture asks for them, each checked against what it expects."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import attrs
 from numpy.typing import NDArray
 
+from strata.errors import SetupError
 from strata.gguf_header import Tensor, read_floats
 from strata.kernels.formats import Format
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
@@ -26,6 +28,22 @@ class Weights:
         self.tensors: dict[Buffer, Tensor] = {}
         self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self._buffers: dict[Tensor | Format, Buffer] = {}
+        self._experts_kind = Kind.EXPERTS
+        self.draft: Weights | None = None
+
+    def add_draft(self, files: ModelFiles) -> None:
+        """`draft` reads the draft layer's file into the same buffers. Its experts are all kept in VRAM."""
+        draft = copy.copy(self)
+        draft.files, draft._experts_kind = files, Kind.WEIGHTS
+        same = all(
+            files.metadata.get(key) == self.files.metadata.get(key)
+            for key in ("general.architecture", "tokenizer.ggml.tokens")
+        )
+        if not same or not draft.count("nextn_predict_layers", 0, least=0):
+            raise SetupError(
+                f"{files.path} is no draft layer for {self.files.path}. Name that model's MTP file, or --mtp off."
+            )
+        self.draft = draft
 
     def require(self, condition: object, what: str) -> None:
         if not condition:
@@ -100,7 +118,7 @@ class Weights:
 
         def stack(name: str, columns: int, rows: int) -> Experts:
             tensor = self.tensor(block + name, columns, rows, count)
-            first = self._matrix(tensor, Kind.EXPERTS, columns, rows)
+            first = self._matrix(tensor, self._experts_kind, columns, rows)
             self.require(
                 tensor.offset % 16 == first.size_bytes % 16 == 0, f"the experts of {tensor.name} 16-byte aligned"
             )

@@ -11,11 +11,11 @@ from strata.kernels.abi import C
 from strata.kernels.launches import Launch
 from strata.kernels.steps import Step
 
-_WINDOWS_PER_REPORT, _WINDOWS_PER_SAMPLE = 128, 8  # reading the GPU's clocks takes time itself
+_WINDOWS_PER_REPORT, _WINDOWS_PER_SAMPLE = 64, 8  # reading the GPU's clocks takes time itself
 
 
 def stage_name(launch: Launch, step: Step) -> str:
-    return f"{step.label} projection" if step.label else launch.kernel.name
+    return "draft " * step.drafts + (f"{step.label} projection" if step.label else launch.kernel.name)
 
 
 def launch_bytes(launch: Launch, step: Step) -> int:
@@ -37,36 +37,38 @@ def launch_bytes(launch: Launch, step: Step) -> int:
 
 
 class WindowTiming:
-    """Reports on unbroken stretches of windows of one size."""
+    """Reports on unbroken stretches of windows that use one graph."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self._launches = blueprint.graphs[1]
+        self._graphs, self._graph = blueprint.graphs, (0, False)
         self._picks: list[NDArray[Any]] = []
         self._ended_at: list[float] = []
         self._samples: list[NDArray[np.int64]] = []
 
-    def add(self, picks: NDArray[Any], now: float, launch_ends: Callable[[], NDArray[np.int64]]) -> str | None:
-        if self._picks and (len(picks) != len(self._picks[0]) or len(self._picks) == _WINDOWS_PER_REPORT):
-            self._picks, self._ended_at, self._samples = [], [], []
+    def add(
+        self, graph: tuple[int, bool], picks: NDArray[Any], now: float, launch_ends: Callable[[], NDArray[np.int64]]
+    ) -> str | None:
+        if graph != self._graph or len(self._picks) == _WINDOWS_PER_REPORT:
+            self._graph, self._picks, self._ended_at, self._samples = graph, [], [], []
         self._picks.append(picks)
         self._ended_at.append(now)
         if len(self._picks) % _WINDOWS_PER_SAMPLE == 0:
-            self._samples.append(np.diff(np.maximum.accumulate(launch_ends())))
+            self._samples.append(np.diff(np.maximum.accumulate(launch_ends()[: len(self._graphs[graph])])))
         return self._report() if len(self._picks) == _WINDOWS_PER_REPORT else None
 
     def _report(self) -> str:
-        launch_us, routes = np.mean(self._samples, axis=0) / 1000, np.array(self._picks)["route"]
+        launch_us, routes = np.mean(self._samples, axis=0) / 1000, np.concatenate(self._picks)["route"]
         stages: dict[str, NDArray[np.float64]] = {}
-        for (launch, step), us in zip(self._launches[1:], launch_us, strict=True):
+        for (launch, step), us in zip(self._graphs[self._graph][1:], launch_us, strict=True):
             name = stage_name(launch, step)
             stages[name] = stages.get(name, 0) + np.array([1, us, launch_bytes(launch, step) / 1e6])
         period_us = 1e6 * np.diff(self._ended_at).mean()
         hit, fetched, on_cpu = (100 * np.mean(routes == route) for route in (C.BY_HIT, C.BY_FETCH, C.BY_CPU))
         lines = [
-            f"decode timing: {len(routes)} windows of {routes.shape[1]} rows, {period_us:.0f} us each, of which "
+            f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, {period_us:.0f} us each, of which "
             f"{period_us - launch_us.sum():.0f} between graphs; "
             f"experts {hit:.1f}% hit, {fetched:.1f}% fetched, {on_cpu:.1f}% on the CPU",
-            f"  {'stage':28}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
+            f"  {'stage':36}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
         ]
-        lines += [f"  {name:28}{n:9.0f}{us:8.0f}{us / n:9.1f}{mb:8.0f}" for name, (n, us, mb) in stages.items()]
+        lines += [f"  {name:36}{n:9.0f}{us:8.0f}{us / n:9.1f}{mb:8.0f}" for name, (n, us, mb) in stages.items()]
         return "\n".join(lines)

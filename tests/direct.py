@@ -19,6 +19,7 @@ from strata.settings import Settings
 class Direct:
     def __init__(self, blueprint, weights, pool):
         self.blueprint, self.weights, self.pool, self.device = blueprint, weights, pool, blueprint.device
+        self.traces = []
         self.backend = Backend(blueprint, weights, pool)
         if self.device:
             shape = blueprint.program.shape
@@ -34,8 +35,8 @@ class Direct:
         self.device.finish_copies()
         self.cache.swapped(swaps)
 
-    def window(self, runs):
-        """Returns the logits. Notes in `routes` how the experts were served."""
+    def window(self, runs, outputs=None):
+        """Returns the logits. Notes in `traces` how the experts were served."""
         if self.device:
             share = self.blueprint.settings.pcie_frac
             placement = self.cache.publish(0.5 if share is None else share)
@@ -47,7 +48,7 @@ class Direct:
         self.traces.append(self.backend.trace())
         if self.device:
             self.swap(self.cache.observe(self.traces[-1], placement))
-        return self.backend.logits()
+        return self.backend.logits(outputs)
 
     def run(self, prompts, new_tokens=0, **options):
         """For each prompt, the logits at every position and the tokens that follow. The prompts share windows."""
@@ -55,21 +56,21 @@ class Direct:
         tokenizer, batch = self.blueprint.tokenizer, Batch(self.blueprint.program.limits)
         sampling = self.blueprint.sampling.with_options({"temperature": 0, **options})
         sequences = {
-            Sequence(list(map(int, p)), sampling.for_device(len(p), tokenizer.size, ()), 1): p for p in prompts
+            Sequence(
+                list(map(int, p)), sampling.for_device(len(p), tokenizer.size, ()), 1, len(p) + max(new_tokens - 1, 0)
+            ): p
+            for p in prompts
         }
         logits = {sequence: [] for sequence in sequences}
         for sequence in sequences:
             batch.add(sequence)
         while batch:
             window = batch.next_window()
-            outputs = iter(zip(self.window(list(window.values())), self.backend.choices, strict=False))
-            for sequence, run in window.items():
-                chosen = None
-                for (_, given), (row, choice) in zip(run.outputs, outputs, strict=False):
-                    logits[sequence].append(row)
-                    chosen = choice.token if given is None else None
-                commit(sequence, run, chosen)
-                if len(sequence.tokens) >= len(sequences[sequence]) + max(new_tokens, 1):
+            rows = iter(self.window(list(window.values())))
+            for sequence, outcome in zip(window, self.backend.outcomes(list(window.values())), strict=True):
+                logits[sequence] += [next(rows) for _ in outcome.choices]
+                commit(sequence, outcome)
+                if sequence.read == sequence.end:
                     batch.remove(sequence)
         return [(np.array(logits[s]), s.tokens[len(prompt) :][:new_tokens]) for s, prompt in sequences.items()]
 
@@ -77,7 +78,7 @@ class Direct:
 @contextlib.contextmanager
 def open_direct(path, instruction_set=None, **settings):
     with contextlib.ExitStack() as owned:
-        blueprint = owned.enter_context(draw_up(Path(path), Settings(**{"max_context": 256, **settings})))
+        blueprint = owned.enter_context(draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", **settings})))
         weights = owned.enter_context(contextlib.closing(HostWeights(blueprint.program)))
         if blueprint.device:
             owned.callback(blueprint.device.close)

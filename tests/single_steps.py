@@ -18,7 +18,7 @@ class Arrays:
         self.rows, self.arrays = rows, {}
         self.window = C.Window(serial=1, rows=rows, outputs=rows)
         for row in range(rows):
-            self.window.output[row].row = row
+            self.window.output[row] = row, row
         self.mailbox = self.add(bytes(C.Mailbox()))
 
     def add(self, values):

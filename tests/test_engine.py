@@ -152,9 +152,9 @@ async def test_the_callers_own_error_passes_through_and_the_engine_is_closed(mod
 
 async def test_decode_timing_reports_each_stage(models, emulated, caplog):
     caplog.set_level("INFO")
-    async with strata.open_engine(models["granitemoe"], device=emulated, decode_timing=True) as engine:
-        await engine.complete([1], max_tokens=130, ignore_eos=True)
-    assert "128 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "experts_down" in caplog.text
+    async with strata.open_engine(models["granitemoe"], device=emulated, decode_timing=True, spec=0) as engine:
+        await engine.complete([1], max_tokens=66, ignore_eos=True)
+    assert "64 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "experts_down" in caplog.text
 
 
 async def test_the_public_names_exist():

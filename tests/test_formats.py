@@ -73,8 +73,19 @@ def test_products(format, where):
     raw, values = weights(format, 301, columns)
     x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
     out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
-    arrays.run(where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, out=(out,), scale=1.0)
+    arrays.run(
+        where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, repeats=1, out=(out,), scale=1.0
+    )
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
+
+
+def packed(x):
+    """dot.cuh's quantised Inputs, as the route kernel leaves them: low halves, high halves, then steps and sums."""
+    groups = x.reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=2, keepdims=True)
+    q = np.round(groups * (127 / largest).astype(np.float64)).astype(np.int8).reshape(len(x), -1, 2, 16)
+    steps = np.concatenate([largest * np.float32(1 / 127), q.sum(axis=3, dtype=np.int16).view(np.float32)], axis=2)
+    return np.concatenate([q.swapaxes(1, 2).reshape(len(x), -1), steps.view(np.int8).reshape(len(x), -1)], axis=1)
 
 
 def run_expert(format, where):
@@ -93,7 +104,7 @@ def run_expert(format, where):
     out, inputs = arrays.blank(6, width), arrays.add(x)
     arrays.run(
         where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
-        hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
+        packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
     )  # fmt: skip
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
     return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T

@@ -35,7 +35,7 @@ CARDS = {
 
 @pytest.fixture(scope="module")
 def steps(models):
-    """Of the real shapes, from a header alone, and Granite's norm."""
+    """Of the real shapes, from a header alone, and the steps that those lack."""
     metadata = flash_next.metadata(4, 512, [7] * 16)
     entries = [(t.name, t.shape, t.format) for t in flash_next.Tensors(512).model(4, 128)]
     tensors = {tensor.name: tensor for tensor in lay_out(Path("none"), {}, [entries])[0].tensors}
@@ -43,7 +43,12 @@ def steps(models):
         Path("none"), {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in metadata.items()}, tensors
     )
     program = architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
-    return [*program.steps, Step("norm", C.Norm, {"width": 1024})]
+    return [
+        *program.steps,
+        Step("draft_window", C.DraftWindow, {"pages": 4096}),
+        Step("draft_input", C.DraftInput, {"width": 2560, "streams": 4}),
+        Step("norm", C.Norm, {"width": 1024}),
+    ]
 
 
 def compile_all(kernels, architecture):
@@ -58,7 +63,7 @@ def test_every_kernel_compiles_and_fits(steps, architecture):
     kernels = {
         launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
     }
-    assert len(kernels) == 21
+    assert len(kernels) == 23
     compile_all(kernels.values(), architecture)
 
 
@@ -84,7 +89,9 @@ def test_the_cubin_cache_is_used_and_survives_damage(steps, tmp_path):
 def test_gpu_intrinsics_are_as_emulated():
     if not has_gpu():
         pytest.skip("no GPU")
-    kernel = Kernel(str(Path(__file__).parent / "emulator/probe.cu"), "probe", "Probe", (("THREADS", 64),))
+    kernel = Kernel(
+        str(Path(__file__).parent / "emulator/probe.cu"), "probe", "Probe", (("THREADS", 64), ("RESIDENT", 1))
+    )
     launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
     words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
     for kind in (driver.Device, emulator.Device):

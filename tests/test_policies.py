@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from strata import machine
 from strata.backend import PICK
-from strata.batching import Batch, Sequence, commit
+from strata.batching import Batch, Outcome, Sequence, commit
 from strata.expert_cache import ExpertCache
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass
@@ -20,8 +20,11 @@ SHAPE = Shape(layers=3, width=32, streams=1, vocabulary=9, experts=24, used=3)
 @given(st.lists(st.tuples(st.integers(1, 190), st.integers(1, 100)), min_size=1, max_size=8))
 @settings(deadline=None, max_examples=40)
 def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
-    batch = Batch(Limits(rows=16, slots=3, context=200, kv="int8"))
-    ends = {Sequence([0] * prompt, None, prompt): min(prompt + reply, 200) for prompt, reply in requests}
+    batch = Batch(Limits(rows=16, slots=3, context=200, kv="int8", drafts=3))
+    ends = {
+        Sequence([0] * prompt, None, prompt, min(prompt + reply, 200) - 1): min(prompt + reply, 200)
+        for prompt, reply in requests
+    }
     for sequence in ends:
         batch.add(sequence)
     while batch:
@@ -30,8 +33,8 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
         assert len(set(pages)) == len(pages) and len({run.slot for run in window.values()}) == len(window)
         assert 0 < sum(len(run.tokens) for run in window.values()) <= 16
         for sequence, run in window.items():
-            assert len(run.pages) * C.PAGE_TOKENS >= run.position + len(run.tokens)
-            commit(sequence, run, 0 if run.outputs else None)
+            assert len(run.pages) * C.PAGE_TOKENS >= run.end >= run.position + len(run.tokens)
+            commit(sequence, Outcome(run, [], [0] * run.sampled, []))
             if len(sequence.tokens) == ends[sequence]:
                 batch.remove(sequence)
     assert all(len(sequence.tokens) == end for sequence, end in ends.items())

@@ -91,6 +91,27 @@ class Draw(dict):
         if injects:
             self.matrix(p + "inject", 3, 288, gain=2)
 
+    def qwen_layer(self, b):
+        self.mixer(b + "hc_attn_")
+        self.mixer(b + "hc_ffn_")
+        self.experts(b, 40)
+        for name, rows in {"ffn_gate_shexp": 64, "ffn_up_shexp": 64, "ffn_gate_inp_shexp": 1}.items():
+            self.matrix(b + name, rows, 96, gain=2)
+        self.matrix(b + "ffn_down_shexp", 96, 64)
+
+    def sparse_attention(self, b):
+        for name, rows in {
+            "attn_q": 576,
+            "attn_k": 96,
+            "attn_v": 96,
+            "indexer.q_proj": 144,
+            "indexer.k_proj": 24,
+        }.items():
+            self.matrix(b + name, rows, 96, gain=2)
+        self.matrix(b + "attn_output", 96, 288, gain=4)
+        for name, size in {"attn_q_norm": 48, "attn_k_norm": 48, "indexer.q_norm": 24, "indexer.k_norm": 24}.items():
+            self.vector(f"{b}{name}.weight", size)
+
 
 def granite_tensors():
     draw = Draw(1)
@@ -111,12 +132,7 @@ def qwen_tensors():
     draw.matrix("output", VOCABULARY, 96, gain=4)
     draw.mixer("output_hc_", injects=False)
     for b in ("blk.0.", "blk.1.", "blk.2."):
-        draw.mixer(b + "hc_attn_")
-        draw.mixer(b + "hc_ffn_")
-        draw.experts(b, 40)
-        for name, rows in {"ffn_gate_shexp": 64, "ffn_up_shexp": 64, "ffn_gate_inp_shexp": 1}.items():
-            draw.matrix(b + name, rows, 96, gain=2)
-        draw.matrix(b + "ffn_down_shexp", 96, 64)
+        draw.qwen_layer(b)
     for b in ("blk.0.", "blk.1."):
         for name, rows in {"attn_qkv": 208, "attn_gate": 144, "ssm_alpha": 6, "ssm_beta": 6}.items():
             draw.matrix(b + name, rows, 96, gain=2)
@@ -125,11 +141,7 @@ def qwen_tensors():
         draw.vector(b + "ssm_a", 6, -1, -0.02)
         draw.vector(b + "ssm_dt.bias", 6, -3, 0)
         draw.vector(b + "ssm_norm.weight", 24)
-    for name, rows in {"attn_q": 576, "attn_k": 96, "attn_v": 96, "indexer.q_proj": 144, "indexer.k_proj": 24}.items():
-        draw.matrix("blk.2." + name, rows, 96, gain=2)
-    draw.matrix("blk.2.attn_output", 96, 288, gain=4)
-    for name, size in {"attn_q_norm": 48, "attn_k_norm": 48, "indexer.q_norm": 24, "indexer.k_norm": 24}.items():
-        draw.vector(f"blk.2.{name}.weight", size)
+    draw.sparse_attention("blk.2.")
     for name, shape in {"ple_key": (288, 96), "ple_value": (96, 96), "ple_conv1d": (288, 3)}.items():
         draw.matrix("blk.1." + name, *shape)
     for name in ("key", "query", "conv"):
@@ -138,6 +150,22 @@ def qwen_tensors():
     return draw
 
 
+def draft_tensors():
+    draw = Draw(3)
+    draw.qwen_layer("blk.3.")
+    draw.sparse_attention("blk.3.")
+    draw.mixer("blk.3.nextn.hc_head_", injects=False)
+    draw.matrix("blk.3.nextn.eh_proj", 96, 192)
+    draw.vector("blk.3.nextn.enorm.weight", 96)
+    draw.vector("blk.3.nextn.hnorm.weight", 288)
+    return draw
+
+
+DRAFT = {
+    "qwen4exp.block_count": 4,
+    "qwen4exp.nextn_predict_layers": 1,
+    "qwen4exp.attention.compress_ratios": np.array([0, 0, 3, 3], np.int32),
+}
 MODELS = {"granitemoe": (GRANITE, granite_tensors), "qwen4exp": (QWEN, qwen_tensors)}
 
 
@@ -184,3 +212,12 @@ def write(path, architecture, *, kind="F16", shards=1, change=dict, metadata=())
                 file.seek(tensor.offset)
                 file.write(gguf.quantize(tensors[tensor.name], gguf.GGMLQuantizationType(tensor.format.id)).tobytes())
     return [layout.path for layout in layouts]
+
+
+def write_draft(path, shared=True):
+    """The tiny Qwen's MTP file, with or without its own copy of the embedding and the head."""
+
+    def tensors(model):
+        return draft_tensors() | {name: model[name] for name in ("token_embd.weight", "output.weight") if not shared}
+
+    return write(path, "qwen4exp", change=tensors, metadata=DRAFT)[0]

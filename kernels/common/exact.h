@@ -10,6 +10,8 @@
 
 #define ROUNDER 12582912.f  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
 
+INLINE float pairwise(const float* s) { return ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7])); }
+
 INLINE float exact_exp(float x) {
   x = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
   float rounded = fmaf(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;

@@ -60,6 +60,7 @@ typedef struct {
   float* out[MAX_MATRICES];
   float scale;
   i32 matrices, gated, streams, outputs_only;
+  i32 repeats;  // inputs for each row of the window
 } Project;
 
 // Gated DeltaNet between its projections. A window does not write its own rows into `state`: each row's update
@@ -110,6 +111,7 @@ typedef struct {
   Landings* landings;
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;
+  u8* packed_x;
   float *hidden, *out, *host_x, *host_out, *residual;
   Mailbox* mailbox;
   float scale;
@@ -153,7 +155,28 @@ typedef struct {
   Choice* host_choices;           // [output]
   Mailbox* mailbox;
   i32 vocabulary, pages;
+  i32 ahead;  // 1 for the draft layer, which then draws with the noise of the row that will check it
 } Sample;
+
+// Makes the window for step `depth` of the draft layer from the window before it and its choices (draft_window.h).
+typedef struct {
+  const Window* window;
+  Window* next;
+  const Choice* host_choices;
+  i32 *history, *page_table;
+  float least_logprob;  // a less likely draft ends its chain
+  u32 depth;
+  i32 pages;
+} DraftWindow;
+
+// x[row][stream] = embedding_norm * rms(embedding[row]), then residual_norm[stream] * rms(residual[source][stream])
+typedef struct {
+  const Window* window;
+  const float *embedding, *embedding_norm, *residual, *residual_norm;
+  float* x;
+  float eps;
+  i32 streams, width;
+} DraftInput;
 
 // Sends the trace home and ends the window.
 typedef struct {

@@ -17,6 +17,7 @@ enum {
   MAX_BIASES = 1024,
   MAX_LOGPROBS = 20,
   MAX_LANDINGS = 31,
+  MAX_DRAFTS = 7,
   SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units
   TICKET_END = 1023,
   DEADLINE_S = 20,
@@ -34,17 +35,24 @@ typedef struct {
   i32 slot;     // whose recurrent state, history and page table
   i32 page;     // the KV page that holds this position
   i32 earlier;  // rows of the same sequence before this one in the window
+  i32 source;   // in a draft window, the row of the window before whose residual this one reads
 } Row;
 
 // The rows of one sequence.
 typedef struct {
   i32 first, count;
   i32 replay;  // how many rows of the sequence's previous window were kept, and now enter its recurrent state
+  i32 sampled,
+      output;      // the last `sampled` rows choose a token, the first of them as that output; all but it are drafts
+  i32 next_token;  // if no row is sampled, the token after the last row
+  i32 next_page;   // the page after the last row's, if the drafts reach it
+  i32 drafts;      // how many tokens the draft layer is to propose
 } Run;
 
 // A row whose logits are wanted.
 typedef struct {
   i32 row;
+  i32 choice;        // where its Choice goes
   i32 given, token;  // if `given`, the next token is known and only scored
 } Output;
 

@@ -5,7 +5,7 @@ enum { DENSE_TILE_ROWS = 64 };
 typedef struct {
   const Matrix* matrices;
   float* const* out;
-  const InputOctet* x[MAX_ROWS];
+  const InputOctet* const* x;
   int rows;
 } Products;
 
@@ -20,9 +20,11 @@ static void product_tile(const void* context, int tile) {
 
 // out[i] = matrices[i] x
 static void products(Pool* pool, float* const* out, const Matrix* matrices, int count, const float* x, int rows) {
-  Products c = {.matrices = matrices, .out = out, .rows = rows};
+  if (!rows) return;
+  const InputOctet* each[rows];
+  Products c = {matrices, out, each, rows};
   const InputOctet* inputs = prepare_inputs(pool, x, rows, matrices->columns);
-  FOR(t, rows) c.x[t] = inputs + t * octets_of(matrices->columns);
+  FOR(t, rows) each[t] = inputs + t * octets_of(matrices->columns);
   int tiles = 0;
   FOR(i, count) tiles += CEIL_DIV(matrices[i].rows, DENSE_TILE_ROWS);
   parallel(pool, tiles, product_tile, &c);
@@ -60,8 +62,7 @@ EXPORT void step_norm(Pool* pool, const Norm* a) {
 }
 
 EXPORT void step_project(Pool* pool, const Project* a) {
-  int rows = a->outputs_only ? a->window->outputs : a->window->rows, columns = a->matrix->columns;
-  if (!rows) return;
+  int rows = a->outputs_only ? a->window->outputs : a->window->rows * a->repeats, columns = a->matrix->columns;
   float* x = float_scratch(pool, rows * columns);
   FOR(t, rows) {
     int at = (a->outputs_only ? a->window->output[t].row : t) * columns;

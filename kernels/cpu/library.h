@@ -8,6 +8,7 @@
 #include "attention.c"
 #include "delta_net.c"
 #include "dense.c"
+#include "draft.c"
 #include "moe.c"
 #include "ngram.c"
 #include "sample.c"

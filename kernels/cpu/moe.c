@@ -70,8 +70,7 @@ EXPORT void step_experts(Pool* pool, const Moe* a) {
   u64 began = now_ns();
   int first[a->experts], jobs = 0, picks = 0, ff = a->gate.rows;
   for (; a->host_jobs[jobs].count; jobs++) first[jobs] = picks, picks += a->host_jobs[jobs].count;
-  Experts c = {a, first, prepare_inputs(pool, a->host_x, pool->window->rows, a->width),
-               float_scratch(pool, picks * ff)};
+  Experts c = {a, first, prepare_inputs(pool, a->host_x, a->window->rows, a->width), float_scratch(pool, picks * ff)};
   parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
   c.inputs = prepare_inputs(pool, c.hidden, picks, ff);
   parallel(pool, jobs * CEIL_DIV(a->width, DENSE_TILE_ROWS), experts_down, &c);

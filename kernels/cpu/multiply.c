@@ -5,8 +5,6 @@ enum { PREFETCH_BYTES = 2048, TILE_ROWS = 16 };
 
 INLINE int octets_of(int columns) { return CEIL_DIV(columns, 256); }
 
-INLINE float pairwise(const float* s) { return ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7])); }
-
 // For the steps that the GPU need not match bit for bit.
 INLINE float dot_floats(const float* a, const float* b, int count) {
   float sums[8] = {0};

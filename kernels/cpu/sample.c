@@ -63,6 +63,7 @@ static void sample_output(const void* context, int o) {
   int vocabulary = a->vocabulary;
   Output output = a->window->output[o];
   Row row = a->window->row[output.row];
+  row.position += a->ahead;
   const Sampling* s = a->host_sampling + row.slot;
   const float* logits = a->logits + o * vocabulary;
   float *adjusted = a->adjusted + o * vocabulary, top = -INFINITY;
@@ -75,7 +76,7 @@ static void sample_output(const void* context, int o) {
   memcpy(adjusted, logits, vocabulary * sizeof(float));
   adjust(adjusted, (u32*)keys, a, row);
 
-  Choice* choice = a->host_choices + o;
+  Choice* choice = a->host_choices + output.choice;
   choice->token = output.given ? output.token : draw(keys, adjusted, vocabulary, s, row.position);
   choice->logprob = logits[choice->token] - log_total;
   if (s->logprobs) largest(keys, logits, vocabulary, s->logprobs);

@@ -45,6 +45,9 @@ KERNEL void attention_prepare(const Attention& a) {
   __shared__ float head[MAX(HEAD_SIZE, INDEX_SIZE)];
   if (blockIdx.y >= a.window->rows) return await_inputs();
   Row row = a.window->row[blockIdx.y];
+  prefetch(a.frequencies);
+  if (a.q_norm) FOR_LANES(i, CEIL_DIV(HEAD_SIZE, 32)) prefetch(a.q_norm + 32 * i), prefetch(a.k_norm + 32 * i);
+  FOR_LANES(i, CEIL_DIV(INDEX_SIZE, 32)) prefetch(a.index_q_norm + 32 * i), prefetch(a.index_k_norm + 32 * i);
   await_inputs();
   int h = blockIdx.x;
   if (h < HEADS) {
@@ -126,7 +129,7 @@ KERNEL void attend(const Attention& a) {
       s = {fmaf(q.x, k.x, s.x), fmaf(q.y, k.y, s.y), fmaf(q.z, k.z, s.z), fmaf(q.w, k.w, s.w)};
     }
     float score = (s.x + s.y) + (s.z + s.w), tile_top = warp_max(score), new_top = MAX(top, tile_top);
-    float kept = expf(top - new_top), share = first + LANE < count ? expf(score - new_top) : 0.f;
+    float kept = quick_exp(top - new_top), share = first + LANE < count ? quick_exp(score - new_top) : 0.f;
     top = new_top, total = fmaf(total, kept, lane_sum(share));
     UNROLLED(i, QUADS) sum[i] = {sum[i].x * kept, sum[i].y * kept, sum[i].z * kept, sum[i].w * kept};
 #pragma unroll 8
@@ -153,11 +156,11 @@ KERNEL void attention_join(const Attention& a) {
   await_inputs();
   const float *partial = a.partial + head * SPLITS * PARTIAL,
               *own = partial + MIN((int)threadIdx.x, splits - 1) * PARTIAL;
-  float top = own[HEAD_SIZE], total = own[HEAD_SIZE + 1], share = expf(top - block_max(top));
+  float top = own[HEAD_SIZE], total = own[HEAD_SIZE + 1], share = quick_exp(top - block_max(top));
   if (threadIdx.x < splits) shares[threadIdx.x] = share;
   total = block_sum(threadIdx.x < splits ? share * total : 0.f);
   FOR_THREADS(i, HEAD_SIZE) {
-    float sum = 0, gate = GATED ? sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
+    float sum = 0, gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
 #pragma unroll 16
     for (int split = 0; split < splits; split++) sum = fmaf(shares[split], partial[split * PARTIAL + i], sum);
     a.out[head * HEAD_SIZE + i] = sum / total * gate;

@@ -78,7 +78,8 @@ INLINE Bytes load_crumbs(const u8* p) {
 
 INLINE Bytes spread_bits(u32 bits) {
   Bytes out;
-  UNROLLED(i, 8) out.word[i] = (bits >> 4 * i & 15) * 0x00204081 & 0x01010101;
+  u32 nibbles[2] = {bits & 0x0f0f0f0f, bits >> 4 & 0x0f0f0f0f};
+  UNROLLED(i, 8) out.word[i] = pick_bytes(nibbles[i % 2], 0, 0x4440 + i / 2) * 0x00204081 & 0x01010101;
   return out;
 }
 

@@ -11,6 +11,9 @@
 #define FOR_LANES(i, count) for (int i = LANE; i < (count); i += 32)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
+INLINE float quick_sigmoid(float x) { return quick_divide(1.f, 1.f + quick_exp(-x)); }
+INLINE float quick_silu(float x) { return x * quick_sigmoid(x); }
+
 // Pairwise, over each aligned run of LANES lanes.
 template <int LANES = 32>
 INLINE float lane_sum(float x) {
@@ -50,6 +53,15 @@ INLINE T across_warps(T x, T rest) {
 INLINE float block_sum(float x) { return lane_sum(across_warps(lane_sum(x), 0.f)); }
 INLINE u64 block_max(u64 key) { return warp_max(across_warps(warp_max(key), (u64)0)); }
 INLINE float block_max(float x) { return unordered(warp_max(across_warps(warp_max(ordered(x)), 0u))); }
+
+// out = weight * rms(x)
+template <int COUNT>
+INLINE void normalise(float* out, const float* x, const float* weight, float eps) {
+  float squares = 0;
+  FOR_THREADS(i, COUNT) squares = fmaf(x[i], x[i], squares);
+  float factor = inverse_rms(block_sum(squares), COUNT, eps);
+  FOR_THREADS(i, COUNT) out[i] = x[i] * factor * weight[i];
+}
 
 // The sum over the threads below this one.
 INLINE u32 block_offset(u32 x) {

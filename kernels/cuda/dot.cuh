@@ -33,7 +33,8 @@ INLINE float4 float_weights(const u8* row, int quad) {
 }
 
 // COUNT input rows in the form that weights of this TYPE take. fill(input) is called by the whole block, with
-// input(row, column) giving four floats. dot() is called by LANES lanes per weight row; with 8 it follows exact.h.
+// input(row, column) giving four floats. dot() gives one of LANES partial sums, for each of PLANES weight
+// rows and each input row. With 8 lanes, added pairwise, that is the order of exact.h.
 template <int TYPE, int COLUMNS, int COUNT, bool FLOAT = is_float(TYPE)>
 struct Inputs;
 
@@ -44,27 +45,29 @@ struct Inputs<TYPE, COLUMNS, COUNT, true> {
 
   template <class Input>
   __device__ __forceinline__ void fill(Input input) {
-    UNROLLED(pass, CEIL_DIV(QUADS, THREADS)) {
-      int quad = MIN(pass * THREADS + (int)threadIdx.x, QUADS - 1);
-      UNROLLED(t, COUNT) {
-        float4 v = input(t, 4 * quad);
-        if (pass * THREADS + threadIdx.x < QUADS) x[t][quad] = v;
-      }
-    }
+    constexpr int PASSES = CEIL_DIV(COUNT * QUADS, THREADS);
+    float4 v[PASSES];
+    UNROLLED(i, PASSES)
+    if (u32 at = i * THREADS + threadIdx.x; at < COUNT * QUADS) v[i] = input(at / QUADS, at % QUADS * 4);
+    UNROLLED(i, PASSES) if (u32 at = i * THREADS + threadIdx.x; at < COUNT * QUADS) x[at / QUADS][at % QUADS] = v[i];
   }
 
-  template <int LANES>
-  __device__ __forceinline__ void dot(float* out, const u8* row, int, const u8*) const {
-    float4 sum[COUNT] = {};
+  template <int LANES, int PLANES>
+  __device__ __forceinline__ void dot(float (*out)[COUNT], const u8* const* rows, u32 lane, int, const u8*) const {
+    float4 sum[PLANES][COUNT] = {};
 #pragma unroll 5
-    for (int quad = threadIdx.x % LANES; quad < QUADS; quad += LANES) {
-      float4 w = float_weights<TYPE>(row, quad);
+    for (int quad = lane; quad < QUADS; quad += LANES) {
+      float4 w[PLANES];
+      UNROLLED(p, PLANES) w[p] = float_weights<TYPE>(rows[p], quad);
       UNROLLED(t, COUNT) {
-        float4 v = x[t][quad], s = sum[t];
-        sum[t] = {fmaf(w.x, v.x, s.x), fmaf(w.y, v.y, s.y), fmaf(w.z, v.z, s.z), fmaf(w.w, v.w, s.w)};
+        float4 v = x[t][quad];
+        UNROLLED(p, PLANES) {
+          float4& s = sum[p][t];
+          s = {fmaf(w[p].x, v.x, s.x), fmaf(w[p].y, v.y, s.y), fmaf(w[p].z, v.z, s.z), fmaf(w[p].w, v.w, s.w)};
+        }
       }
     }
-    UNROLLED(t, COUNT) out[t] = lane_sum<LANES>((sum[t].x + sum[t].y) + (sum[t].z + sum[t].w));
+    UNROLLED(p, PLANES) UNROLLED(t, COUNT) out[p][t] = (sum[p][t].x + sum[p][t].y) + (sum[p][t].z + sum[p][t].w);
   }
 };
 
@@ -79,16 +82,13 @@ struct Inputs<TYPE, COLUMNS, COUNT, false> {
 
   template <class Input>
   __device__ __forceinline__ void fill(Input input) {
-    constexpr int PASSES = CEIL_DIV(QUADS, THREADS), BATCH = MIN(PASSES, 12 / COUNT);
+    constexpr int PASSES = CEIL_DIV(COUNT * QUADS, THREADS), BATCH = MIN(PASSES, 6);
     for (int first = 0; first < PASSES; first += BATCH) {
-      float4 v[BATCH][COUNT];
-      UNROLLED(i, BATCH) UNROLLED(t, COUNT) {
-        v[i][t] = input(t, 4 * MIN((first + i) * THREADS + (int)threadIdx.x, QUADS - 1));
-      }
-      UNROLLED(i, BATCH) {
-        int quad = (first + i) * THREADS + threadIdx.x;
-        if (quad - LANE < QUADS) UNROLLED(t, COUNT) put(t, quad, v[i][t]);
-      }
+      float4 v[BATCH] = {};
+      UNROLLED(i, BATCH)
+      if (u32 at = (first + i) * THREADS + threadIdx.x; at < COUNT * QUADS) v[i] = input(at / QUADS, at % QUADS * 4);
+      UNROLLED(i, BATCH)
+      if (u32 at = (first + i) * THREADS + threadIdx.x; at - LANE < COUNT * QUADS) put(at / QUADS, at % QUADS, v[i]);
     }
   }
 
@@ -102,33 +102,39 @@ struct Inputs<TYPE, COLUMNS, COUNT, false> {
     u32 word = quantise(v.x, gain) | quantise(v.y, gain) << 8 | quantise(v.z, gain) << 16 | quantise(v.w, gain) << 24;
     i32 sum = dot4(word, 0x01010101, 0);
     UNROLLED(bit, 2) sum += shuffle_xor(sum, 1 << bit);
-    if (quad >= QUADS) return;
+    if (t >= COUNT) return;
     ((u32*)&q[t][quad / 4 % 2][quad / 8])[quad % 4] = word;
     if (quad % 4 == 0) step[t][quad / 8].sum[quad / 4 % 2] = sum;
     if (quad % 8 == 0) step[t][quad / 8].d = quantiser_step(largest);
   }
 
   // `skipped` groups of the first block come before the first column.
-  template <int LANES>
-  __device__ __forceinline__ void dot(float* out, const u8* row, int skipped, const u8* book) const {
-    u32 lane = threadIdx.x % LANES, j = (lane + skipped) % PER_BLOCK;
-    const u8* block = row + (lane + skipped) / PER_BLOCK * block_bytes(TYPE);
-    float sum[COUNT] = {};
+  template <int LANES, int PLANES>
+  __device__ __forceinline__ void dot(float (*out)[COUNT], const u8* const* rows, u32 lane, int skipped,
+                                      const u8* book) const {
+    u32 j = (lane + skipped) % PER_BLOCK, at = (lane + skipped) / PER_BLOCK * block_bytes(TYPE);
+    UNROLLED(p, PLANES) UNROLLED(t, COUNT) out[p][t] = 0;
 #pragma unroll 2
-    for (u32 g = lane; g < GROUPS; g += LANES, block += LANES / PER_BLOCK * block_bytes(TYPE)) {
-      Group w = decode(TYPE, block, j, book);
+    for (u32 i = 0; i < CEIL_DIV(GROUPS, LANES); i++, at += LANES / PER_BLOCK * block_bytes(TYPE)) {
+      u32 g = i * LANES + lane;
+      if (GROUPS % LANES && g >= GROUPS) break;
+      Group w[PLANES];
+      UNROLLED(p, PLANES) w[p] = decode(TYPE, rows[p] + at, j, book);
       UNROLLED(t, COUNT) {
         Step x = step[t][g];
-        i32 total = 0;
-        UNROLLED(h, 2) {
-          uint4 v = q[t][h][g];
-          const u32* k = w.q.word + 4 * h;
-          total += w.scale[h] * dot4(k[3], v.w, dot4(k[2], v.z, dot4(k[1], v.y, dot4(k[0], v.x, -w.bias * x.sum[h]))));
+        uint4 v[2] = {q[t][0][g], q[t][1][g]};
+        UNROLLED(p, PLANES) {
+          i32 total = 0;
+          UNROLLED(h, 2) {
+            const u32* k = w[p].q.word + 4 * h;
+            i32 sum = dot4(k[1], v[h].y, dot4(k[0], v[h].x, -w[p].bias * x.sum[h]));
+            total += w[p].scale[h] * dot4(k[3], v[h].w, dot4(k[2], v[h].z, sum));
+          }
+          out[p][t] = fmaf(w[p].d * x.d, total, out[p][t]);
+          if (has_minima(TYPE))
+            out[p][t] = fmaf(w[p].dmin * x.d, w[p].min[0] * x.sum[0] + w[p].min[1] * x.sum[1], out[p][t]);
         }
-        sum[t] = fmaf(w.d * x.d, total, sum[t]);
-        if (has_minima(TYPE)) sum[t] = fmaf(w.dmin * x.d, w.min[0] * x.sum[0] + w.min[1] * x.sum[1], sum[t]);
       }
     }
-    UNROLLED(t, COUNT) out[t] = lane_sum<LANES>(sum[t]);
   }
 };

@@ -2,18 +2,21 @@
 //
 // A block stages TILE weight rows of job blockIdx.y, from the arena or straight from page-locked RAM, and multiplies
 // them with each row that picked the expert. A fetched tile is also written to the job's landing slot, if it has one.
-// Bound by VRAM for hits and by PCIe for fetches. Eight lanes to a weight row give the order of exact.h.
+// Bound by decoding for hits and by PCIe for fetches. Eight lanes to a weight row give the order of exact.h.
 #include "dot.cuh"
 
-// hidden is [pick][gate, up][FF]. input(pick, column) gives four floats, and output(pick) is where a pick's results go.
-template <int TYPE, int COLUMNS, class Input, class Output>
-INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_offset, int first, Input input,
+// hidden is [pick][gate, up][FF]. fill(inputs, pick) loads a pick's input, and output(pick) is where its results go.
+template <int TYPE, int COLUMNS, class Fill, class Output>
+INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_offset, int first, Fill fill,
                      Output output) {
-  constexpr int ROW_BYTES = COLUMNS / block_weights(TYPE) * block_bytes(TYPE);
+  constexpr int ROW_BYTES = COLUMNS / block_weights(TYPE) * block_bytes(TYPE), SPAN = THREADS / 8;
+  // Rows that start in different banks can lie across the lanes, which then share their input loads.
+  constexpr bool ACROSS = !is_float(TYPE) && ROW_BYTES % 16;
   struct Shared {
     u8 tile[staged_bytes(TILE * ROW_BYTES)];
     u8 book[codebook_bytes(TYPE) + 16];
     Inputs<TYPE, COLUMNS, 1> inputs;
+    float sums[8][TILE + 4];
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
   Shared& shared = *(Shared*)dynamic_shared();
@@ -27,21 +30,28 @@ INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_of
     return a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT + slot_offset + first * ROW_BYTES;
   };
   const u8* source = head.z >= AT_VRAM ? in_slot(head.z) : matrix.data + head.x * stride + first * ROW_BYTES;
-  stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
   stage<THREADS>(shared.book, matrix.codebook, codebook_bytes(TYPE), threadIdx.x);
+  stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
   await_inputs();
 
+  int lane = ACROSS ? threadIdx.x / SPAN : threadIdx.x % 8, own_row = ACROSS ? threadIdx.x % SPAN : threadIdx.x / 8;
   for (int i = 0; i < count; i++) {
-    if (i) pick = job->pick[i], __syncthreads();
-    shared.inputs.fill([&](int, int column) { return input(pick, column); });
+    int next = job->pick[MIN(i + 1, count - 1)];
+    fill(shared.inputs, pick);
     wait_for_copies();
     __syncthreads();
-    for (int row = threadIdx.x / 8; row < TILE; row += THREADS / 8) {
-      float result;
-      shared.inputs.template dot<8>(&result, staged(shared.tile, source) + MIN(row, rows - 1) * ROW_BYTES, 0,
-                                    shared.book);
-      if (row < rows && threadIdx.x % 8 == 0) output(pick)[first + row] = result;
+    const u8* weights[TILE / SPAN];
+    float sums[TILE / SPAN][1];
+    UNROLLED(p, TILE / SPAN) weights[p] = staged(shared.tile, source) + MIN(p * SPAN + own_row, rows - 1) * ROW_BYTES;
+    shared.inputs.template dot<8, TILE / SPAN>(sums, weights, lane, 0, shared.book);
+    UNROLLED(p, TILE / SPAN) shared.sums[lane][p * SPAN + own_row] = sums[p][0];
+    __syncthreads();
+    FOR_THREADS(row, rows) {
+      float s[8];
+      UNROLLED(k, 8) s[k] = shared.sums[k][row];
+      output(pick)[first + row] = pairwise(s);
     }
+    pick = next;
   }
   if (head.w >= AT_VRAM) {
     int skew = staged(shared.tile, source) - shared.tile;
@@ -50,12 +60,20 @@ INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_of
   }
 }
 
+using Packed = Inputs<Q8_0, WIDTH, 1>;
+
 INLINE int bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_bytes; }
 
 #ifdef BUILD_EXPERTS_UP
 KERNEL void experts_up(const Moe& a) {
   int side = blockIdx.x % 2, first = blockIdx.x / 2 * TILE;
-  auto input = [&](int pick, int column) { return quad_at(a.x + pick / USED * WIDTH + column); };
+  auto input = [&](auto& inputs, int pick) {
+    if constexpr (sizeof inputs == sizeof(Packed)) {
+      stage<THREADS>((u8*)&inputs, (const u8*)((const Packed*)a.packed_x + pick / USED), sizeof inputs, threadIdx.x);
+    } else {
+      inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });
+    }
+  };
   auto output = [&](int pick) { return a.hidden + (2 * pick + side) * FF; };
   if (side && UP_TYPE != GATE_TYPE)
     return multiply<UP_TYPE, WIDTH>(a, a.up, a.up_stride, bytes_of(a.gate), first, input, output);
@@ -68,9 +86,9 @@ KERNEL void experts_up(const Moe& a) {
 
 #ifdef BUILD_EXPERTS_DOWN
 KERNEL void experts_down(const Moe& a) {
-  auto input = [&](int pick, int column) {
-    const float* gate = a.hidden + 2 * pick * FF + column;
-    return gated_quad(gate, gate + FF);
+  auto input = [&](auto& inputs, int pick) {
+    const float* gate = a.hidden + 2 * pick * FF;
+    inputs.fill([&](int, int column) { return gated_quad(gate + column, gate + FF + column); });
   };
   auto output = [&](int pick) { return a.out + pick * WIDTH; };
   multiply<DOWN_TYPE, FF>(a, a.down, a.down_stride, bytes_of(a.gate) + bytes_of(a.up), blockIdx.x * TILE, input,

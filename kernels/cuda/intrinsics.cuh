@@ -6,12 +6,13 @@
 #define CONSTANT constexpr __device__
 #define KERNEL INLINE
 
-// Makes a KERNEL launchable. If `ended` is not null, it gets the time at which the last block ended.
-#define ENTRY(name, Arguments)                                                                             \
-  extern "C" __global__ __launch_bounds__(THREADS) void strata_##name(const __grid_constant__ Arguments a, \
-                                                                      u64* ended) {                        \
-    name(a);                                                                                               \
-    if (ended && threadIdx.x == 0) atomicMax(ended, now_ns());                                             \
+// Makes a KERNEL launchable, with registers for RESIDENT blocks on a multiprocessor.
+// If `ended` is not null, it gets the time at which the last block ended.
+#define ENTRY(name, Arguments)                                                                                       \
+  extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void strata_##name(const __grid_constant__ Arguments a, \
+                                                                                u64* ended) {                        \
+    name(a);                                                                                                         \
+    if (ended && threadIdx.x == 0) atomicMax(ended, now_ns());                                                       \
   }
 
 INLINE u32 float_bits(float x) { return __float_as_uint(x); }
@@ -88,6 +89,13 @@ template <class T>
 INLINE T load_fresh(const T* p) {
   return __ldcv(p);
 }
+
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Within a few units in the last place, for steps that the CPU need not match.
+INLINE float quick_exp(float x) { return __expf(x); }
+INLINE float quick_divide(float a, float b) { return __fdividef(a, b); }
+INLINE float quick_rsqrt(float x) { return rsqrtf(x); }
 
 INLINE u64 now_ns() {
   u64 ns;

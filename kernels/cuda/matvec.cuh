@@ -6,6 +6,18 @@
 #pragma once
 #include "dot.cuh"
 
+// Lane t gets the sum of sums[t] over its LANES lanes, in lane_sum's order. The rows share their shuffles.
+template <int LANES>
+INLINE float row_sum(float* sums) {
+#pragma unroll
+  for (int mask = 1; mask < LANES; mask *= 2) UNROLLED(t, CEIL_DIV(ROWS, 2 * mask)) {
+      bool odd = mask < ROWS && LANE & mask;
+      float a = sums[2 * t % ROWS], b = mask < ROWS ? sums[(2 * t + 1) % ROWS] : a;
+      sums[t] = (odd ? b : a) + bits_float(shuffle_xor(float_bits(odd ? a : b), mask));
+    }
+  return sums[0];
+}
+
 // input(row, column) gives four floats, and output(row, item, results) takes an item's PLANES results.
 // The product covers COLUMNS columns from first_column on.
 template <int TYPE, int COLUMNS, int LANES, int PLANES, class Input, class Output>
@@ -44,14 +56,11 @@ INLINE void matvec(const Matrix& matrix, int items, int first_column, int rows, 
 
   while (first < items) {
     int item = first + LANE / LANES, t = LANE % LANES;
-    float own[PLANES];
-    UNROLLED(p, PLANES) {
-      float results[ROWS];
-      const u8* row = staged(shared.tiles[WARP][LANE / LANES][p], source(item, p));
-      shared.inputs.template dot<LANES>(results, row, skipped / 32, shared.book);
-      own[p] = results[0];
-      UNROLLED(i, ROWS) if (t == i) own[p] = results[i];
-    }
+    const u8* weights[PLANES];
+    float own[PLANES], sums[PLANES][ROWS];
+    UNROLLED(p, PLANES) weights[p] = staged(shared.tiles[WARP][LANE / LANES][p], source(item, p));
+    shared.inputs.template dot<LANES, PLANES>(sums, weights, t, skipped / 32, shared.book);
+    UNROLLED(p, PLANES) own[p] = row_sum<LANES>(sums[p]);
     sync_warp();
     stage_tile(first += WARPS * blocks * TILE);
     if (item < items && t < ROWS && first_row + t < rows) output(first_row + t, item, own);

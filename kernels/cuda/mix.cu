@@ -7,24 +7,25 @@
 constexpr int FACTOR = RANK + STREAMS, PARTIAL = ROUND_UP(FACTOR + 1, 4);
 
 #ifdef BUILD_MIX_DOWN
-template <int TYPE, int LANES>
+template <int TYPE, int LANES, int PLANES>
 INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int blocks) {
-  int stream = blockIdx.z;
+  int stream = blockIdx.z, items = matrix.rows / PLANES;
+  FOR_THREADS(line, WIDTH / 32) prefetch(a.norm + stream * WIDTH + 32 * line);
   auto input = [&](int row, int column) {
     float4 r = quad_at(a.residual + (row * STREAMS + stream) * WIDTH + column);
     float4 n = quad_at(a.norm + stream * WIDTH + column);
     return float4{r.x * n.x, r.y * n.y, r.z * n.z, r.w * n.w};
   };
   auto output = [&](int row, int item, const float* results) {
-    a.partial[(row * STREAMS + stream) * PARTIAL + offset + item] = results[0];
+    UNROLLED(p, PLANES) a.partial[(row * STREAMS + stream) * PARTIAL + offset + p * items + item] = results[p];
   };
-  matvec<TYPE, WIDTH, LANES, 1>(matrix, matrix.rows, stream * WIDTH, a.window->rows, block, blocks, input, output);
+  matvec<TYPE, WIDTH, LANES, PLANES>(matrix, items, stream * WIDTH, a.window->rows, block, blocks, input, output);
 }
 
 KERNEL void mix_down(const Mix& a) {
-#define PART(i, type, lanes, first, blocks) \
-  if (blockIdx.x - first < blocks)          \
-    return part<type, lanes>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
+#define PART(i, type, lanes, planes, first, blocks) \
+  if (blockIdx.x - first < blocks)                  \
+    return part<type, lanes, planes>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
   PARTS
 
   // The block after the parts finds the RMS factors, a warp to a row.
@@ -44,30 +45,42 @@ KERNEL void mix_down(const Mix& a) {
 #endif
 
 #ifdef BUILD_MIX_UP
-INLINE float whole(const Mix& a, int row, int column) {
+// Four columns of the whole product, over STREAMS.
+INLINE float4 whole(const Mix& a, int row, int column) {
   const float* partial = a.partial + row * STREAMS * PARTIAL;
-  float sum = 0;
-  UNROLLED(s, STREAMS) sum = fmaf(partial[s * PARTIAL + FACTOR], partial[s * PARTIAL + column], sum);
-  return sum * (1.f / STREAMS);
+  float4 sum = {};
+  UNROLLED(s, STREAMS) {
+    float f = partial[s * PARTIAL + FACTOR] * (1.f / STREAMS);
+    float4 v = quad_at(partial + s * PARTIAL + column);
+    sum = {fmaf(f, v.x, sum.x), fmaf(f, v.y, sum.y), fmaf(f, v.z, sum.z), fmaf(f, v.w, sum.w)};
+  }
+  return sum;
 }
 
 KERNEL void mix_up(const Mix& a) {
+  int rows = a.window->rows, first_row = blockIdx.y * ROWS;
+  if (blockIdx.x + 1 == gridDim.x) {  // the block after the product's makes the gates
+    await_inputs();
+    int row = first_row + threadIdx.x / STREAMS, s = threadIdx.x % STREAMS;
+    if (row >= MIN(rows, first_row + ROWS) || !a.inject.rows) return;
+    float4 v = whole(a, row, RANK + s / 4 * 4);
+    a.gates[row * STREAMS + s] = 2.f * quick_sigmoid(s % 4 == 0 ? v.x : s % 4 == 1 ? v.y : s % 4 == 2 ? v.z : v.w);
+    return;
+  }
   auto input = [&](int row, int column) {
-    float h[4];
-    UNROLLED(i, 4) h[i] = silu(whole(a, row, column + i));
-    return float4{h[0], h[1], h[2], h[3]};
+    float4 v = whole(a, row, column);
+    return float4{quick_silu(v.x), quick_silu(v.y), quick_silu(v.z), quick_silu(v.w)};
   };
   auto output = [&](int row, int item, const float* results) {
     float sum = 0;
     UNROLLED(s, STREAMS) {
       float n = a.residual[(row * STREAMS + s) * WIDTH + item] * a.norm[s * WIDTH + item];
-      sum = fmaf(n * a.partial[(row * STREAMS + s) * PARTIAL + FACTOR], sigmoid(results[s]), sum);
+      sum = fmaf(n * a.partial[(row * STREAMS + s) * PARTIAL + FACTOR], quick_sigmoid(results[s]), sum);
     }
-    if (item < a.inject.rows) a.gates[row * STREAMS + item] = 2.f * sigmoid(whole(a, row, RANK + item));
     a.x[row * WIDTH + item] = sum * (1.f / STREAMS);
   };
-#define PART(i, type, lanes, first, blocks) \
-  matvec<type, RANK, lanes, STREAMS>(a.up, WIDTH, 0, a.window->rows, blockIdx.x, blocks, input, output);
+#define PART(i, type, lanes, planes, first, blocks) \
+  matvec<type, RANK, lanes, STREAMS>(a.up, WIDTH, 0, rows, blockIdx.x, blocks, input, output);
   PARTS
 }
 #endif

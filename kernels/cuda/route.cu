@@ -23,13 +23,19 @@ INLINE void choose(const float* logits, int* experts, float* weights) {
   if (LANE < USED) experts[LANE] = ranked_index(own), weights[LANE] = share / total;
 }
 
-// One block, with a thread to a pick. An expert's first pick speaks for it and makes its job.
-// Which misses are fetched varies from run to run, and cannot change the result.
+// Each block but the first quantises a row for the experts. The first has a thread to a pick. An expert's first pick
+// speaks for it and makes its job. Which misses are fetched varies from run to run, and cannot change the result.
 KERNEL void route(const Moe& a) {
   __shared__ u32 table[EXPERTS];
   __shared__ int experts[PICKS], routes[PICKS], fetchable, hits, host_jobs;
   __shared__ float weights[PICKS];
   int rows = a.window->rows, picks = rows * USED, pick = threadIdx.x;
+  if (int row = blockIdx.x - 1; row >= 0) {
+    await_inputs();
+    auto& packed = ((Inputs<Q8_0, WIDTH, 1>*)a.packed_x)[row];
+    if (row < rows) packed.fill([&](int, int column) { return quad_at(a.x + row * WIDTH + column); });
+    return;
+  }
   float pcie_share = *a.pcie_share;
   FOR_THREADS(i, EXPERTS) table[i] = a.table[i];
   if (pick == 0) fetchable = hits = host_jobs = 0;
@@ -50,7 +56,7 @@ KERNEL void route(const Moe& a) {
   int fetches = (int)fmaf(fetchable, pcie_share, 0.5f);
   if (speaks) {
     int route = place >= AT_VRAM ? BY_HIT : place == AT_LOCKED && turn < fetches ? BY_FETCH : BY_CPU, count = 0;
-    if (route == BY_FETCH)
+    if (route == BY_FETCH && a.landings->count > 0)
       if (int left = atomicAdd(&a.landings->count, -1); left > 0) landed = a.landings->place[left - 1];
     Job* job = route == BY_CPU ? a.host_jobs + atomicAdd(&host_jobs, 1) : a.jobs + turn + (route == BY_HIT) * fetches;
     for (int other = pick; other < (CAPACITY > 1 ? picks : pick + 1); other++)

@@ -15,6 +15,7 @@ KERNEL void sample_adjust(const Sample& a) {
   __shared__ float biases[SPAN];
   if (blockIdx.y >= a.window->outputs) return await_inputs();
   Row row = a.window->row[a.window->output[blockIdx.y].row];
+  row.position += AHEAD;
   const Sampling& s = a.host_sampling[row.slot];
   float repeat = s.repeat_penalty, presence = s.presence_penalty, frequency = s.frequency_penalty;
   int first = blockIdx.x * SPAN, end = row.position + 1, bias_count = s.biases;
@@ -89,14 +90,15 @@ KERNEL void sample_choose(const Sample& a) {
   if (blockIdx.y >= a.window->outputs) return await_inputs();
   Output output = a.window->output[blockIdx.y];
   Row row = a.window->row[output.row];
+  row.position += AHEAD;
   const Sampling& s = a.host_sampling[row.slot];
   u64 seed = s.seed;
   float temperature = s.temperature, top_p = s.top_p, min_p = s.min_p;
-  int top_k = temperature > 0 ? s.top_k : 1, logprobs = s.logprobs;
+  int top_k = temperature > 0 ? s.top_k : 1, logprobs = AHEAD ? 0 : s.logprobs;
   await_inputs();
   const float *logits = a.logits + blockIdx.y * VOCABULARY, *adjusted = a.adjusted + blockIdx.y * VOCABULARY;
   const Chunk* chunks = a.chunks + blockIdx.y * CHUNKS;
-  Choice& choice = a.host_choices[blockIdx.y];
+  Choice& choice = a.host_choices[output.choice];
 
   float top = NEVER, adjusted_top = NEVER, total = 0;
   FOR_THREADS(c, CHUNKS) top = MAX(top, chunks[c].top), adjusted_top = MAX(adjusted_top, chunks[c].adjusted_top);

@@ -47,11 +47,7 @@ KERNEL void embed(const Embed& a) {
 KERNEL void rms_norm(const Norm& a) {
   await_inputs();
   if (blockIdx.x >= a.window->rows) return;
-  const float* r = a.residual + blockIdx.x * WIDTH;
-  float squares = 0;
-  FOR_THREADS(i, WIDTH) squares = fmaf(r[i], r[i], squares);
-  float factor = inverse_rms(block_sum(squares), WIDTH, a.eps);
-  FOR_THREADS(i, WIDTH) a.x[blockIdx.x * WIDTH + i] = r[i] * factor * a.weight[i];
+  normalise<WIDTH>(a.x + blockIdx.x * WIDTH, a.residual + blockIdx.x * WIDTH, a.weight, a.eps);
 }
 #endif
 

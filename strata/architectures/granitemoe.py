@@ -35,4 +35,5 @@ def forward(w: Weights, limits: Limits) -> Program:
             w.experts(b, width, w.count("feed_forward_length", most=1 << 14), shape.experts),
         )
     output = w.matrix("output" if w.has("output") else "token_embd", width, shape.vocabulary)
-    return ops.head(ops.norm(w.floats("output_norm", width)), output, 1 / (w.number("logit_scale", 1.0) or 1.0))
+    ops.head(ops.norm(w.floats("output_norm", width)), output, 1 / (w.number("logit_scale", 1.0) or 1.0))
+    return ops.program()

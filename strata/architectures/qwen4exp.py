@@ -7,6 +7,7 @@ so that head h uses key head h % key_heads.
 import attrs
 
 from strata.blocks import Blocks, Branch, Indexer, NgramHash, Rope, SharedExpert
+from strata.kernels.steps import Matrix
 from strata.program import Limits, Program, Shape
 from strata.weights import Weights
 
@@ -22,7 +23,8 @@ def forward(w: Weights, limits: Limits) -> Program:
     w.require(min(len(recurrent), len(ratios)) >= shape.layers, "a kind and a compression ratio for each layer")
     w.require(len(ngram_layers) <= 1, "at most one n-gram layer")
 
-    ops.embed(w.matrix("token_embd", shape.width, shape.vocabulary))
+    embedding = w.matrix("token_embd", shape.width, shape.vocabulary)
+    ops.embed(embedding)
     for layer in range(shape.layers):
         b = f"blk.{layer}."
         if layer in ngram_layers:
@@ -33,7 +35,10 @@ def forward(w: Weights, limits: Limits) -> Program:
             model.attention(b, model.mix(b + "hc_attn_"), ratios[layer])
         model.moe(b, model.mix(b + "hc_ffn_"))
     output = w.matrix("output" if w.has("output") else "token_embd", shape.width, shape.vocabulary)
-    return ops.head(model.mix("output_hc_", injects=False), output)
+    ops.head(model.mix("output_hc_", injects=False), output)
+    if w.draft:
+        _Model(w.draft, w.draft.shape(shape.streams), ops).draft(embedding, output)
+    return ops.program()
 
 
 @attrs.frozen
@@ -41,6 +46,20 @@ class _Model:
     w: Weights
     shape: Shape
     ops: Blocks
+
+    def draft(self, embedding: Matrix, output: Matrix) -> None:
+        """The MTP layer. It shares the model's embedding and head, so the copies that some files carry go unused."""
+        w, layer, width = self.w, self.shape.layers, self.shape.width
+        b, ratios = f"blk.{layer}.", w.counts("attention.compress_ratios", [])
+        self.ops.draft_input(
+            embedding,
+            w.floats(b + "nextn.enorm", width),
+            w.floats(b + "nextn.hnorm", self.shape.streams * width),
+            w.matrix(b + "nextn.eh_proj", 2 * width, width),
+        )
+        self.attention(b, self.mix(b + "hc_attn_"), ratios[layer] if layer < len(ratios) else 0)
+        self.moe(b, self.mix(b + "hc_ffn_"))
+        self.ops.head(self.mix(b + "nextn.hc_head_", injects=False), output)
 
     def mix(self, p: str, injects: bool = True) -> Branch:
         w, streams = self.w, self.shape.streams

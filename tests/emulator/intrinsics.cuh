@@ -65,5 +65,9 @@ INLINE T atomicAdd(T* p, U value) {
   return (*p += value) - value;
 }
 
+INLINE void prefetch(const void*) {}
+INLINE float quick_exp(float x) { return expf(x); }
+INLINE float quick_divide(float a, float b) { return a / b; }
+INLINE float quick_rsqrt(float x) { return 1 / sqrtf(x); }
 INLINE void atomicOr(u32* p, u32 bits) { *p |= bits; }
 INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

@@ -10,8 +10,9 @@ import numpy as np
 import tiny_models as tiny
 import torch
 import transformers
+from transformers.modeling_layers import MtpLayerHC
 
-PROMPT, GREEDY = 80, 8
+PROMPT, GREEDY, DRAFTED_AFTER = 80, 8, [10, 63]
 GRANITE_NAMES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
@@ -58,17 +59,20 @@ def join(tensors, first, second, both):
         tensors[name.replace(first, both)] = np.concatenate(pair, axis=-2)
 
 
-def load(model, tensors, names, head):
+def load(module, tensors, names):
     join(tensors, "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
-    parameters = dict(model.model.named_parameters())
-    with torch.no_grad():
-        model.lm_head.weight.copy_(torch.tensor(head))
-        for name, values in tensors.items():
-            for pattern, replacement in {"blk": "layers", **names}.items():
-                name = re.sub(pattern, replacement, name)
-            parameter = parameters.pop(name)
-            parameter.copy_(torch.tensor(values).reshape(parameter.shape))
+    parameters = dict(module.named_parameters())
+    for name, values in tensors.items():
+        for pattern, replacement in {"blk": "layers", **names}.items():
+            name = re.sub(pattern, replacement, name)
+        parameter = parameters.pop(name)
+        parameter.copy_(torch.tensor(values).reshape(parameter.shape))
     assert not parameters, parameters.keys()
+
+
+def load_model(model, tensors, names, head):
+    model.lm_head.weight.copy_(torch.tensor(head))
+    load(model.model, tensors, names)
     return model.eval()
 
 
@@ -83,7 +87,7 @@ def granite():
     for name, values in tensors.items():
         if re.search("attn_[qk]", name):  # from adjacent pairs back to the halves of a head
             tensors[name] = values.reshape(-1, 12, 2, 96).swapaxes(1, 2).reshape(-1, 96)
-    return load(transformers.GraniteMoeForCausalLM(config), tensors, GRANITE_NAMES, tensors["token_embd.weight"])
+    return load_model(transformers.GraniteMoeForCausalLM(config), tensors, GRANITE_NAMES, tensors["token_embd.weight"])
 
 
 def grouped_heads(values, axis):
@@ -108,6 +112,11 @@ def qwen():
     ngrams = model.model.layers[1].ple.ple_embedding
     assert ngrams.ngram_heads_vocab_sizes.tolist() == tiny.QWEN["ple.head_vocab_sizes"].tolist()
     ngrams.layer_multipliers.copy_(torch.tensor(tiny.QWEN["ple.layer_multipliers"].astype(np.int64)))
+    return load_model(model, as_published(tensors), QWEN_NAMES, tensors.pop("output.weight"))
+
+
+def as_published(tensors):
+    """Undoes what the converter does to a Qwen checkpoint."""
     for name, values in tensors.items():
         if "norm" in name and "ssm_norm" not in name:
             values = values - 1
@@ -117,7 +126,42 @@ def qwen():
             values = grouped_heads(values, int("ssm_out" in name))
         tensors[name] = np.log(-values) if name.endswith("ssm_a") else values
     join(tensors, "indexer.q_proj", "indexer.k_proj", "indexer.qk_proj")
-    return load(model, tensors, QWEN_NAMES, tensors.pop("output.weight"))
+    return tensors
+
+
+def draft_chains(model, tokens):
+    """For each of DRAFTED_AFTER, the logits of three greedy steps of the MTP layer after that many tokens."""
+    trunk, tensors, seen = model.model, as_published(tiny.draft_tensors()), {}
+    attention, mixer = trunk.layers[2], trunk.hyper_connection_mixer
+    layer = MtpLayerHC(model.config, type(attention), type(mixer.hc_norm), type(mixer), layer_idx=2).eval()
+    tensors["e_proj.weight"], tensors["h_proj.weight"] = np.split(tensors.pop("blk.3.nextn.eh_proj.weight"), 2, axis=1)
+    load(
+        layer,
+        tensors,
+        {"layers.3.nextn.hc_head_": "output_hc_", "layers.3.nextn.": "", "layers.3": "mtp_block", **QWEN_NAMES},
+    )
+    attention.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True)
+    for name, module in {"trunk": mixer, "draft": layer.hyper_connection_mixer}.items():
+        module.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args[0]}))
+    chains = []
+    for length in DRAFTED_AFTER:
+        following = tokens[1:length]
+        following.append(int(model(torch.tensor([tokens[:length]]), use_cache=False).logits[0, -1].argmax()))
+        residuals = seen["trunk"]
+        for _ in range(3):
+            model(torch.tensor([following]), use_cache=False)  # only for the mask and the RoPE tables of this length
+            embedded = trunk.embed_tokens(torch.tensor([following]))
+            chains.append(
+                model.lm_head(
+                    layer(embedded, residuals, seen["position_embeddings"], seen["attention_mask"], None, None)
+                )[0, -1]
+            )
+            following.append(int(chains[-1].argmax()))
+            residuals = torch.cat([residuals, seen["draft"][:, -1:]], dim=1)
+    return {
+        "drafted_after": DRAFTED_AFTER,
+        "draft_chains": torch.stack(chains).reshape(len(DRAFTED_AFTER), 3, -1).numpy(),
+    }
 
 
 def expected(model):
@@ -147,4 +191,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     for name, model in {"granitemoe": granite(), "qwen4exp": qwen()}.items():
-        np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **expected(model))
+        arrays = expected(model)
+        arrays |= draft_chains(model, arrays["tokens"]) if name == "qwen4exp" else {}
+        np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **arrays)

@@ -1,0 +1,126 @@
+"""Collects the steps and buffers of a pass as its blocks are called, and makes the Program of them."""
+
+from ctypes import sizeof
+from typing import Any
+
+import attrs
+
+from strata.kernels.abi import C
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
+from strata.program import Exchange, ExpertLayer, Limits, Program, Shape
+from strata.weights import Weights
+
+
+class Recorder:
+    def __init__(self, weights: Weights, shape: Shape, limits: Limits) -> None:
+        self.weights, self.shape, self.limits = weights, shape, limits
+        self.layers: list[ExpertLayer] = []
+        self._steps: list[Step] = []
+        self._draft_steps: list[Step] | None = None  # of one step of the chain
+        self._buffers: list[Buffer] = []
+        self._reused: dict[tuple[str, int], Pointer] = {}
+        picks_bytes = limits.rows * shape.layers * shape.used * sizeof(C.Pick)
+        self.exchange = Exchange(
+            window=self.new(Kind.SHARED, sizeof(C.Window)).buffer,
+            placement=self.new(Kind.SHARED, 4 * shape.placement_words).buffer,
+            sampling=self.new(Kind.SHARED, limits.slots * sizeof(C.Sampling)).buffer,
+            mailbox=self.new(Kind.SHARED, sizeof(C.Mailbox)).buffer,
+            choices=self.new(Kind.SHARED, limits.rows * sizeof(C.Choice)).buffer,
+            drafts=self.new(Kind.SHARED, C.MAX_DRAFTS * limits.slots * sizeof(C.Choice)).buffer,
+            picks=self.new(Kind.SHARED, picks_bytes).buffer,
+        )
+        self.mailbox = self.exchange.mailbox.at()
+        self._window = self.new(Kind.SCRATCH, sizeof(C.Window))
+        self.placement = self.new(Kind.SCRATCH, 4 * shape.placement_words)
+        self.picks = self.new(Kind.SCRATCH, picks_bytes)
+        self.history = self.per_slot(limits.pages * C.PAGE_TOKENS)
+        self.page_table = self.per_slot(limits.pages)
+        self.residual = self.per_row("residual", shape.streams * shape.width)
+        self.arena = self.new(Kind.ARENA, 0)
+        self.step(
+            "begin", C.Begin, host_window=self.exchange.window.at(), host_placement=self.exchange.placement.at(),
+            placement=self.placement, placement_words=shape.placement_words, history=self.history,
+            page_table=self.page_table, pages=limits.pages,
+        )  # fmt: skip
+
+    def new(self, kind: Kind, size_bytes: int) -> Pointer:
+        self._buffers.append(Buffer(kind, size_bytes))
+        return self._buffers[-1].at()
+
+    def per_slot(self, words: int, kind: Kind = Kind.STATE) -> Pointer:
+        return self.new(kind, 4 * self.limits.slots * words)
+
+    def per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
+        """A buffer that the layers take turns with."""
+        if (name, words) not in self._reused:
+            self._reused[name, words] = self.new(kind, 4 * self.limits.rows * words)
+        return self._reused[name, words]
+
+    @property
+    def is_drafting(self) -> bool:
+        return self._draft_steps is not None
+
+    def begin_draft(self) -> None:
+        """The steps from here on are the draft layer's."""
+        self._draft_steps = []
+
+    def step(self, name: str, struct: Any, label: str = "", /, **fields: object) -> None:
+        steps = self._steps if self._draft_steps is None else self._draft_steps
+        steps.append(Step(name, struct, {"window": self._window, **fields}, label))
+
+    def project(
+        self, label: str, x: Pointer, matrices: tuple[Matrix, ...], out: tuple[Pointer, ...], **fields: object
+    ) -> None:
+        fields = {"scale": 1.0, "repeats": 1, **fields}
+        self.step("project", C.Project, label, x=x, matrix=matrices, matrices=len(matrices), out=out, **fields)
+
+    def products(self, x: Pointer, matrices: dict[str, Matrix], **fields: object) -> dict[str, Pointer]:
+        """Projects x by each matrix, into the buffer of that name."""
+        out = {name: self.per_row(name, matrix.rows) for name, matrix in matrices.items()}
+        self.project("/".join(list(matrices)[:3]), x, tuple(matrices.values()), tuple(out.values()), **fields)
+        return out
+
+    def _draft_chain(self, steps: list[Step]) -> list[list[Step]]:
+        """Each step of the chain has a window of its own, since kernels read theirs before they wait."""
+        chain, window, choices, limits = [], self._window, self.exchange.choices.at(), self.limits
+        for depth in range(limits.drafts):
+            fields: dict[str, Any] = dict(
+                window=window, next=self.new(Kind.SCRATCH, sizeof(C.Window)), host_choices=choices, depth=depth,
+                history=self.history, page_table=self.page_table, pages=limits.pages,
+                least_logprob=limits.least_draft_logprob,
+            )  # fmt: skip
+            window, choices = fields["next"], self.exchange.drafts.at(depth * limits.slots * sizeof(C.Choice))
+            own = [
+                attrs.evolve(
+                    step,
+                    fields={**step.fields, "window": window}
+                    | ({"host_choices": choices} if step.name == "sample" else {}),
+                    drafts=True,
+                )
+                for step in steps
+            ]
+            chain.append([Step("draft_window", C.DraftWindow, fields, drafts=True), *own])
+        return chain
+
+    def program(self) -> Program:
+        shape, weights, chain = (
+            self.shape,
+            self.weights,
+            self._draft_chain(self._draft_steps) if self._draft_steps else [],
+        )
+        fields = dict(window=self._window, picks=self.picks, host_picks=self.exchange.picks.at(), mailbox=self.mailbox)
+        finish = Step("finish", C.Finish, fields | {"row_picks": shape.layers * shape.used})
+        # A window that drafts nothing still fills the draft layer's KV.
+        upkeep = chain[0][: 1 + [step.name for step in chain[0]].index("attention")] if chain else []
+        return Program(
+            shape=shape,
+            limits=self.limits,
+            steps=[*self._steps, *upkeep, finish],
+            drafting_steps=[*self._steps, *(step for steps in chain for step in steps), finish] if chain else [],
+            buffers=[*weights.tensors, *weights.constants, *self._buffers],
+            tensors=weights.tensors,
+            constants=weights.constants,
+            layers=self.layers,
+            exchange=self.exchange,
+            logits=self.per_row("logits", shape.vocabulary).buffer,
+        )

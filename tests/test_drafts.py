@@ -1,0 +1,152 @@
+"""Speculative decoding: the draft layer against transformers, and the rule that drafts never change a reply."""
+
+import numpy as np
+import pytest
+import tiny_models
+import trio
+from conftest import DATA
+from direct import errors, open_direct
+
+import strata
+from strata.api.cli import main
+from strata.batching import Run
+from strata.drafting import DepthTuner
+
+ORACLE = np.load(DATA / "qwen4exp.npz")
+SEEDED = {"seed": 3, "temperature": 1.2, "ignore_eos": True, "frequency_penalty": 0.4, "repeat_penalty": 1.1}
+
+
+@pytest.fixture(scope="module")
+def with_draft(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafted")
+    tiny_models.write_draft(folder / "mtp-m.gguf")
+    return tiny_models.write(folder / "m.gguf", "qwen4exp")[0]
+
+
+class Reader:
+    """Feeds one greedy sequence to a back end, a window at a time."""
+
+    def __init__(self, model):
+        self.model, self.position, self.replay = model, 0, 0
+        self.sampling = model.blueprint.sampling.with_options({"temperature": 0}).for_device(
+            1, model.blueprint.tokenizer.size, ()
+        )
+
+    def window(self, tokens, **fields):
+        run = Run(0, self.position, list(map(int, tokens)), [2, 0, 3], 192, self.replay, self.sampling, **fields)
+        logits = self.model.window([run], outputs=1)
+        (outcome,) = self.model.backend.outcomes([run])
+        self.position, self.replay = self.position + outcome.kept, outcome.kept
+        return outcome, logits[0]
+
+    def read(self, tokens, end):
+        while self.position < end:
+            after = min(self.position + 16, end)
+            self.window(tokens[self.position : after], next_token=int(tokens[after]))
+
+
+@pytest.mark.parametrize("rejects", [False, True], ids=["after a prompt", "after a rejection"])
+def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
+    tokens = ORACLE["tokens"]
+    with open_direct(with_draft, device=device, kv="fp16", mtp="auto", spec_min_p=0) as model:
+        for length, chain in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
+            wrong = [(ORACLE["logits"][length - 1].argmax() + 1) % 256, 5, 6] * rejects
+            for depth in (1, 2, 3) if device == "cpu" else (3,):
+                reader = Reader(model)
+                reader.read(tokens, length - 1)
+                outcome, logits = reader.window([tokens[length - 1], *wrong], guessed=len(wrong), drafts=depth)
+                assert (outcome.kept, outcome.proposal) == (1, chain[:depth].argmax(axis=1).tolist())
+                assert errors(logits[None], chain[depth - 1 : depth])[0] < 0.01
+
+
+def test_an_unlikely_draft_ends_the_chain(with_draft):
+    chances = np.exp(ORACLE["draft_chains"][0]).max(axis=1) / np.exp(ORACLE["draft_chains"][0]).sum(axis=1)
+    with open_direct(with_draft, device="cpu", kv="fp16", mtp="auto", spec_min_p=float(1.05 * chances.min())) as model:
+        outcome, _ = Reader(model).window(ORACLE["tokens"][:10], drafts=3)
+    assert len(outcome.proposal) == chances.argmin()
+
+
+def test_the_further_draft_fixture(request, device):
+    folder = request.config.getoption("--fixtures-from")
+    if not folder or not (folder / "qwen4exp-mtp.npz").exists():
+        pytest.skip("needs --fixtures-from with qwen4exp-mtp")
+    tokens, expected = np.load(folder / "qwen4exp.npz")["tokens"], np.load(folder / "qwen4exp-mtp.npz")["draft_logits"]
+    with open_direct(
+        folder / "qwen4exp.gguf", device=device, kv="fp16", mtp=str(folder / "qwen4exp-mtp.gguf")
+    ) as model:
+        reader = Reader(model)
+        logits = [
+            reader.window(tokens[p : p + 1], next_token=int(tokens[p + 1]), drafts=1)[1] for p in range(len(expected))
+        ]
+    overall, worst = errors(np.array(logits), expected)
+    assert overall < 0.01 and worst < 0.02
+
+
+@pytest.fixture
+def always_draft(monkeypatch):
+    """Whether drafts pay is a matter of timing, which these tests must not depend on."""
+    monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3)
+
+
+async def test_drafts_change_no_reply(with_draft, device, always_draft):
+    prompts, count = [list(range(9, 60)), [7, 8]], 24
+    async with strata.open_engine(with_draft, device=device, spec=0) as engine:
+        plain = [await engine.complete(prompt, max_tokens=count, logprobs=2, **SEEDED) for prompt in prompts]
+    known = {
+        prompt[0]: prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)
+    }
+    proposals, drafted = [], {}
+
+    def mostly_right(tokens, proposal):
+        proposals.append(proposal)
+        return [token + (at % 4 == 0) for at, token in enumerate(known[tokens[0]])][len(tokens) :][:3]
+
+    async def ask(n):
+        drafted[n] = await engine.complete(prompts[n], max_tokens=count, logprobs=2, **SEEDED)
+
+    async with strata.open_engine(
+        with_draft, device=device, spec_min_p=0, drafter=mostly_right, expert_cache=20
+    ) as engine:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask, 0)
+            nursery.start_soon(ask, 1)
+    assert [drafted[n].tokens for n in (0, 1)] == [reply.tokens for reply in plain]
+    assert all(8 < reply.finish.drafts_accepted < reply.finish.drafts for reply in drafted.values())
+    assert any(len(proposal) == 3 for proposal in proposals)
+
+
+async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(models, always_draft):
+    looping = {"logit_bias": {tiny_models.TOKENS.index("th"): 100}, "max_tokens": 40}
+    async with strata.open_engine(models["granitemoe"], device="cpu") as engine:
+        reply = await engine.complete("a", **looping)
+        assert (reply.text, reply.finish.drafts_accepted) == (
+            "th" * 40,
+            reply.finish.drafts,
+        ) and reply.finish.drafts > 24
+        stopped = await engine.complete("a", **looping, stop="h" + "th" * 9)
+        assert (stopped.text, stopped.finish.reply_tokens) == ("t", 10)
+
+
+@pytest.mark.parametrize("right, row_cost, depth", [(0.9, 0.1, 3), (0.6, 0.35, 1), (0.9, 1.0, 0), (0.02, 0.1, 0)])
+def test_the_depth_follows_acceptance_and_cost(right, row_cost, depth):
+    tuner, random, depths = DepthTuner(3), np.random.default_rng(0), []
+    for _ in range(2000):
+        depths.append(tuner.depth("source", 1, 0))
+        tuner.score("source", [1, 1, 1], (random.random(1 + depths[-1]) < right).astype(int).tolist())
+        tuner.time(1 + depths[-1], 0, 0.004 * (1 + row_cost * depths[-1]))
+    assert np.mean(np.array(depths) == depth) > 0.8
+
+
+def test_which_draft_layer_is_used_and_why(tmp_path, models, capsys):
+    def check(model, *options):
+        status = main(["check", "-m", str(model), "--device", "cpu", *options])
+        return status, "".join(capsys.readouterr())
+
+    (qwen,) = tiny_models.write(tmp_path / "q.gguf", "qwen4exp")
+    (granite,) = tiny_models.write(tmp_path / "g.gguf", "granitemoe")
+    assert "no MTP file beside the model" in check(qwen)[1]
+    draft = tiny_models.write_draft(tmp_path / "mtp-q.gguf", shared=False)
+    assert "up to 3, from mtp-q.gguf" in check(qwen)[1] and "only (--mtp off)" in check(qwen, "--mtp", "off")[1]
+    assert check(granite)[0] == 0 and "mtp-q.gguf is left out" in check(granite)[1]
+    assert check(granite, "--mtp", str(draft))[0] == 1
+    assert "holds only a draft (MTP) layer" in check(draft)[1]
