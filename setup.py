@@ -10,7 +10,8 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-f
 FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-pthread", "-D_GNU_SOURCE", "-UNDEBUG"]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
+    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 
 setup(
     ext_modules=[

@@ -9,15 +9,17 @@ import logging
 
 from strata.actors.messages import Inboxes, PoolSpeed
 from strata.kernels import native
+from strata.topology import PoolCpus
 
 log = logging.getLogger(__name__)
 _TELLING_NS = 20_000_000
 
 
-def open_pool(cpus: list[int]) -> contextlib.closing[native.Pool]:
+def open_pool(chosen: PoolCpus) -> contextlib.closing[native.Pool]:
     """Closing waits for a window in flight."""
-    pool = native.Pool(native.instruction_sets()[0], cpus)
-    log.info("CPU pool: %s kernels, on CPUs %s", pool.instruction_set, ", ".join(map(str, sorted(cpus))))
+    pool = native.Pool(native.instruction_sets()[0], chosen.cpus, chosen.pinned)
+    where = f"pinned to CPUs {','.join(map(str, sorted(chosen.cpus)))}" if chosen.pinned else "not pinned"
+    log.info("CPU pool: %d %s threads, %s (%s)", len(chosen.cpus), pool.instruction_set, where, chosen.why)
     return contextlib.closing(pool)
 
 

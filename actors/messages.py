@@ -110,6 +110,7 @@ class Traced:
 
     picks: NDArray[Any]
     placement: Placement | None  # if this window was the first to use it
+    seconds: float
 
 
 @attrs.frozen

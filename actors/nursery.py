@@ -20,6 +20,7 @@ from strata.drafting import Drafter
 from strata.errors import SetupError
 from strata.host_weights import HostWeights
 from strata.kernels.driver import CudaError
+from strata.topology import beside
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,14 @@ async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIter
     """An actor's failure cancels the body, and is raised from here. Leaving frees the GPU."""
     inboxes, program, device = Inboxes(), blueprint.program, blueprint.device
     log.info("%s", blueprint.summary())
-    log.info("drafts: %s", blueprint.drafts)
+    for choice in blueprint.choices():
+        log.info("%s", choice)
     # In reverse: the threads stop reading, then the device unlocks the pages, then those are unmapped.
     with contextlib.ExitStack() as owned:
         weights = owned.enter_context(contextlib.closing(HostWeights(program)))
         if device:
             owned.callback(device.close)
-        pool = owned.enter_context(open_pool(blueprint.cpus))
+        pool = owned.enter_context(open_pool(blueprint.pool))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(CpuPool(inboxes, pool).run)
             homes = await nursery.start(Loader(inboxes, blueprint, weights).run)
@@ -51,5 +53,6 @@ async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIter
             nursery.start_soon(Verifier(inboxes, backend, pool, blueprint, drafter).run)
             nursery.start_soon(Sampler(inboxes, blueprint.tokenizer).run)
             nursery.start_soon(Scheduler(inboxes, program.limits).run)
-            yield inboxes
+            with beside(blueprint.pool):
+                yield inboxes
             nursery.cancel_scope.cancel()

@@ -3,26 +3,34 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import trio
 
 from strata.actors.messages import Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
 from strata.blueprint import Blueprint
-from strata.expert_cache import ExpertCache, pcie_share
+from strata.expert_cache import ExpertCache
+from strata.expert_profile import learned_path, write_profile
+from strata.kernels.abi import C
+from strata.miss_costs import SwapCost, pcie_share
 
 log = logging.getLogger(__name__)
-_WINDOWS_PER_REPORT = 64
+_WINDOWS_PER_REPORT, _WINDOWS_PER_SAVE = 64, 1 << 14
 # Until they are measured, in bytes a second.
-_LINK_SPEED, _CORE_SPEED = 20e9, 3e9
+_LINK_SPEED, _CORE_SPEED = 20e9, 2e9
 _TELLING_BYTES = 1 << 28  # smaller batches of swaps time the call more than the link
 
 
 class Router:
     def __init__(self, inboxes: Inboxes, blueprint: Blueprint, homes: Sequence[int]) -> None:
-        self._inboxes, self._pinned_share = inboxes, blueprint.settings.pcie_frac
-        self._cache = ExpertCache(blueprint.program.shape, blueprint.plan, homes) if blueprint.device else None
-        self._link_speed, self._pool_speed = _LINK_SPEED, _CORE_SPEED * len(blueprint.cpus)
-        self._windows = 0
+        self._inboxes, self._blueprint, self._pinned_share = inboxes, blueprint, blueprint.settings.pcie_frac
+        self._cache = (
+            ExpertCache(blueprint.program.shape, blueprint.plan, homes, blueprint.profile) if blueprint.device else None
+        )
+        self._link_speed, self._pool_speed = _LINK_SPEED, _CORE_SPEED * len(blueprint.pool.cpus)
+        self._swap_cost = SwapCost()
+        self._windows = self._last_swaps = 0
 
     @property
     def _share(self) -> float:
@@ -42,25 +50,52 @@ class Router:
             for _ in range(2):
                 inboxes.placements.send_nowait(cache.publish(self._share))
         task_status.started()
-        while True:
-            message = await inboxes.router.receive()
-            if cache:
-                self._handle(message, cache)
+        try:
+            while True:
+                message = await inboxes.router.receive()
+                if cache:
+                    self._handle(message, cache)
+        finally:
+            self._save_profile()
+
+    def _save_profile(self) -> None:
+        blueprint, wanted = self._blueprint, self._blueprint.settings.expert_profile_save
+        if self._cache and wanted != "off" and self._windows >= _WINDOWS_PER_REPORT:
+            path = learned_path(blueprint.files) if wanted == "auto" else Path(wanted).expanduser()
+            try:
+                write_profile(path, blueprint.program.shape, self._cache.ranking(), blueprint.plan.slots)
+            except OSError as error:
+                log.warning("the expert profile was not saved to %s: %s", path, error)
 
     def _handle(self, message: Traced | Swapped | PoolSpeed, cache: ExpertCache) -> None:
         match message:
-            case Traced(picks, placement):
-                if swaps := cache.observe(picks, placement):
+            case Traced(picks, placement, seconds):
+                if len(picks):  # the swaps ordered at the last trace ran beside this window
+                    routes = np.bincount(picks["route"].ravel(), minlength=C.BY_SKIP).tolist()
+                    self._swap_cost.add(len(picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
+                if swaps := cache.observe(picks, placement, self._swap_cost.in_misses):
                     self._inboxes.loader.send_nowait(Swaps(swaps))
                 if placement:
                     self._inboxes.placements.send_nowait(cache.publish(self._share))
-                self._windows += 1
+                self._windows, self._last_swaps = self._windows + 1, len(swaps)
+                if self._windows % _WINDOWS_PER_SAVE == 0:
+                    self._save_profile()
                 if self._windows % _WINDOWS_PER_REPORT == 0:
-                    with contextlib.suppress(trio.WouldBlock):
-                        self._inboxes.pool.send_nowait(ReportSpeed())
+                    self._report()
             case Swapped(swaps, size_bytes, seconds):
                 cache.swapped(swaps)
                 if size_bytes >= _TELLING_BYTES:
                     self._link_speed = size_bytes / seconds
             case PoolSpeed(bytes_per_s):
                 self._pool_speed = bytes_per_s
+
+    def _report(self) -> None:
+        with contextlib.suppress(trio.WouldBlock):
+            self._inboxes.pool.send_nowait(ReportSpeed())
+        if self._blueprint.settings.decode_timing:
+            log.info(
+                "tuning: pool %.1f GB/s, PCIe share %.2f, a swap costs %.2f misses",
+                self._pool_speed / 1e9,
+                self._share,
+                self._swap_cost.in_misses,
+            )

@@ -6,7 +6,7 @@ import trio
 
 from strata.actors.messages import Inboxes, Swapped
 from strata.errors import EngineError
-from strata.expert_cache import Swap
+from strata.expert_cache import MAX_SWAPS, Swap
 from strata.host_weights import HostWeights
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError, Device
@@ -24,25 +24,29 @@ class Swapper:
         )
 
     async def run(self) -> None:
-        """Cancellation waits for the copies in flight."""
+        """Copies in flight at cancellation end when the device is closed."""
         while True:
             message = await self._inboxes.swapper.receive()
             try:
-                swapped = await trio.to_thread.run_sync(self._copy, message.swaps)
+                swapped = await self._copy(message.swaps)
             except CudaError as error:
                 raise EngineError(
                     f"Copying an expert to the GPU failed with {error}. Start the engine again."
                 ) from error
             await self._inboxes.router.send(swapped)
 
-    def _copy(self, swaps: list[Swap]) -> Swapped:
-        copies = []
+    async def _copy(self, swaps: list[Swap]) -> Swapped:
+        copies, is_locked = [], True
         for swap in swaps:
             target = self._arena + (swap.place - C.AT_VRAM) * C.SLOT_UNIT
             for pointer, size_bytes in self._program.expert_parts(swap.expert):
                 copies.append((target, self._weights.host[pointer.buffer] + pointer.offset, size_bytes))
-                target += size_bytes
+                target, is_locked = target + size_bytes, is_locked and pointer.buffer in self._weights.mapped
         began = time.perf_counter()
-        self._device.copy_ahead(copies)
-        self._device.finish_copies()
+        if is_locked and len(swaps) <= MAX_SWAPS:  # these only queue, and a thread would disturb the pool's
+            self._device.copy_ahead(copies)
+        else:
+            await trio.to_thread.run_sync(self._device.copy_ahead, copies)
+        while not self._device.has_copied():
+            await trio.sleep(0.001)
         return Swapped(swaps, sum(size_bytes for *_, size_bytes in copies), time.perf_counter() - began)

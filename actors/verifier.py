@@ -84,7 +84,7 @@ class Verifier:
         """Goes straight on to the next window if the scheduler has allowed that."""
         backend, now = self._backend, time.perf_counter()
         outcomes = backend.outcomes(flight.runs)
-        self._traces.append(Traced(backend.trace(), flight.placement))
+        self._traces.append(Traced(backend.trace(), flight.placement, now - flight.launched_at))
         self._drafting.observe(outcomes, now - flight.launched_at)
         if self._timing and (
             report := self._timing.add(backend.graph, self._traces[-1].picks, now, backend.launch_ends)
@@ -98,7 +98,7 @@ class Verifier:
 
     async def _fail(self, flight: _Flight) -> None:
         await self._drain()
-        self._traces.append(Traced(self._backend.trace()[:0], flight.placement))
+        self._traces.append(Traced(self._backend.trace()[:0], flight.placement, 0))
         self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
 
     async def _drain(self) -> None:

@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import trio
@@ -27,8 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     for field in attrs.fields(Settings):
         default = "" if field.default is None else f" (default: {field.default})"
+        alone: dict[str, Any] = {"nargs": "?", "const": True} if field.metadata["parse"] is bool else {}
         engine.add_argument(
-            flag(field.name), type=functools.partial(parse, field), help=field.metadata["help"] + default
+            flag(field.name), **alone, type=functools.partial(parse, field), help=field.metadata["help"] + default
         )
     address = argparse.ArgumentParser(add_help=False)
     address.add_argument("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")

@@ -60,7 +60,7 @@ def _print_rows(rows: list[tuple[str, str, int]]) -> None:
 def check(model: str, settings: dict[str, Any]) -> None:
     checked = resolve(settings)
     with draw_up(hub.locate(model), checked) as blueprint:
-        print(f"{blueprint.summary()}\ndrafts: {blueprint.drafts}")
+        print(blueprint.summary(), *blueprint.choices(), sep="\n")
         _print_rows(memory_plan.describe(blueprint.program, blueprint.plan, blueprint.ram_bytes))
         if blueprint.budget_preview:
             print(f"\nOn a GPU, --vram {checked.vram:g} would be used like this:")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import attrs
 import httpx
@@ -14,6 +15,8 @@ import httpx
 from strata.errors import StrataError
 
 RUNS, WARM_UP_TOKENS, REPLY_TOKENS, SHORT_PROMPT = 3, 400, 192, 32
+# Greedy decoding could loop, and a loop always hits the cache.
+SAMPLING: dict[str, Any] = {"ignore_eos": True, "temperature": 1, "top_k": 20, "top_p": 1, "min_p": 0}
 
 
 @attrs.frozen
@@ -46,17 +49,13 @@ class Client:
         self._ordinary_tokens = model["meta"]["n_vocab"] * 9 // 10  # special tokens are at the end
 
     def request(self, prompt_tokens: int, reply_tokens: int) -> Timed:
-        """Prompts are random and never reused. Greedy decoding could loop, and a loop always hits the cache."""
+        """Prompts are random and never reused."""
         body = {
             "model": self.model,
             "prompt": [random.randrange(self._ordinary_tokens) for _ in range(prompt_tokens)],
             "max_tokens": reply_tokens,
-            "ignore_eos": True,
             "stream": True,
-            "temperature": 1,
-            "top_k": 20,
-            "top_p": 1,
-            "min_p": 0,
+            **SAMPLING,
         }
         sent_at, arrivals, chunk = time.perf_counter(), [], {}
         with self._http.stream("POST", "/v1/completions", json=body) as response:

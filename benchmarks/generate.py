@@ -38,7 +38,7 @@ def _bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def _block_pool(rng: np.random.Generator, format: Format, rms: float) -> tuple[_Bytes, _Bytes]:
+def block_pool(rng: np.random.Generator, format: Format, rms: float) -> tuple[_Bytes, _Bytes]:
     """Valid random blocks, and the bits of a block that may be flipped without harm."""
     count, name = 2 * _JOB_BYTES // format.block_bytes, format.name
     if format.is_float:
@@ -98,7 +98,7 @@ def _fill(layouts: list[Layout], randoms: list[Random], seed: int, skew: float) 
         _write(tensor.path, tensor.offset + at, data.data)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        made = threads.map(lambda i: _block_pool(np.random.default_rng([seed, 0, i]), *kinds[i]), range(len(kinds)))
+        made = threads.map(lambda i: block_pool(np.random.default_rng([seed, 0, i]), *kinds[i]), range(len(kinds)))
         pools = dict(zip(kinds, made, strict=True))
         # Writes to one file take turns, so neighbouring jobs go to different shards where there are several.
         list(threads.map(fill, sorted(range(len(jobs)), key=lambda index: jobs[index][1].offset + jobs[index][2])))

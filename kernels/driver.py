@@ -28,7 +28,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 class Device:
     """The first visible GPU, with a compute stream and a copy stream. Any thread may call it.
 
-    While a graph is in flight, call only copy_ahead, finish_copies and is_idle.
+    While a graph is in flight, call only copy_ahead, has_copied and is_idle.
     """
 
     def __init__(self) -> None:
@@ -54,8 +54,7 @@ class Device:
         self._owned.callback(cu.cuDevicePrimaryCtxRelease, device)
         self._enter()
         self._compute, self._copies = (self._own(cu.cuStreamCreate(1), cu.cuStreamDestroy) for _ in range(2))
-        flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._copied = self._own(cu.cuEventCreate(flags), cu.cuEventDestroy)
+        self._is_open = True
         self._functions: dict[Kernel, Any] = {}
         self.card = Card(
             name=_checked(cu.cuDeviceGetName(100, device)).split(b"\0")[0].decode(),
@@ -76,9 +75,11 @@ class Device:
 
     def close(self) -> None:
         """Waits for both streams, then frees everything that this object made. A second call does nothing."""
-        cu.cuCtxSetCurrent(self._context)
-        cu.cuCtxSynchronize()
-        self._owned.close()
+        if self._is_open:
+            self._is_open = False
+            cu.cuCtxSetCurrent(self._context)
+            cu.cuCtxSynchronize()
+            self._owned.close()
 
     def allocate(self, size_bytes: int) -> int:
         self._enter()
@@ -107,8 +108,10 @@ class Device:
 
     def finish_copies(self) -> None:
         self._enter()
-        _checked(cu.cuEventRecord(self._copied, self._copies))
-        _checked(cu.cuEventSynchronize(self._copied))
+        _checked(cu.cuStreamSynchronize(self._copies))
+
+    def has_copied(self) -> bool:
+        return self._has_finished(self._copies)
 
     def read(self, address: int, size_bytes: int) -> bytearray:
         self._enter()
@@ -169,8 +172,11 @@ class Device:
 
     def is_idle(self) -> bool:
         """Whether the compute stream has finished. Raises CudaError if a kernel failed."""
+        return self._has_finished(self._compute)
+
+    def _has_finished(self, stream: Any) -> bool:
         self._enter()
-        result = cu.cuStreamQuery(self._compute)
+        result = cu.cuStreamQuery(stream)
         if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
             return False
         _checked(result)

@@ -13,12 +13,10 @@ from strata.kernels.steps import Matrix, Step
 # When kernels overlap, two blocks may land on one multiprocessor and none on another. So a large product asks for more
 # than half of the shared memory, whether it needs that or not.
 _LARGE_BYTES_PER_SM = 56_000
-_SHARED_LEFT_BYTES = {1: 90 << 10, 4: 24 << 10}  # by input rows
-_MAX_WARPS = 20
-_MATVEC_RESIDENT = 2
+_SHARED_LEFT_BYTES = 68 << 10
 _WARP_TILE_BYTES = 5500
-_PAIR_FROM_ROWS = 4
-_DELTA_RESIDENT = 2
+_LARGE_WARPS = 32
+_FETCH_THREADS = 128
 
 
 @attrs.frozen
@@ -82,22 +80,17 @@ class _Part:
     def lanes(self) -> int:
         return next((lanes for lanes in (8, 16) if 32 // lanes * self.streams * self.pitch <= _WARP_TILE_BYTES), 32)
 
-    def planes(self, rows: int) -> int:
-        """With several input rows, a lane takes two weight rows and loads the inputs once for both."""
-        return (
-            self.streams if self.streams > 1 or rows < _PAIR_FROM_ROWS or self.items % 2 or self.format.is_float else 2
-        )
-
     def cost(self, rows: int) -> int:
         """Relative time, per 32 weights: reading them, decoding them, and multiplying them with each row."""
         decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
         return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
 
-    def tiles(self, rows: int) -> int:
-        return ceil_div(self.items * self.streams, self.planes(rows) * 32 // self.lanes)
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.items, 32 // self.lanes)
 
     def shared_bytes(self, warps: int, rows: int) -> int:
-        return warps * self.planes(rows) * 32 // self.lanes * self.pitch + _input_bytes(self.format, self.columns, rows)
+        return warps * 32 // self.lanes * self.streams * self.pitch + _input_bytes(self.format, self.columns, rows)
 
 
 @attrs.frozen
@@ -125,7 +118,8 @@ class _Launcher:
     ) -> Launch:
         """`depth` is the grid's z, and `spare` blocks follow those of the parts."""
         card, total_bytes = self.card, sum(part.size_bytes for part in parts)
-        room = card.shared_bytes - _SHARED_LEFT_BYTES[min(self.capacity, 4)] * (card.shared_bytes > 200 << 10)
+        room = card.shared_bytes - _SHARED_LEFT_BYTES * (self.capacity == 1 and card.shared_bytes > 200 << 10)
+        is_large = total_bytes * depth > _LARGE_BYTES_PER_SM * card.multiprocessors
 
         def shared_bytes(warps: int, rows: int) -> int:
             return max(part.shared_bytes(warps, rows) for part in parts)
@@ -136,15 +130,21 @@ class _Launcher:
             max(0, card.multiprocessors // depth - spare - len(parts)),
             sum(part.cost(rows) for part in parts),
         )
-        counts = [min(part.tiles(rows), 1 + others * part.cost(rows) // cost) for part in parts]
-        tiles = max(ceil_div(part.tiles(rows), blocks) for part, blocks in zip(parts, counts, strict=True))
-        most = next((warps for warps in range(_MAX_WARPS, 1, -1) if shared_bytes(warps, rows) <= room), 1)
+        counts = [min(part.tiles, 1 + others * part.cost(rows) // cost) for part in parts]
+        tiles = max(ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
+        most = next(
+            (
+                warps
+                for warps in range(_LARGE_WARPS if is_large and rows == 1 else 20, 1, -1)
+                if shared_bytes(warps, rows) <= room
+            ),
+            1,
+        )
         warps = max(min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
-        is_large = total_bytes * depth > _LARGE_BYTES_PER_SM * card.multiprocessors
         shared = max(shared_bytes(warps, rows), is_large * (card.shared_bytes // 2 + 1024))
         first, ranges = 0, []
         for i, (part, blocks) in enumerate(zip(parts, counts, strict=True)):
-            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {part.planes(rows)}, {first}, {blocks})")
+            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {first}, {blocks})")
             first += blocks
         grid = (first + spare, ceil_div(self.capacity, rows), depth)
         return self.launch(
@@ -153,7 +153,7 @@ class _Launcher:
             grid,
             32 * warps,
             shared,
-            RESIDENT=_MATVEC_RESIDENT if rows == 1 else 1,
+            RESIDENT=1 if is_large or rows > 1 else 2,
             ROWS=rows,
             PARTS=" ".join(ranges),
             **constants,
@@ -197,7 +197,7 @@ class _Launcher:
                 grid,
                 parts * values,
                 CAPACITY=self.capacity,
-                RESIDENT=_DELTA_RESIDENT if self.capacity == 1 else 1,
+                RESIDENT=2 if self.capacity == 1 else 1,
             )
         ]
 
@@ -235,6 +235,8 @@ class _Launcher:
                 "TILE": tile,
                 "FF": gate.rows,
                 "RESIDENT": 4,
+                "PACED": int(not self.step.drafts),
+                "FETCH_THREADS": min(_FETCH_THREADS, 8 * tile),
                 "PLANNED_EARLIER": int(planned_earlier),
                 **types,
             }

@@ -17,7 +17,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
     if spec is None:
         raise ImportError("Strata's CPU library is not built. Install the package with pip.")
     library = ctypes.CDLL(spec.origin)
-    library.pool_open.argtypes, library.pool_open.restype = [_ADDRESS, _INT, _INT], _ADDRESS
+    library.pool_open.argtypes, library.pool_open.restype = [_ADDRESS, _INT, _INT, _INT], _ADDRESS
     library.pool_start.argtypes = [_ADDRESS, _ADDRESS, _INT, _INT, _ADDRESS, _ADDRESS]
     library.pool_totals.argtypes = [_ADDRESS, _ADDRESS]
     library.pool_close.argtypes = [_ADDRESS]
@@ -26,7 +26,7 @@ def _library(instruction_set: str) -> ctypes.CDLL:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, the best first."""
-    return ["avx2", "portable"] if _library("portable").cpu_has_avx2() else ["portable"]
+    return ["portable", "avx2", "avx512"][_library("portable").cpu_level() :: -1]
 
 
 class Calls:
@@ -44,13 +44,13 @@ class Calls:
 
 
 class Pool:
-    """A native thread on each of `cpus`. `done_fd` becomes readable when a window has ended."""
+    """A native thread for each of `cpus`. `done_fd` becomes readable when a window has ended."""
 
-    def __init__(self, instruction_set: str, cpus: Sequence[int]) -> None:
+    def __init__(self, instruction_set: str, cpus: Sequence[int], pinned: bool = True) -> None:
         self.instruction_set = instruction_set
         self._library = _library(instruction_set)
         self.done_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._pool = self._library.pool_open((_INT * len(cpus))(*cpus), len(cpus), self.done_fd)
+        self._pool = self._library.pool_open((_INT * len(cpus))(*cpus), len(cpus), pinned, self.done_fd)
         if not self._pool:
             os.close(self.done_fd)
             raise OSError(f"could not start {len(cpus)} threads")

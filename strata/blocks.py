@@ -20,7 +20,6 @@ from strata.program import (
     Limits,
     Program,
     Shape,
-    slot_sizes,
 )
 from strata.recorder import Recorder
 from strata.weights import Weights
@@ -227,15 +226,21 @@ class Blocks:
 
     def _cached_experts(self, layer: ExpertLayer) -> dict[str, Any]:
         shape, layers, placement = self._shape, self._rec.layers, self._rec.placement
-        index = len(layers)
-        layers.append(layer)
+        index, limits = len(layers), self._limits
+        shared = (
+            other.slot_class for other in layers if other.slot_bytes == layer.slot_bytes and not limits.cache_per_layer
+        )
+        layers.append(attrs.evolve(layer, slot_class=next(shared, len({other.slot_class for other in layers}))))
         return {
             "table": placement + 4 * (shape.table_at + index * shape.experts),
-            "landings": placement + 4 * (LANDINGS_AT + slot_sizes(layers).index(layer.slot_bytes) * LANDINGS_WORDS),
+            "landings": placement + 4 * (LANDINGS_AT + layers[-1].slot_class * LANDINGS_WORDS),
             "pcie_share": placement,
             "picks": self._rec.picks + index * shape.used * sizeof(C.Pick),
             "layers": shape.layers,
             "ticket": index + 1,
+            "skip_from": limits.route_tail_skip,
+            "substitute_from": bool(limits.route_resident) * ceil_div(3 * shape.used, 5),
+            "margin": limits.route_resident,
         }
 
     def _resident_experts(self, count: int) -> dict[str, Any]:

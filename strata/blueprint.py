@@ -10,16 +10,18 @@ import attrs
 from strata import architectures, machine, memory_plan
 from strata.chat import ChatFormat
 from strata.errors import SetupError
+from strata.expert_profile import Ranking, learned_path, read_profile
 from strata.kernels import driver
 from strata.kernels.abi import C
 from strata.kernels.launches import Card, Launch, ShapeError, launches
 from strata.kernels.steps import Step
 from strata.memory_plan import MemoryPlan
 from strata.model_files import ModelFiles, draft_files, open_model
-from strata.program import Limits, Program
+from strata.program import Limits, Program, Shape
 from strata.sampling import Sampling, model_sampling
-from strata.settings import DEFAULT_CONTEXT, Settings
+from strata.settings import DEFAULT_CONTEXT, Settings, flag
 from strata.tokenizer import Tokenizer
+from strata.topology import PoolCpus, pool_cpus
 from strata.weights import Weights
 
 CAPACITIES = (1, 4, 16)  # the row counts that have a graph
@@ -39,7 +41,9 @@ class Blueprint:
     plan: MemoryPlan
     device: driver.Device | None
     graphs: dict[tuple[int, bool], list[tuple[Launch, Step]]]  # by rows, and whether it drafts
-    cpus: list[int]
+    pool: PoolCpus
+    profile: Ranking | None  # to fill the cache by
+    profile_source: str
     ram_bytes: int
     hardware: str  # what the model runs on, and why
     drafts: str  # where they come from, and why
@@ -49,6 +53,31 @@ class Blueprint:
     def overlaps_kernels(self) -> bool:
         """By programmatic dependent launch."""
         return self.device is not None and self.device.card.architecture >= 90 and self.settings.dependent_launch
+
+    def choices(self) -> list[str]:
+        """What is on or off, and why."""
+        settings, lines = self.settings, [f"drafts: {self.drafts}"]
+        if not self.device:
+            return lines
+        lossy = [
+            f"{flag(name)} {value}"
+            for name in ("route_tail_skip", "route_resident")
+            if (value := getattr(settings, name))
+        ]
+        no_overlap = "off (it needs sm_90)" if settings.dependent_launch else "off (--dependent-launch 0)"
+        return [
+            *lines,
+            f"expert cache: {self.plan.slots:,} slots, {'by layer' if settings.expert_cache_per_layer else 'shared by size'}, filled from {self.profile_source}",
+            "PCIe share: "
+            + (
+                "follows the measured speeds of link and pool"
+                if settings.pcie_frac is None
+                else f"{settings.pcie_frac:g} (--pcie-frac)"
+            ),
+            "swaps: overlapped, for as long as each saves more time than it costs",
+            f"dependent launch: {'on' if self.overlaps_kernels else no_overlap}",
+            f"lossy routing: {', '.join(lossy) or 'off'}",
+        ]
 
     def summary(self) -> str:
         shape, limits = self.program.shape, self.program.limits
@@ -97,6 +126,18 @@ def _with_draft_layer(
     return *plan_for(None), None, f"up to {settings.spec - 1}, by prompt lookup only ({why})"
 
 
+def _profile(files: ModelFiles, shape: Shape, wanted: str) -> tuple[Ranking | None, str]:
+    if wanted == "off":
+        return None, "no profile (--expert-profile off)"
+    path = learned_path(files) if wanted == "auto" else Path(wanted).expanduser()
+    try:
+        return read_profile(path, shape), str(path)
+    except SetupError:
+        if wanted != "auto":
+            raise
+        return None, f"no profile ({path} is damaged)" if path.exists() else "no profile (nothing is learned yet)"
+
+
 def _graphs(program: Program, card: Card) -> dict[tuple[int, bool], list[tuple[Launch, Step]]]:
     return {
         (rows, drafts): [(launch, step) for step in steps for launch in launches(step, rows, card)]
@@ -119,11 +160,19 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
 
     limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, max(settings.spec - 1, 0), settings.spec_min_p)
 
+    gpu_limits = attrs.evolve(
+        limits,
+        rows=CAPACITIES[-1],
+        cache_per_layer=settings.expert_cache_per_layer,
+        route_tail_skip=settings.route_tail_skip,
+        route_resident=settings.route_resident,
+    )
+
     def plan_for(card: Card | None, draft: Path | None) -> tuple[Program, MemoryPlan]:
         weights = architectures.read_weights(files)
         if draft:
             weights.add_draft(open_model(draft))
-        program = architectures.trace(weights, attrs.evolve(limits, rows=CAPACITIES[-1]) if card else limits)
+        program = architectures.trace(weights, gpu_limits if card else limits)
         return program, memory_plan.plan_gpu(
             program, settings, card, ram_bytes, name
         ) if card else memory_plan.plan_cpu(program, ram_bytes, name)
@@ -138,6 +187,7 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
             graphs = _graphs(program, device.card) if device else {}
         except ShapeError as error:
             raise SetupError(f"{name} does not suit {hardware}: {error}. Pass --device cpu.") from None
+        profile, profile_source = _profile(files, program.shape, settings.expert_profile)
         tokenizer = Tokenizer(files)
         yield Blueprint(
             settings=settings,
@@ -149,7 +199,9 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
             plan=plan,
             device=device,
             graphs=graphs,
-            cpus=machine.pool_cpus(settings.pool_workers, beside_gpu=device is not None),
+            pool=pool_cpus(settings.pool_workers, settings.pool_affinity, beside_gpu=device is not None),
+            profile=profile,
+            profile_source=profile_source,
             ram_bytes=ram_bytes,
             hardware=hardware,
             drafts=drafts,

@@ -5,6 +5,7 @@ background), and only if it scores higher than the worst resident of its size. T
 of each size are always kept out of use for this, so that no window ever waits for one.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.expert_profile import Ranking
 from strata.kernels.abi import C
 from strata.memory_plan import MemoryPlan, SlotClass
 from strata.program import LANDINGS_AT, LANDINGS_WORDS, Shape
 
-HALF_LIFE_ROWS = 1024
-_SWAP_MARGIN = 1.0  # in picks: a landing is free, but a swap must earn its time on the link
-_MAX_SWAPS = 8  # in flight; they share the link with the fetches
+# A score is the picks expected over the next _HORIZON_ROWS, from a long memory and a short one.
+_HORIZON_ROWS = 1024
+_MEMORIES = ((4096, 0.7), (64, 0.3))  # rows to forget by 1/e, and weight
+MAX_SWAPS = 8  # in flight; they share the link with the fetches
 
 
 @attrs.frozen(eq=False)
@@ -45,6 +48,7 @@ class _Slots:
     offer_size: int
     free: list[int]
     resident: int = 0
+    victims: list[tuple[float, int]] = attrs.Factory(list)  # (score, expert), the worst last, until the scores change
     retired: list[tuple[int, int]] = attrs.Factory(list)  # (the first version without its expert, place)
 
 
@@ -61,12 +65,18 @@ def _slots(slot_class: SlotClass, experts: int) -> _Slots:
 
 
 class ExpertCache:
-    def __init__(self, shape: Shape, plan: MemoryPlan, homes: Sequence[int]) -> None:
+    def __init__(self, shape: Shape, plan: MemoryPlan, homes: Sequence[int], profile: Ranking | None = None) -> None:
         """`homes` says for each layer where its experts are when not in VRAM."""
         self._shape = shape
         self._home = np.repeat(np.array(homes, np.uint32), shape.experts)
         self.table = self._home.copy()
         self._score = np.zeros(len(self.table), np.float32)
+        self._counts = np.zeros((len(_MEMORIES), len(self.table)), np.float32)
+        self._rows = np.zeros(len(_MEMORIES))  # that those counts are over
+        if profile is not None:  # taken as _HORIZON_ROWS of use, falling off with rank
+            odds = np.log(len(self.table) / np.arange(0.5, len(profile))) ** 2 / 2
+            self._score[profile] = self._counts[0, profile] = odds * _HORIZON_ROWS * shape.used / shape.experts
+            self._rows[0] = _HORIZON_ROWS
         self._first = np.arange(shape.layers)[:, None] * shape.experts
         self._classes = [_slots(slot_class, shape.experts) for slot_class in plan.classes]
         self._class_of = {
@@ -79,28 +89,49 @@ class ExpertCache:
         return self._class_of[expert // self._shape.experts]
 
     def first_fill(self) -> list[Swap]:
-        """Nothing is known yet, so the same number of each layer's experts."""
-        swaps = [
-            Swap(int(e), slots.free.pop()) for slots in self._classes for e in slots.members[: slots.most_resident]
-        ]
+        """The profile's best, and beyond those the same number of each layer's experts."""
+        swaps = []
+        for slots in self._classes:
+            best = slots.members[np.argsort(-self._score[slots.members], kind="stable")[: slots.most_resident]]
+            swaps += [Swap(expert, slots.free.pop()) for expert in np.sort(best).tolist()]
         self._inbound = {swap.expert for swap in swaps}
         return swaps
 
-    def _worst(self, slots: _Slots) -> tuple[int, float]:
-        """The resident that would leave, and the score to beat."""
-        scores = np.where(self.table[slots.members] >= C.AT_VRAM, self._score[slots.members], np.inf)
-        at = scores.argmin()
-        return int(slots.members[at]), float(scores[at])
+    def ranking(self) -> Ranking:
+        """By the long memory."""
+        return np.argsort(-self._counts[0], kind="stable")
+
+    def _count(self, experts: NDArray[np.intp]) -> None:
+        self._score[:] = 0
+        for slots in self._classes:
+            slots.victims = []
+        for i, (memory_rows, weight) in enumerate(_MEMORIES):
+            kept = math.exp(-len(experts) / memory_rows)
+            self._counts[i] *= kept
+            np.add.at(self._counts[i], experts.ravel(), np.float32(1))
+            self._rows[i] = self._rows[i] * kept + len(experts)
+            self._score += self._counts[i] * float(weight * _HORIZON_ROWS / max(self._rows[i], 1))
+
+    def _worst(self, slots: _Slots) -> tuple[float, int]:
+        """The score to beat, and the resident that would leave."""
+        if not slots.victims:
+            scores = np.where(self.table[slots.members] >= C.AT_VRAM, self._score[slots.members], np.inf)
+            worst = np.argpartition(scores, min(slots.offer_size, len(scores) - 1))[: slots.offer_size + 1]
+            slots.victims = sorted(
+                zip(scores[worst].tolist(), slots.members[worst].tolist(), strict=True), reverse=True
+            )
+        return slots.victims[-1]
 
     def _admit(self, expert: int, place: int) -> None:
         """`place` holds the expert's bytes. Keeps it, unless every resident is better."""
         slots = self._slots_of(expert)
         if slots.resident < slots.most_resident:
-            slots.resident += 1
+            slots.resident, slots.victims = slots.resident + 1, []
         else:
-            victim, score = self._worst(slots)
+            score, victim = self._worst(slots)
             if self._score[expert] <= score:
                 return slots.free.append(place)
+            slots.victims.pop()
             slots.retired.append((self._version + 1, int(self.table[victim])))
             self.table[victim] = self._home[victim]
         self.table[expert] = place
@@ -112,11 +143,13 @@ class ExpertCache:
             self._inbound.remove(swap.expert)
             self._admit(swap.expert, swap.place)
 
-    def observe(self, picks: NDArray[Any], placement: Placement | None) -> list[Swap]:
-        """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start."""
+    def observe(self, picks: NDArray[Any], placement: Placement | None, swap_cost: float) -> list[Swap]:
+        """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start.
+
+        A landing is free, but a swap must promise to save `swap_cost` misses over the horizon, and as many for doubt.
+        """
         experts = picks["expert"] + self._first
-        self._score *= 0.5 ** (len(picks) / HALF_LIFE_ROWS)
-        np.add.at(self._score, experts.ravel(), np.float32(1))
+        self._count(experts)
         if placement:
             has_landed = picks["landed"] >= C.AT_VRAM
             landed = dict(zip(picks["landed"][has_landed].tolist(), experts[has_landed].tolist(), strict=True))
@@ -132,10 +165,10 @@ class ExpertCache:
 
         missed = np.unique(experts[self.table[experts] < C.AT_VRAM])
         swaps = []
-        for expert in missed[np.argsort(-self._score[missed])[:_MAX_SWAPS]].tolist():
+        for expert in missed[np.argsort(-self._score[missed])[:MAX_SWAPS]].tolist():
             slots = self._slots_of(expert)
-            wanted = slots.free and len(self._inbound) < _MAX_SWAPS and expert not in self._inbound
-            if wanted and self._score[expert] > self._worst(slots)[1] + _SWAP_MARGIN:
+            wanted = slots.free and len(self._inbound) < MAX_SWAPS and expert not in self._inbound
+            if wanted and self._score[expert] > self._worst(slots)[0] + 2 * swap_cost:
                 self._inbound.add(expert)
                 swaps.append(Swap(expert, slots.free.pop()))
         return swaps
@@ -158,8 +191,3 @@ class ExpertCache:
 
 def withdraw_offers(words: NDArray[np.uint32], shape: Shape) -> None:
     words[LANDINGS_AT : shape.table_at : LANDINGS_WORDS] = 0
-
-
-def pcie_share(link_speed: float, pool_speed: float) -> float:
-    """The share of the misses to fetch, so that the link and the pool finish together."""
-    return link_speed / (link_speed + pool_speed)

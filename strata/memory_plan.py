@@ -7,7 +7,7 @@ import attrs
 from strata.errors import SetupError
 from strata.kernels.launches import Card, round_up
 from strata.kernels.steps import Buffer, Kind
-from strata.program import Program, slot_sizes
+from strata.program import Program
 from strata.settings import Settings
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -83,14 +83,16 @@ def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, n
             f"{remedy}, or lower --max-context and --parallel, which take {sequences:.2f} GiB of it."
         )
 
-    sizes = slot_sizes(program.layers)
+    sizes = {layer.slot_class: layer.slot_bytes for layer in program.layers}
     room = (
-        budget - needed if settings.expert_cache is None else min(budget - needed, settings.expert_cache * max(sizes))
+        budget - needed
+        if settings.expert_cache is None
+        else min(budget - needed, settings.expert_cache * max(sizes.values()))
     )
     one_in_each_layer = sum(layer.slot_bytes for layer in program.layers)
     classes, offset = [], 0
-    for size in sizes:
-        layers = tuple(i for i, layer in enumerate(program.layers) if layer.slot_bytes == size)
+    for slot_class, size in sizes.items():
+        layers = tuple(i for i, layer in enumerate(program.layers) if layer.slot_class == slot_class)
         classes.append(
             SlotClass(
                 size, layers, min(len(layers) * program.shape.experts, len(layers) * room // one_in_each_layer), offset

@@ -13,7 +13,7 @@ from strata.kernels.abi import C
 from strata.kernels.launches import ceil_div, round_up
 from strata.kernels.steps import Buffer, Matrix, Pointer, Step
 
-# The placement, in 32-bit words: the PCIe share, a Landings for each slot size, then the table.
+# The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.
 LANDINGS_AT = 4
 LANDINGS_WORDS: int = ctypes.sizeof(C.Landings) // 4
 
@@ -26,6 +26,9 @@ class Limits:
     kv: str
     drafts: int = 0  # of one sequence in a window
     draft_min_p: float = 0.0
+    cache_per_layer: bool = False
+    route_tail_skip: int = 0
+    route_resident: float = 0.0
 
     @property
     def least_draft_logprob(self) -> float:
@@ -74,6 +77,7 @@ class Experts:
 @attrs.frozen
 class ExpertLayer:
     matrices: tuple[Experts, Experts, Experts]
+    slot_class: int = 0  # layers of one class share their slots in the cache
 
     @property
     def slot_bytes(self) -> int:
@@ -112,8 +116,3 @@ class Program:
         return [
             (part.first.data + n * part.stride_bytes, part.first.size_bytes) for part in self.layers[layer].matrices
         ]
-
-
-def slot_sizes(layers: list[ExpertLayer]) -> list[int]:
-    """The distinct sizes of experts, in the order of the placement's Landings."""
-    return list(dict.fromkeys(layer.slot_bytes for layer in layers))

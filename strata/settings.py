@@ -37,6 +37,10 @@ def _switch(default: bool, help: str) -> Any:
     return _setting(default, bool, "1 or 0", lambda _: True, f"{help}: 1 or 0")
 
 
+def _path(default: str, help: str) -> Any:
+    return _setting(default, str, "a path, auto or off", bool, help)
+
+
 def _choice(*choices: str, help: str) -> Any:
     return _setting(
         choices[0], str, " or ".join(choices), lambda value: value in choices, f"{help}: {', '.join(choices)}"
@@ -66,13 +70,23 @@ class Settings:
         None, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "share of the missed experts that the GPU fetches"
     )
     pool_workers: int | None = _integer(None, 1, 1024, "CPU threads")
+    pool_affinity: str = _choice("auto", "all", "p-cores", "none", help="which cores the CPU threads are pinned to")
+    expert_cache_per_layer: bool = _switch(False, "give each layer a fixed share of the expert cache")
+    expert_profile: str = _path("auto", "ranking that fills the cache; auto is what earlier runs learned, off is none")
+    expert_profile_save: str = _path("auto", "where what is learned is kept; auto is the cache folder, off is nowhere")
+    route_tail_skip: int = _integer(0, 0, 31, "lossy: skip an uncached expert that is ranked this or lower, from 0")
+    route_resident: float = _setting(
+        0.0,
+        float,
+        "a margin from 0 to 100",
+        lambda n: 0 <= n <= 100,
+        "lossy: swap late picks for cached experts within this many logits",
+    )
     spec: int = _integer(4, 0, 8, "most rows of a sequence in a window: its last token, and drafts")
     spec_min_p: float = _setting(
         0.5, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "the draft layer stops at a less likely draft"
     )
-    mtp: str = _setting(
-        "auto", str, "a path, auto or off", bool, "the draft layer's GGUF; auto looks beside the model, off does not"
-    )
+    mtp: str = _path("auto", "the draft layer's GGUF; auto looks beside the model, off does not")
     dependent_launch: bool = _switch(True, "overlap neighbouring kernels, on sm_90 and later")
     decode_timing: bool = _switch(False, "log where the GPU's time goes")
 

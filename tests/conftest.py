@@ -57,6 +57,7 @@ def own_settings():
     for name in [name for name in os.environ if name.startswith("STRATA_")]:
         del os.environ[name]
     os.environ["STRATA_CACHE"] = str(Path(__file__).parents[1] / "build/cache")
+    os.environ["STRATA_EXPERT_PROFILE_SAVE"] = "off"
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ class Direct:
         self.backend = Backend(blueprint, weights, pool)
         if self.device:
             shape = blueprint.program.shape
-            self.cache = ExpertCache(shape, blueprint.plan, [C.AT_LOCKED] * shape.layers)
+            self.cache = ExpertCache(shape, blueprint.plan, [C.AT_LOCKED] * shape.layers, blueprint.profile)
             self.swap(self.cache.first_fill())
 
     def swap(self, swaps):
@@ -47,7 +47,7 @@ class Direct:
         assert self.backend.fault == C.FAULT_NONE
         self.traces.append(self.backend.trace())
         if self.device:
-            self.swap(self.cache.observe(self.traces[-1], placement))
+            self.swap(self.cache.observe(self.traces[-1], placement, swap_cost=1))
         return self.backend.logits(outputs)
 
     def run(self, prompts, new_tokens=0, **options):
@@ -84,7 +84,7 @@ def open_direct(path, instruction_set=None, **settings):
             owned.callback(blueprint.device.close)
             weights.lock_experts(blueprint.device, 1 << 40)
         pool = owned.enter_context(
-            contextlib.closing(native.Pool(instruction_set or native.instruction_sets()[0], blueprint.cpus))
+            contextlib.closing(native.Pool(instruction_set or native.instruction_sets()[0], blueprint.pool.cpus))
         )
         yield Direct(blueprint, weights, pool)
 

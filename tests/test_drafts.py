@@ -104,14 +104,15 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
     async def ask(n):
         drafted[n] = await engine.complete(prompts[n], max_tokens=count, logprobs=2, **SEEDED)
 
-    async with strata.open_engine(
-        with_draft, device=device, spec_min_p=0, drafter=mostly_right, expert_cache=20
-    ) as engine:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(ask, 0)
-            nursery.start_soon(ask, 1)
+    async with (
+        strata.open_engine(with_draft, device=device, spec_min_p=0, drafter=mostly_right, expert_cache=20) as engine,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(ask, 0)
+        nursery.start_soon(ask, 1)
     assert [drafted[n].tokens for n in (0, 1)] == [reply.tokens for reply in plain]
-    assert all(8 < reply.finish.drafts_accepted < reply.finish.drafts for reply in drafted.values())
+    assert all(0 < reply.finish.drafts_accepted < reply.finish.drafts for reply in drafted.values())
+    assert sum(reply.finish.drafts_accepted for reply in drafted.values()) > count // 2
     assert any(len(proposal) == 3 for proposal in proposals)
 
 

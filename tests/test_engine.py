@@ -40,9 +40,9 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
     monkeypatch.setattr(
         ExpertCache,
         "observe",
-        lambda cache, picks, placement, real=ExpertCache.observe: (
+        lambda cache, picks, *rest, real=ExpertCache.observe: (
             hits.append(picks["route"] == C.BY_HIT),
-            real(cache, picks, placement),
+            real(cache, picks, *rest),
         )[1],
     )
     for settings in [{}, {"expert_cache": 10, "pcie_frac": 0}, {"expert_cache": 14, "pcie_frac": 1}]:

@@ -14,7 +14,7 @@ BLOCKS = np.load(DATA / "blocks.npz")
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
 
-@pytest.fixture(params=["portable", "avx2", "emulator", "gpu"])
+@pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])
 def where(request, monkeypatch):
     if request.param in ("emulator", "gpu"):
         return use(request.param, monkeypatch)

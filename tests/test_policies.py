@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +13,9 @@ from strata.batching import Batch, Outcome, Sequence, commit
 from strata.expert_cache import ExpertCache
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass
+from strata.miss_costs import SwapCost
 from strata.program import Limits, Shape
+from strata.topology import pool_cpus
 
 SHAPE = Shape(layers=3, width=32, streams=1, vocabulary=9, experts=24, used=3)
 
@@ -56,7 +59,7 @@ def simulate(slots, seed, windows):
         current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], []]
         while traces and random.random() < 0.8:
             picks, used = traces.pop(0)
-            copying += cache.observe(picks, used)
+            copying += cache.observe(picks, used, swap_cost=1)
             placements += [cache.publish(1)] if used else []
         contents |= {swap.place: None for swap in copying}
         picks = np.zeros((1, 3, 3), PICK)
@@ -114,12 +117,48 @@ def test_ram_is_the_tightest_limit_with_the_file_cache_as_free(tmp_path):
     assert machine.available_ram_bytes(tree(tmp_path, parent)) == 7 * GIB
 
 
-def test_the_pool_takes_physical_cores_inside_the_mask_and_the_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2, 10)))
-    tree(
-        tmp_path,
-        {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n & ~1}-{n | 1}" for n in range(12)},
-    )
-    assert machine.pool_cpus(None, False, tmp_path) == [8, 6, 4, 2]
-    assert machine.pool_cpus(None, True, tmp_path) == [8, 6, 4]
-    assert machine.pool_cpus(None, False, tree(tmp_path, {"sys/fs/cgroup/cpu.max": "150000 100000"})) == [8, 6]
+def siblings(*groups):
+    return {
+        f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": ",".join(map(str, g)) for g in groups for n in g
+    }
+
+
+# Linux's view of such machines, written out from their specifications.
+LAPTOP = siblings(*([n] for n in range(24))) | {"sys/devices/cpu_atom/cpus": "8-23"}  # 8P + 16E, no SMT
+DESKTOP = siblings(*([n, n + 1] for n in range(0, 16, 2)), *([n] for n in range(16, 24))) | {
+    "sys/devices/cpu_atom/cpus": "16-23"
+}
+BY_CAPACITY = {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": 1024 if n < 4 else 600 for n in range(12)}
+TWO_SOCKETS = siblings(*([n, n + 8] for n in range(8))) | {
+    "sys/devices/system/node/node0/cpulist": "0-3,8-11",
+    "sys/devices/system/node/node1/cpulist": "4-7,12-15",
+}
+
+
+@pytest.mark.parametrize(
+    "files, allowed, workers, affinity, expected",
+    [
+        (LAPTOP, range(24), None, "auto", [*range(7, 1, -1), *range(8, 24, 2)]),
+        (LAPTOP, range(24), None, "p-cores", [*range(7, 0, -1)]),
+        (LAPTOP, range(24), None, "all", [*range(7, 1, -1), *range(8, 24)]),
+        (LAPTOP, range(10, 14), None, "p-cores", [11, 12, 13]),
+        (DESKTOP, range(24), None, "auto", [*range(14, 2, -2), 16, 18, 20, 22]),
+        (DESKTOP, range(6), 5, "auto", [4, 2, 0, 1, 3]),
+        (BY_CAPACITY, range(2, 6), None, "auto", [3, 4]),
+        (TWO_SOCKETS, range(1, 8), None, "auto", [7, 6, 5]),
+        (TWO_SOCKETS | {"sys/fs/cgroup/cpu.max": "350000 100000"}, range(16), None, "all", [7, 6]),
+        ({}, [0], None, "auto", [0]),
+    ],
+    ids=range(10),
+)
+def test_the_pools_cpus(tmp_path, monkeypatch, files, allowed, workers, affinity, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert pool_cpus(workers, affinity, True, tree(tmp_path, files)).cpus == expected
+
+
+@pytest.mark.parametrize("swap_us, least, most", [(0, 0.25, 0.5), (300, 8, 12)])
+def test_swaps_back_off_where_they_slow_the_window(swap_us, least, most):
+    cost, random = SwapCost(), np.random.default_rng(0)
+    for misses, swaps in zip(random.poisson(40, 1000), random.integers(0, 4, 1000), strict=True):
+        cost.add(1, misses, 0, swaps, 1e-6 * (3500 + 30 * misses + swap_us * swaps + random.normal(0, 100)))
+    assert least <= cost.in_misses <= most

@@ -114,9 +114,12 @@ typedef struct {
   u8* packed_x;
   float *hidden, *out, *host_x, *host_out, *residual;
   Mailbox* mailbox;
-  float scale;
+  float scale, margin;
   u32 ticket;
   i32 experts, used, width, layers, streams, has_shared;
+  // Lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached expert not yet
+  // picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is then left out.
+  i32 substitute_from, skip_from;
 } Moe;
 
 // The pool hashes each row's last `order` tokens, and reads and decodes those rows of the table in the file.

@@ -28,7 +28,7 @@ enum { FAULT_NONE = 0, FAULT_ABORTED = 1, FAULT_POOL_LATE = 2, FAULT_GPU_LATE = 
 // An entry of the expert table. AT_VRAM + n is slot n of the arena.
 enum { AT_DRIVE = 0, AT_RAM = 1, AT_LOCKED = 2, AT_VRAM = 3 };
 
-enum { BY_HIT = 0, BY_FETCH = 1, BY_CPU = 2 };
+enum { BY_HIT = 0, BY_FETCH = 1, BY_CPU = 2, BY_SKIP = 3 };
 
 typedef struct {
   i32 token, position;

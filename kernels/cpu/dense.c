@@ -41,6 +41,7 @@ static void add_to_streams(float* residual, const float* y, const float* gates, 
 
 EXPORT void step_begin(Pool* pool, const Begin* a) {
   *a->window = *a->host_window;
+  memcpy(a->placement, a->host_placement, a->placement_words * sizeof(u32));
   FOR(i, a->window->rows) {
     Row row = a->window->row[i];
     a->history[row.slot * a->pages * PAGE_TOKENS + row.position] = row.token;

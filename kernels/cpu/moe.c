@@ -1,27 +1,49 @@
 // Moe (steps.h). Beside a GPU only step_experts runs, on the jobs that the device planned; its results have the same
 // bits as experts.cu's.
 
+enum { TILE_ROWS = 8, DOWN_TILE_ROWS = 32 };  // a lone expert makes several items for each thread
+
 static Pick* pick_at(const Moe* a, int row, int rank) { return a->picks + row * a->layers * a->used + rank; }
+
+// The best expert in a place of `least_place` or nearer that is not among the first `count` picks. 0 if there is none.
+static u64 best_left(const Moe* a, const float* logits, const Pick* picks, int count, u32 least_place) {
+  u64 best = 0;
+  FOR(expert, a->experts) {
+    int is_left = ranked(logits[expert], expert) > best && a->table[expert] >= least_place;
+    for (int rank = 0; is_left && rank < count; rank++) is_left = picks[rank].expert != expert;
+    if (is_left) best = ranked(logits[expert], expert);
+  }
+  return best;
+}
+
+static void choose(const Moe* a, const float* logits, Pick* picks) {
+  FOR(rank, a->used) picks[rank] = (Pick){ranked_index(best_left(a, logits, picks, rank, AT_DRIVE)), BY_CPU, AT_DRIVE};
+  for (int rank = a->substitute_from; rank && rank < a->used; rank++) {
+    u64 cached = best_left(a, logits, picks, a->used, AT_VRAM);
+    int expert = picks[rank].expert;
+    if (a->table[expert] < AT_VRAM && logits[expert] - ranked_value(cached) <= a->margin)
+      picks[rank].expert = ranked_index(cached);
+  }
+  float total = 0;
+  FOR(rank, a->used) total += picks[rank].weight = exact_exp(logits[picks[rank].expert] - logits[picks->expert]);
+  FOR(rank, a->used) picks[rank].weight /= total;
+}
 
 EXPORT void step_route(Pool* pool, const Moe* a) {
   Job *job_of[a->experts], *next = a->host_jobs;
   FOR(expert, a->experts) job_of[expert] = 0;
   FOR(row, a->window->rows) {
-    const float* logits = a->logits + row * a->experts;
-    Pick* picks = pick_at(a, row, 0);
-    float total = 0;
-    u64 last = ~0ull;
+    choose(a, a->logits + row * a->experts, pick_at(a, row, 0));
     FOR(rank, a->used) {
-      u64 best = 0;
-      FOR(expert, a->experts)
-      if (ranked(logits[expert], expert) < last) best = MAX(best, ranked(logits[expert], expert));
-      int expert = ranked_index(last = best);
-      picks[rank] = (Pick){.expert = expert, .route = BY_CPU, .landed = AT_DRIVE};
-      total += picks[rank].weight = exact_exp(logits[expert] - logits[picks->expert]);
-      if (!job_of[expert]) *(job_of[expert] = next++) = (Job){.expert = expert};
-      job_of[expert]->pick[job_of[expert]->count++] = row * a->used + rank;
+      int expert = pick_at(a, row, rank)->expert,
+          runs = !a->skip_from || rank < a->skip_from || a->table[expert] >= AT_VRAM;
+      if (runs && !job_of[expert]) *(job_of[expert] = next++) = (Job){.expert = expert};
     }
-    FOR(rank, a->used) picks[rank].weight /= total;
+  }
+  FOR(pick, a->window->rows * a->used) {
+    Pick* own = pick_at(a, pick / a->used, pick % a->used);
+    Job* job = job_of[own->expert];
+    job ? (job->pick[job->count++] = pick) : (own->route = BY_SKIP);
   }
   next->count = 0;
   memcpy(a->host_x, a->x, a->window->rows * a->width * sizeof(float));
@@ -55,25 +77,28 @@ static void experts_up(const void* context, int item) {
 static void experts_down(const void* context, int item) {
   const Experts* c = context;
   const Moe* a = c->a;
-  int tiles = CEIL_DIV(a->width, DENSE_TILE_ROWS), first = item % tiles * DENSE_TILE_ROWS;
-  int rows = MIN(DENSE_TILE_ROWS, a->width - first);
+  int tiles = CEIL_DIV(a->width, DOWN_TILE_ROWS), first = item % tiles * DOWN_TILE_ROWS;
+  int rows = MIN(DOWN_TILE_ROWS, a->width - first);
   const Job* job = a->host_jobs + item / tiles;
   const InputOctet* x[MAX_ROWS];
   FOR(t, job->count) x[t] = c->inputs + (c->first[item / tiles] + t) * octets_of(a->gate.rows);
-  float out[MAX_ROWS][DENSE_TILE_ROWS];
-  multiply(*out, DENSE_TILE_ROWS, &a->down, a->down.data + job->expert * a->down_stride + first * a->down.row_bytes,
+  float out[MAX_ROWS][DOWN_TILE_ROWS];
+  multiply(*out, DOWN_TILE_ROWS, &a->down, a->down.data + job->expert * a->down_stride + first * a->down.row_bytes,
            rows, x, job->count);
   FOR(t, job->count) memcpy(a->host_out + job->pick[t] * a->width + first, out[t], rows * sizeof(float));
 }
 
 EXPORT void step_experts(Pool* pool, const Moe* a) {
   u64 began = now_ns();
-  int first[a->experts], jobs = 0, picks = 0, ff = a->gate.rows;
-  for (; a->host_jobs[jobs].count; jobs++) first[jobs] = picks, picks += a->host_jobs[jobs].count;
-  Experts c = {a, first, prepare_inputs(pool, a->host_x, a->window->rows, a->width), float_scratch(pool, picks * ff)};
+  int first[a->experts], jobs = 0, picks = 0, rows = 0, ff = a->gate.rows;
+  for (const Job* job = a->host_jobs; job->count; job++) {
+    first[jobs++] = picks, picks += job->count;
+    rows = MAX(rows, job->pick[job->count - 1] / a->used + 1);
+  }
+  Experts c = {a, first, prepare_inputs(pool, a->host_x, rows, a->width), float_scratch(pool, picks * ff)};
   parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
   c.inputs = prepare_inputs(pool, c.hidden, picks, ff);
-  parallel(pool, jobs * CEIL_DIV(a->width, DENSE_TILE_ROWS), experts_down, &c);
+  parallel(pool, jobs * CEIL_DIV(a->width, DOWN_TILE_ROWS), experts_down, &c);
   pool->expert_bytes += (u64)jobs * (ff * (a->gate.row_bytes + a->up.row_bytes) + a->width * a->down.row_bytes);
   pool->expert_ns += now_ns() - began;
 }
@@ -85,6 +110,7 @@ EXPORT void step_combine(Pool* pool, const Moe* a) {
     float gate = a->has_shared ? sigmoid(a->shared_gate[row]) : 0.f;
     FOR(i, width) y[i] = a->has_shared ? gate * a->shared[row * width + i] : 0.f;
     FOR(rank, a->used) {
+      if (pick_at(a, row, rank)->route == BY_SKIP) continue;
       float weight = pick_at(a, row, rank)->weight;
       FOR(i, width) y[i] += weight * a->host_out[(row * a->used + rank) * width + i];
     }

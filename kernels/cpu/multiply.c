@@ -1,7 +1,7 @@
 // Weight rows times input rows, in the order that exact.h fixes. A weight row is decoded once, into the L1 cache,
 // and then serves every input row. One input row is bound by RAM or by decoding, several by the dot products.
 
-enum { PREFETCH_BYTES = 2048, TILE_ROWS = 16 };
+enum { PREFETCH_BYTES = 2048 };
 
 INLINE int octets_of(int columns) { return CEIL_DIV(columns, 256); }
 
@@ -71,6 +71,9 @@ INLINE void decode_typed(int type, WeightOctet* restrict out, const u8* restrict
   int octet_bytes = 256 / block_weights(type) * block_bytes(type);
   for (; groups >= 8; groups -= 8, out++, row += octet_bytes) {
     for (int line = 0; line < octet_bytes; line += 64) __builtin_prefetch(row + PREFETCH_BYTES + line);
+#ifdef HAS_OCTET_DECODERS
+    if (decode_octet(type, out, row, book)) continue;
+#endif
 #pragma GCC unroll 8
     FOR(g, 8) decode_group(type, out, g, row, book);
   }

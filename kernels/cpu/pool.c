@@ -154,8 +154,8 @@ EXPORT void pool_close(Pool* pool) {
   free(pool->scratch), free(pool);
 }
 
-// Starts a thread on each of `cpus`. The end of each window adds 1 to the eventfd `done_fd`. Null on failure.
-EXPORT Pool* pool_open(const i32* cpus, int count, int done_fd) {
+// Starts a thread for each of `cpus`. The end of each window adds 1 to the eventfd `done_fd`. Null on failure.
+EXPORT Pool* pool_open(const i32* cpus, int count, int pinned, int done_fd) {
   Pool* pool = aligned_alloc(128, ROUND_UP(sizeof(Pool) + count * sizeof(pthread_t), 128));
   if (!pool) return 0;
   *pool = (Pool){.done_fd = done_fd, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
@@ -166,7 +166,8 @@ EXPORT Pool* pool_open(const i32* cpus, int count, int done_fd) {
     cpu_set_t set;
     CPU_ZERO(&set);
     CPU_SET(cpus[i], &set);
-    pthread_setaffinity_np(pool->threads[pool->thread_count++], sizeof set, &set);  // a refusal only costs speed
+    pool->thread_count++;
+    if (pinned) pthread_setaffinity_np(pool->threads[i], sizeof set, &set);  // a refusal only costs speed
   }
   pthread_sigmask(SIG_SETMASK, &before, 0);
   if (pool->thread_count == count) return pool;

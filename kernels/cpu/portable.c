@@ -56,9 +56,12 @@ INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, i
     }
 }
 
-EXPORT int cpu_has_avx2(void) {
+// 2 for the AVX-512 library, 1 for the AVX2 one, else 0.
+EXPORT int cpu_level(void) {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C too
+#define HAS __builtin_cpu_supports
+  if (!HAS("avx2") || !HAS("fma") || !HAS("bmi2")) return 0;  // every such CPU has F16C too
+  return 1 + (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni"));
 #else
   return 0;
 #endif

@@ -32,7 +32,7 @@ INLINE float bits_float(u32 bits) {
 
 // A row is cut into octets of eight groups of 32 values; the last is padded with zeros.
 typedef struct {
-  _Alignas(32) i8 q[8][32];
+  _Alignas(64) i8 q[8][32];
   float d[8];
   i32 sum[2][8];  // of each half of q
   float x[256];   // for float weights
@@ -40,7 +40,7 @@ typedef struct {
 
 // Decoded weights: decode.h's Group, with the bias taken off.
 typedef struct {
-  _Alignas(32) i8 q[8][32];
+  _Alignas(64) i8 q[8][32];
   float d[8], dmin[8];
   i32 scale[2][8], min[2][8];
 } WeightOctet;

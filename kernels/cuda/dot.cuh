@@ -11,10 +11,14 @@ CONSTANT int staged_bytes(int bytes) { return ROUND_UP(bytes + 15 + 4, 16); }
 
 INLINE const u8* staged(const u8* shared, const u8* global) { return shared + ((u32)(u64)global & 15); }
 
-template <int WORKERS>
+// If PACED, a worker has one copy in flight. Reads over PCIe that queue up hold back every other kernel's loads.
+template <int WORKERS, bool PACED = false>
 INLINE void stage(u8* shared, const u8* global, int bytes, int worker) {
   int skew = (u32)(u64)global & 15;
-  for (int at = 16 * worker; at < skew + bytes; at += 16 * WORKERS) copy_async(shared + at, global - skew + at);
+  for (int at = 16 * worker; at < skew + bytes; at += 16 * WORKERS) {
+    copy_async(shared + at, global - skew + at);
+    if (PACED) wait_for_copies();
+  }
 }
 
 INLINE float4 quad_at(const float* p) { return *(const float4*)p; }

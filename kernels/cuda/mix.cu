@@ -7,9 +7,9 @@
 constexpr int FACTOR = RANK + STREAMS, PARTIAL = ROUND_UP(FACTOR + 1, 4);
 
 #ifdef BUILD_MIX_DOWN
-template <int TYPE, int LANES, int PLANES>
+template <int TYPE, int LANES>
 INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int blocks) {
-  int stream = blockIdx.z, items = matrix.rows / PLANES;
+  int stream = blockIdx.z;
   FOR_THREADS(line, WIDTH / 32) prefetch(a.norm + stream * WIDTH + 32 * line);
   auto input = [&](int row, int column) {
     float4 r = quad_at(a.residual + (row * STREAMS + stream) * WIDTH + column);
@@ -17,15 +17,15 @@ INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int 
     return float4{r.x * n.x, r.y * n.y, r.z * n.z, r.w * n.w};
   };
   auto output = [&](int row, int item, const float* results) {
-    UNROLLED(p, PLANES) a.partial[(row * STREAMS + stream) * PARTIAL + offset + p * items + item] = results[p];
+    a.partial[(row * STREAMS + stream) * PARTIAL + offset + item] = results[0];
   };
-  matvec<TYPE, WIDTH, LANES, PLANES>(matrix, items, stream * WIDTH, a.window->rows, block, blocks, input, output);
+  matvec<TYPE, WIDTH, LANES, 1>(matrix, matrix.rows, stream * WIDTH, a.window->rows, block, blocks, input, output);
 }
 
 KERNEL void mix_down(const Mix& a) {
-#define PART(i, type, lanes, planes, first, blocks) \
-  if (blockIdx.x - first < blocks)                  \
-    return part<type, lanes, planes>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
+#define PART(i, type, lanes, first, blocks) \
+  if (blockIdx.x - first < blocks)          \
+    return part<type, lanes>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
   PARTS
 
   // The block after the parts finds the RMS factors, a warp to a row.
@@ -79,7 +79,7 @@ KERNEL void mix_up(const Mix& a) {
     }
     a.x[row * WIDTH + item] = sum * (1.f / STREAMS);
   };
-#define PART(i, type, lanes, planes, first, blocks) \
+#define PART(i, type, lanes, first, blocks) \
   matvec<type, RANK, lanes, STREAMS>(a.up, WIDTH, 0, rows, blockIdx.x, blocks, input, output);
   PARTS
 }

@@ -2,30 +2,24 @@
 // same input share one launch.
 #include "matvec.cuh"
 
-template <int TYPE, int LANES, int PLANES>
+template <int TYPE, int LANES>
 INLINE void part(const Project& a, const Matrix& matrix, float* out, int block, int blocks) {
-  int items = matrix.rows / PLANES;
   auto input = [&](int row, int column) {
     int at = (OUTPUTS_ONLY ? a.window->output[row].row : row) * WIDTH + column;
     return GATED ? gated_quad(a.x + at, a.up + at) : quad_at(a.x + at);
   };
   auto output = [&](int row, int item, const float* results) {
-    float sums[PLANES][STREAMS + 1], *residual = out + row * STREAMS * matrix.rows + item;
-    UNROLLED(p, PLANES) {
-      float y = a.scale * results[p];
-      if (!STREAMS) out[row * matrix.rows + p * items + item] = y;
-      UNROLLED(s, STREAMS)
-      sums[p][s] = fmaf(a.gates ? a.gates[row * STREAMS + s] : 1.f, y, residual[s * matrix.rows + p * items]);
-    }
-    UNROLLED(p, PLANES) UNROLLED(s, STREAMS) residual[s * matrix.rows + p * items] = sums[p][s];
+    float y = a.scale * results[0], sums[STREAMS + 1], *residual = out + row * STREAMS * matrix.rows + item;
+    if (!STREAMS) out[row * matrix.rows + item] = y;
+    UNROLLED(s, STREAMS) sums[s] = fmaf(a.gates ? a.gates[row * STREAMS + s] : 1.f, y, residual[s * matrix.rows]);
+    UNROLLED(s, STREAMS) residual[s * matrix.rows] = sums[s];
   };
   int rows = OUTPUTS_ONLY ? a.window->outputs : a.window->rows * REPEATS;
-  matvec<TYPE, WIDTH, LANES, PLANES>(matrix, items, 0, rows, block, blocks, input, output);
+  matvec<TYPE, WIDTH, LANES, 1>(matrix, matrix.rows, 0, rows, block, blocks, input, output);
 }
 
 KERNEL void project(const Project& a) {
-#define PART(i, type, lanes, planes, first, blocks) \
-  if (blockIdx.x - first < blocks)                  \
-    return part<type, lanes, planes>(a, a.matrix[i], a.out[i], blockIdx.x - first, blocks);
+#define PART(i, type, lanes, first, blocks) \
+  if (blockIdx.x - first < blocks) return part<type, lanes>(a, a.matrix[i], a.out[i], blockIdx.x - first, blocks);
   PARTS
 }

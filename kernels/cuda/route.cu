@@ -7,16 +7,25 @@ INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * L
 constexpr int PICKS = CAPACITY * USED, JOBS = MIN(PICKS, EXPERTS);
 
 // One warp takes a row's best experts, in order, and their softmax.
-INLINE void choose(const float* logits, int* experts, float* weights) {
+INLINE void choose(const float* logits, const u32* table, float margin, int* experts, float* weights) {
   u32 keys[CEIL_DIV(EXPERTS, 32)];
   UNROLLED(i, CEIL_DIV(EXPERTS, 32)) keys[i] = 32 * i + LANE < EXPERTS ? MAX(ordered(logits[32 * i + LANE]), 1u) : 0;
-  u64 own = 0;
-  for (int rank = 0; rank < USED; rank++) {
+  auto best_left = [&](u32 least_place) {
     u32 key = 0, expert = 0;
-    UNROLLED(i, CEIL_DIV(EXPERTS, 32)) if (keys[i] > key) key = keys[i], expert = 32 * i + LANE;
-    u64 best = warp_max((u64)key << 32 | ~expert);
+    UNROLLED(i, CEIL_DIV(EXPERTS, 32)) {
+      if (keys[i] > key && (!least_place || table[32 * i + LANE] >= least_place)) key = keys[i], expert = 32 * i + LANE;
+    }
+    return warp_max((u64)key << 32 | ~expert);
+  };
+  u64 own = 0;
+  auto take = [&](u64 best, int rank) {
     UNROLLED(i, CEIL_DIV(EXPERTS, 32)) if (32 * i + LANE == ranked_index(best)) keys[i] = 0;
     if (LANE == rank) own = best;
+  };
+  for (int rank = 0; rank < USED; rank++) take(best_left(AT_DRIVE), rank);
+  for (int rank = SUBSTITUTE_FROM; SUBSTITUTE_FROM && rank < USED; rank++) {
+    u64 pick = warp_max(LANE == rank ? own : 0), cached = best_left(AT_VRAM);
+    if (table[ranked_index(pick)] < AT_VRAM && ranked_value(pick) - ranked_value(cached) <= margin) take(cached, rank);
   }
   float top = ranked_value(warp_max(own));
   float share = LANE < USED ? exact_exp(ranked_value(own) - top) : 0.f, total = lane_sum(share);
@@ -41,7 +50,7 @@ KERNEL void route(const Moe& a) {
   if (pick == 0) fetchable = hits = host_jobs = 0;
   await_inputs();
   for (int row = WARP; row < rows; row += WARPS)
-    choose(a.logits + row * EXPERTS, experts + row * USED, weights + row * USED);
+    choose(a.logits + row * EXPERTS, table, a.margin, experts + row * USED, weights + row * USED);
   __syncthreads();
 
   int expert = pick < picks ? experts[pick] : 0, speaker = pick, turn = 0;
@@ -49,6 +58,11 @@ KERNEL void route(const Moe& a) {
     for (int other = pick - 1; other >= 0; other--) speaker = experts[other] == expert ? other : speaker;
   bool speaks = pick < picks && speaker == pick;
   u32 place = table[expert], landed = AT_DRIVE;
+  if (SKIP_FROM && speaks && place < AT_VRAM) {
+    speaks = false;
+    for (int other = pick; other < picks; other++) speaks |= experts[other] == expert && other % USED < SKIP_FROM;
+    routes[pick] = BY_SKIP;
+  }
   if (speaks && place >= AT_LOCKED) turn = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
   __syncthreads();
 
@@ -80,11 +94,11 @@ KERNEL void route(const Moe& a) {
 KERNEL void combine(const Moe& a) {
   int row = blockIdx.y, column = MIN((int)(blockIdx.x * THREADS + threadIdx.x), WIDTH - 1);
   if (row >= a.window->rows) return await_inputs();
-  float weights[USED], values[USED], sums[STREAMS], gates[STREAMS], y = 0;
-  u32 on_cpu = 0;
+  float weights[USED], values[USED] = {}, sums[STREAMS], gates[STREAMS], y = 0;
+  u32 on_cpu = 0, on_gpu = 0;
   UNROLLED(rank, USED) {
     uint4 pick = load_fresh((const uint4*)pick_at(a, row, rank));
-    on_cpu |= (pick.y == BY_CPU) << rank, weights[rank] = bits_float(pick.w);
+    on_cpu |= (pick.y == BY_CPU) << rank, on_gpu |= (pick.y < BY_CPU) << rank, weights[rank] = bits_float(pick.w);
   }
   if (on_cpu) await_answer(a.mailbox, stamp(a.window, a.ticket));
   UNROLLED(rank, USED)
@@ -93,7 +107,7 @@ KERNEL void combine(const Moe& a) {
 
   float* residual = a.residual + row * STREAMS * WIDTH + column;
   UNROLLED(s, STREAMS) sums[s] = residual[s * WIDTH], gates[s] = a.gates ? a.gates[row * STREAMS + s] : 1.f;
-  UNROLLED(rank, USED) if (!(on_cpu >> rank & 1)) values[rank] = a.out[(row * USED + rank) * WIDTH + column];
+  UNROLLED(rank, USED) if (on_gpu >> rank & 1) values[rank] = a.out[(row * USED + rank) * WIDTH + column];
   if (HAS_SHARED) y = sigmoid(a.shared_gate[row]) * a.shared[row * WIDTH + column];
   UNROLLED(rank, USED) y = fmaf(weights[rank], values[rank], y);
   if (blockIdx.x * THREADS + threadIdx.x < WIDTH)

@@ -91,6 +91,12 @@ class Device:
         while self.queued:
             ctypes.memmove(*self.queued.pop())
 
+    def has_copied(self):
+        """Says no once, so that a swap is not done at once."""
+        done = not self.queued
+        self.finish_copies()
+        return done
+
     def read(self, address, size_bytes):
         return bytearray(ctypes.string_at(address, size_bytes))
 

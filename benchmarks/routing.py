@@ -1,0 +1,167 @@
+"""Studies a real model's routing on the CPU back end, with a simulated VRAM cache. The files are read in turn, as topics.
+
+`policies` replays the routing through the engine's cache policy and three others.
+`lossy` measures what the lossy routing options do to the next-token distributions.
+"""
+
+import argparse
+import collections
+import contextlib
+import heapq
+import select
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from strata import architectures, hub
+from strata.backend import Backend
+from strata.batching import Run
+from strata.blueprint import Blueprint, draw_up
+from strata.expert_cache import ExpertCache, Placement
+from strata.host_weights import HostWeights
+from strata.kernels import native
+from strata.kernels.abi import C
+from strata.memory_plan import MemoryPlan, SlotClass
+from strata.program import Shape
+from strata.settings import DEFAULT_MODEL, Settings
+
+_Picks = NDArray[Any]
+
+
+class SimulatedCache:
+    """The engine's policy and its delays, on a device that fetches every miss."""
+
+    def __init__(self, shape: Shape, fraction: float) -> None:
+        slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), int(fraction * shape.layers * shape.experts), 0)
+        self._shape, self._cache = shape, ExpertCache(shape, MemoryPlan(0, (slots,), 0), [C.AT_LOCKED] * shape.layers)
+        self._cache.swapped(self._cache.first_fill())
+        self._placements = collections.deque(self._cache.publish(1) for _ in range(2))
+
+    @property
+    def placement(self) -> Placement:
+        return self._placements[0]
+
+    def misses(self, picks: _Picks) -> int:
+        """Ends a window that used `placement`."""
+        shape, placement, picks = self._shape, self._placements.popleft(), picks.copy()
+        places = placement.words[shape.table_at + picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]]
+        missed = np.flatnonzero((places < C.AT_VRAM) & (picks["route"] != C.BY_SKIP))
+        landed = missed[: len(placement.offers[0])]
+        picks["landed"].flat[landed] = placement.offers[0][: len(landed)]
+        self._cache.swapped(self._cache.observe(picks, placement, swap_cost=1))
+        self._placements.append(self._cache.publish(1))
+        return len(missed)
+
+
+def _windows(
+    blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None
+) -> Iterator[Backend]:
+    """Reads each topic, and yields after each window. With a cache, that routes and every row has logits."""
+    sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
+    with (
+        contextlib.closing(HostWeights(blueprint.program)) as weights,
+        contextlib.closing(native.Pool(native.instruction_sets()[0], blueprint.pool.cpus)) as pool,
+    ):
+        backend = Backend(blueprint, weights, pool)
+        for tokens in topics:
+            for at in range(0, len(tokens), rows):
+                if cache:
+                    backend.placement[:] = cache.placement.words
+                own, pages = tokens[at : at + rows], list(range(limits.pages))
+                backend.start(
+                    [Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * bool(cache), 0)]
+                )
+                select.select([pool.done_fd], [], [])
+                pool.acknowledge()
+                yield backend
+
+
+def _lru_misses(uses: list[int], slots: int) -> int:
+    held: collections.OrderedDict[int, None] = collections.OrderedDict()
+    misses = 0
+    for expert in uses:
+        misses += expert not in held
+        held[expert] = None
+        held.move_to_end(expert)
+        if len(held) > slots:
+            held.popitem(last=False)
+    return misses
+
+
+def _belady_misses(uses: list[int], slots: int) -> int:
+    """Knows the future, and may leave a missed expert out."""
+    upcoming, next_uses = dict[int, int](), []
+    for at in reversed(range(len(uses))):
+        next_uses.append(upcoming.get(uses[at], len(uses) + at))
+        upcoming[uses[at]] = at
+    held, farthest, misses = set[int](), list[tuple[int, int]](), 0
+    for expert, next_use in zip(uses, reversed(next_uses), strict=True):
+        misses += expert not in held
+        held.add(expert)
+        heapq.heappush(farthest, (-next_use, expert))
+        if len(held) > slots:
+            held.remove(heapq.heappop(farthest)[1])
+    return misses
+
+
+def policies(blueprint: Blueprint, topics: list[list[int]]) -> None:
+    shape = blueprint.program.shape
+    picks = np.concatenate([backend.trace() for backend in _windows(blueprint, topics, C.MAX_ROWS, None)])
+    uses = (picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]).ravel()
+    first_topic = np.bincount(uses[: len(topics[0]) * picks[0].size], minlength=shape.layers * shape.experts)
+    print(
+        f"hit rate over {len(picks)} tokens\n{'cached':8}"
+        + "".join(f"{name:>9}" for name in ("static", "LRU", "Strata", "Belady"))
+    )
+    for fraction in (0.17, 0.38, 0.6):
+        slots, cache = int(fraction * len(first_topic)), SimulatedCache(shape, fraction)
+        static = int(np.isin(uses, np.argsort(-first_topic)[:slots], invert=True).sum())
+        misses = (
+            static,
+            _lru_misses(uses.tolist(), slots),
+            sum(cache.misses(row[None]) for row in picks),
+            _belady_misses(uses.tolist(), slots),
+        )
+        print(f"{fraction:<8.0%}" + "".join(f"{1 - n / len(uses):9.1%}" for n in misses))
+
+
+def lossy(blueprint: Blueprint, topics: list[list[int]]) -> None:
+    shape, exact = blueprint.program.shape, None
+    tail = shape.used * 7 // 10
+    print(f"38% cached, {sum(map(len, topics))} tokens\n{'':28}{'misses':>8}{'KL':>9}{'top-1':>8}")
+    options: list[dict[str, Any]] = [{}, {"route_tail_skip": tail}, {"route_resident": 0.25}, {"route_resident": 0.5}]
+    for option in options:
+        program = architectures.trace(
+            architectures.read_weights(blueprint.files), attrs.evolve(blueprint.program.limits, **option)
+        )
+        cache, misses, rows = SimulatedCache(shape, 0.38), 0, []
+        for backend in _windows(attrs.evolve(blueprint, program=program), topics, 1, cache):
+            rows.append(backend.logits()[0])
+            misses += cache.misses(backend.trace())
+        logprobs = np.array(rows) - np.logaddexp.reduce(rows, axis=1, keepdims=True)
+        exact = logprobs if exact is None else exact
+        kl, same = (
+            (np.exp(exact) * (exact - logprobs)).sum(axis=1).mean(),
+            np.mean(exact.argmax(1) == logprobs.argmax(1)),
+        )
+        print(f"{option or 'exact'!s:28}{misses / len(rows):8.1f}{kl:9.4f}{same:8.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=["policies", "lossy"])
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=512, help="from the start of each file")
+    a = parser.parse_args()
+    with draw_up(hub.locate(a.model), Settings(device="cpu", spec=0, max_context=a.tokens + 1)) as blueprint:
+        topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: a.tokens] for file in a.files]
+        (policies if a.study == "policies" else lossy)(blueprint, topics)
+
+
+if __name__ == "__main__":
+    main()
