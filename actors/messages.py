@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata.batching import Outcome, Run
 from strata.errors import EngineError
 from strata.events import Event
-from strata.expert_cache import Placement, Swap
+from strata.expert_cache import PLACEMENTS, Placement, Swap
 from strata.sampling import Sampling
 
 T = TypeVar("T")
@@ -68,9 +68,9 @@ class RunWindow:
 
 @attrs.frozen
 class Renew:
-    """To the verifier, during a window: it may go on with the same sequences, up to these positions, without asking."""
+    """To the verifier, once in each window: the positions up to which the same sequences may go on, if they may."""
 
-    ends: list[int]
+    ends: list[int] | None
 
 
 @attrs.frozen
@@ -146,7 +146,7 @@ class Inboxes:
     windows: Inbox[Launched | Ended | Failed] = attrs.Factory(lambda: Inbox(2))  # from the verifier to the scheduler
     renewals: Inbox[Renew] = attrs.Factory(lambda: Inbox(1))
     verifier: Inbox[RunWindow] = attrs.Factory(lambda: Inbox(1))
-    placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(2))  # to the verifier; two are in circulation
+    placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
     sampler: Inbox[Open | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
     router: Inbox[Traced | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
     loader: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))  # more than can be in flight, so the router never blocks

@@ -10,7 +10,7 @@ import trio
 
 from strata.actors.messages import Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
 from strata.blueprint import Blueprint
-from strata.expert_cache import ExpertCache
+from strata.expert_cache import PLACEMENTS, ExpertCache
 from strata.expert_profile import learned_path, write_profile
 from strata.kernels.abi import C
 from strata.miss_costs import SwapCost, pcie_share
@@ -47,7 +47,7 @@ class Router:
                 self._link_speed / 1e9,
                 100 * self._share,
             )
-            for _ in range(2):
+            for _ in range(PLACEMENTS):
                 inboxes.placements.send_nowait(cache.publish(self._share))
         task_status.started()
         try:

@@ -29,8 +29,7 @@ class Scheduler:
     async def _see_through(self, sequences: list[Sequence]) -> bool:
         """Sees the window in flight to its end. Returns whether the verifier has begun the next by itself."""
         await self._take_messages()
-        if ends := self._batch.renew(sequences):
-            self._inboxes.renewals.send_nowait(Renew(ends))
+        self._inboxes.renewals.send_nowait(Renew(self._batch.renew(sequences)))
         self._send_events()  # only now, so that what their readers do overlaps the window
         window = await self._inboxes.windows.receive()
         live = {sequence: self._requests[sequence] for sequence in sequences if sequence in self._requests}

@@ -4,15 +4,17 @@ import logging
 import time
 from typing import NamedTuple
 
+import numpy as np
 import trio
+from numpy.typing import NDArray
 
 from strata.actors.messages import Ended, Failed, Inboxes, Launched, Traced
-from strata.backend import Backend
-from strata.batching import Run, following
+from strata.backend import Backend, Flight
+from strata.batching import Run, ahead_of, following
 from strata.blueprint import Blueprint
 from strata.drafting import Drafter, Drafting
 from strata.errors import EngineError
-from strata.expert_cache import Placement, withdraw_offers
+from strata.expert_cache import Placement, without_offers
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
@@ -27,8 +29,8 @@ _FAULTS = {
 }
 
 
-class _Flight(NamedTuple):
-    runs: list[Run]
+class _Window(NamedTuple):
+    flight: Flight
     placement: Placement | None  # if this window is the first to use it
     launched_at: float
 
@@ -41,6 +43,8 @@ class Verifier:
         program, self._end_tokens = blueprint.program, blueprint.tokenizer.end_tokens
         self._drafting = Drafting(program.limits, bool(program.drafting_steps), program.shape.vocabulary, drafter)
         self._traces: list[Traced] = []
+        self._words: NDArray[np.uint32] | None = None  # of the latest placement
+        self._last_end = 0.0
         self._timing = WindowTiming(blueprint) if blueprint.settings.decode_timing and blueprint.device else None
 
     async def run(self) -> None:
@@ -50,60 +54,65 @@ class Verifier:
         except CudaError as error:
             raise EngineError(f"The GPU failed with {error}. Start the engine again.") from error
         finally:
-            self._backend.abort()
+            self._backend.fault = C.FAULT_ABORTED
 
     async def _run_windows(self) -> None:
-        inboxes = self._inboxes
         while True:
-            runs = (await inboxes.verifier.receive()).runs
-            inboxes.renewals.poll()  # one that came too late for its window
-            flight: _Flight | None = self._launch(runs)
-            inboxes.windows.send_nowait(Launched())
-            while flight:
-                await self._overlap(flight)
-                await trio.lowlevel.wait_readable(self._pool.done_fd)
-                self._pool.acknowledge()
-                flight = await self._fail(flight) if self._backend.fault else self._land(flight)
+            window: _Window | None = self._launch((await self._inboxes.verifier.receive()).runs)
+            self._inboxes.windows.send_nowait(Launched())
+            self._last_end = time.perf_counter()
+            while window:
+                window = await self._see_through(window)
 
-    def _launch(self, runs: list[Run]) -> _Flight:
+    def _launch(self, runs: list[Run]) -> _Window:
         if placement := self._inboxes.placements.poll():
-            self._backend.placement[:] = placement.words
-        else:
-            withdraw_offers(self._backend.placement, self._shape)
-        flight = _Flight(self._drafting.add_drafts(runs), placement, time.perf_counter())
-        self._backend.start(flight.runs)
-        return flight
+            self._words = placement.words
+        elif self._words is not None:
+            self._words = without_offers(self._words, self._shape)
+        now = time.perf_counter()
+        return _Window(self._backend.start(self._drafting.add_drafts(runs), self._words), placement, now)
 
-    async def _overlap(self, flight: _Flight) -> None:
-        """Work that waits until a window is in flight, so that the GPU does not wait for it."""
+    async def _see_through(self, window: _Window) -> _Window | None:
+        """Sees a window to its end, and returns the next if the scheduler has allowed one.
+
+        Without drafts the next is queued at once and takes its tokens on the device, so the GPU never waits for Python.
+        """
+        inboxes, flight = self._inboxes, window.flight
+        ends = (await inboxes.renewals.receive()).ends
         self._drafting.retune(len(flight.runs))
-        while self._traces:
-            await self._inboxes.router.send(self._traces.pop(0))
+        runs = ahead_of(flight.runs, ends) if ends and self._drafting.is_idle(flight.runs) else None
+        queued = self._launch(runs) if runs else None
+        while self._traces:  # only now, so that the router's work delays no launch
+            await inboxes.router.send(self._traces.pop(0))
+        await self._ended()
+        if self._backend.fault:
+            await self._fail([window, queued] if queued else [window])
+            return None
 
-    def _land(self, flight: _Flight) -> _Flight | None:
-        """Goes straight on to the next window if the scheduler has allowed that."""
-        backend, now = self._backend, time.perf_counter()
-        outcomes = backend.outcomes(flight.runs)
-        self._traces.append(Traced(backend.trace(), flight.placement, now - flight.launched_at))
-        self._drafting.observe(outcomes, now - flight.launched_at)
-        if self._timing and (
-            report := self._timing.add(backend.graph, self._traces[-1].picks, now, backend.launch_ends)
-        ):
+        now, outcomes, picks = time.perf_counter(), flight.outcomes(), flight.trace()
+        seconds, self._last_end = now - self._last_end, now
+        self._traces.append(Traced(picks, window.placement, seconds))
+        self._drafting.observe(outcomes, seconds)
+        if self._timing and (report := self._timing.add(flight.graph, picks, now, flight.launch_ends)):
             log.info("%s", report)
-        renewal = self._inboxes.renewals.poll()
-        runs = following(outcomes, renewal.ends, self._end_tokens) if renewal else None
-        next_flight = self._launch(runs) if runs else None
-        self._inboxes.windows.send_nowait(Ended(outcomes, flight.launched_at, now, goes_on=bool(runs)))
-        return next_flight
+        if ends and not queued and (runs := following(outcomes, ends, self._end_tokens)):
+            queued = self._launch(runs)
+        inboxes.windows.send_nowait(Ended(outcomes, window.launched_at, now, goes_on=queued is not None))
+        return queued
 
-    async def _fail(self, flight: _Flight) -> None:
-        await self._drain()
-        self._traces.append(Traced(self._backend.trace()[:0], flight.placement, 0))
-        self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
+    async def _ended(self) -> None:
+        await trio.lowlevel.wait_readable(self._pool.done_fd)
+        self._pool.acknowledge()
 
-    async def _drain(self) -> None:
+    async def _fail(self, windows: list[_Window]) -> None:
+        """The pool has ended the first of the windows in flight."""
+        for _ in windows[1:]:
+            await self._ended()
         deadline = trio.current_time() + C.DEADLINE_S
         while not self._backend.is_idle():
             if trio.current_time() > deadline:
                 raise CudaError("a kernel that does not end")
             await trio.sleep(0.001)
+        self._traces += [Traced(window.flight.trace()[:0], window.placement, 0) for window in windows]
+        self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
+        self._backend.fault = C.FAULT_NONE

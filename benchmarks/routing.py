@@ -1,4 +1,4 @@
-"""Studies a real model's routing on the CPU back end, with a simulated VRAM cache. The files are read in turn, as topics.
+"""Studies a real model's routing on the CPU back end, with a simulated VRAM cache. Each file is a topic.
 
 `policies` replays the routing through the engine's cache policy and three others.
 `lossy` measures what the lossy routing options do to the next-token distributions.
@@ -21,7 +21,7 @@ from strata import architectures, hub
 from strata.backend import Backend
 from strata.batching import Run
 from strata.blueprint import Blueprint, draw_up
-from strata.expert_cache import ExpertCache, Placement
+from strata.expert_cache import PLACEMENTS, ExpertCache, Placement
 from strata.host_weights import HostWeights
 from strata.kernels import native
 from strata.kernels.abi import C
@@ -39,7 +39,7 @@ class SimulatedCache:
         slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), int(fraction * shape.layers * shape.experts), 0)
         self._shape, self._cache = shape, ExpertCache(shape, MemoryPlan(0, (slots,), 0), [C.AT_LOCKED] * shape.layers)
         self._cache.swapped(self._cache.first_fill())
-        self._placements = collections.deque(self._cache.publish(1) for _ in range(2))
+        self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
 
     @property
     def placement(self) -> Placement:
@@ -59,8 +59,8 @@ class SimulatedCache:
 
 def _windows(
     blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None
-) -> Iterator[Backend]:
-    """Reads each topic, and yields after each window. With a cache, that routes and every row has logits."""
+) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
+    """Reads each topic, and yields each window's picks and logits. Only with a cache, which routes, are there logits."""
     sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
     with (
         contextlib.closing(HostWeights(blueprint.program)) as weights,
@@ -69,15 +69,12 @@ def _windows(
         backend = Backend(blueprint, weights, pool)
         for tokens in topics:
             for at in range(0, len(tokens), rows):
-                if cache:
-                    backend.placement[:] = cache.placement.words
                 own, pages = tokens[at : at + rows], list(range(limits.pages))
-                backend.start(
-                    [Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * bool(cache), 0)]
-                )
+                run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * bool(cache), 0)
+                flight = backend.start([run], cache.placement.words if cache else None)
                 select.select([pool.done_fd], [], [])
                 pool.acknowledge()
-                yield backend
+                yield flight.trace(), backend.logits(run.scored)
 
 
 def _lru_misses(uses: list[int], slots: int) -> int:
@@ -110,7 +107,7 @@ def _belady_misses(uses: list[int], slots: int) -> int:
 
 def policies(blueprint: Blueprint, topics: list[list[int]]) -> None:
     shape = blueprint.program.shape
-    picks = np.concatenate([backend.trace() for backend in _windows(blueprint, topics, C.MAX_ROWS, None)])
+    picks = np.concatenate([picks for picks, _ in _windows(blueprint, topics, C.MAX_ROWS, None)])
     uses = (picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]).ravel()
     first_topic = np.bincount(uses[: len(topics[0]) * picks[0].size], minlength=shape.layers * shape.experts)
     print(
@@ -139,9 +136,9 @@ def lossy(blueprint: Blueprint, topics: list[list[int]]) -> None:
             architectures.read_weights(blueprint.files), attrs.evolve(blueprint.program.limits, **option)
         )
         cache, misses, rows = SimulatedCache(shape, 0.38), 0, []
-        for backend in _windows(attrs.evolve(blueprint, program=program), topics, 1, cache):
-            rows.append(backend.logits()[0])
-            misses += cache.misses(backend.trace())
+        for picks, logits in _windows(attrs.evolve(blueprint, program=program), topics, 1, cache):
+            rows.append(logits[0])
+            misses += cache.misses(picks)
         logprobs = np.array(rows) - np.logaddexp.reduce(rows, axis=1, keepdims=True)
         exact = logprobs if exact is None else exact
         kl, same = (

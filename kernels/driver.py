@@ -28,7 +28,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 class Device:
     """The first visible GPU, with a compute stream and a copy stream. Any thread may call it.
 
-    While a graph is in flight, call only copy_ahead, has_copied and is_idle.
+    While a graph is in flight, call only copy_ahead, has_copied, read, launch and is_idle.
     """
 
     def __init__(self) -> None:
@@ -114,8 +114,8 @@ class Device:
         return self._has_finished(self._copies)
 
     def read(self, address: int, size_bytes: int) -> bytearray:
+        """Does not wait for the compute stream."""
         self._enter()
-        _checked(cu.cuStreamSynchronize(self._compute))
         data = bytearray(size_bytes)
         _checked(cu.cuMemcpyDtoH(data, address, size_bytes))
         return data

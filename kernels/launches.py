@@ -16,7 +16,6 @@ _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
 _WARP_TILE_BYTES = 5500
 _LARGE_WARPS = 32
-_FETCH_THREADS = 128
 
 
 @attrs.frozen
@@ -81,7 +80,9 @@ class _Part:
         return next((lanes for lanes in (8, 16) if 32 // lanes * self.streams * self.pitch <= _WARP_TILE_BYTES), 32)
 
     def cost(self, rows: int) -> int:
-        """Relative time, per 32 weights: reading them, decoding them, and multiplying them with each row."""
+        """Relative time. One row is bound by reading; more add decoding and multiplying, counted per 32 weights."""
+        if rows == 1:
+            return self.size_bytes
         decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
         return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
 
@@ -236,7 +237,6 @@ class _Launcher:
                 "FF": gate.rows,
                 "RESIDENT": 4,
                 "PACED": int(not self.step.drafts),
-                "FETCH_THREADS": min(_FETCH_THREADS, 8 * tile),
                 "PLANNED_EARLIER": int(planned_earlier),
                 **types,
             }

@@ -44,12 +44,12 @@ class Calls:
 
 
 class Pool:
-    """A native thread for each of `cpus`. `done_fd` becomes readable when a window has ended."""
+    """A native thread for each of `cpus`. `done_fd` is readable while an ended window is not acknowledged."""
 
     def __init__(self, instruction_set: str, cpus: Sequence[int], pinned: bool = True) -> None:
         self.instruction_set = instruction_set
         self._library = _library(instruction_set)
-        self.done_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.done_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
         self._pool = self._library.pool_open((_INT * len(cpus))(*cpus), len(cpus), pinned, self.done_fd)
         if not self._pool:
             os.close(self.done_fd)

@@ -42,6 +42,7 @@ class Run(NamedTuple):
     next_token: int | None = None  # None if the last row is to choose it
     guessed: int = 0  # how many of the last tokens are drafts
     drafts: int = 0  # how many the draft layer is to propose
+    awaited: int = 0  # if not 0, the one token is not known yet: it is output awaited - 1 of the window before
 
     def with_drafts(self, guesses: Items[int], drafts: int) -> "Run":
         return (
@@ -87,6 +88,16 @@ def following(outcomes: list[Outcome], ends: list[int], end_tokens: Container[in
             return None
         runs.append(Run(run.slot, position, chosen[-1:], run.pages, end, len(chosen), run.sampling))
     return runs
+
+
+def ahead_of(runs: list[Run], ends: list[int]) -> list[Run] | None:
+    """As `following`, while these runs of one row are still in flight. If one then ends its reply, a row is wasted."""
+    if any(run.position + 1 >= end or run.scored for run, end in zip(runs, ends, strict=True)):
+        return None
+    return [
+        Run(run.slot, run.position + 1, [0], run.pages, ends[i], 1, run.sampling, awaited=i + 1)
+        for i, run in enumerate(runs)
+    ]
 
 
 class Batch:

@@ -270,7 +270,8 @@ class Blocks:
 
         embedding = self._rec.per_row("ngrams", key.columns)
         self._rec.step(
-            "ngram_rows", C.NgramRows, host_window=self._rec.exchange.window.at(), mailbox=self._rec.mailbox, table=table,
+            "ngram_rows", C.NgramRows, host_window=self._rec.exchange.window.at(),
+            host_earlier=self._rec.exchange.earlier_choices.at(), mailbox=self._rec.mailbox, table=table,
             file=table.data, file_offset=self._weights.tensors[table.data.buffer].offset, reset_token=hash.reset_token,
             host_multipliers=numbers(hash.multipliers), host_sizes=numbers(hash.sizes),
             host_offsets=numbers(hash.offsets),

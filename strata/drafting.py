@@ -111,6 +111,14 @@ class Drafting:
             )
         return drafted
 
+    def is_idle(self, runs: list[Run]) -> bool:
+        """Whether neither this window nor the next is likely to carry drafts, so that the next need not wait for it."""
+        sequences = (self._sequences[run.slot] for run in runs)
+        pays = self._depths[_LAYER] or any(
+            sequence.proposal and self._depths[sequence.source] for sequence in sequences
+        )
+        return not pays and not any(run.guessed for run in runs)
+
     def observe(self, outcomes: list[Outcome], seconds: float) -> None:
         """Takes a window's results, and makes the next proposals."""
         for outcome in outcomes:

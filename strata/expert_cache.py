@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from strata.expert_profile import Ranking
 from strata.kernels.abi import C
+from strata.kernels.launches import ceil_div
 from strata.memory_plan import MemoryPlan, SlotClass
 from strata.program import LANDINGS_AT, LANDINGS_WORDS, Shape
 
 # A score is the picks expected over the next _HORIZON_ROWS, from a long memory and a short one.
 _HORIZON_ROWS = 1024
 _MEMORIES = ((4096, 0.7), (64, 0.3))  # rows to forget by 1/e, and weight
+PLACEMENTS = 3  # in circulation: for the running window, for the one queued behind it, and with the router
 MAX_SWAPS = 8  # in flight; they share the link with the fetches
 
 
@@ -59,9 +61,9 @@ def _slots(slot_class: SlotClass, experts: int) -> _Slots:
     ]
     if slot_class.slots == len(members):
         return _Slots(members, len(members), 0, places)
-    offer_size = min(len(slot_class.layers), C.MAX_LANDINGS, slot_class.slots // 4)
-    # Two placements' offers are out at a time, and one more slot lets a swap start.
-    return _Slots(members, slot_class.slots - 2 * offer_size - (slot_class.slots > 1), offer_size, places)
+    offer_size = min(ceil_div(len(slot_class.layers), 2), C.MAX_LANDINGS, slot_class.slots // 8)
+    # Beside the offers that are out, one more slot lets a swap start.
+    return _Slots(members, slot_class.slots - PLACEMENTS * offer_size - (slot_class.slots > 1), offer_size, places)
 
 
 class ExpertCache:
@@ -189,5 +191,7 @@ class ExpertCache:
         return Placement(self._version, words, tuple(offers))
 
 
-def withdraw_offers(words: NDArray[np.uint32], shape: Shape) -> None:
+def without_offers(words: NDArray[np.uint32], shape: Shape) -> NDArray[np.uint32]:
+    words = words.copy()
     words[LANDINGS_AT : shape.table_at : LANDINGS_WORDS] = 0
+    return words

@@ -93,6 +93,7 @@ class Exchange:
     sampling: Buffer
     mailbox: Buffer
     choices: Buffer
+    earlier_choices: Buffer  # of the window before
     drafts: Buffer  # Choice[depth][run]
     picks: Buffer
 

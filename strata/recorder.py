@@ -26,6 +26,7 @@ class Recorder:
             sampling=self.new(Kind.SHARED, limits.slots * sizeof(C.Sampling)).buffer,
             mailbox=self.new(Kind.SHARED, sizeof(C.Mailbox)).buffer,
             choices=self.new(Kind.SHARED, limits.rows * sizeof(C.Choice)).buffer,
+            earlier_choices=self.new(Kind.SHARED, limits.rows * sizeof(C.Choice)).buffer,
             drafts=self.new(Kind.SHARED, C.MAX_DRAFTS * limits.slots * sizeof(C.Choice)).buffer,
             picks=self.new(Kind.SHARED, picks_bytes).buffer,
         )
@@ -40,7 +41,7 @@ class Recorder:
         self.step(
             "begin", C.Begin, host_window=self.exchange.window.at(), host_placement=self.exchange.placement.at(),
             placement=self.placement, placement_words=shape.placement_words, history=self.history,
-            page_table=self.page_table, pages=limits.pages,
+            page_table=self.page_table, pages=limits.pages, host_earlier=self.exchange.earlier_choices.at(),
         )  # fmt: skip
 
     def new(self, kind: Kind, size_bytes: int) -> Pointer:

@@ -37,18 +37,19 @@ class Direct:
 
     def window(self, runs, outputs=None):
         """Returns the logits. Notes in `traces` how the experts were served."""
+        words = None
         if self.device:
             share = self.blueprint.settings.pcie_frac
             placement = self.cache.publish(0.5 if share is None else share)
-            self.backend.placement[:] = placement.words
-        self.backend.start(runs)
+            words = placement.words
+        self.flight = self.backend.start(runs, words)
         assert select.select([self.pool.done_fd], [], [], 60)[0]
         self.pool.acknowledge()
         assert self.backend.fault == C.FAULT_NONE
-        self.traces.append(self.backend.trace())
+        self.traces.append(self.flight.trace())
         if self.device:
             self.swap(self.cache.observe(self.traces[-1], placement, swap_cost=1))
-        return self.backend.logits(outputs)
+        return self.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
 
     def run(self, prompts, new_tokens=0, **options):
         """For each prompt, the logits at every position and the tokens that follow. The prompts share windows."""
@@ -67,7 +68,7 @@ class Direct:
         while batch:
             window = batch.next_window()
             rows = iter(self.window(list(window.values())))
-            for sequence, outcome in zip(window, self.backend.outcomes(list(window.values())), strict=True):
+            for sequence, outcome in zip(window, self.flight.outcomes(), strict=True):
                 logits[sequence] += [next(rows) for _ in outcome.choices]
                 commit(sequence, outcome)
                 if sequence.read == sequence.end:

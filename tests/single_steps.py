@@ -59,6 +59,8 @@ class Arrays:
             device.load(own, cache_folder() / "kernels")
             arguments = step.pack(addresses.get)
             device.launch(device.record([(launch, arguments) for launch in own], overlap=False))
+            while not device.is_idle():
+                pass
             for buffer, values in self.arrays.items():
                 values[...] = np.frombuffer(device.read(addresses[buffer], buffer.size_bytes), values.dtype).reshape(
                     values.shape

@@ -35,7 +35,7 @@ class Reader:
     def window(self, tokens, **fields):
         run = Run(0, self.position, list(map(int, tokens)), [2, 0, 3], 192, self.replay, self.sampling, **fields)
         logits = self.model.window([run], outputs=1)
-        (outcome,) = self.model.backend.outcomes([run])
+        (outcome,) = self.model.flight.outcomes()
         self.position, self.replay = self.position + outcome.kept, outcome.kept
         return outcome, logits[0]
 

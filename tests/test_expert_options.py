@@ -60,7 +60,7 @@ async def test_what_is_learned_fills_the_cache_at_the_next_start(models, emulate
 
 def test_per_layer_shares_hold_against_a_lopsided_profile(models, emulated, tmp_path):
     write_profile(tmp_path / "p.bin", SHAPE, np.arange(12), slots=12)
-    for per_layer, expected in [(False, [7, 0]), (True, [3, 3])]:
+    for per_layer, expected in [(False, [8, 0]), (True, [5, 5])]:
         settings = Settings(expert_cache=12, expert_profile=str(tmp_path / "p.bin"), expert_cache_per_layer=per_layer)
         with draw_up(models["granitemoe"], settings) as blueprint:
             filled = ExpertCache(SHAPE, blueprint.plan, [C.AT_LOCKED] * 2, blueprint.profile).first_fill()

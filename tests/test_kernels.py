@@ -101,6 +101,8 @@ def test_gpu_intrinsics_are_as_emulated():
             device.finish_copies()
             device.load([launch], emulator.BUILT)
             device.launch(device.record([(launch, ctypes.c_uint64(address))], overlap=False))
+            while not device.is_idle():
+                pass
             results.append(device.read(address, words.nbytes))
     assert results[0] == results[1] != words.tobytes()
 

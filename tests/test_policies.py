@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from strata import machine
 from strata.backend import PICK
 from strata.batching import Batch, Outcome, Sequence, commit
-from strata.expert_cache import ExpertCache
+from strata.expert_cache import PLACEMENTS, ExpertCache
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass
 from strata.miss_costs import SwapCost
@@ -53,7 +53,7 @@ def simulate(slots, seed, windows):
     cache = ExpertCache(SHAPE, MemoryPlan(0, classes, 0), [C.AT_LOCKED] * 3)
     popularity = np.exp(2 * random.standard_normal((3, 24)))
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
-    placements, current = [cache.publish(1), cache.publish(1)], None
+    placements, current = [cache.publish(1) for _ in range(PLACEMENTS)], None
     for _ in range(windows):
         fresh = placements.pop(0) if placements else None
         current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], []]

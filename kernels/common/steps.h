@@ -15,6 +15,7 @@ typedef struct {
 // Brings the window to the device, and notes each row's token and page.
 typedef struct {
   const Window* host_window;
+  const Choice* host_earlier;
   Window* window;
   const u32* host_placement;
   u32* placement;
@@ -125,6 +126,7 @@ typedef struct {
 // The pool hashes each row's last `order` tokens, and reads and decodes those rows of the table in the file.
 typedef struct {
   const Window *window, *host_window;
+  const Choice* host_earlier;
   Matrix table;
   u64 file_offset;
   const u64 *host_multipliers, *host_sizes, *host_offsets;

@@ -1,8 +1,9 @@
 // What the host, the GPU and the CPU pool say to each other during a window. abi.py reads these declarations.
 //
 // The protocol
-// 1. With nothing in flight, the verifier writes the Window, the Sampling of its slots and the placement into
-//    page-locked RAM, starts the pool and launches the graph.
+// 1. The verifier writes the Window, the Sampling of new slots and the placement into page-locked RAM, starts the pool
+//    and launches the graph. One window may be queued behind another, so those buffers and the results come in two
+//    sets.
 // 2. Each piece of work for the pool has a ticket. Ticket 0 reads the n-gram rows and begins at once. The others
 //    are the layers' experts: when a layer has misses for the CPU, the GPU writes their jobs and inputs, fences,
 //    and stores stamp(window, ticket) in `bell`. A layer without any neither rings nor waits.
@@ -35,6 +36,7 @@ typedef struct {
   i32 slot;     // whose recurrent state, history and page table
   i32 page;     // the KV page that holds this position
   i32 earlier;  // rows of the same sequence before this one in the window
+  i32 awaited;  // if not 0, the token is not known yet: it is choice awaited - 1 of the window before
   i32 source;   // in a draft window, the row of the window before whose residual this one reads
 } Row;
 
@@ -108,5 +110,7 @@ typedef struct {
   u64 answer, answer_line[15];
   u32 fault;
 } Mailbox;
+
+INLINE i32 token_of(Row row, const Choice* earlier) { return row.awaited ? earlier[row.awaited - 1].token : row.token; }
 
 INLINE u64 stamp(const Window* window, u32 ticket) { return window->serial * (TICKET_END + 1) + ticket; }

@@ -44,7 +44,8 @@ EXPORT void step_begin(Pool* pool, const Begin* a) {
   memcpy(a->placement, a->host_placement, a->placement_words * sizeof(u32));
   FOR(i, a->window->rows) {
     Row row = a->window->row[i];
-    a->history[row.slot * a->pages * PAGE_TOKENS + row.position] = row.token;
+    a->history[row.slot * a->pages * PAGE_TOKENS + row.position] = a->window->row[i].token =
+        token_of(row, a->host_earlier);
     a->page_table[row.slot * a->pages + row.position / PAGE_TOKENS] = row.page;
   }
 }

@@ -57,6 +57,13 @@ typedef struct {
   float* hidden;
 } Experts;
 
+// A tile is too short for the hardware's prefetcher to get going, so its start is asked for at once.
+static const u8* tile_of(const Matrix* m, u64 stride, const Job* job, int first, int rows) {
+  const u8* tile = m->data + job->expert * stride + first * m->row_bytes;
+  for (int at = 0; at < MIN(rows * m->row_bytes, PREFETCH_BYTES); at += 64) __builtin_prefetch(tile + at, 0, 2);
+  return tile;
+}
+
 static void experts_up(const void* context, int item) {
   const Experts* c = context;
   const Moe* a = c->a;
@@ -65,11 +72,11 @@ static void experts_up(const void* context, int item) {
   const Job* job = a->host_jobs + item / tiles;
   const InputOctet* x[MAX_ROWS];
   FOR(t, job->count) x[t] = c->inputs + job->pick[t] / a->used * octets_of(a->width);
+  const u8 *gates = tile_of(&a->gate, a->gate_stride, job, first, rows),
+           *ups = tile_of(&a->up, a->up_stride, job, first, rows);
   float gate[MAX_ROWS][TILE_ROWS], up[MAX_ROWS][TILE_ROWS];
-  multiply(*gate, TILE_ROWS, &a->gate, a->gate.data + job->expert * a->gate_stride + first * a->gate.row_bytes, rows, x,
-           job->count);
-  multiply(*up, TILE_ROWS, &a->up, a->up.data + job->expert * a->up_stride + first * a->up.row_bytes, rows, x,
-           job->count);
+  multiply(*gate, TILE_ROWS, &a->gate, gates, rows, x, job->count);
+  multiply(*up, TILE_ROWS, &a->up, ups, rows, x, job->count);
   FOR(t, job->count)
   FOR(r, rows) c->hidden[(c->first[item / tiles] + t) * ff + first + r] = silu(gate[t][r]) * up[t][r];
 }
@@ -83,8 +90,7 @@ static void experts_down(const void* context, int item) {
   const InputOctet* x[MAX_ROWS];
   FOR(t, job->count) x[t] = c->inputs + (c->first[item / tiles] + t) * octets_of(a->gate.rows);
   float out[MAX_ROWS][DOWN_TILE_ROWS];
-  multiply(*out, DOWN_TILE_ROWS, &a->down, a->down.data + job->expert * a->down_stride + first * a->down.row_bytes,
-           rows, x, job->count);
+  multiply(*out, DOWN_TILE_ROWS, &a->down, tile_of(&a->down, a->down_stride, job, first, rows), rows, x, job->count);
   FOR(t, job->count) memcpy(a->host_out + job->pick[t] * a->width + first, out[t], rows * sizeof(float));
 }
 

@@ -19,9 +19,10 @@ static void read_ngram_row(const void* context, int item) {
 
 EXPORT void step_ngram_rows(Pool* pool, const NgramRows* a) {
   const Window* window = a->host_window;
-  FOR(r, window->rows) a->host_ring[ring_index(window->row[r], 0, a->ring_rows)] = window->row[r].token;
+  FOR(r, window->rows)
+  a->host_ring[ring_index(window->row[r], 0, a->ring_rows)] = token_of(window->row[r], a->host_earlier);
   parallel(pool, window->rows * a->heads, read_ngram_row, a);
-  if (!pool->serving) memcpy(a->out, a->host_out, window->rows * a->width * sizeof(float));
+  if (!pool->task->serving) memcpy(a->out, a->host_out, window->rows * a->width * sizeof(float));
 }
 
 static void mix_stream(const void* context, int s) {

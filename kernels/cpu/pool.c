@@ -22,16 +22,22 @@ typedef struct {
   const void* arguments;
 } Call;
 
+// One window's work.
+typedef struct {
+  const Call* calls;
+  int call_count, serving;
+  const Window* window;
+  Mailbox* mailbox;
+} Task;
+
 struct Pool {
   _Alignas(128) _Atomic u64 claims;  // the number of items in the high half, the next item in the low
   Work work;
   const void* context;
   _Alignas(128) _Atomic u32 finished;
-  _Alignas(128) _Atomic int active, closing;
-  const Call* calls;
-  int call_count, serving;
-  const Window* window;
-  Mailbox* mailbox;
+  _Alignas(128) _Atomic u32 active, closing;  // `active` counts the windows in flight
+  Task tasks[2], *task;
+  u32 started;
   int done_fd, thread_count;
   pthread_mutex_t lock;
   pthread_cond_t wake;
@@ -106,9 +112,9 @@ static void run_call(Pool* pool, const Call* call) {
 
 // The pool's side of window.h's protocol.
 static void serve(Pool* pool) {
-  Mailbox* mailbox = pool->mailbox;
-  for (u64 first = stamp(pool->window, 0), bell = first; bell - first != TICKET_END;) {
-    run_call(pool, pool->calls + (bell - first));
+  Mailbox* mailbox = pool->task->mailbox;
+  for (u64 first = stamp(pool->task->window, 0), bell = first; bell - first < TICKET_END;) {
+    run_call(pool, pool->task->calls + (bell - first));
     __atomic_store_n(&mailbox->answer, bell, __ATOMIC_RELEASE);
     u64 answered = bell, since = now_ns();
     for (u32 spin = 0; (bell = __atomic_load_n(&mailbox->bell, __ATOMIC_ACQUIRE)) <= answered; spin++) {
@@ -121,11 +127,12 @@ static void serve(Pool* pool) {
 
 static void* lead(void* argument) {
   Pool* pool = argument;
-  while (await_window(pool)) {
-    if (pool->serving) serve(pool);
-    for (int i = 0; !pool->serving && i < pool->call_count && !fault_of(pool->mailbox); i++)
-      run_call(pool, pool->calls + i);
-    pool->active = 0;
+  for (u32 n = 0; await_window(pool); n++) {
+    const Task* task = pool->task = pool->tasks + n % 2;
+    if (task->serving) serve(pool);
+    for (int i = 0; !task->serving && i < task->call_count && !fault_of(task->mailbox); i++)
+      run_call(pool, task->calls + i);
+    pool->active--;
     u64 one = 1;
     if (write(pool->done_fd, &one, sizeof one) != sizeof one) abort();
   }
@@ -140,9 +147,9 @@ static void* follow(void* argument) {
   return 0;
 }
 
-static void wake_all(Pool* pool, _Atomic int* flag) {
+static void wake_all(Pool* pool, _Atomic u32* count) {
   pthread_mutex_lock(&pool->lock);
-  *flag = 1;
+  ++*count;
   pthread_cond_broadcast(&pool->wake);
   pthread_mutex_unlock(&pool->lock);
 }
@@ -176,9 +183,9 @@ EXPORT Pool* pool_open(const i32* cpus, int count, int pinned, int done_fd) {
 }
 
 // Runs the calls in order, or if `serving`, runs call n when the GPU rings ticket n. Returns at once.
+// At most two windows may be in flight.
 EXPORT void pool_start(Pool* pool, const Call* calls, int count, int serving, const Window* window, Mailbox* mailbox) {
-  pool->calls = calls, pool->call_count = count, pool->serving = serving, pool->window = window,
-  pool->mailbox = mailbox;
+  pool->tasks[pool->started++ % 2] = (Task){calls, count, serving, window, mailbox};
   wake_all(pool, &pool->active);
 }
 

@@ -66,8 +66,8 @@ KERNEL void route(const Moe& a) {
   if (speaks && place >= AT_LOCKED) turn = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
   __syncthreads();
 
-  // Fetches come first in the list, since they take longest.
-  int fetches = (int)fmaf(fetchable, pcie_share, 0.5f);
+  // The CPU takes as many as it finishes before the link would. Fetches take longest, so they lead the list.
+  int fetches = MAX(fetchable - (int)((fetchable + 1) * (1 - pcie_share)), 0);
   if (speaks) {
     int route = place >= AT_VRAM ? BY_HIT : place == AT_LOCKED && turn < fetches ? BY_FETCH : BY_CPU, count = 0;
     if (route == BY_FETCH && a.landings->count > 0)

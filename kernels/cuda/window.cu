@@ -10,7 +10,7 @@ KERNEL void begin(const Begin& a) {
   __syncthreads();
   FOR_THREADS(i, a.window->rows) {
     Row row = a.window->row[i];
-    a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = row.token;
+    a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = a.window->row[i].token = token_of(row, a.host_earlier);
     a.page_table[row.slot * PAGES + row.position / PAGE_TOKENS] = row.page;
   }
 }
