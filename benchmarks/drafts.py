@@ -47,7 +47,8 @@ async def compare(model: str, acceptances: list[float], **settings: Any) -> None
             raise SystemExit("drafts changed a reply")
         accepted, drafts = (sum(getattr(r.finish, name) for r in drafted[1:]) for name in ("drafts_accepted", "drafts"))
         print(
-            f"simulated acceptance {acceptance:.0%}: {_speed(drafted):.1f} tok/s, {_speed(drafted) / _speed(plain):.2f}x; "
+            f"simulated acceptance {acceptance:.0%}: {_speed(drafted):.1f} tok/s, "
+            f"{_speed(drafted) / _speed(plain):.2f}x; "
             f"{accepted} of {drafts} drafts kept, in {RUNS * (REPLY_TOKENS - 1) - accepted} windows"
         )
 

@@ -50,6 +50,7 @@ class SimulatedCache:
         shape, placement, picks = self._shape, self._placements.popleft(), picks.copy()
         places = placement.words[shape.table_at + picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]]
         missed = np.flatnonzero((places < C.AT_VRAM) & (picks["route"] != C.BY_SKIP))
+        picks["route"] = C.BY_FETCH
         landed = missed[: len(placement.offers[0])]
         picks["landed"].flat[landed] = placement.offers[0][: len(landed)]
         self._cache.swapped(self._cache.observe(picks, placement, swap_cost=1))
@@ -60,7 +61,7 @@ class SimulatedCache:
 def _windows(
     blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None
 ) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
-    """Reads each topic, and yields each window's picks and logits. Only with a cache, which routes, are there logits."""
+    """Reads each topic, and yields each window's picks and logits. There are logits only with a cache."""
     sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
     with (
         contextlib.closing(HostWeights(blueprint.program)) as weights,

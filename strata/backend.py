@@ -116,7 +116,7 @@ class Flight:
 
     def trace(self) -> NDArray[Any]:
         """The picks, by row, layer and rank."""
-        return self._picks[: self._window.rows].view(np.uint32).copy().view(PICK)  # bytes copy faster than fields
+        return np.array(self._picks[: self._window.rows].view(np.uint32)).view(PICK)  # bytes copy faster than fields
 
     def launch_ends(self) -> NDArray[np.int64]:
         """With decode_timing, the nanosecond at which each launch ended."""

@@ -98,8 +98,8 @@ class Blocks:
         embedding, x = self._rec.per_row("embedding", width), self._rec.per_row("draft input", 2 * streams * width)
         self._rec.step("embed", C.Embed, table=table, residual=embedding, scale=1.0, streams=1)
         self._rec.step(
-            "draft_input", C.DraftInput, embedding=embedding, embedding_norm=embedding_norm, residual=self._rec.residual,
-            residual_norm=residual_norm, x=x, eps=self._eps, streams=streams, width=width,
+            "draft_input", C.DraftInput, embedding=embedding, embedding_norm=embedding_norm,
+            residual=self._rec.residual, residual_norm=residual_norm, x=x, eps=self._eps, streams=streams, width=width,
         )  # fmt: skip
         self._rec.project("input", x, (projection,), (self._rec.residual,), repeats=streams)
 
@@ -199,13 +199,15 @@ class Blocks:
         shape, (gate, up, down) = self._shape, experts
         inputs = {"router": router} | ({"gate": shared.gate, "up": shared.up, "share": shared.weight} if shared else {})
         logits, *shared_inputs = self._rec.products(branch.x, inputs).values()
+        placed = (
+            self._resident_experts(router.rows) if self._rec.is_drafting else self._cached_experts(ExpertLayer(experts))
+        )
         job_words = (shape.used + 1) * sizeof(C.Job) // 4
         fields: dict[str, Any] = dict(
             x=branch.x, gates=branch.gates, logits=logits, residual=self._rec.residual, scale=self._scale,
             gate=gate.first, up=up.first, down=down.first,
             gate_stride=gate.stride_bytes, up_stride=up.stride_bytes, down_stride=down.stride_bytes,
-            **(self._resident_experts(router.rows) if self._rec.is_drafting else self._cached_experts(ExpertLayer(experts))),
-            arena=self._rec.arena, mailbox=self._rec.mailbox,
+            **placed, arena=self._rec.arena, mailbox=self._rec.mailbox,
             jobs=self._rec.per_row("jobs", job_words), host_jobs=self._rec.per_row("host_jobs", job_words, Kind.SHARED),
             packed_x=self._rec.per_row("packed_x", shape.width // 2),
             hidden=self._rec.per_row("hidden", shape.used * 2 * gate.first.rows),
@@ -284,7 +286,8 @@ class Blocks:
         self._rec.step(
             "ngram_mix", C.NgramMix, key=keys, value=values, key_norm=key_norm, query_norm=query_norm,
             conv_norm=conv_norm, conv=conv, ring=self._rec.per_slot(ring_rows * key.rows), ring_rows=ring_rows,
-            residual=self._rec.residual, eps=self._eps, streams=shape.streams, width=shape.width, taps=taps, dilation=order,
+            residual=self._rec.residual, eps=self._eps, streams=shape.streams, width=shape.width,
+            taps=taps, dilation=order,
         )  # fmt: skip
 
     def head(self, branch: Branch, output: Matrix, scale: float = 1.0) -> None:

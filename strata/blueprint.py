@@ -24,7 +24,7 @@ from strata.tokenizer import Tokenizer
 from strata.topology import PoolCpus, pool_cpus
 from strata.weights import Weights
 
-CAPACITIES = (1, 4, 16)  # the row counts that have a graph
+CAPACITIES = (1, 2, 4, 16)  # the row counts that have a graph
 
 # Stands in for the card when --vram is checked on a machine without one.
 _ANY_CARD = Card("a card", 89, 128, 1536, 99 << 10, 1 << 50)
@@ -64,10 +64,11 @@ class Blueprint:
             for name in ("route_tail_skip", "route_resident")
             if (value := getattr(settings, name))
         ]
+        sharing = "by layer" if settings.expert_cache_per_layer else "shared by size"
         no_overlap = "off (it needs sm_90)" if settings.dependent_launch else "off (--dependent-launch 0)"
         return [
             *lines,
-            f"expert cache: {self.plan.slots:,} slots, {'by layer' if settings.expert_cache_per_layer else 'shared by size'}, filled from {self.profile_source}",
+            f"expert cache: {self.plan.slots:,} slots, {sharing}, filled from {self.profile_source}",
             "PCIe share: "
             + (
                 "follows the measured speeds of link and pool"
@@ -106,7 +107,7 @@ def _open_device(wanted: str) -> Iterator[tuple[driver.Device | None, str]]:
 def _with_draft_layer(
     plan_for: Callable[[Path | None], tuple[Program, MemoryPlan]], weights: Weights, settings: Settings
 ) -> tuple[Program, MemoryPlan, Path | None, str]:
-    """A draft layer that was asked for must work. One that was only found is left out, with the reason, if it does not."""
+    """A draft layer that was asked for must work. One that was only found is otherwise left out, with the reason."""
     if settings.spec < 2:
         return *plan_for(None), None, f"off (--spec {settings.spec})"
     files, asked = weights.files, Path(settings.mtp).expanduser()

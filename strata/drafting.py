@@ -16,7 +16,8 @@ Drafter = Callable[[Sequence[int], list[int]], Sequence[int]]
 _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
 _PROBE_EVERY = 8  # windows between single drafts, while the draft layer does not pay
-_FORGET_AFTER = 512  # windows after which a kind of window is timed again
+_FORGET_AFTER = 192  # windows after which a kind of window is timed again: the cache and the context drift
+_SAMPLES = 3  # before a time is believed
 _ROW_COST, _STEP_COST = 0.12, 0.05  # until it is timed, a row's and a draft step's share of a plain window
 
 
@@ -26,7 +27,7 @@ class DepthTuner:
     def __init__(self, most: int) -> None:
         self._most, self.windows = most, 0
         self._record: dict[str, tuple[float, float]] = {}  # decayed counts of right drafts, and of all
-        self._timed: dict[tuple[int, int], tuple[float, int]] = {}  # by rows and draft steps: seconds, and when
+        self._timed: dict[tuple[int, int], tuple[float, int, int]] = {}  # by rows and steps: seconds, samples, and when
 
     def chance(self, source: str) -> float:
         """That a draft is right if those before it were."""
@@ -42,14 +43,18 @@ class DepthTuner:
                 break
         self._record[source] = right, tried
 
+    def _fresh(self, rows: int, steps: int) -> tuple[float, int]:
+        seconds, samples, when = self._timed.get((rows, steps), (0, 0, 0))
+        return (seconds, samples) if self.windows - when < _FORGET_AFTER else (0, 0)
+
     def time(self, rows: int, steps: int, seconds: float) -> None:
+        before, samples = self._fresh(rows, steps)
         self.windows += 1
-        before = self._seconds(rows, steps) or seconds
-        self._timed[rows, steps] = before + (0.3 if seconds < before else 0.1) * (seconds - before), self.windows
+        self._timed[rows, steps] = before + (seconds - before) / min(samples + 1, 10), samples + 1, self.windows
 
     def _seconds(self, rows: int, steps: int) -> float | None:
-        seconds, when = self._timed.get((rows, steps), (None, 0))
-        return seconds if self.windows - when < _FORGET_AFTER else None
+        seconds, samples = self._fresh(rows, steps)
+        return seconds if samples >= _SAMPLES else None
 
     def depth(self, source: str, sequences: int, steps: int | None = None) -> int:
         """The drafts that give the most tokens a second. The window has `steps` draft steps, or one for each draft."""

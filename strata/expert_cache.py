@@ -86,6 +86,7 @@ class ExpertCache:
         }
         self._inbound: set[int] = set()
         self._version = 0
+        self._one_pick = 0.0  # what a pick adds to a score
 
     def _slots_of(self, expert: int) -> _Slots:
         return self._class_of[expert // self._shape.experts]
@@ -104,7 +105,7 @@ class ExpertCache:
         return np.argsort(-self._counts[0], kind="stable")
 
     def _count(self, experts: NDArray[np.intp]) -> None:
-        self._score[:] = 0
+        self._score[:] = self._one_pick = 0
         for slots in self._classes:
             slots.victims = []
         for i, (memory_rows, weight) in enumerate(_MEMORIES):
@@ -112,7 +113,9 @@ class ExpertCache:
             self._counts[i] *= kept
             np.add.at(self._counts[i], experts.ravel(), np.float32(1))
             self._rows[i] = self._rows[i] * kept + len(experts)
-            self._score += self._counts[i] * float(weight * _HORIZON_ROWS / max(self._rows[i], 1))
+            one_pick = float(weight * _HORIZON_ROWS / max(self._rows[i], 1))
+            self._score += self._counts[i] * one_pick
+            self._one_pick += one_pick
 
     def _worst(self, slots: _Slots) -> tuple[float, int]:
         """The score to beat, and the resident that would leave."""
@@ -148,7 +151,8 @@ class ExpertCache:
     def observe(self, picks: NDArray[Any], placement: Placement | None, swap_cost: float) -> list[Swap]:
         """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start.
 
-        A landing is free, but a swap must promise to save `swap_cost` misses over the horizon, and as many for doubt.
+        A landing is free, so an expert that is being fetched can wait for one. A swap is for those that are not. Apart
+        from the pick that just missed, it must promise to save `swap_cost` misses over the horizon, twice over.
         """
         experts = picks["expert"] + self._first
         self._count(experts)
@@ -165,12 +169,13 @@ class ExpertCache:
                     else:
                         self._admit(expert, place)
 
-        missed = np.unique(experts[self.table[experts] < C.AT_VRAM])
+        missed = np.unique(experts[(picks["route"] >= C.BY_CPU) & (self.table[experts] < C.AT_VRAM)])
+        margin = 2 * swap_cost + self._one_pick
         swaps = []
         for expert in missed[np.argsort(-self._score[missed])[:MAX_SWAPS]].tolist():
             slots = self._slots_of(expert)
             wanted = slots.free and len(self._inbound) < MAX_SWAPS and expert not in self._inbound
-            if wanted and self._score[expert] > self._worst(slots)[0] + 2 * swap_cost:
+            if wanted and self._score[expert] > self._worst(slots)[0] + margin:
                 self._inbound.add(expert)
                 swaps.append(Swap(expert, slots.free.pop()))
         return swaps

@@ -64,7 +64,7 @@ def pool_cpus(workers: int | None, affinity: str, beside_gpu: bool, root: Path =
 
 @contextlib.contextmanager
 def beside(pool: PoolCpus) -> Iterator[None]:
-    """Keeps this thread off the pool's CPUs. Linux would wake it beside a spinning thread, and each then stalls the other."""
+    """Keeps this thread off the pool's CPUs. Woken beside a spinning thread, it would stall that and itself."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, (allowed - set(pool.cpus) if pool.pinned else None) or allowed)
     try:

@@ -65,7 +65,8 @@ class WindowTiming:
         period_us = 1e6 * np.diff(self._ended_at).mean()
         hit, fetched, on_cpu = (100 * np.mean(routes == route) for route in (C.BY_HIT, C.BY_FETCH, C.BY_CPU))
         lines = [
-            f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, {period_us:.0f} us each, of which "
+            f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
+            f"{period_us:.0f} us each, of which "
             f"{period_us - launch_us.sum():.0f} between graphs; "
             f"experts {hit:.1f}% hit, {fetched:.1f}% fetched, {on_cpu:.1f}% on the CPU",
             f"  {'stage':36}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",

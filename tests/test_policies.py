@@ -63,6 +63,7 @@ def simulate(slots, seed, windows):
             placements += [cache.publish(1)] if used else []
         contents |= {swap.place: None for swap in copying}
         picks = np.zeros((1, 3, 3), PICK)
+        picks["route"] = C.BY_CPU
         for layer in range(3):
             picks["expert"][0, layer] = random.choice(
                 24, 3, replace=False, p=popularity[layer] / popularity[layer].sum()
