@@ -116,7 +116,8 @@ class Flight:
 
     def trace(self) -> NDArray[Any]:
         """The picks, by row, layer and rank."""
-        return np.array(self._picks[: self._window.rows].view(np.uint32)).view(PICK)  # bytes copy faster than fields
+        picks: NDArray[Any] = self._picks[: self._window.rows].view(np.uint32).copy().view(PICK)  # faster than by field
+        return picks
 
     def launch_ends(self) -> NDArray[np.int64]:
         """With decode_timing, the nanosecond at which each launch ended."""
