@@ -15,7 +15,6 @@ from strata.kernels.steps import Matrix, Step
 _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
 _WARP_TILE_BYTES = 5500
-_LARGE_WARPS = 32
 
 
 @attrs.frozen
@@ -136,7 +135,7 @@ class _Launcher:
         most = next(
             (
                 warps
-                for warps in range(_LARGE_WARPS if is_large and rows == 1 else 20, 1, -1)
+                for warps in range(32 if is_large and rows == 1 else 20, 1, -1)
                 if shared_bytes(warps, rows) <= room
             ),
             1,
@@ -236,7 +235,6 @@ class _Launcher:
                 "TILE": tile,
                 "FF": gate.rows,
                 "RESIDENT": 4,
-                "PACED": int(not self.step.drafts),
                 "PLANNED_EARLIER": int(planned_earlier),
                 **types,
             }

@@ -11,14 +11,10 @@ CONSTANT int staged_bytes(int bytes) { return ROUND_UP(bytes + 15 + 4, 16); }
 
 INLINE const u8* staged(const u8* shared, const u8* global) { return shared + ((u32)(u64)global & 15); }
 
-// If ONE_BY_ONE, a worker has one copy in flight. Reads over PCIe that queue up hold back every other kernel's loads.
-template <int WORKERS, bool ONE_BY_ONE = false>
+template <int WORKERS>
 INLINE void stage(u8* shared, const u8* global, int bytes, int worker) {
   int skew = (u32)(u64)global & 15;
-  for (int at = 16 * worker; at < skew + bytes; at += 16 * WORKERS) {
-    copy_async(shared + at, global - skew + at);
-    if (ONE_BY_ONE) wait_for_copies();
-  }
+  for (int at = 16 * worker; at < skew + bytes; at += 16 * WORKERS) copy_async(shared + at, global - skew + at);
 }
 
 INLINE float4 quad_at(const float* p) { return *(const float4*)p; }

@@ -31,11 +31,7 @@ INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_of
   };
   const u8* source = head.z >= AT_VRAM ? in_slot(head.z) : matrix.data + head.x * stride + first * ROW_BYTES;
   stage<THREADS>(shared.book, matrix.codebook, codebook_bytes(TYPE), threadIdx.x);
-  if (PACED && head.z < AT_VRAM) {
-    stage<THREADS, true>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
-  } else {
-    stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
-  }
+  stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
   await_inputs();
 
   int lane = ACROSS ? threadIdx.x / SPAN : threadIdx.x % 8, own_row = ACROSS ? threadIdx.x % SPAN : threadIdx.x / 8;
