@@ -16,6 +16,7 @@ from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
 from strata.backend import Backend
 from strata.blueprint import Blueprint
+from strata.choices import describe_choices
 from strata.drafting import Drafter
 from strata.errors import SetupError
 from strata.host_weights import HostWeights
@@ -29,8 +30,7 @@ log = logging.getLogger(__name__)
 async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIterator[Inboxes]:
     """An actor's failure cancels the body, and is raised from here. Leaving frees the GPU."""
     inboxes, program, device = Inboxes(), blueprint.program, blueprint.device
-    log.info("%s", blueprint.summary())
-    for choice in blueprint.choices():
+    for choice in describe_choices(blueprint):
         log.info("%s", choice)
     # In reverse: the threads stop reading, then the device unlocks the pages, then those are unmapped.
     with contextlib.ExitStack() as owned:

@@ -8,6 +8,7 @@ import trio
 from strata import hub, memory_plan
 from strata.api.engine import Engine, open_engine
 from strata.blueprint import draw_up
+from strata.choices import describe_choices
 from strata.errors import RequestError
 from strata.events import Finish, Text
 from strata.settings import resolve
@@ -60,7 +61,7 @@ def _print_rows(rows: list[tuple[str, str, int]]) -> None:
 def check(model: str, settings: dict[str, Any]) -> None:
     checked = resolve(settings)
     with draw_up(hub.locate(model), checked) as blueprint:
-        print(blueprint.summary(), *blueprint.choices(), sep="\n")
+        print(*describe_choices(blueprint), sep="\n")
         _print_rows(memory_plan.describe(blueprint.program, blueprint.plan, blueprint.ram_bytes))
         if blueprint.budget_preview:
             print(f"\nOn a GPU, --vram {checked.vram:g} would be used like this:")

@@ -14,7 +14,7 @@ from strata.kernels.steps import Matrix, Step
 # than half of the shared memory, whether it needs that or not.
 _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
-_WARP_TILE_BYTES = 5500
+_WARP_TILE_BYTES = 5500  # a row gets the fewest lanes that keep a warp's staged rows under this
 
 
 @attrs.frozen
@@ -105,20 +105,17 @@ class _Launcher:
         if shared > self.card.shared_bytes or threads > 1024:
             raise ShapeError(f"its {self.step.name} step needs {threads} threads and {shared} B of shared memory")
         constants = {"RESIDENT": 1} | constants | self.step.shapes() | {"THREADS": threads, "SHARED_BYTES": shared}
+        kernel = Kernel(f"{file}.cu", name, self.step.struct.__name__, tuple(sorted(constants.items())))
         x, y, z = (*grid, 1, 1)[:3]
-        return Launch(
-            Kernel(f"{file}.cu", name, self.step.struct.__name__, tuple(sorted(constants.items()))),
-            (x, y, z),
-            threads,
-            shared,
-        )
+        return Launch(kernel, (x, y, z), threads, shared)
 
     def matvec(
         self, file: str, name: str, parts: Sequence[_Part], depth: int = 1, spare: int = 0, **constants: int
     ) -> Launch:
         """`depth` is the grid's z, and `spare` blocks follow those of the parts."""
         card, total_bytes = self.card, sum(part.size_bytes for part in parts)
-        room = card.shared_bytes - _SHARED_LEFT_BYTES * (self.capacity == 1 and card.shared_bytes > 200 << 10)
+        leaves_room = self.capacity == 1 and card.shared_bytes >= 3 * _SHARED_LEFT_BYTES
+        room = card.shared_bytes - leaves_room * _SHARED_LEFT_BYTES
         is_large = total_bytes * depth > _LARGE_BYTES_PER_SM * card.multiprocessors
 
         def shared_bytes(warps: int, rows: int) -> int:
@@ -126,20 +123,12 @@ class _Launcher:
 
         rows = next((rows for rows in (4, 2) if rows <= self.capacity and shared_bytes(4, rows) <= room), 1)
         # Each part has a block, and shares the others by its cost.
-        others, cost = (
-            max(0, card.multiprocessors // depth - spare - len(parts)),
-            sum(part.cost(rows) for part in parts),
-        )
+        others = max(0, card.multiprocessors // depth - spare - len(parts))
+        cost = sum(part.cost(rows) for part in parts)
         counts = [min(part.tiles, 1 + others * part.cost(rows) // cost) for part in parts]
         tiles = max(ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
-        most = next(
-            (
-                warps
-                for warps in range(32 if is_large and rows == 1 else 20, 1, -1)
-                if shared_bytes(warps, rows) <= room
-            ),
-            1,
-        )
+        limit = 32 if is_large and rows == 1 else 20  # more would leave too few registers for each
+        most = next((warps for warps in range(limit, 1, -1) if shared_bytes(warps, rows) <= room), 1)
         warps = max(min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
         shared = max(shared_bytes(warps, rows), is_large * (card.shared_bytes // 2 + 1024))
         first, ranges = 0, []

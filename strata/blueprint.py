@@ -19,7 +19,7 @@ from strata.memory_plan import MemoryPlan
 from strata.model_files import ModelFiles, draft_files, open_model
 from strata.program import Limits, Program, Shape
 from strata.sampling import Sampling, model_sampling
-from strata.settings import DEFAULT_CONTEXT, Settings, flag
+from strata.settings import DEFAULT_CONTEXT, Settings
 from strata.tokenizer import Tokenizer
 from strata.topology import PoolCpus, pool_cpus
 from strata.weights import Weights
@@ -53,39 +53,6 @@ class Blueprint:
     def overlaps_kernels(self) -> bool:
         """By programmatic dependent launch."""
         return self.device is not None and self.device.card.architecture >= 90 and self.settings.dependent_launch
-
-    def choices(self) -> list[str]:
-        """What is on or off, and why."""
-        settings, lines = self.settings, [f"drafts: {self.drafts}"]
-        if not self.device:
-            return lines
-        lossy = [
-            f"{flag(name)} {value}"
-            for name in ("route_tail_skip", "route_resident")
-            if (value := getattr(settings, name))
-        ]
-        sharing = "by layer" if settings.expert_cache_per_layer else "shared by size"
-        no_overlap = "off (it needs sm_90)" if settings.dependent_launch else "off (--dependent-launch 0)"
-        return [
-            *lines,
-            f"expert cache: {self.plan.slots:,} slots, {sharing}, filled from {self.profile_source}",
-            "PCIe share: "
-            + (
-                "follows the measured speeds of link and pool"
-                if settings.pcie_frac is None
-                else f"{settings.pcie_frac:g} (--pcie-frac)"
-            ),
-            "swaps: overlapped, for as long as each saves more time than it costs",
-            f"dependent launch: {'on' if self.overlaps_kernels else no_overlap}",
-            f"lossy routing: {', '.join(lossy) or 'off'}",
-        ]
-
-    def summary(self) -> str:
-        shape, limits = self.program.shape, self.program.limits
-        return (
-            f"{self.files.name}: {shape.layers} layers of {shape.experts} experts, context {limits.context:,}, "
-            f"{limits.kv} KV, {limits.slots} at once; on {self.hardware}"
-        )
 
 
 @contextlib.contextmanager
@@ -160,7 +127,6 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
     ram_bytes = machine.available_ram_bytes()
 
     limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, max(settings.spec - 1, 0), settings.spec_min_p)
-
     gpu_limits = attrs.evolve(
         limits,
         rows=CAPACITIES[-1],
@@ -174,9 +140,9 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
         if draft:
             weights.add_draft(open_model(draft))
         program = architectures.trace(weights, gpu_limits if card else limits)
-        return program, memory_plan.plan_gpu(
-            program, settings, card, ram_bytes, name
-        ) if card else memory_plan.plan_cpu(program, ram_bytes, name)
+        if card:
+            return program, memory_plan.plan_gpu(program, settings, card, ram_bytes, name)
+        return program, memory_plan.plan_cpu(program, ram_bytes, name)
 
     with _open_device(settings.device) as (device, hardware):
         program, plan, draft, drafts = _with_draft_layer(
