@@ -151,8 +151,9 @@ class ExpertCache:
     def observe(self, picks: NDArray[Any], placement: Placement | None, swap_cost: float) -> list[Swap]:
         """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start.
 
-        A landing is free, so an expert that is being fetched can wait for one. A swap is for those that are not. Apart
-        from the pick that just missed, it must promise to save `swap_cost` misses over the horizon, twice over.
+        A landing is free, so swaps go to the experts that were not fetched, if there are any. The others need them too,
+        since the early layers use up the offers. Apart from the pick that just missed, a swap must promise to save
+        `swap_cost` misses over the horizon, twice over.
         """
         experts = picks["expert"] + self._first
         self._count(experts)
@@ -169,7 +170,9 @@ class ExpertCache:
                     else:
                         self._admit(expert, place)
 
-        missed = np.unique(experts[(picks["route"] >= C.BY_CPU) & (self.table[experts] < C.AT_VRAM)])
+        absent = self.table[experts] < C.AT_VRAM
+        never_lands = absent & (picks["route"] >= C.BY_CPU)
+        missed = np.unique(experts[never_lands if never_lands.any() else absent])
         margin = 2 * swap_cost + self._one_pick
         swaps = []
         for expert in missed[np.argsort(-self._score[missed])[:MAX_SWAPS]].tolist():

@@ -2,6 +2,7 @@
 
 import os
 
+import attrs
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from strata import machine
 from strata.backend import PICK
 from strata.batching import Batch, Outcome, Sequence, commit
+from strata.benchmarks.routing import SimulatedCache
 from strata.expert_cache import PLACEMENTS, ExpertCache
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass
@@ -163,3 +165,12 @@ def test_swaps_back_off_where_they_slow_the_window(swap_us, least, most):
     for misses, swaps in zip(random.poisson(40, 1000), random.integers(0, 4, 1000), strict=True):
         cost.add(1, misses, 0, swaps, 1e-6 * (3500 + 30 * misses + swap_us * swaps + random.normal(0, 100)))
     assert least <= cost.in_misses <= most
+
+
+def test_the_last_layer_adapts_too_when_every_miss_is_fetched():
+    shape = attrs.evolve(SHAPE, layers=8, experts=64)
+    cache, picks, random = SimulatedCache(shape, 0.25), np.zeros((1, 8, 3), PICK), np.random.default_rng(0)
+    for _ in range(200):  # the last layer always wants the same three, and the others anything
+        picks["expert"] = [*(random.choice(64, 3, replace=False) for _ in range(7)), [61, 62, 63]]
+        cache.misses(picks)
+    assert (cache.placement.words[shape.table_at + 8 * 64 - 3 :][:3] >= C.AT_VRAM).all()
