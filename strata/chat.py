@@ -13,6 +13,7 @@ from strata.model_files import ModelFiles
 from strata.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+_MAX_DEPTH = 64
 
 
 def _refuse(message: str) -> NoReturn:
@@ -52,12 +53,16 @@ class ChatFormat:
             raise files.unusable(f"its chat template does not compile ({error})") from None
         self._tokenizer = tokenizer
 
-    def _guarded(self, value: Any, keep_tags: bool = False) -> Any:
+    def _guarded(self, value: Any, keep_tags: bool = False, depth: int = 0) -> Any:
+        if depth > _MAX_DEPTH:
+            raise RequestError(f"A message or a tool is nested more than {_MAX_DEPTH} deep.")
         if isinstance(value, str):
             return self._tokenizer.guard(value, keep_tags)
         if isinstance(value, Mapping):
-            return {self._guarded(key): self._guarded(item, keep_tags) for key, item in value.items()}
-        return [self._guarded(item, keep_tags) for item in value] if isinstance(value, list | tuple) else value
+            return {self._guarded(key): self._guarded(item, keep_tags, depth + 1) for key, item in value.items()}
+        return (
+            [self._guarded(item, keep_tags, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+        )
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Message] | None, options: Message) -> str:
         """The text up to the start of the reply, for Tokenizer.encode. No message in it can make a control token."""

@@ -9,11 +9,20 @@ import pytest
 from conftest import DATA
 from serving import serving
 
+from strata import SetupError, hub
+from strata.settings import DEFAULT_MODEL
+
 
 @pytest.fixture(scope="module")
 def url(request):
     if not request.config.getoption("--granite"):
         pytest.skip("needs --granite")
+    try:
+        hub.locate(DEFAULT_MODEL)
+    except SetupError as error:
+        if "fetching it from Hugging Face" not in str(error):
+            raise
+        pytest.skip(str(error))
     with serving() as url:
         yield url
 

@@ -120,6 +120,7 @@ def test_tokenize_and_detokenize(url):
         ("/v1/chat/completions", {"messages": HELLO, "temperature": "hot"}, "temperature must be a number"),
         ("/v1/chat/completions", {"messages": HELLO, "top_p": float("nan")}, "top_p must be"),
         ("/v1/chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, "to 20"),
+        ("/v1/chat/completions", {"messages": HELLO, "tools": json.loads("[" * 500 + "]" * 500)}, "nested"),
         ("/v1/completions", {"prompt": ""}, "empty"),
         ("/v1/completions", {"prompt": [1, 99999]}, "Token 99999"),
         ("/v1/completions", {"prompt": ["a", "b"]}, "token ids"),
