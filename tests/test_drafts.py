@@ -151,3 +151,31 @@ def test_which_draft_layer_is_used_and_why(tmp_path, models, capsys):
     assert check(granite)[0] == 0 and "mtp-q.gguf is left out" in check(granite)[1]
     assert check(granite, "--mtp", str(draft))[0] == 1
     assert "holds only a draft (MTP) layer" in check(draft)[1]
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft, monkeypatch, drafts):
+    """Windows are queued ahead or carry drafts, so a sequence may leave while rows of it are still in flight."""
+    monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3 * drafts)
+    random, settings = np.random.default_rng(0), {"device": "cpu", "max_context": 160, "parallel": 3, "spec_min_p": 0}
+    likely = {token: 4 for token in (70, 71, 72, tiny_models.END_OF_TURN)} | {70: 9, 71: 8}
+    requests = [
+        {"prompt": random.integers(0, 256, random.integers(1, 100)).tolist(), "max_tokens": int(random.integers(1, 70))}
+        | {"seed": n, "logit_bias": likely, "stop": "hhgh", "temperature": 1}
+        for n in range(40)
+    ]
+    async with strata.open_engine(with_draft, spec=0, **settings) as engine:
+        expected = [await engine.complete(**request) for request in requests]
+    assert {reply.finish.reason for reply in expected} == {"stop", "length"}
+
+    async def ask(request, reply, leave_after):
+        await trio.sleep(random.random() / 4)
+        async with engine.stream_completion(**request) as events:
+            for token in reply.tokens[:leave_after]:
+                assert (await anext(events)).token == token
+            if leave_after >= len(reply.tokens):
+                assert (await anext(events)).reason == reply.finish.reason
+
+    async with strata.open_engine(with_draft, **settings) as engine, trio.open_nursery() as nursery:
+        for request, reply in zip(requests, expected, strict=True):
+            nursery.start_soon(ask, request, reply, random.choice([0, 3, 99, 99]))
