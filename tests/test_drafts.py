@@ -158,7 +158,7 @@ async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft
     """Windows are queued ahead or carry drafts, so a sequence may leave while rows of it are still in flight."""
     monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3 * drafts)
     random, settings = np.random.default_rng(0), {"device": "cpu", "max_context": 160, "parallel": 3, "spec_min_p": 0}
-    likely = {token: 4 for token in (70, 71, 72, tiny_models.END_OF_TURN)} | {70: 9, 71: 8}
+    likely = dict.fromkeys((70, 71, 72, tiny_models.END_OF_TURN), 4) | {70: 9, 71: 8}
     requests = [
         {"prompt": random.integers(0, 256, random.integers(1, 100)).tolist(), "max_tokens": int(random.integers(1, 70))}
         | {"seed": n, "logit_bias": likely, "stop": "hhgh", "temperature": 1}
