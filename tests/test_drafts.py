@@ -99,7 +99,7 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
 
     def mostly_right(tokens, proposal):
         proposals.append(proposal)
-        return [token + (at % 4 == 0) for at, token in enumerate(known[tokens[0]])][len(tokens) :][:3]
+        return [token + (at % 5 == 0) for at, token in enumerate(known[tokens[0]])][len(tokens) :][:3]
 
     async def ask(n):
         drafted[n] = await engine.complete(prompts[n], max_tokens=count, logprobs=2, **SEEDED)
