@@ -11,7 +11,8 @@ FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-pthread", "-D_GNU_SOU
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
-    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mgfni"]
+    INSTRUCTION_SETS["avx512"] += [f"-mavx512{part}" for part in ("bw", "dq", "vl", "vnni", "vbmi")]
 
 setup(
     ext_modules=[

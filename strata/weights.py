@@ -94,7 +94,7 @@ class Weights:
             self._buffers[tensor] = Buffer(kind, tensor.size_bytes)
             self.tensors[self._buffers[tensor]] = tensor
         if format.codebook_bytes and format not in self._buffers:
-            self._buffers[format] = self.constant(format.codebook_bytes, format.codebook).buffer
+            self._buffers[format] = self.constant(format.codebook().nbytes, format.codebook).buffer
         codebook = self._buffers[format].at() if format.codebook_bytes else None
         return Matrix(self._buffers[tensor].at(), codebook, format, rows, columns)
 

@@ -60,7 +60,7 @@ INLINE Bytes iq4_values(const u8* p, int align) {
   return lookup_nibbles(p, align, 0xf6eaddcfbfad9881ull, 0x7159453526190d01ull);
 }
 
-// Group j of the block at b. `type` must be known at compile time, so that one case is left.
+// Group j of the block at b. Where `type` is known at compile time, one case is left.
 INLINE Group decode(int type, const u8* b, u32 j, const u8* book) {
   u32 index[8];
   switch (type) {

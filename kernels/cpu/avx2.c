@@ -15,8 +15,11 @@ INLINE Bytes negate(Bytes bytes, u32 bits) {
   return _mm256_sub_epi8(_mm256_xor_si256(bytes, minus), minus);
 }
 
-INLINE void store_unbiased(i8* out, Bytes bytes, int bias) {
-  _mm256_store_si256((void*)out, _mm256_sub_epi8(bytes, _mm256_set1_epi8(bias)));
+#define HALF(g, h) (8 * (h) + (g))
+enum { WEIGHT_OFFSET = 0 };
+
+INLINE void store_octet(i8 (*out)[32], const Bytes* groups, int offset) {
+  FOR(g, 8)((Bytes*)out)[g] = _mm256_add_epi8(groups[g], _mm256_set1_epi8(offset));
 }
 
 // Sums of four neighbouring products. Inputs are never -128, so the 16-bit pairs cannot saturate.
@@ -34,12 +37,12 @@ INLINE __m256i dot_four(const i8 (*w)[32], const i8 (*x)[32]) {
   return _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
 }
 
-INLINE __m256 weighted(const i32 (*weights)[8], __m256i low, __m256i high) {
+INLINE __m256 weighted(const i32* weights, __m256i low, __m256i high) {
   return _mm256_cvtepi32_ps(
-      _mm256_add_epi32(_mm256_mullo_epi32(load(weights[0]), low), _mm256_mullo_epi32(load(weights[1]), high)));
+      _mm256_add_epi32(_mm256_mullo_epi32(load(weights), low), _mm256_mullo_epi32(load(weights + 8), high)));
 }
 
-INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, int octets, int minima) {
+INLINE float dot_octets(const WeightOctet* w, const InputOctet* x, int octets, int minima) {
   __m256 sum = _mm256_setzero_ps();
   for (; octets--; w++, x++) {
     __m256i first = dot_four(w->q, x->q), last = dot_four(w->q + 4, x->q + 4);
@@ -48,12 +51,12 @@ INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, i
     __m256 step = _mm256_load_ps(x->d);
     sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->d), step), total, sum);
     if (minima) {
-      total = weighted(w->min, load(x->sum[0]), load(x->sum[1]));
+      total = weighted(w->min, load(x->sum), load(x->sum + 8));
       sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->dmin), step), total, sum);
     }
   }
-  _mm256_storeu_ps(sums, sum);
+  return pairwise_lanes(sum);
 }
 
-#include "x86_octets.h"
+#include "avx2_octets.h"
 #include "library.h"

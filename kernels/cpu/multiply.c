@@ -1,7 +1,12 @@
 // Weight rows times input rows, in the order that exact.h fixes. A weight row is decoded once, into the L1 cache,
 // and then serves every input row. One input row is bound by RAM or by decoding, several by the dot products.
 
-enum { PREFETCH_BYTES = 2048 };
+#ifndef PREFETCH_BYTES
+#define PREFETCH_BYTES 2048
+#endif
+#ifndef PREFETCH_HINT
+#define PREFETCH_HINT 3
+#endif
 
 INLINE int octets_of(int columns) { return CEIL_DIV(columns, 256); }
 
@@ -24,6 +29,7 @@ static void prepare_input(InputOctet* out, const float* x, int columns) {
   for (; columns > 0; columns -= 256, x += 256, out++) {
     int count = MIN(columns, 256);
     memcpy(out->x, x, count * sizeof(float)), memset(out->x + count, 0, (256 - count) * sizeof(float));
+    Bytes groups[8];
     FOR(g, 8) {
       const float* group = out->x + 32 * g;
       u32 largest = 0;
@@ -31,14 +37,15 @@ static void prepare_input(InputOctet* out, const float* x, int columns) {
       float gain = quantiser_gain(largest);
       i8 q[32];
       FOR(i, 32) q[i] = quantise(group[i], gain);
-      memcpy(out->q[g], q, sizeof q);
+      memcpy(groups + g, q, sizeof q);
       out->d[g] = quantiser_step(largest);
       FOR(h, 2) {
         i32 sum = 0;
         FOR(i, 16) sum += q[16 * h + i];
-        out->sum[h][g] = sum;
+        out->sum[HALF(g, h)] = sum;
       }
     }
+    store_octet(out->q, groups, 0);
   }
 }
 
@@ -59,33 +66,45 @@ static const InputOctet* prepare_inputs(Pool* pool, const float* x, int rows, in
   return c.out;
 }
 
-INLINE void decode_group(int type, WeightOctet* out, int g, const u8* octet, const u8* book) {
+INLINE Group group_of(int type, const u8* row, int g, const u8* book) {
   int per_block = block_weights(type) / 32;
-  Group w = decode(type, octet + g / per_block * block_bytes(type), g % per_block, book);
-  store_unbiased(out->q[g], w.q, w.bias);
-  out->d[g] = w.d, out->scale[0][g] = w.scale[0], out->scale[1][g] = w.scale[1];
-  if (has_minima(type)) out->dmin[g] = w.dmin, out->min[0][g] = w.min[0], out->min[1][g] = w.min[1];
+  return decode(type, row + g / per_block * block_bytes(type), g % per_block, book);
+}
+
+// The first `groups` groups, and padding whose step is 0.
+INLINE void decode_groups(int type, WeightOctet* restrict out, const u8* restrict octet, const u8* book, int groups) {
+  Bytes q[8];
+  i32 bias = 0;
+#pragma GCC unroll 8
+  FOR(g, 8) {
+    Group w = group_of(type, octet, g < groups ? g : 0, book);
+    q[g] = w.q, bias = w.bias, out->d[g] = g < groups ? w.d : 0.f;
+    FOR(h, 2) out->scale[HALF(g, h)] = w.scale[h];
+    if (!has_minima(type)) continue;
+    out->dmin[g] = g < groups ? w.dmin : 0.f;
+    FOR(h, 2) out->min[HALF(g, h)] = w.min[h];
+  }
+  store_octet(out->q, q, WEIGHT_OFFSET - bias);
 }
 
 INLINE void decode_typed(int type, WeightOctet* restrict out, const u8* restrict row, int groups, const u8* book) {
   int octet_bytes = 256 / block_weights(type) * block_bytes(type);
-  for (; groups >= 8; groups -= 8, out++, row += octet_bytes) {
-    for (int line = 0; line < octet_bytes; line += 64) __builtin_prefetch(row + PREFETCH_BYTES + line);
+  for (; groups > 0; groups -= 8, out++, row += octet_bytes) {
+    for (int line = 0; line < octet_bytes; line += 64)
+      __builtin_prefetch(row + PREFETCH_BYTES + line, 0, PREFETCH_HINT);
 #ifdef HAS_OCTET_DECODERS
-    if (decode_octet(type, out, row, book)) continue;
+    if (decode_octet(type, out, row, book, groups)) continue;
 #endif
-#pragma GCC unroll 8
-    FOR(g, 8) decode_group(type, out, g, row, book);
+    block_weights(type) == 256 || groups >= 8 ? decode_groups(type, out, row, book, 8)
+                                              : decode_groups(type, out, row, book, groups);
   }
-  if (block_weights(type) < 256) FOR(g, groups) decode_group(type, out, g, row, book);
 }
 
-// Leaves the padding of the last octet alone.
 static void decode_quantised(WeightOctet* out, const Matrix* m, const u8* row) {
-#define FORMAT_CASE(name, id, weights, bytes, book) \
+#define OCTETS_CASE(name, id, weights, bytes, book) \
   case name:                                        \
     return decode_typed(name, out, row, m->columns / 32, m->codebook);
-  switch (m->type) { QUANTISED_FORMATS(FORMAT_CASE) }
+  switch (m->type) { QUANTISED_FORMATS(OCTETS_CASE) }
 }
 
 // One row of any type, as floats.
@@ -98,13 +117,11 @@ static void decode_floats(float* restrict out, const Matrix* m, const u8* restri
   } else if (m->type == BF16) {
     FOR(i, columns) out[i] = bits_float(u16_at(row + 2 * i) << 16);
   } else {
-    WeightOctet weights[octets_of(columns)];
-    decode_quantised(weights, m, row);
-    FOR(half, columns / 16) {
-      const WeightOctet* w = weights + half / 16;
-      int g = half / 2 % 8, h = half % 2;
-      float step = w->d[g] * w->scale[h][g], base = has_minima(m->type) ? w->dmin[g] * w->min[h][g] : 0.f;
-      FOR(i, 16) out[16 * half + i] = step * w->q[g][16 * h + i] + base;
+    FOR(g, columns / 32) {
+      Group w = group_of(m->type, row, g, m->codebook);
+      i8 q[2][16];
+      memcpy(q, &w.q, sizeof q);
+      FOR(h, 2) FOR(i, 16) out[32 * g + 16 * h + i] = w.d * w.scale[h] * (q[h][i] - w.bias) + w.dmin * w.min[h];
     }
   }
 }
@@ -126,14 +143,9 @@ static void multiply(float* out, int pitch, const Matrix* m, const u8* data, int
     }
   } else {
     WeightOctet w[octets];
-    memset(w + octets - 1, 0, sizeof *w);
     FOR(r, rows) {
       decode_quantised(w, m, data + (u64)r * m->row_bytes);
-      FOR(t, count) {
-        float sums[8];
-        dot_octets(sums, w, x[t], octets, has_minima(m->type));
-        out[(u64)t * pitch + r] = pairwise(sums);
-      }
+      FOR(t, count) out[(u64)t * pitch + r] = dot_octets(w, x[t], octets, has_minima(m->type));
     }
   }
 }

@@ -1,8 +1,9 @@
 // The native threads, and the library's only calls to the operating system.
 //
-// The leader runs steps, which hand out items through parallel(). Items are claimed one by one, and a job ends when
-// its items have, so a thread that is slow or descheduled delays nobody unless it holds one. Threads spin while a
-// window is in flight and for a moment afterwards, and then sleep.
+// The leader runs steps, which hand out items through parallel(). Each thread gets a stretch of them, so that it reads
+// memory in order and claims from a cache line of its own, and then takes what is left of the others'. Items are
+// claimed one by one, and a job ends when its items have, so a thread that is slow or descheduled delays nobody unless
+// it holds one. Threads spin while a window is in flight and for a moment afterwards, and then sleep.
 #include <assert.h>
 #include <pthread.h>
 #include <sched.h>
@@ -30,10 +31,15 @@ typedef struct {
   Mailbox* mailbox;
 } Task;
 
-struct Pool {
-  _Alignas(128) _Atomic u64 claims;  // the number of items in the high half, the next item in the low
+typedef struct {
+  _Alignas(128) _Atomic u64 claims;  // the end of the stretch in the high half, its next item in the low
   Work work;
   const void* context;
+  Pool* pool;
+  pthread_t thread;
+} Worker;
+
+struct Pool {
   _Alignas(128) _Atomic u32 finished;
   _Alignas(128) _Atomic u32 active, closing;  // `active` counts the windows in flight
   Task tasks[2], *task;
@@ -44,7 +50,7 @@ struct Pool {
   _Alignas(128) u8* scratch;
   u64 scratch_used;
   _Atomic u64 expert_bytes, expert_ns;
-  pthread_t threads[];
+  Worker workers[];
 };
 
 static u64 now_ns(void) {
@@ -75,23 +81,32 @@ static void* scratch(Pool* pool, u64 bytes) {
   return start;
 }
 
-static int take_item(Pool* pool) {
-  u64 claims = atomic_load_explicit(&pool->claims, memory_order_relaxed);
-  if ((u32)claims >= claims >> 32) return 0;
-  claims = atomic_fetch_add(&pool->claims, 1);
-  if ((u32)claims >= claims >> 32) return 0;
-  pool->work(pool->context, (u32)claims);
-  atomic_fetch_add(&pool->finished, 1);
-  return 1;
+static int is_item(u64 claims) { return (u32)claims < claims >> 32; }
+static int has_items(Worker* worker) { return is_item(atomic_load_explicit(&worker->claims, memory_order_relaxed)); }
+
+// Does a thread's own stretch, and then the rest of each other one.
+static void work_off(Worker* own) {
+  Pool* pool = own->pool;
+  FOR(i, pool->thread_count) {
+    Worker* from = pool->workers + (own - pool->workers + i) % pool->thread_count;
+    u32 done = 0;
+    for (u64 claims; has_items(from) && is_item(claims = atomic_fetch_add(&from->claims, 1)); done++)
+      from->work(from->context, (u32)claims);
+    if (done) atomic_fetch_add(&pool->finished, done);
+  }
 }
 
 static void parallel(Pool* pool, int items, Work work, const void* context) {
   if (items == 1) return work(context, 0);
-  pool->work = work, pool->context = context;
   atomic_store_explicit(&pool->finished, 0, memory_order_relaxed);
-  atomic_store_explicit(&pool->claims, (u64)items << 32, memory_order_release);
-  for (u32 spin = 0; pool->finished < (u32)items; spin++)
-    if (!take_item(pool)) relax(spin);
+  FOR(i, pool->thread_count) {
+    Worker* worker = pool->workers + i;
+    u64 first = CEIL_DIV((u64)items * i, pool->thread_count), end = CEIL_DIV((u64)items * (i + 1), pool->thread_count);
+    worker->work = work, worker->context = context;
+    atomic_store_explicit(&worker->claims, end << 32 | first, memory_order_release);
+  }
+  work_off(pool->workers);
+  for (u32 spin = 0; pool->finished < (u32)items; spin++) relax(spin);
 }
 
 // Returns once a window is in flight, or 0 when the pool closes.
@@ -126,7 +141,7 @@ static void serve(Pool* pool) {
 }
 
 static void* lead(void* argument) {
-  Pool* pool = argument;
+  Pool* pool = ((Worker*)argument)->pool;
   for (u32 n = 0; await_window(pool); n++) {
     const Task* task = pool->task = pool->tasks + n % 2;
     if (task->serving) serve(pool);
@@ -140,10 +155,10 @@ static void* lead(void* argument) {
 }
 
 static void* follow(void* argument) {
-  Pool* pool = argument;
+  Worker* own = argument;
+  Pool* pool = own->pool;
   while (await_window(pool))
-    for (u32 spin = 0; pool->active; spin++)
-      if (!take_item(pool)) relax(spin);
+    for (u32 spin = 0; pool->active; spin++) has_items(own) ? work_off(own) : relax(spin);
   return 0;
 }
 
@@ -157,24 +172,27 @@ static void wake_all(Pool* pool, _Atomic u32* count) {
 // Waits for a window in flight, which a fault in the mailbox cuts short.
 EXPORT void pool_close(Pool* pool) {
   wake_all(pool, &pool->closing);
-  FOR(i, pool->thread_count) pthread_join(pool->threads[i], 0);
+  FOR(i, pool->thread_count) pthread_join(pool->workers[i].thread, 0);
   free(pool->scratch), free(pool);
 }
 
 // Starts a thread for each of `cpus`. The end of each window adds 1 to the eventfd `done_fd`. Null on failure.
 EXPORT Pool* pool_open(const i32* cpus, int count, int pinned, int done_fd) {
-  Pool* pool = aligned_alloc(128, ROUND_UP(sizeof(Pool) + count * sizeof(pthread_t), 128));
+  Pool* pool = aligned_alloc(128, sizeof(Pool) + count * sizeof(Worker));
   if (!pool) return 0;
   *pool = (Pool){.done_fd = done_fd, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
   pool->scratch = aligned_alloc(128, SCRATCH_BYTES);
   sigset_t all, before;
   sigfillset(&all), pthread_sigmask(SIG_BLOCK, &all, &before);
-  for (int i = 0; pool->scratch && i < count && !pthread_create(&pool->threads[i], 0, i ? follow : lead, pool); i++) {
+  for (int i = 0; pool->scratch && i < count; i++) {
+    Worker* worker = pool->workers + i;
+    *worker = (Worker){.pool = pool};
+    if (pthread_create(&worker->thread, 0, i ? follow : lead, worker)) break;
     cpu_set_t set;
     CPU_ZERO(&set);
     CPU_SET(cpus[i], &set);
     pool->thread_count++;
-    if (pinned) pthread_setaffinity_np(pool->threads[i], sizeof set, &set);  // a refusal only costs speed
+    if (pinned) pthread_setaffinity_np(worker->thread, sizeof set, &set);  // a refusal only costs speed
   }
   pthread_sigmask(SIG_SETMASK, &before, 0);
   if (pool->thread_count == count) return pool;

@@ -17,6 +17,8 @@ INLINE void halves_to_floats(float* out, const u8* halves, int count) {
   FOR(i, count) out[i] = half_to_float(u16_at(halves + 2 * i));
 }
 
+#include "exact.h"
+
 typedef struct {
   u8 at[32];
 } Bytes;
@@ -38,30 +40,37 @@ INLINE Bytes join(Bytes low, Bytes high, int shift) { BYTES(low.at[i] | high.at[
 INLINE Bytes gather8(const u8* book, const u32* index) { BYTES(book[8 * index[i / 8] + i % 8]); }
 INLINE Bytes gather4(const u8* book, const u32* index) { BYTES(book[4 * index[i / 4] + i % 4]); }
 INLINE Bytes negate(Bytes bytes, u32 bits) { BYTES(bits >> i & 1 ? -bytes.at[i] : bytes.at[i]); }
-INLINE void store_unbiased(i8* out, Bytes bytes, int bias) { FOR(i, 32) out[i] = bytes.at[i] - bias; }
 
-// Leaves exact.h's eight accumulators in `sums`.
-INLINE void dot_octets(float* sums, const WeightOctet* w, const InputOctet* x, int octets, int minima) {
-  FOR(g, 8) sums[g] = 0;
+#define HALF(g, h) (2 * (g) + (h))
+enum { WEIGHT_OFFSET = 0 };
+
+INLINE void store_octet(i8 (*out)[32], const Bytes* groups, int offset) {
+  FOR(g, 8) FOR(i, 32) out[g][i] = groups[g].at[i] + offset;
+}
+
+// In the order of exact.h.
+INLINE float dot_octets(const WeightOctet* w, const InputOctet* x, int octets, int minima) {
+  float sums[8] = {0};
   for (; octets--; w++, x++) FOR(g, 8) {
-      i32 total = 0;
+      i32 total = 0, base = 0;
       FOR(h, 2) {
         i32 half = 0;
         FOR(i, 16) half += w->q[g][16 * h + i] * x->q[g][16 * h + i];
-        total += half * w->scale[h][g];
+        total += half * w->scale[HALF(g, h)];
+        if (minima) base += w->min[HALF(g, h)] * x->sum[HALF(g, h)];
       }
       sums[g] = fmaf(w->d[g] * x->d[g], total, sums[g]);
-      if (minima)
-        sums[g] = fmaf(w->dmin[g] * x->d[g], w->min[0][g] * x->sum[0][g] + w->min[1][g] * x->sum[1][g], sums[g]);
+      if (minima) sums[g] = fmaf(w->dmin[g] * x->d[g], base, sums[g]);
     }
+  return pairwise(sums);
 }
 
 // 2 for the AVX-512 library, 1 for the AVX2 one, else 0.
 EXPORT int cpu_level(void) {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
-  if (!HAS("avx2") || !HAS("fma") || !HAS("bmi2")) return 0;  // every such CPU has F16C too
-  return 1 + (HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni"));
+  if (!HAS("avx2") || !HAS("fma") || !HAS("bmi2")) return 0;           // every such CPU has F16C too
+  return 1 + (HAS("avx512vnni") && HAS("avx512vbmi") && HAS("gfni"));  // and so BW, DQ and VL
 #else
   return 0;
 #endif

@@ -30,17 +30,18 @@ INLINE float bits_float(u32 bits) {
   return x;
 }
 
-// A row is cut into octets of eight groups of 32 values; the last is padded with zeros.
+// A row is cut into octets of eight groups of 32 values; the last is padded with zeros. Each instruction set
+// has its own order for q (store_octet) and for the halves of the groups (HALF).
 typedef struct {
   _Alignas(64) i8 q[8][32];
+  i32 sum[16];  // of each half of q
   float d[8];
-  i32 sum[2][8];  // of each half of q
-  float x[256];   // for float weights
+  float x[256];  // for float weights
 } InputOctet;
 
-// Decoded weights: decode.h's Group, with the bias taken off.
+// Decoded weights: decode.h's Group, with the bias taken off and WEIGHT_OFFSET added.
 typedef struct {
   _Alignas(64) i8 q[8][32];
   float d[8], dmin[8];
-  i32 scale[2][8], min[2][8];
+  i32 scale[16], min[16];
 } WeightOctet;

@@ -13,6 +13,11 @@ INLINE void halves_to_floats(float* out, const u8* halves, int count) {
   for (; i < count; i++) out[i] = half_to_float(u16_at(halves + 2 * i));
 }
 
+INLINE float pairwise_lanes(__m256 s) {
+  s = _mm256_add_ps(s, _mm256_permute_ps(s, 0xb1)), s = _mm256_add_ps(s, _mm256_permute_ps(s, 0x4e));
+  return _mm_cvtss_f32(_mm_add_ss(_mm256_castps256_ps128(s), _mm256_extractf128_ps(s, 1)));
+}
+
 typedef __m256i Bytes;
 
 INLINE Bytes load(const void* p) { return _mm256_loadu_si256(p); }

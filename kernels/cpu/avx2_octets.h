@@ -33,7 +33,7 @@ INLINE Words unpacked_signs(Words packed) {
 }
 
 // Returns 0 for a type that has no decoder here.
-INLINE int decode_octet(int type, WeightOctet* out, const u8* b, const u8* book) {
+INLINE int decode_octet(int type, WeightOctet* out, const u8* b, const u8* book, int groups) {
   _Alignas(32) u16 index[64];
   _Alignas(32) u32 signs[8];
   Words low, high;
@@ -61,7 +61,7 @@ INLINE int decode_octet(int type, WeightOctet* out, const u8* b, const u8* book)
   } else {
     return 0;
   }
-  *(Words*)out->scale[0] = 2 * low + 1, *(Words*)out->scale[1] = 2 * high + 1;
+  ((Words*)out->scale)[0] = 2 * low + 1, ((Words*)out->scale)[1] = 2 * high + 1;
   _mm256_store_ps(out->d, _mm256_set1_ps(half_at(b) * (type == IQ3_S ? 1.f : type == IQ3_XXS ? 0.25f : 0.125f)));
   __asm__("" : "+m"(index), "+m"(signs));  // loads are cheaper than taking the vectors apart
   int entries = type == IQ3_XXS || type == IQ3_S ? 8 : 4;
@@ -69,8 +69,7 @@ INLINE int decode_octet(int type, WeightOctet* out, const u8* b, const u8* book)
   FOR(g, 8) {
     u32 own[8];
     FOR(i, entries) own[i] = bytes ? bytes[step * g + i] : index[step * g + i];
-    store_unbiased(out->q[g],
-                   negate(entries == 8 ? gather4(book, own) : gather8(book, own), u32_at(sign_bytes + 4 * g)), 0);
+    ((Bytes*)out->q)[g] = negate(entries == 8 ? gather4(book, own) : gather8(book, own), u32_at(sign_bytes + 4 * g));
   }
   return 1;
 }
