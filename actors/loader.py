@@ -24,10 +24,10 @@ class Loader:
         """Has started once the weights are in place, and gives where each layer's experts are."""
         homes = await trio.to_thread.run_sync(self._load)
         task_status.started(homes)
-        experts = self._blueprint.program.shape.experts
+        shape = self._blueprint.program.shape
         while True:
             message = await self._inboxes.loader.receive()
-            if cold := [swap for swap in message.swaps if homes[swap.expert // experts] == C.AT_DRIVE]:
+            if cold := [swap for swap in message.swaps if homes[shape.layer_of(swap.expert)] == C.AT_DRIVE]:
                 await trio.to_thread.run_sync(self._read, cold)
             await self._inboxes.swapper.send(message)
 
@@ -46,10 +46,8 @@ class Loader:
                 total / GIB,
             )
         unlocked = C.AT_RAM if fits else C.AT_DRIVE
-        return [
-            C.AT_LOCKED if all(experts.first.data.buffer in weights.mapped for experts in layer.matrices) else unlocked
-            for layer in program.layers
-        ]
+        firsts = (program.shape.numbers(layer).start for layer in range(len(program.layers)))
+        return [C.AT_LOCKED if weights.is_locked(expert) else unlocked for expert in firsts]
 
     def _read(self, swaps: list[Swap]) -> None:
         for swap in swaps:

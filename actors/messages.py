@@ -5,13 +5,13 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 import trio
-from numpy.typing import NDArray
 
 from strata.batching import Outcome, Run
 from strata.errors import EngineError
 from strata.events import Event
-from strata.expert_cache import PLACEMENTS, Placement, Swap
+from strata.expert_cache import Placement, Swap, Trace
 from strata.sampling import Sampling
+from strata.slots import PLACEMENTS
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class Verdicts:
 class Traced:
     """To the router: a window has ended. A failed one has no picks."""
 
-    picks: NDArray[Any]
+    trace: Trace
     placement: Placement | None  # if this window was the first to use it
     seconds: float
 

@@ -48,7 +48,7 @@ async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIter
                     f"{blueprint.files.path} failed to load: {error}. If memory ran out, lower --vram."
                 ) from error
             if device:
-                nursery.start_soon(Swapper(inboxes, device, program, weights, backend.arena).run)
+                nursery.start_soon(Swapper(inboxes, device, weights, backend.arena).run)
             await nursery.start(Router(inboxes, blueprint, homes).run)
             nursery.start_soon(Verifier(inboxes, backend, pool, blueprint, drafter).run)
             nursery.start_soon(Sampler(inboxes, blueprint.tokenizer).run)

@@ -10,10 +10,11 @@ import trio
 
 from strata.actors.messages import Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
 from strata.blueprint import Blueprint
-from strata.expert_cache import PLACEMENTS, ExpertCache
+from strata.expert_cache import ExpertCache
 from strata.expert_profile import learned_path, write_profile
 from strata.kernels.abi import C
 from strata.miss_costs import SwapCost, pcie_share
+from strata.slots import PLACEMENTS
 
 log = logging.getLogger(__name__)
 _WINDOWS_PER_REPORT, _WINDOWS_PER_SAVE = 64, 1 << 14
@@ -69,11 +70,11 @@ class Router:
 
     def _handle(self, message: Traced | Swapped | PoolSpeed, cache: ExpertCache) -> None:
         match message:
-            case Traced(picks, placement, seconds):
-                if len(picks):  # the swaps ordered at the last trace ran beside this window
+            case Traced(trace, placement, seconds):
+                if len(picks := trace.picks):  # the swaps ordered at the last trace ran beside this window
                     routes = np.bincount(picks["route"].ravel(), minlength=C.BY_SKIP).tolist()
                     self._swap_cost.add(len(picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
-                if swaps := cache.observe(picks, placement, self._swap_cost.in_misses):
+                if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
                     self._inboxes.loader.send_nowait(Swaps(swaps))
                 if placement:
                     self._inboxes.placements.send_nowait(cache.publish(self._share))

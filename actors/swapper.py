@@ -8,20 +8,12 @@ from strata.actors.messages import Inboxes, Swapped
 from strata.errors import EngineError
 from strata.expert_cache import MAX_SWAPS, Swap
 from strata.host_weights import HostWeights
-from strata.kernels.abi import C
 from strata.kernels.driver import CudaError, Device
-from strata.program import Program
 
 
 class Swapper:
-    def __init__(self, inboxes: Inboxes, device: Device, program: Program, weights: HostWeights, arena: int) -> None:
-        self._inboxes, self._device, self._program, self._weights, self._arena = (
-            inboxes,
-            device,
-            program,
-            weights,
-            arena,
-        )
+    def __init__(self, inboxes: Inboxes, device: Device, weights: HostWeights, arena: int) -> None:
+        self._inboxes, self._device, self._weights, self._arena = inboxes, device, weights, arena
 
     async def run(self) -> None:
         """Copies in flight at cancellation end when the device is closed."""
@@ -36,14 +28,9 @@ class Swapper:
             await self._inboxes.router.send(swapped)
 
     async def _copy(self, swaps: list[Swap]) -> Swapped:
-        copies, is_locked = [], True
-        for swap in swaps:
-            target = self._arena + (swap.place - C.AT_VRAM) * C.SLOT_UNIT
-            for pointer, size_bytes in self._program.expert_parts(swap.expert):
-                copies.append((target, self._weights.host[pointer.buffer] + pointer.offset, size_bytes))
-                target, is_locked = target + size_bytes, is_locked and pointer.buffer in self._weights.mapped
-        began = time.perf_counter()
-        if is_locked and len(swaps) <= MAX_SWAPS:  # these only queue, and a thread would disturb the pool's
+        copies, began = self._weights.copies(swaps, self._arena), time.perf_counter()
+        # Copies from locked pages only queue, and a thread would disturb the pool's.
+        if len(swaps) <= MAX_SWAPS and all(self._weights.is_locked(swap.expert) for swap in swaps):
             self._device.copy_ahead(copies)
         else:
             await trio.to_thread.run_sync(self._device.copy_ahead, copies)

@@ -14,7 +14,7 @@ from strata.batching import Run, ahead_of, following
 from strata.blueprint import Blueprint
 from strata.drafting import Drafter, Drafting
 from strata.errors import EngineError
-from strata.expert_cache import Placement, without_offers
+from strata.expert_cache import Placement, Trace, without_offers
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
@@ -41,7 +41,7 @@ class Verifier:
     ) -> None:
         self._inboxes, self._backend, self._pool, self._shape = inboxes, backend, pool, blueprint.program.shape
         program, self._end_tokens = blueprint.program, blueprint.tokenizer.end_tokens
-        self._drafting = Drafting(program.limits, bool(program.drafting_steps), program.shape.vocabulary, drafter)
+        self._drafting = Drafting(program.limits, bool(program.draft_chain), program.shape.vocabulary, drafter)
         self._traces: list[Traced] = []
         self._words: NDArray[np.uint32] | None = None  # of the latest placement
         self._last_end = 0.0
@@ -89,11 +89,11 @@ class Verifier:
             await self._fail([window, queued] if queued else [window])
             return None
 
-        now, outcomes, picks = time.perf_counter(), flight.outcomes(), flight.trace()
+        now, outcomes, trace = time.perf_counter(), flight.outcomes(), flight.trace()
         seconds, self._last_end = now - self._last_end, now
-        self._traces.append(Traced(picks, window.placement, seconds))
+        self._traces.append(Traced(trace, window.placement, seconds))
         self._drafting.observe(outcomes, seconds)
-        if self._timing and (report := self._timing.add(flight.graph, picks, now, flight.launch_ends)):
+        if self._timing and (report := self._timing.add(flight.graphs, trace.picks, now, flight.launch_ends)):
             log.info("%s", report)
         if ends and not queued and (runs := following(outcomes, ends, self._end_tokens)):
             queued = self._launch(runs)
@@ -113,6 +113,7 @@ class Verifier:
             if trio.current_time() > deadline:
                 raise CudaError("a kernel that does not end")
             await trio.sleep(0.001)
-        self._traces += [Traced(window.flight.trace()[:0], window.placement, 0) for window in windows]
+        no_picks = Trace(*(picks[:0] for picks in windows[0].flight.trace()))
+        self._traces += [Traced(no_picks, window.placement, 0) for window in windows]
         self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
         self._backend.fault = C.FAULT_NONE

@@ -6,9 +6,7 @@
 
 import argparse
 import collections
-import contextlib
 import heapq
-import select
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,16 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata import architectures, hub
-from strata.backend import Backend
 from strata.batching import Run
+from strata.benchmarks.direct import open_direct
 from strata.blueprint import Blueprint, draw_up
-from strata.expert_cache import PLACEMENTS, ExpertCache, Placement
-from strata.host_weights import HostWeights
-from strata.kernels import native
+from strata.expert_cache import ExpertCache, Placement, Trace
 from strata.kernels.abi import C
 from strata.memory_plan import MemoryPlan, SlotClass
 from strata.program import Shape
 from strata.settings import DEFAULT_MODEL, Settings
+from strata.slots import PLACEMENTS
 
 _Picks = NDArray[Any]
 
@@ -36,7 +33,8 @@ class SimulatedCache:
     """The engine's policy and its delays, on a device that fetches every miss."""
 
     def __init__(self, shape: Shape, fraction: float) -> None:
-        slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), int(fraction * shape.layers * shape.experts), 0)
+        offsets = range(0, int(fraction * shape.all_experts) * C.SLOT_UNIT, C.SLOT_UNIT)
+        slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
         self._shape, self._cache = shape, ExpertCache(shape, MemoryPlan(0, (slots,), 0), [C.AT_LOCKED] * shape.layers)
         self._cache.swapped(self._cache.first_fill())
         self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
@@ -53,7 +51,7 @@ class SimulatedCache:
         picks["route"] = C.BY_FETCH
         landed = missed[: len(placement.offers[0])]
         picks["landed"].flat[landed] = placement.offers[0][: len(landed)]
-        self._cache.swapped(self._cache.observe(picks, placement, swap_cost=1))
+        self._cache.swapped(self._cache.observe(Trace(picks, picks[:0, 0]), placement, swap_cost=1))
         self._placements.append(self._cache.publish(1))
         return len(missed)
 
@@ -63,19 +61,13 @@ def _windows(
 ) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
     """Reads each topic, and yields each window's picks and logits. There are logits only with a cache."""
     sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
-    with (
-        contextlib.closing(HostWeights(blueprint.program)) as weights,
-        contextlib.closing(native.Pool(native.instruction_sets()[0], blueprint.pool.cpus)) as pool,
-    ):
-        backend = Backend(blueprint, weights, pool)
+    with open_direct(blueprint) as model:
         for tokens in topics:
             for at in range(0, len(tokens), rows):
                 own, pages = tokens[at : at + rows], list(range(limits.pages))
                 run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * bool(cache), 0)
-                flight = backend.start([run], cache.placement.words if cache else None)
-                select.select([pool.done_fd], [], [])
-                pool.acknowledge()
-                yield flight.trace(), backend.logits(run.scored)
+                flight = model.placed_window([run], cache.placement.words if cache else None)
+                yield flight.trace().picks, model.backend.logits(run.scored)
 
 
 def _lru_misses(uses: list[int], slots: int) -> int:

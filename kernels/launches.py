@@ -195,6 +195,8 @@ class _Launcher:
         heads, kv_heads, size, index_heads = step["heads"], step["kv_heads"], step["head_size"], step["index_heads"]
         warps = heads + 2 * kv_heads + index_heads + bool(index_heads)
         launches = [self.launch("attention", "attention_prepare", (warps, rows), 32)]
+        if not step["q"]:
+            return launches
         if index_heads:
             keys = step["pages"] * C.PAGE_TOKENS // step["index_ratio"]
             launches.append(self.launch("indexer", "index_score", (max(1, ceil_div(keys, 128)), rows), 128))

@@ -79,6 +79,9 @@ class Step:
     def __getitem__(self, field: str) -> Any:
         return self.fields.get(field) or 0
 
+    def with_fields(self, **fields: object) -> "Step":
+        return attrs.evolve(self, fields={**self.fields, **fields})
+
     def shapes(self) -> dict[str, int]:
         """The i32 fields, under the names that CUDA kernels know them by."""
         return {name.upper(): int(self[name]) for name, kind, *_ in self.struct._fields_ if kind is ctypes.c_int32}

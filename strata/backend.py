@@ -1,14 +1,15 @@
 """Gives a program its memory and runs its windows: on the GPU with the pool beside it, or on the pool alone."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.batching import Outcome, Run, outcome
-from strata.blueprint import CAPACITIES, Blueprint
+from strata.blueprint import FINISH, Blueprint, GraphKey, capacity_for
+from strata.expert_cache import Trace
 from strata.host_weights import HostWeights, address_of, anonymous_memory
 from strata.kernels.abi import C
 from strata.kernels.driver import Device, Graph
@@ -37,42 +38,48 @@ class Flight:
         self._choices = (C.Choice * program.limits.rows).from_address(host[exchange.choices])
         self._drafts = (C.Choice * program.limits.slots * C.MAX_DRAFTS).from_address(host[exchange.drafts])
         self._placement = _view(host[exchange.placement], exchange.placement).view(np.uint32)
-        self._picks = _view(host[exchange.picks], exchange.picks).view(PICK).reshape(-1, shape.layers, shape.used)
-        self._calls = {
-            drafts: Calls(pool.instruction_set, steps, lambda buffer: host.get(buffer, 0), serving=bool(self._device))
-            for drafts, steps in self._pool_steps(program).items()
-        }
-        self._clock = self._new_clock(
-            max(map(len, blueprint.graphs.values()), default=0) * blueprint.settings.decode_timing
+        picks, draft_rows = (
+            _view(host[exchange.picks], exchange.picks).view(PICK),
+            program.limits.drafts * program.limits.slots,
         )
-        self._graphs: dict[tuple[int, bool], Graph] = {}
+        self._draft_picks = picks[: draft_rows * shape.used].reshape(-1, program.limits.slots, shape.used)
+        self._picks = picks[draft_rows * shape.used :].reshape(-1, shape.layers, shape.used)
+        self._calls = [  # by the number of draft steps
+            Calls(pool.instruction_set, self._pool_steps(program, drafts), lambda b: host.get(b, 0), bool(self._device))
+            for drafts in range(1 + len(program.draft_chain))
+        ]
+        self._graphs: dict[GraphKey, Graph] = {}
+        self._clocks: dict[GraphKey, tuple[int, int]] = {}
         if self._device:
-            steps = {*program.steps, *program.drafting_steps}
+            steps = program.window_steps(C.MAX_DRAFTS)
             arguments = {step: step.pack(lambda buffer: on_device.get(buffer, 0)) for step in steps}
             for key, graph in blueprint.graphs.items():
                 bound = [(launch, arguments[step]) for launch, step in graph]
-                self._graphs[key] = self._device.record(bound, blueprint.overlaps_kernels, self._clock[0])
+                self._clocks[key] = self._new_clock(self._device, len(graph) * blueprint.settings.decode_timing)
+                self._graphs[key] = self._device.record(bound, blueprint.overlaps_kernels, self._clocks[key][0])
         self.runs: list[Run] = []
-        self.graph = CAPACITIES[0], False
+        self.graphs: tuple[GraphKey, ...] = ()
 
-    def _pool_steps(self, program: Program) -> dict[bool, Sequence[Step | None]]:
-        """By whether the window drafts. Beside a GPU they are the work of each ticket."""
+    def _pool_steps(self, program: Program, drafts: int) -> Sequence[Step | None]:
+        """Beside a GPU they are the work of each ticket."""
+        steps = program.window_steps(drafts)
         if not self._device:
-            return {False: program.steps, True: program.drafting_steps}
-        served = {step["ticket"]: step for step in program.steps if step.name in ("ngram_rows", "experts")}
-        return dict.fromkeys((False, True), tuple(map(served.get, range(program.shape.layers + 1))))
+            return steps
+        served = {step["ticket"]: step for step in steps if step.name in ("ngram_rows", "experts")}
+        return tuple(map(served.get, range(1 + max(served))))
 
-    def _new_clock(self, launches: int) -> tuple[int, int]:
-        if not self._device or not launches:
+    @staticmethod
+    def _new_clock(device: Device, launches: int) -> tuple[int, int]:
+        if not launches:
             return 0, 0
         zeros = np.zeros(launches, np.uint64)
-        address = self._device.allocate(zeros.nbytes)
-        self._device.copy_ahead([(address, zeros.ctypes.data, zeros.nbytes)])
-        self._device.finish_copies()
+        address = device.allocate(zeros.nbytes)
+        device.copy_ahead([(address, zeros.ctypes.data, zeros.nbytes)])
+        device.finish_copies()
         return address, zeros.nbytes
 
     def start(self, serial: int, runs: list[Run], placement: NDArray[np.uint32] | None) -> None:
-        window, rows, outputs, drafts = self._window, 0, 0, False
+        window, rows, outputs, drafts = self._window, 0, 0, 0
         for i, run in enumerate(runs):
             slot, position, tokens, pages, count, sampled = *run[:4], len(run.tokens), run.sampled
             for n, token in enumerate(tokens):
@@ -92,37 +99,38 @@ class Flight:
                 next_page,
                 run.drafts,
             )
-            rows, drafts = rows + count, drafts or run.drafts > 0
+            rows, drafts = rows + count, max(drafts, run.drafts)
         window.serial, window.rows, window.runs, window.outputs, self.runs = serial, rows, len(runs), outputs, runs
         if placement is not None:
             self._placement[:] = placement
         self._pool.start(self._calls[drafts], ctypes.addressof(window), self._mailbox)
         if self._device:
-            self.graph = next(capacity for capacity in CAPACITIES if capacity >= rows), drafts
-            self._device.launch(self._graphs[self.graph])
+            chain = ((capacity_for(len(runs)), 1 + depth) for depth in range(drafts))
+            self.graphs = (capacity_for(rows), 0), *chain, (1, FINISH)
+            for key in self.graphs:
+                self._device.launch(self._graphs[key])
+
+    def _proposal(self, run: int) -> list[int]:
+        drafts = (self._drafts[depth][run] for depth in range(self.runs[run].drafts))
+        return [d.token for d in itertools.takewhile(lambda d: d.logprob >= self._limits.least_draft_logprob, drafts)]
 
     def outcomes(self) -> list[Outcome]:
         choices, outcomes, first = (C.Choice * self._window.outputs).from_buffer_copy(self._choices), [], 0
         for i, run in enumerate(self.runs):
-            proposal = []
-            for depth in range(run.drafts):
-                draft = self._drafts[depth][i]
-                if draft.logprob < self._limits.least_draft_logprob:
-                    break
-                proposal.append(draft.token)
-            outcomes.append(outcome(run, choices[first : first + run.scored + run.sampled], proposal))
+            outcomes.append(outcome(run, choices[first : first + run.scored + run.sampled], self._proposal(i)))
             first += run.scored + run.sampled
         return outcomes
 
-    def trace(self) -> NDArray[Any]:
-        """The picks, by row, layer and rank."""
-        picks: NDArray[Any] = self._picks[: self._window.rows].view(np.uint32).copy().view(PICK)  # faster than by field
-        return picks
+    def trace(self) -> Trace:
+        depths = [min(run.drafts, 1 + len(self._proposal(i))) for i, run in enumerate(self.runs)]
+        drafted = [picks[: sum(depth > n for depth in depths)] for n, picks in enumerate(self._draft_picks)]
+        parts = self._picks[: self._window.rows], np.concatenate(drafted) if any(depths) else self._picks[:0, 0]
+        return Trace(*(part.view(np.uint32).copy().view(PICK) for part in parts))  # faster than by field
 
     def launch_ends(self) -> NDArray[np.int64]:
-        """With decode_timing, the nanosecond at which each launch ended."""
+        """With decode_timing, the nanosecond at which each launch of the window's graphs ended."""
         assert self._device
-        return np.frombuffer(self._device.read(*self._clock), np.int64)
+        return np.concatenate([np.frombuffer(self._device.read(*self._clocks[key]), np.int64) for key in self.graphs])
 
 
 class Backend:

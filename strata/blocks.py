@@ -93,13 +93,14 @@ class Blocks:
 
     def draft_input(self, table: Matrix, embedding_norm: Pointer, residual_norm: Pointer, projection: Matrix) -> None:
         """Replaces the residual by a projection of it and of the next token's embedding, stream by stream."""
+        model_residual = self._rec.residual
         self._rec.begin_draft()
         streams, width = self._shape.streams, self._shape.width
         embedding, x = self._rec.per_row("embedding", width), self._rec.per_row("draft input", 2 * streams * width)
         self._rec.step("embed", C.Embed, table=table, residual=embedding, scale=1.0, streams=1)
         self._rec.step(
             "draft_input", C.DraftInput, embedding=embedding, embedding_norm=embedding_norm,
-            residual=self._rec.residual, residual_norm=residual_norm, x=x, eps=self._eps, streams=streams, width=width,
+            residual=model_residual, residual_norm=residual_norm, x=x, eps=self._eps, streams=streams, width=width,
         )  # fmt: skip
         self._rec.project("input", x, (projection,), (self._rec.residual,), repeats=streams)
 
@@ -199,15 +200,12 @@ class Blocks:
         shape, (gate, up, down) = self._shape, experts
         inputs = {"router": router} | ({"gate": shared.gate, "up": shared.up, "share": shared.weight} if shared else {})
         logits, *shared_inputs = self._rec.products(branch.x, inputs).values()
-        placed = (
-            self._resident_experts(router.rows) if self._rec.is_drafting else self._cached_experts(ExpertLayer(experts))
-        )
         job_words = (shape.used + 1) * sizeof(C.Job) // 4
         fields: dict[str, Any] = dict(
             x=branch.x, gates=branch.gates, logits=logits, residual=self._rec.residual, scale=self._scale,
             gate=gate.first, up=up.first, down=down.first,
             gate_stride=gate.stride_bytes, up_stride=up.stride_bytes, down_stride=down.stride_bytes,
-            **placed, arena=self._rec.arena, mailbox=self._rec.mailbox,
+            **self._cached_experts(ExpertLayer(experts)), arena=self._rec.arena, mailbox=self._rec.mailbox,
             jobs=self._rec.per_row("jobs", job_words), host_jobs=self._rec.per_row("host_jobs", job_words, Kind.SHARED),
             packed_x=self._rec.per_row("packed_x", shape.width // 2),
             hidden=self._rec.per_row("hidden", shape.used * 2 * gate.first.rows),
@@ -229,9 +227,8 @@ class Blocks:
     def _cached_experts(self, layer: ExpertLayer) -> dict[str, Any]:
         shape, layers, placement = self._shape, self._rec.layers, self._rec.placement
         index, limits = len(layers), self._limits
-        shared = (
-            other.slot_class for other in layers if other.slot_bytes == layer.slot_bytes and not limits.cache_per_layer
-        )
+        is_apart = limits.cache_per_layer or self._rec.is_drafting
+        shared = (other.slot_class for other in layers if other.slot_bytes == layer.slot_bytes and not is_apart)
         layers.append(attrs.evolve(layer, slot_class=next(shared, len({other.slot_class for other in layers}))))
         return {
             "table": placement + 4 * (shape.table_at + index * shape.experts),
@@ -243,17 +240,6 @@ class Blocks:
             "skip_from": limits.route_tail_skip,
             "substitute_from": bool(limits.route_resident) * ceil_div(3 * shape.used, 5),
             "margin": limits.route_resident,
-        }
-
-    def _resident_experts(self, count: int) -> dict[str, Any]:
-        """The draft layer's experts lie with the dense weights. The GPU "fetches" each from there, and lands none."""
-        constant = self._weights.constant
-        return {
-            "table": constant(4 * count, lambda: np.full(count, C.AT_LOCKED, np.uint32)),
-            "landings": constant(sizeof(C.Landings), lambda: np.zeros(LANDINGS_WORDS, np.uint32)),
-            "pcie_share": constant(4, lambda: np.ones(1, np.float32)),
-            "picks": self._rec.per_row("draft picks", self._shape.used * sizeof(C.Pick) // 4),
-            "layers": 1,
         }
 
     def ngrams(

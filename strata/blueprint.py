@@ -25,6 +25,8 @@ from strata.topology import PoolCpus, pool_cpus
 from strata.weights import Weights
 
 CAPACITIES = (1, 2, 4, 16)  # the row counts that have a graph
+GraphKey = tuple[int, int]  # the capacity, and the part of a window: 0 for the model, else a draft's depth, or FINISH
+FINISH = C.MAX_DRAFTS + 1
 
 # Stands in for the card when --vram is checked on a machine without one.
 _ANY_CARD = Card("a card", 89, 128, 1536, 99 << 10, 1 << 50)
@@ -40,7 +42,7 @@ class Blueprint:
     program: Program
     plan: MemoryPlan
     device: driver.Device | None
-    graphs: dict[tuple[int, bool], list[tuple[Launch, Step]]]  # by rows, and whether it drafts
+    graphs: dict[GraphKey, list[tuple[Launch, Step]]]
     pool: PoolCpus
     profile: Ranking | None  # to fill the cache by
     profile_source: str
@@ -106,12 +108,18 @@ def _profile(files: ModelFiles, shape: Shape, wanted: str) -> tuple[Ranking | No
         return None, f"no profile ({path} is damaged)" if path.exists() else "no profile (nothing is learned yet)"
 
 
-def _graphs(program: Program, card: Card) -> dict[tuple[int, bool], list[tuple[Launch, Step]]]:
+def capacity_for(rows: int) -> int:
+    return next(capacity for capacity in CAPACITIES if capacity >= rows)
+
+
+def _graphs(program: Program, card: Card) -> dict[GraphKey, list[tuple[Launch, Step]]]:
+    """The draft chain has a row for each sequence."""
+    parts = {(rows, 0): program.steps for rows in CAPACITIES} | {(1, FINISH): [program.finish]}
+    for rows in {capacity_for(1 + n) for n in range(program.limits.slots)}:
+        parts |= {(rows, depth): steps for depth, steps in enumerate(program.draft_chain, 1)}
     return {
-        (rows, drafts): [(launch, step) for step in steps for launch in launches(step, rows, card)]
-        for rows in CAPACITIES
-        for drafts, steps in ((False, program.steps), (True, program.drafting_steps))
-        if steps
+        key: [(launch, step) for step in steps for launch in launches(step, key[0], card)]
+        for key, steps in parts.items()
     }
 
 

@@ -3,12 +3,15 @@
 import contextlib
 import mmap
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
 import numpy as np
 
+from strata.expert_cache import Swap
+from strata.kernels.abi import C
 from strata.kernels.driver import Device
 from strata.kernels.launches import round_up
 from strata.kernels.steps import Buffer, Kind
@@ -40,7 +43,7 @@ class HostWeights:
     """`host` gives each tensor's address in RAM. `mapped` gives the GPU's address for those that are locked."""
 
     def __init__(self, program: Program) -> None:
-        self._tensors = program.tensors
+        self._program, self._tensors = program, program.tensors
         self._owned = contextlib.ExitStack()
         # Experts have their own mapping: the driver refuses a copy that starts in a locked page and ends outside.
         self._files: dict[tuple[Path, Kind], mmap.mmap] = {}
@@ -68,6 +71,19 @@ class HostWeights:
         start = tensor.offset + offset
         skew = start % mmap.PAGESIZE
         self._files[tensor.path, buffer.kind].madvise(mmap.MADV_WILLNEED, start - skew, size_bytes + skew)
+
+    def copies(self, swaps: Sequence[Swap], arena: int) -> list[tuple[int, int, int]]:
+        """For Device.copy_ahead."""
+        copies = []
+        for swap in swaps:
+            target = arena + (swap.place - C.AT_VRAM) * C.SLOT_UNIT
+            for pointer, size_bytes in self._program.expert_parts(swap.expert):
+                copies.append((target, self.host[pointer.buffer] + pointer.offset, size_bytes))
+                target += size_bytes
+        return copies
+
+    def is_locked(self, expert: int) -> bool:
+        return all(pointer.buffer in self.mapped for pointer, _ in self._program.expert_parts(expert))
 
     def _ranges(self) -> list[_Range]:
         ranges: list[_Range] = []

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import attrs
 
 from strata.errors import SetupError
+from strata.kernels.abi import C
 from strata.kernels.launches import Card, round_up
 from strata.kernels.steps import Buffer, Kind
 from strata.program import Program
@@ -19,12 +20,11 @@ _SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the mach
 
 @attrs.frozen
 class SlotClass:
-    """The part of the arena that holds experts of one size."""
+    """The slots of the arena that hold experts of one size."""
 
     slot_bytes: int
     layers: tuple[int, ...]
-    slots: int
-    offset: int
+    offsets: tuple[int, ...]
 
 
 @attrs.frozen
@@ -32,14 +32,15 @@ class MemoryPlan:
     driver_bytes: int  # VRAM that no buffer accounts for
     classes: tuple[SlotClass, ...]
     lockable_bytes: int  # RAM that may be page-locked
+    shared_stretch: range = range(0)  # of the arena, where the last class, the draft layer's, lies over the others
 
     @property
     def arena_bytes(self) -> int:
-        return sum(c.slot_bytes * c.slots for c in self.classes)
+        return max((c.offsets[-1] + c.slot_bytes for c in self.classes if c.offsets), default=0)
 
     @property
     def slots(self) -> int:
-        return sum(c.slots for c in self.classes)
+        return sum(len(c.offsets) for c in self.classes)
 
 
 def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -60,8 +61,30 @@ def _context_bytes(card: Card) -> int:
     return 272 * MIB + card.multiprocessors * card.threads_per_multiprocessor * 1024
 
 
+def _slot_classes(program: Program, room: int) -> tuple[tuple[SlotClass, ...], range]:
+    """Each layer gets the same share of its experts. The classes are mixed evenly, so that any stretch of the arena can
+    be given up at the same loss to each."""
+    shape, own = program.shape, program.layers[: program.shape.layers]
+    one_in_each = sum(layer.slot_bytes for layer in own)
+    sizes = {layer.slot_class: layer.slot_bytes for layer in own}
+    layers = {c: tuple(i for i, layer in enumerate(own) if layer.slot_class == c) for c in sizes}
+    counts = {c: min(len(layers[c]) * shape.experts, len(layers[c]) * room // one_in_each) for c in sizes}
+    offsets, end = {c: list[int]() for c in sizes}, 0
+    for _, c in sorted(((n + 0.5) / count, c) for c, count in counts.items() for n in range(count)):
+        offsets[c].append(end)
+        end += sizes[c]
+    classes = [SlotClass(sizes[c], layers[c], tuple(offsets[c])) for c in sizes]
+    if not shape.draft_experts:
+        return tuple(classes), range(0)
+    size, count = program.layers[-1].slot_bytes, shape.draft_experts
+    drafts_bytes = size * min(count, count * room // (one_in_each * shape.experts + size * count))
+    first = min(end, (room - drafts_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
+    classes.append(SlotClass(size, (shape.layers,), tuple(range(first, first + drafts_bytes, size))))
+    return tuple(classes), range(first, room) if first < end else range(0)
+
+
 def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, name: str) -> MemoryPlan:
-    """Gives the layers equal shares of what the rest leaves. Raises SetupError if the rest does not fit."""
+    """Gives the experts what the rest leaves. Raises SetupError if the rest does not fit."""
     lockable_bytes = max(0, ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED))
     page_table_bytes = min(lockable_bytes, bytes_of(program, Kind.EXPERTS)) // 512  # 8 bytes for each locked page
     driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
@@ -83,23 +106,13 @@ def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, n
             f"{remedy}, or lower --max-context and --parallel, which take {sequences:.2f} GiB of it."
         )
 
-    sizes = {layer.slot_class: layer.slot_bytes for layer in program.layers}
-    room = (
-        budget - needed
-        if settings.expert_cache is None
-        else min(budget - needed, settings.expert_cache * max(sizes.values()))
-    )
-    one_in_each_layer = sum(layer.slot_bytes for layer in program.layers)
-    classes, offset = [], 0
-    for slot_class, size in sizes.items():
-        layers = tuple(i for i, layer in enumerate(program.layers) if layer.slot_class == slot_class)
-        classes.append(
-            SlotClass(
-                size, layers, min(len(layers) * program.shape.experts, len(layers) * room // one_in_each_layer), offset
-            )
+    room = budget - needed
+    if settings.expert_cache is not None:
+        room = min(
+            room, settings.expert_cache * max(layer.slot_bytes for layer in program.layers[: program.shape.layers])
         )
-        offset += size * classes[-1].slots
-    return MemoryPlan(driver_bytes, tuple(classes), lockable_bytes)
+    classes, shared_stretch = _slot_classes(program, room)
+    return MemoryPlan(driver_bytes, classes, lockable_bytes, shared_stretch)
 
 
 def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
@@ -116,7 +129,7 @@ def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
 def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:
     """Rows of (where, what, bytes)."""
     rows = [("VRAM" if plan.classes else "RAM", kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
-    experts, expert_bytes = program.shape.layers * program.shape.experts, bytes_of(program, Kind.EXPERTS)
+    experts, expert_bytes = program.shape.all_experts, bytes_of(program, Kind.EXPERTS)
     if plan.classes:
         rows.append(("VRAM", f"expert cache ({plan.slots:,} of {experts:,} experts)", plan.arena_bytes))
         rows.append(("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))

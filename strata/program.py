@@ -56,14 +56,26 @@ class Shape:
     vocabulary: int
     experts: int
     used: int
+    draft_experts: int = 0  # the draft layer counts as one more after the model's
+
+    def numbers(self, layer: int) -> range:
+        """Of a layer's experts, in the table."""
+        return range(layer * self.experts, self.all_experts if layer == self.layers else (layer + 1) * self.experts)
+
+    def layer_of(self, expert: int) -> int:
+        return min(expert // self.experts, self.layers)
+
+    @property
+    def all_experts(self) -> int:
+        return self.layers * self.experts + self.draft_experts
 
     @property
     def table_at(self) -> int:
-        return LANDINGS_AT + self.layers * LANDINGS_WORDS
+        return LANDINGS_AT + (self.layers + 1) * LANDINGS_WORDS
 
     @property
     def placement_words(self) -> int:
-        return round_up(self.table_at + self.layers * self.experts, 4)
+        return round_up(self.table_at + self.all_experts, 4)
 
 
 @attrs.frozen
@@ -102,8 +114,9 @@ class Exchange:
 class Program:
     shape: Shape
     limits: Limits
-    steps: list[Step]
-    drafting_steps: list[Step]  # the same and the draft chain, if there is a draft layer
+    steps: list[Step]  # up to the chosen tokens, and the draft layer's KV
+    draft_chain: list[list[Step]]  # the steps that make each draft, if there is a draft layer
+    finish: Step
     buffers: list[Buffer]
     tensors: dict[Buffer, Tensor]
     constants: dict[Buffer, Callable[[], NDArray[Any]]]
@@ -111,9 +124,13 @@ class Program:
     exchange: Exchange
     logits: Buffer
 
+    def window_steps(self, drafts: int) -> list[Step]:
+        return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]
+
     def expert_parts(self, expert: int) -> list[tuple[Pointer, int]]:
-        """The place and bytes of gate, up and down, for the expert numbered layer * experts + expert."""
-        layer, n = divmod(expert, self.shape.experts)
+        """The place and bytes of gate, up and down, for the expert of that number."""
+        layer = self.shape.layer_of(expert)
+        n = expert - self.shape.numbers(layer).start
         return [
             (part.first.data + n * part.stride_bytes, part.first.size_bytes) for part in self.layers[layer].matrices
         ]

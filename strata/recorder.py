@@ -11,6 +11,17 @@ from strata.program import Exchange, ExpertLayer, Limits, Program, Shape
 from strata.weights import Weights
 
 
+def _only_storing(layer: list[Step]) -> list[Step]:
+    """What a layer does up to its attention, without the queries."""
+    *before, project, attention = layer[: 1 + [step.name for step in layer].index("attention")]
+    queries = attention["q"], attention["index_q"]
+    matrices, out = zip(
+        *(p for p in zip(project["matrix"], project["out"], strict=True) if p[1] not in queries), strict=True
+    )
+    project = attrs.evolve(project, label="k/v").with_fields(matrix=matrices, matrices=len(matrices), out=out)
+    return [*before, project, attention.with_fields(q=None)]
+
+
 class Recorder:
     def __init__(self, weights: Weights, shape: Shape, limits: Limits) -> None:
         self.weights, self.shape, self.limits = weights, shape, limits
@@ -19,7 +30,8 @@ class Recorder:
         self._draft_steps: list[Step] | None = None  # of one step of the chain
         self._buffers: list[Buffer] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
-        picks_bytes = limits.rows * shape.layers * shape.used * sizeof(C.Pick)
+        self._depth_picks = limits.slots * shape.used
+        picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(C.Pick)
         self.exchange = Exchange(
             window=self.new(Kind.SHARED, sizeof(C.Window)).buffer,
             placement=self.new(Kind.SHARED, 4 * shape.placement_words).buffer,
@@ -33,7 +45,8 @@ class Recorder:
         self.mailbox = self.exchange.mailbox.at()
         self._window = self.new(Kind.SCRATCH, sizeof(C.Window))
         self.placement = self.new(Kind.SCRATCH, 4 * shape.placement_words)
-        self.picks = self.new(Kind.SCRATCH, picks_bytes)
+        self._draft_picks = self.new(Kind.SCRATCH, picks_bytes)
+        self.picks = self._draft_picks + limits.drafts * self._depth_picks * sizeof(C.Pick)
         self.history = self.per_slot(limits.pages * C.PAGE_TOKENS)
         self.page_table = self.per_slot(limits.pages)
         self.residual = self.per_row("residual", shape.streams * shape.width)
@@ -62,12 +75,13 @@ class Recorder:
         return self._draft_steps is not None
 
     def begin_draft(self) -> None:
-        """The steps from here on are the draft layer's."""
+        """The steps from here on are the draft layer's, which has a residual of its own."""
         self._draft_steps = []
+        self.residual = self.per_row("draft residual", self.shape.streams * self.shape.width)
 
     def step(self, name: str, struct: Any, label: str = "", /, **fields: object) -> None:
         steps = self._steps if self._draft_steps is None else self._draft_steps
-        steps.append(Step(name, struct, {"window": self._window, **fields}, label))
+        steps.append(Step(name, struct, {"window": self._window, **fields}, label, self.is_drafting))
 
     def project(
         self, label: str, x: Pointer, matrices: tuple[Matrix, ...], out: tuple[Pointer, ...], **fields: object
@@ -81,43 +95,41 @@ class Recorder:
         self.project("/".join(list(matrices)[:3]), x, tuple(matrices.values()), tuple(out.values()), **fields)
         return out
 
-    def _draft_chain(self, steps: list[Step]) -> list[list[Step]]:
-        """Each step of the chain has a window of its own, since kernels read theirs before they wait."""
+    def _draft_chain(self, layer: list[Step]) -> list[list[Step]]:
+        """The steps of each depth (draft_window.h). Each has its own window, since kernels read it early."""
         chain, window, choices, limits = [], self._window, self.exchange.choices.at(), self.limits
-        for depth in range(limits.drafts):
+        for depth in range(1 + limits.drafts):
             fields: dict[str, Any] = dict(
                 window=window, next=self.new(Kind.SCRATCH, sizeof(C.Window)), host_choices=choices, depth=depth,
                 history=self.history, page_table=self.page_table, pages=limits.pages,
                 least_logprob=limits.least_draft_logprob,
             )  # fmt: skip
-            window, choices = fields["next"], self.exchange.drafts.at(depth * limits.slots * sizeof(C.Choice))
-            own = [
-                attrs.evolve(
-                    step,
-                    fields={**step.fields, "window": window}
-                    | ({"host_choices": choices} if step.name == "sample" else {}),
-                    drafts=True,
-                )
-                for step in steps
-            ]
+            window, before = fields["next"], max(depth - 1, 0)
+            choices = self.exchange.drafts.at(before * limits.slots * sizeof(C.Choice))
+            picks = self._draft_picks + before * self._depth_picks * sizeof(C.Pick)
+            by_struct: dict[type, dict[str, object]] = {
+                C.Sample: {"host_choices": choices},
+                C.Moe: {"picks": picks, "layers": 1, "ticket": self.shape.layers + depth},
+                C.DraftInput: {"residual": self.residual} if depth > 1 else {},
+            }
+            steps = layer if depth else _only_storing(layer)
+            own = [step.with_fields(window=window, **by_struct.get(step.struct, {})) for step in steps]
             chain.append([Step("draft_window", C.DraftWindow, fields, drafts=True), *own])
         return chain
 
     def program(self) -> Program:
-        shape, weights, chain = (
-            self.shape,
-            self.weights,
-            self._draft_chain(self._draft_steps) if self._draft_steps else [],
-        )
-        fields = dict(window=self._window, picks=self.picks, host_picks=self.exchange.picks.at(), mailbox=self.mailbox)
-        finish = Step("finish", C.Finish, fields | {"row_picks": shape.layers * shape.used})
-        # A window that drafts nothing still fills the draft layer's KV.
-        upkeep = chain[0][: 1 + [step.name for step in chain[0]].index("attention")] if chain else []
+        shape, weights = self.shape, self.weights
+        upkeep, *chain = self._draft_chain(self._draft_steps) if self._draft_steps else [[]]
+        finish = dict(
+            window=self._window, picks=self._draft_picks, host_picks=self.exchange.picks.at(), mailbox=self.mailbox,
+            draft_picks=self.limits.drafts * self._depth_picks, row_picks=shape.layers * shape.used,
+        )  # fmt: skip
         return Program(
             shape=shape,
             limits=self.limits,
-            steps=[*self._steps, *upkeep, finish],
-            drafting_steps=[*self._steps, *(step for steps in chain for step in steps), finish] if chain else [],
+            steps=[*self._steps, *upkeep],
+            draft_chain=chain,
+            finish=Step("finish", C.Finish, finish),
             buffers=[*weights.tensors, *weights.constants, *self._buffers],
             tensors=weights.tensors,
             constants=weights.constants,

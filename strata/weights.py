@@ -28,13 +28,12 @@ class Weights:
         self.tensors: dict[Buffer, Tensor] = {}
         self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self._buffers: dict[Tensor | Format, Buffer] = {}
-        self._experts_kind = Kind.EXPERTS
         self.draft: Weights | None = None
 
     def add_draft(self, files: ModelFiles) -> None:
-        """`draft` reads the draft layer's file into the same buffers. Its experts are all kept in VRAM."""
+        """`draft` reads the draft layer's file into the same buffers."""
         draft = copy.copy(self)
-        draft.files, draft._experts_kind = files, Kind.WEIGHTS
+        draft.files = files
         same = all(
             files.metadata.get(key) == self.files.metadata.get(key)
             for key in ("general.architecture", "tokenizer.ggml.tokens")
@@ -118,7 +117,7 @@ class Weights:
 
         def stack(name: str, columns: int, rows: int) -> Experts:
             tensor = self.tensor(block + name, columns, rows, count)
-            first = self._matrix(tensor, self._experts_kind, columns, rows)
+            first = self._matrix(tensor, Kind.EXPERTS, columns, rows)
             self.require(
                 tensor.offset % 16 == first.size_bytes % 16 == 0, f"the experts of {tensor.name} 16-byte aligned"
             )
@@ -142,4 +141,5 @@ class Weights:
             vocabulary=len(self.files.items("tokenizer.ggml.tokens", str)),
             experts=self.count("expert_count", most=4096),
             used=self.count("expert_used_count"),
+            draft_experts=self.draft.shape().experts if self.draft else 0,
         )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.blueprint import Blueprint
+from strata.blueprint import Blueprint, GraphKey
 from strata.kernels.abi import C
 from strata.kernels.launches import Launch
 from strata.kernels.steps import Step
@@ -37,29 +37,31 @@ def launch_bytes(launch: Launch, step: Step) -> int:
 
 
 class WindowTiming:
-    """Reports on unbroken stretches of windows that use one graph."""
+    """Reports on unbroken stretches of windows that use the same graphs."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self._graphs, self._graph = blueprint.graphs, (0, False)
+        self._graphs = blueprint.graphs
+        self._keys: tuple[GraphKey, ...] = ()
         self._picks: list[NDArray[Any]] = []
         self._ended_at: list[float] = []
         self._samples: list[NDArray[np.int64]] = []
 
     def add(
-        self, graph: tuple[int, bool], picks: NDArray[Any], now: float, launch_ends: Callable[[], NDArray[np.int64]]
+        self, keys: tuple[GraphKey, ...], picks: NDArray[Any], now: float, launch_ends: Callable[[], NDArray[np.int64]]
     ) -> str | None:
-        if graph != self._graph or len(self._picks) == _WINDOWS_PER_REPORT:
-            self._graph, self._picks, self._ended_at, self._samples = graph, [], [], []
+        if keys != self._keys or len(self._picks) == _WINDOWS_PER_REPORT:
+            self._keys, self._picks, self._ended_at, self._samples = keys, [], [], []
         self._picks.append(picks)
         self._ended_at.append(now)
         if len(self._picks) % _WINDOWS_PER_SAMPLE == 0:
-            self._samples.append(np.diff(np.maximum.accumulate(launch_ends()[: len(self._graphs[graph])])))
+            self._samples.append(np.diff(np.maximum.accumulate(launch_ends())))
         return self._report() if len(self._picks) == _WINDOWS_PER_REPORT else None
 
     def _report(self) -> str:
         launch_us, routes = np.mean(self._samples, axis=0) / 1000, np.concatenate(self._picks)["route"]
         stages: dict[str, NDArray[np.float64]] = {}
-        for (launch, step), us in zip(self._graphs[self._graph][1:], launch_us, strict=True):
+        launches = [launch for key in self._keys for launch in self._graphs[key]]
+        for (launch, step), us in zip(launches[1:], launch_us, strict=True):
             name = stage_name(launch, step)
             stages[name] = stages.get(name, 0) + np.array([1, us, launch_bytes(launch, step) / 1e6])
         period_us = 1e6 * np.diff(self._ended_at).mean()

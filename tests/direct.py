@@ -1,55 +1,25 @@
-"""Runs windows on a back end without the actors, to see whole logits and to place experts at will."""
+"""Whole logits of prompts and replies, from a back end without the actors."""
 
 import contextlib
-import select
 from pathlib import Path
 
 import numpy as np
 
-from strata.backend import Backend
 from strata.batching import Batch, Sequence, commit
+from strata.benchmarks import direct
 from strata.blueprint import draw_up
-from strata.expert_cache import ExpertCache
-from strata.host_weights import HostWeights
-from strata.kernels import native
-from strata.kernels.abi import C
 from strata.settings import Settings
 
 
-class Direct:
-    def __init__(self, blueprint, weights, pool):
-        self.blueprint, self.weights, self.pool, self.device = blueprint, weights, pool, blueprint.device
-        self.traces = []
-        self.backend = Backend(blueprint, weights, pool)
-        if self.device:
-            shape = blueprint.program.shape
-            self.cache = ExpertCache(shape, blueprint.plan, [C.AT_LOCKED] * shape.layers, blueprint.profile)
-            self.swap(self.cache.first_fill())
-
-    def swap(self, swaps):
-        for swap in swaps:
-            target = self.backend.arena + (swap.place - C.AT_VRAM) * C.SLOT_UNIT
-            for pointer, size in self.blueprint.program.expert_parts(swap.expert):
-                self.device.copy_ahead([(target, self.weights.host[pointer.buffer] + pointer.offset, size)])
-                target += size
-        self.device.finish_copies()
-        self.cache.swapped(swaps)
+class Model:
+    def __init__(self, runner):
+        self.runner, self.blueprint, self.traces = runner, runner.blueprint, []
 
     def window(self, runs, outputs=None):
         """Returns the logits. Notes in `traces` how the experts were served."""
-        words = None
-        if self.device:
-            share = self.blueprint.settings.pcie_frac
-            placement = self.cache.publish(0.5 if share is None else share)
-            words = placement.words
-        self.flight = self.backend.start(runs, words)
-        assert select.select([self.pool.done_fd], [], [], 60)[0]
-        self.pool.acknowledge()
-        assert self.backend.fault == C.FAULT_NONE
-        self.traces.append(self.flight.trace())
-        if self.device:
-            self.swap(self.cache.observe(self.traces[-1], placement, swap_cost=1))
-        return self.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
+        self.flight = self.runner.window(runs)
+        self.traces.append(self.flight.trace().picks)
+        return self.runner.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
 
     def run(self, prompts, new_tokens=0, **options):
         """For each prompt, the logits at every position and the tokens that follow. The prompts share windows."""
@@ -78,16 +48,11 @@ class Direct:
 
 @contextlib.contextmanager
 def open_direct(path, instruction_set=None, **settings):
-    with contextlib.ExitStack() as owned:
-        blueprint = owned.enter_context(draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", **settings})))
-        weights = owned.enter_context(contextlib.closing(HostWeights(blueprint.program)))
-        if blueprint.device:
-            owned.callback(blueprint.device.close)
-            weights.lock_experts(blueprint.device, 1 << 40)
-        pool = owned.enter_context(
-            contextlib.closing(native.Pool(instruction_set or native.instruction_sets()[0], blueprint.pool.cpus))
-        )
-        yield Direct(blueprint, weights, pool)
+    with (
+        draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", **settings})) as blueprint,
+        direct.open_direct(blueprint, instruction_set) as runner,
+    ):
+        yield Model(runner)
 
 
 def errors(logits, expected):

@@ -41,7 +41,7 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
         ExpertCache,
         "observe",
         lambda cache, picks, *rest, real=ExpertCache.observe: (
-            hits.append(picks["route"] == C.BY_HIT),
+            hits.append(picks.picks["route"] == C.BY_HIT),
             real(cache, picks, *rest),
         )[1],
     )

@@ -44,7 +44,7 @@ def steps(models):
     )
     program = architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
     return [
-        *program.steps,
+        *program.window_steps(0),
         Step("draft_window", C.DraftWindow, {"pages": 4096}),
         Step("draft_input", C.DraftInput, {"width": 2560, "streams": 4}),
         Step("norm", C.Norm, {"width": 1024}),
@@ -114,7 +114,7 @@ def test_the_indexer_keeps_the_best_blocks_and_the_earliest_of_equals(cuda):
         arrays.window.row[row].position = 4 * count
     selected = arrays.add(np.zeros((2, 512), np.int32))
     arrays.run(
-        cuda, "attention", C.Attention, only="index_select", scores=arrays.add(scores), selected=selected, pages=1024,
+        cuda, "attention", C.Attention, only="index_select", q=selected, scores=arrays.add(scores), selected=selected, pages=1024,
         heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4, index_budget=512,
     )  # fmt: skip
     for row, count in enumerate(blocks):

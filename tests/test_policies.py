@@ -12,11 +12,12 @@ from strata import machine
 from strata.backend import PICK
 from strata.batching import Batch, Outcome, Sequence, commit
 from strata.benchmarks.routing import SimulatedCache
-from strata.expert_cache import PLACEMENTS, ExpertCache
+from strata.expert_cache import ExpertCache, Trace
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass
 from strata.miss_costs import SwapCost
 from strata.program import Limits, Shape
+from strata.slots import PLACEMENTS
 from strata.topology import pool_cpus
 
 SHAPE = Shape(layers=3, width=32, streams=1, vocabulary=9, experts=24, used=3)
@@ -45,57 +46,71 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
     assert all(len(sequence.tokens) == end for sequence, end in ends.items())
 
 
-def simulate(slots, seed, windows):
-    """A device that lands fetches, with late swaps and a router that sometimes lags. Returns the hits by window.
+def simulate(slots, seed, drafting):
+    """A device that lands fetches, with late swaps and a router that sometimes lags. `drafting` says which windows
+    draft. Returns each window's hit rate in the model's layers and in the draft layer.
 
     Every hit must find its own expert in its slot, and no copy may be writing there.
     """
-    random = np.random.default_rng(seed)
-    classes = (SlotClass(256, (0, 2), 2 * slots, 0), SlotClass(512, (1,), slots, 512 * slots))
-    cache = ExpertCache(SHAPE, MemoryPlan(0, classes, 0), [C.AT_LOCKED] * 3)
-    popularity = np.exp(2 * random.standard_normal((3, 24)))
+    random, shape = np.random.default_rng(seed), attrs.evolve(SHAPE, draft_experts=30)
+    end, units = 1024 * slots, [1, 2, 1, 3]  # of a slot, by layer
+    stretch = range(end - 768 * (slots // 2), end)
+    classes = (
+        SlotClass(256, (0, 2), tuple(at for at in range(0, end, 256) if at % 1024 < 512)),
+        SlotClass(512, (1,), tuple(range(512, end, 1024))),
+        SlotClass(768, (3,), tuple(stretch[::768])),
+    )
+    cache = ExpertCache(shape, MemoryPlan(0, classes, 0, stretch), [C.AT_LOCKED] * 4)
+    popularity = [np.exp(2 * random.standard_normal(len(shape.numbers(layer)))) for layer in range(4)]
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
+
+    def bytes_of(place, expert):
+        return [(place + i, (expert, i)) for i in range(units[shape.layer_of(expert)])]
+
     placements, current = [cache.publish(1) for _ in range(PLACEMENTS)], None
-    for _ in range(windows):
+    for drafts in drafting:
         fresh = placements.pop(0) if placements else None
-        current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], []]
+        current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], [], []]
         while traces and random.random() < 0.8:
-            picks, used = traces.pop(0)
-            copying += cache.observe(picks, used, swap_cost=1)
+            trace, used = traces.pop(0)
+            copying += cache.observe(trace, used, swap_cost=1)
             placements += [cache.publish(1)] if used else []
-        contents |= {swap.place: None for swap in copying}
-        picks = np.zeros((1, 3, 3), PICK)
+        written = [unit for swap in copying for unit, _ in bytes_of(swap.place, swap.expert)]
+        contents |= dict.fromkeys(written)
+        picks, table, hit = np.zeros((4, 3), PICK), current.words[shape.table_at :], np.zeros(4)
         picks["route"] = C.BY_CPU
-        for layer in range(3):
-            picks["expert"][0, layer] = random.choice(
-                24, 3, replace=False, p=popularity[layer] / popularity[layer].sum()
-            )
-            for pick in picks[0, layer]:
-                expert = 24 * layer + pick["expert"]
-                if (place := current.words[SHAPE.table_at + expert]) >= C.AT_VRAM:
-                    assert contents[place] == expert
-                elif offers[layer % 2] and random.random() < 0.5:
-                    pick["landed"] = place = offers[layer % 2].pop()
-                    assert place not in current.words[SHAPE.table_at :] and all(swap.place != place for swap in copying)
-                    contents[place] = expert
-        hits.append((current.words[SHAPE.table_at + picks["expert"][0] + [[0], [24], [48]]] >= C.AT_VRAM).mean())
-        traces.append((picks, fresh))
+        for layer, odds in enumerate(popularity[: 3 + drafts]):
+            picks["expert"][layer] = random.choice(len(odds), 3, replace=False, p=odds / odds.sum())
+            for pick in picks[layer]:
+                expert, offer = 24 * layer + pick["expert"], offers[[0, 1, 0, 2][layer]]
+                if table[expert] >= C.AT_VRAM:
+                    assert all(contents[unit] == held for unit, held in bytes_of(table[expert], expert))
+                    hit[layer] += 1 / 3
+                elif offer and random.random() < 0.5:
+                    pick["landed"] = place = offer.pop()
+                    contents |= bytes_of(place, expert)
+                    written += [unit for unit, _ in bytes_of(place, expert)]
+        listed = [unit for n in np.flatnonzero(table >= C.AT_VRAM) for unit, _ in bytes_of(table[n], n)]
+        assert len({*written, *listed}) == len(written) + len(listed)
+        hits.append((hit[:3].mean(), hit[3]))
+        traces.append((Trace(picks[None, :3], picks[3 : 3 + drafts]), fresh))
         if random.random() < 0.4:
-            contents |= {swap.place: swap.expert for swap in copying}
+            contents |= [entry for swap in copying for entry in bytes_of(swap.place, swap.expert)]
             cache.swapped(copying)
             copying = []
-    return hits
+    return np.array(hits)
 
 
-@given(st.integers(0, 24), st.integers(0, 1000))
+@given(st.integers(0, 24), st.integers(0, 1000), st.lists(st.integers(1, 90), min_size=1, max_size=4))
 @settings(deadline=None, max_examples=40)
-def test_a_window_never_sees_a_slot_that_is_being_reused(slots, seed):
-    hits = simulate(slots, seed, 80)
-    assert slots or not any(hits)
+def test_a_window_never_sees_a_slot_that_is_being_reused(slots, seed, spells):
+    hits = simulate(slots, seed, [n % 2 for n, length in enumerate(spells) for _ in range(length)])
+    assert slots or not hits.any()
 
 
-def test_the_cache_learns_the_popular_experts():
-    assert np.mean(simulate(12, 0, 400)[200:]) > 0.75
+def test_the_cache_learns_the_popular_experts_and_holds_the_draft_layer_s_while_it_drafts():
+    idle, drafting, idle_again = simulate(12, 0, [0] * 400 + [1] * 400 + [0] * 400).reshape(3, 2, 200, 2)[:, 1].mean(1)
+    assert min(idle[0], idle_again[0]) > max(0.75, drafting[0]) and drafting[1] > 0.4
 
 
 def tree(root, files):

@@ -1,15 +1,11 @@
 // DraftWindow (steps.h). The draft layer's row at position p reads the residual at p and token p + 1, and guesses
 // token p + 2.
 //
-// Step 0 has the rows of the model's own window, since the layer's KV needs them all, and drafts from each sequence's
-// last accepted row. Each later step has one row for each chain that goes on. Choice n of a step belongs to run n of
-// the model's window.
+// Depth 0 has the rows of the model's own window, and only fills the layer's KV. Its outputs name each sequence's last
+// accepted row, from which depth 1 drafts. Each depth from 1 on has one row for each chain that goes on, and its
+// choice n belongs to run n of the model's window.
 #pragma once
 #include "steps.h"
-
-INLINE void note_token(const DraftWindow* a, Row row) {
-  a->history[row.slot * a->pages * PAGE_TOKENS + row.position + 1] = row.token;
-}
 
 // `chosen` holds the token of each output.
 INLINE void first_draft_window(const DraftWindow* a, const i32* chosen) {
@@ -29,25 +25,27 @@ INLINE void first_draft_window(const DraftWindow* a, const i32* chosen) {
     Row end_row = window->row[end - 1];
     int after = end_row.position / PAGE_TOKENS + 1;
     if (after < a->pages) a->page_table[end_row.slot * a->pages + after] = run.next_page;
-    note_token(a, a->next->row[last]);
     Output output = {last, n, 0, 0};
     a->next->output[outputs++] = output, a->next->run[n] = run;
   }
   a->next->serial = window->serial, a->next->rows = window->rows, a->next->outputs = outputs;
 }
 
-// `chosen` and `logprobs` hold each output's draft.
+// Past depth 1, `chosen` and `logprobs` hold each output's draft.
 INLINE void next_draft_window(const DraftWindow* a, const i32* chosen, const float* logprobs) {
   const Window* window = a->window;
   int rows = 0;
   for (int o = 0; o < window->outputs; o++) {
     Output output = window->output[o];
     Run run = window->run[output.choice];
-    if ((u32)run.drafts <= a->depth || logprobs[o] < a->least_logprob) continue;
+    if ((u32)run.drafts < a->depth || (a->depth > 1 && logprobs[o] < a->least_logprob)) continue;
     Row row = window->row[output.row];
-    row.token = chosen[o], row.position++, row.earlier = 0, row.source = output.row;
-    row.page = a->page_table[row.slot * a->pages + row.position / PAGE_TOKENS];
-    note_token(a, row);
+    row.earlier = 0, row.source = output.row;
+    if (a->depth > 1) {
+      row.token = chosen[o], row.position++;
+      row.page = a->page_table[row.slot * a->pages + row.position / PAGE_TOKENS];
+    }
+    a->history[row.slot * a->pages * PAGE_TOKENS + row.position + 1] = row.token;
     output.row = rows;
     a->next->row[rows] = row, a->next->output[rows++] = output, a->next->run[output.choice] = run;
   }

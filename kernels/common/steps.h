@@ -79,7 +79,7 @@ typedef struct {
 } DeltaNet;
 
 // Attention between its projections. With index_heads, a row attends to its best index_budget blocks of
-// index_ratio tokens, and to the unfinished block.
+// index_ratio tokens, and to the unfinished block. Without q, the step only stores the keys and values.
 typedef struct {
   const Window* window;
   const i32* page_table;
@@ -183,11 +183,11 @@ typedef struct {
   i32 streams, width;
 } DraftInput;
 
-// Sends the trace home and ends the window.
+// Sends the trace home and ends the window. The draft layer's picks, Pick[depth][row][rank], come first.
 typedef struct {
   const Window* window;
   const Pick* picks;
   Pick* host_picks;
   Mailbox* mailbox;
-  i32 row_picks;
+  i32 draft_picks, row_picks;
 } Finish;

@@ -128,6 +128,7 @@ static void attend(const void* context, int item) {
 EXPORT void step_attention(Pool* pool, const Attention* a) {
   int rows = a->window->rows;
   parallel(pool, rows, prepare_attention, a);
+  if (!a->q) return;
   if (a->index_heads) {
     int pitch = a->pages * PAGE_TOKENS / a->index_ratio;
     parallel(pool, rows, select_blocks, &(Selection){a, scratch(pool, (u64)rows * pitch * sizeof(u64)), pitch});

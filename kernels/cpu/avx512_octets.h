@@ -20,8 +20,8 @@ INLINE __m512i fields(__m512i lanes, u8 first, u8 step) {
 INLINE __m512i with_parity(__m512i sevens) { return MOVED(sevens, 0x010204081020407full, 0); }
 
 INLINE __m512i look_up_words(const u8* table, int entries, __m512i index) {
-  __m512i found[16];
-#pragma GCC unroll 16
+  __m512i found[8];
+#pragma GCC unroll 8
   FOR(i, entries / 64) found[i] = _mm512_permutex2var_epi16(wide(table + 128 * i), index, wide(table + 128 * i + 64));
 #pragma GCC unroll 4
   for (int bit = 64; bit < entries; bit *= 2) {
@@ -32,15 +32,12 @@ INLINE __m512i look_up_words(const u8* table, int entries, __m512i index) {
   return found[0];
 }
 
-#ifdef GATHER
-#define look_up_words gather_words
+// For a table too large for that.
 INLINE __m512i gather_words(const u8* table, int entries, __m512i index) {
-  __m512i even = _mm512_i32gather_epi32(_mm512_and_si512(index, _mm512_set1_epi32(entries - 1)), table, 2);
-  __m512i odd = _mm512_i32gather_epi32(_mm512_and_si512(_mm512_srli_epi32(index, 16), _mm512_set1_epi32(entries - 1)),
-                                       table - 2, 2);
-  return _mm512_mask_blend_epi16(0xaaaaaaaa, even, odd);
+  index = _mm512_and_si512(index, _mm512_set1_epi16(entries - 1));
+  __m512i even = _mm512_i32gather_epi32(_mm512_maskz_mov_epi16(0x55555555, index), table, 2);
+  return _mm512_mask_blend_epi16(0xaaaaaaaa, even, _mm512_i32gather_epi32(_mm512_srli_epi32(index, 16), table - 2, 2));
 }
-#endif
 
 // From a table of 256.
 INLINE __m512i look_up_bytes(const u8* table, __m512i index) {
@@ -92,7 +89,8 @@ INLINE int decode_octet(int type, WeightOctet* out, const u8* b, const u8* book,
     pairs[p] = _mm512_mask_blend_epi8(high, look_up_bytes(table + 512 * p, index),
                                       look_up_bytes(table + 512 * p + 256, index));
   } else {
-    __m512i codes = look_up_words(table, codebook_bytes(type) / 8, index);
+    int entries = codebook_bytes(type) / 8;
+    __m512i codes = entries > 512 ? gather_words(table, entries, index) : look_up_words(table, entries, index);
     FOR(p, 2) pairs[p] = _mm512_and_si512(_mm512_srli_epi16(codes, 2 * p), _mm512_set1_epi8(0x33));
   }
   signs = fields(signs, 0, 4);

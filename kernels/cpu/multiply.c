@@ -1,12 +1,7 @@
 // Weight rows times input rows, in the order that exact.h fixes. A weight row is decoded once, into the L1 cache,
 // and then serves every input row. One input row is bound by RAM or by decoding, several by the dot products.
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
-#ifndef PREFETCH_HINT
-#define PREFETCH_HINT 3
-#endif
+enum { PREFETCH_BYTES = 2048 };
 
 INLINE int octets_of(int columns) { return CEIL_DIV(columns, 256); }
 
@@ -90,8 +85,7 @@ INLINE void decode_groups(int type, WeightOctet* restrict out, const u8* restric
 INLINE void decode_typed(int type, WeightOctet* restrict out, const u8* restrict row, int groups, const u8* book) {
   int octet_bytes = 256 / block_weights(type) * block_bytes(type);
   for (; groups > 0; groups -= 8, out++, row += octet_bytes) {
-    for (int line = 0; line < octet_bytes; line += 64)
-      __builtin_prefetch(row + PREFETCH_BYTES + line, 0, PREFETCH_HINT);
+    for (int line = 0; line < octet_bytes; line += 64) __builtin_prefetch(row + PREFETCH_BYTES + line);
 #ifdef HAS_OCTET_DECODERS
     if (decode_octet(type, out, row, book, groups)) continue;
 #endif

@@ -51,6 +51,7 @@ KERNEL void attention_prepare(const Attention& a) {
   await_inputs();
   int h = blockIdx.x;
   if (h < HEADS) {
+    if (!a.q) return;
     float* q = a.q + (blockIdx.y * HEADS + h) * Q_PITCH;
     prepare<HEAD_SIZE>(head, a, a.q_norm, row.position, [&](int i) { return q[i]; });
     FOR_LANES(i, HEAD_SIZE) q[i] = head[i] * a.scale;
@@ -59,6 +60,7 @@ KERNEL void attention_prepare(const Attention& a) {
     if (h % 2 == 0) prepare<HEAD_SIZE>(head, a, a.k_norm, row.position, [&](int i) { return source[i]; });
     store_record(a.kv + (kv_index(row.page, row.position, h / 2, KV_HEADS) + h % 2) * RECORD, h % 2 ? source : head);
   } else if ((h -= 2 * KV_HEADS) < INDEX_HEADS) {
+    if (!a.q) return;
     float* q = a.index_q + (blockIdx.y * INDEX_HEADS + h) * INDEX_SIZE;
     prepare<INDEX_SIZE>(head, a, a.index_q_norm, row.position, [&](int i) { return q[i]; });
     FOR_LANES(i, INDEX_SIZE) q[i] = head[i];

@@ -54,7 +54,7 @@ KERNEL void rms_norm(const Norm& a) {
 #ifdef BUILD_FINISH
 KERNEL void finish(const Finish& a) {
   await_inputs();
-  FOR_THREADS(i, a.window->rows * ROW_PICKS)((uint4*)a.host_picks)[i] = ((const uint4*)a.picks)[i];
+  FOR_THREADS(i, DRAFT_PICKS + a.window->rows * ROW_PICKS)((uint4*)a.host_picks)[i] = ((const uint4*)a.picks)[i];
   ring_bell(a.mailbox, stamp(a.window, TICKET_END));
 }
 #endif

@@ -1,0 +1,62 @@
+"""Runs windows on a back end without the actors, to see whole logits and to place experts at will."""
+
+import contextlib
+import select
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backend import Backend, Flight
+from strata.batching import Run
+from strata.blueprint import Blueprint
+from strata.errors import EngineError
+from strata.expert_cache import ExpertCache, Swap
+from strata.host_weights import HostWeights
+from strata.kernels import native
+from strata.kernels.abi import C
+
+
+class Direct:
+    def __init__(self, blueprint: Blueprint, weights: HostWeights, pool: native.Pool) -> None:
+        self.blueprint, self.pool, self._weights = blueprint, pool, weights
+        self.backend = Backend(blueprint, weights, pool)
+        if blueprint.device:
+            homes = [C.AT_LOCKED] * len(blueprint.program.layers)
+            self.cache = ExpertCache(blueprint.program.shape, blueprint.plan, homes, blueprint.profile)
+            self._swap(self.cache.first_fill())
+
+    def _swap(self, swaps: list[Swap]) -> None:
+        assert self.blueprint.device
+        self.blueprint.device.copy_ahead(self._weights.copies(swaps, self.backend.arena))
+        self.blueprint.device.finish_copies()
+        self.cache.swapped(swaps)
+
+    def placed_window(self, runs: list[Run], placement: NDArray[np.uint32] | None) -> Flight:
+        flight = self.backend.start(runs, placement)
+        select.select([self.pool.done_fd], [], [])
+        self.pool.acknowledge()
+        if self.backend.fault:
+            raise EngineError(f"the window ended with fault {self.backend.fault}")
+        return flight
+
+    def window(self, runs: list[Run]) -> Flight:
+        """On a GPU, the cache learns from it."""
+        if not self.blueprint.device:
+            return self.placed_window(runs, None)
+        share = self.blueprint.settings.pcie_frac
+        placement = self.cache.publish(0.5 if share is None else share)
+        flight = self.placed_window(runs, placement.words)
+        self._swap(self.cache.observe(flight.trace(), placement, swap_cost=1))
+        return flight
+
+
+@contextlib.contextmanager
+def open_direct(blueprint: Blueprint, instruction_set: str | None = None) -> Iterator[Direct]:
+    with contextlib.ExitStack() as owned:
+        weights = owned.enter_context(contextlib.closing(HostWeights(blueprint.program)))
+        if blueprint.device:
+            owned.callback(blueprint.device.close)
+            weights.lock_experts(blueprint.device, blueprint.plan.lockable_bytes)
+        pool = native.Pool(instruction_set or native.instruction_sets()[0], blueprint.pool.cpus)
+        yield Direct(blueprint, weights, owned.enter_context(contextlib.closing(pool)))
