@@ -10,6 +10,7 @@ from strata.batching import Outcome, Run
 from strata.errors import EngineError
 from strata.events import Event
 from strata.expert_cache import Placement, Swap, Trace
+from strata.program import Holding
 from strata.sampling import Sampling
 from strata.slots import PLACEMENTS
 
@@ -64,6 +65,7 @@ class RunWindow:
     """To the verifier, which answers with Launched, and later with Ended or Failed."""
 
     runs: list[Run]
+    holding: Holding
 
 
 @attrs.frozen
@@ -106,11 +108,18 @@ class Verdicts:
 
 @attrs.frozen
 class Traced:
-    """To the router: a window has ended. A failed one has no picks."""
+    """To the router: a window has ended. One that failed or never ran has no trace."""
 
-    trace: Trace
+    trace: Trace | None
     placement: Placement | None  # if this window was the first to use it
     seconds: float
+
+
+@attrs.frozen
+class Borrow:
+    """To the router: the stretches of the arena that the sequences need from now on."""
+
+    stretches: tuple[range, ...]
 
 
 @attrs.frozen
@@ -148,7 +157,7 @@ class Inboxes:
     verifier: Inbox[RunWindow] = attrs.Factory(lambda: Inbox(1))
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
     sampler: Inbox[Open | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
-    router: Inbox[Traced | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
+    router: Inbox[Traced | Borrow | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
     loader: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))  # more than can be in flight, so the router never blocks
     swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))
     pool: Inbox[ReportSpeed] = attrs.Factory(lambda: Inbox(1))

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import trio
 
-from strata.actors.messages import Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
+from strata.actors.messages import Borrow, Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
 from strata.blueprint import Blueprint
-from strata.expert_cache import ExpertCache
+from strata.expert_cache import ExpertCache, Placement, Trace
 from strata.expert_profile import learned_path, write_profile
 from strata.kernels.abi import C
 from strata.miss_costs import SwapCost, pcie_share
@@ -26,8 +26,10 @@ _TELLING_BYTES = 1 << 28  # smaller batches of swaps time the call more than the
 class Router:
     def __init__(self, inboxes: Inboxes, blueprint: Blueprint, homes: Sequence[int]) -> None:
         self._inboxes, self._blueprint, self._pinned_share = inboxes, blueprint, blueprint.settings.pcie_frac
+        program = blueprint.program
+        lent = program.stretches(program.limits.holding(0, 0))
         self._cache = (
-            ExpertCache(blueprint.program.shape, blueprint.plan, homes, blueprint.profile) if blueprint.device else None
+            ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, lent) if blueprint.device else None
         )
         self._link_speed, self._pool_speed = _LINK_SPEED, _CORE_SPEED * len(blueprint.pool.cpus)
         self._swap_cost = SwapCost()
@@ -68,27 +70,35 @@ class Router:
             except OSError as error:
                 log.warning("the expert profile was not saved to %s: %s", path, error)
 
-    def _handle(self, message: Traced | Swapped | PoolSpeed, cache: ExpertCache) -> None:
+    def _handle(self, message: Traced | Borrow | Swapped | PoolSpeed, cache: ExpertCache) -> None:
         match message:
             case Traced(trace, placement, seconds):
-                if len(picks := trace.picks):  # the swaps ordered at the last trace ran beside this window
-                    routes = np.bincount(picks["route"].ravel(), minlength=C.BY_SKIP).tolist()
-                    self._swap_cost.add(len(picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
-                if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
-                    self._inboxes.loader.send_nowait(Swaps(swaps))
+                if trace:
+                    self._observe(cache, trace, placement, seconds)
+                elif placement:
+                    cache.take_back(placement, {})
                 if placement:
                     self._inboxes.placements.send_nowait(cache.publish(self._share))
-                self._windows, self._last_swaps = self._windows + 1, len(swaps)
-                if self._windows % _WINDOWS_PER_SAVE == 0:
-                    self._save_profile()
-                if self._windows % _WINDOWS_PER_REPORT == 0:
-                    self._report()
+            case Borrow(stretches):
+                cache.lend(stretches)
             case Swapped(swaps, size_bytes, seconds):
                 cache.swapped(swaps)
                 if size_bytes >= _TELLING_BYTES:
                     self._link_speed = size_bytes / seconds
             case PoolSpeed(bytes_per_s):
                 self._pool_speed = bytes_per_s
+
+    def _observe(self, cache: ExpertCache, trace: Trace, placement: Placement | None, seconds: float) -> None:
+        """The swaps that were ordered at the last trace ran beside this window."""
+        routes = np.bincount(trace.picks["route"].ravel(), minlength=C.BY_SKIP).tolist()
+        self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
+        if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
+            self._inboxes.loader.send_nowait(Swaps(swaps))
+        self._windows, self._last_swaps = self._windows + 1, len(swaps)
+        if self._windows % _WINDOWS_PER_SAVE == 0:
+            self._save_profile()
+        if self._windows % _WINDOWS_PER_REPORT == 0:
+            self._report()
 
     def _report(self) -> None:
         with contextlib.suppress(trio.WouldBlock):

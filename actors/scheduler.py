@@ -21,7 +21,7 @@ class Scheduler:
                 self._send_events()
                 await self._take(await inboxes.scheduler.receive())
             window = self._batch.next_window()
-            inboxes.verifier.send_nowait(RunWindow(list(window.values())))
+            inboxes.verifier.send_nowait(RunWindow(list(window.values()), self._batch.holding))
             await inboxes.windows.receive()
             while await self._see_through(list(window)):
                 pass

@@ -8,13 +8,13 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from strata.actors.messages import Ended, Failed, Inboxes, Launched, Traced
+from strata.actors.messages import Borrow, Ended, Failed, Inboxes, Launched, Traced
 from strata.backend import Backend, Flight
 from strata.batching import Run, ahead_of, following
 from strata.blueprint import Blueprint
 from strata.drafting import Drafter, Drafting
 from strata.errors import EngineError
-from strata.expert_cache import Placement, Trace, without_offers
+from strata.expert_cache import Placement, without_offers
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
@@ -39,10 +39,12 @@ class Verifier:
     def __init__(
         self, inboxes: Inboxes, backend: Backend, pool: Pool, blueprint: Blueprint, drafter: Drafter | None
     ) -> None:
-        self._inboxes, self._backend, self._pool, self._shape = inboxes, backend, pool, blueprint.program.shape
+        self._inboxes, self._backend, self._pool, self._program = inboxes, backend, pool, blueprint.program
         program, self._end_tokens = blueprint.program, blueprint.tokenizer.end_tokens
         self._drafting = Drafting(program.limits, bool(program.draft_chain), program.shape.vocabulary, drafter)
-        self._traces: list[Traced] = []
+        self._traces: list[Traced | Borrow] = []
+        self._has_cache = blueprint.device is not None
+        self._borrowed: tuple[range, ...] = program.stretches(program.limits.holding(0, 0))
         self._words: NDArray[np.uint32] | None = None  # of the latest placement
         self._last_end = 0.0
         self._timing = WindowTiming(blueprint) if blueprint.settings.decode_timing and blueprint.device else None
@@ -58,17 +60,34 @@ class Verifier:
 
     async def _run_windows(self) -> None:
         while True:
-            window: _Window | None = self._launch((await self._inboxes.verifier.receive()).runs)
+            order = await self._inboxes.verifier.receive()
+            await self._borrow(self._program.stretches(order.holding))
+            window: _Window | None = self._launch(order.runs)
             self._inboxes.windows.send_nowait(Launched())
             self._last_end = time.perf_counter()
             while window:
                 window = await self._see_through(window)
 
+    async def _send_traces(self) -> None:
+        while self._traces:
+            await self._inboxes.router.send(self._traces.pop(0))
+
+    async def _borrow(self, stretches: tuple[range, ...]) -> None:
+        """With no window in flight, hands placements back unused until one says that the stretches are free."""
+        if not self._has_cache or stretches == self._borrowed:
+            return
+        self._traces.append(Borrow(stretches))
+        while stretches != self._borrowed:
+            await self._send_traces()
+            placement = await self._inboxes.placements.receive()
+            self._words, self._borrowed = placement.words, placement.lent if placement.lent == stretches else ()
+            self._traces.append(Traced(None, placement, 0))
+
     def _launch(self, runs: list[Run]) -> _Window:
         if placement := self._inboxes.placements.poll():
             self._words = placement.words
         elif self._words is not None:
-            self._words = without_offers(self._words, self._shape)
+            self._words = without_offers(self._words, self._program.shape)
         now = time.perf_counter()
         return _Window(self._backend.start(self._drafting.add_drafts(runs), self._words), placement, now)
 
@@ -82,8 +101,7 @@ class Verifier:
         self._drafting.retune(len(flight.runs))
         runs = ahead_of(flight.runs, ends) if ends and self._drafting.is_idle(flight.runs) else None
         queued = self._launch(runs) if runs else None
-        while self._traces:  # only now, so that the router's work delays no launch
-            await inboxes.router.send(self._traces.pop(0))
+        await self._send_traces()  # only now, so that the router's work delays no launch
         await self._ended()
         if self._backend.fault:
             await self._fail([window, queued] if queued else [window])
@@ -113,7 +131,6 @@ class Verifier:
             if trio.current_time() > deadline:
                 raise CudaError("a kernel that does not end")
             await trio.sleep(0.001)
-        no_picks = Trace(*(picks[:0] for picks in windows[0].flight.trace()))
-        self._traces += [Traced(no_picks, window.placement, 0) for window in windows]
+        self._traces += [Traced(None, window.placement, 0) for window in windows]
         self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
         self._backend.fault = C.FAULT_NONE

@@ -22,8 +22,9 @@ class Direct:
         self.blueprint, self.pool, self._weights = blueprint, pool, weights
         self.backend = Backend(blueprint, weights, pool)
         if blueprint.device:
-            homes = [C.AT_LOCKED] * len(blueprint.program.layers)
-            self.cache = ExpertCache(blueprint.program.shape, blueprint.plan, homes, blueprint.profile)
+            program = blueprint.program
+            homes = [C.AT_LOCKED] * len(program.layers)
+            self.cache = ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, program.stretches())
             self._swap(self.cache.first_fill())
 
     def _swap(self, swaps: list[Swap]) -> None:

@@ -35,7 +35,10 @@ class SimulatedCache:
     def __init__(self, shape: Shape, fraction: float) -> None:
         offsets = range(0, int(fraction * shape.all_experts) * C.SLOT_UNIT, C.SLOT_UNIT)
         slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
-        self._shape, self._cache = shape, ExpertCache(shape, MemoryPlan(0, (slots,), 0), [C.AT_LOCKED] * shape.layers)
+        self._shape, self._cache = (
+            shape,
+            ExpertCache(shape, MemoryPlan(0, offsets.stop, (slots,), 0), [C.AT_LOCKED] * shape.layers),
+        )
         self._cache.swapped(self._cache.first_fill())
         self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
 

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from strata.kernels.compiler import Kernel, cubins
-from strata.kernels.launches import Card, Launch
+from strata.kernels.launches import STACK_BYTES, Card, Launch
 
 Graph = object
 BoundLaunch = tuple[Launch, ctypes.Structure]
@@ -53,6 +53,7 @@ class Device:
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
         self._owned.callback(cu.cuDevicePrimaryCtxRelease, device)
         self._enter()
+        _checked(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES))
         self._compute, self._copies = (self._own(cu.cuStreamCreate(1), cu.cuStreamDestroy) for _ in range(2))
         self._is_open = True
         self._functions: dict[Kernel, Any] = {}

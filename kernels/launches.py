@@ -12,8 +12,11 @@ from strata.kernels.steps import Matrix, Step
 # A product has one block on each multiprocessor, and leaves room there for the next kernel to stage its weights.
 # When kernels overlap, two blocks may land on one multiprocessor and none on another. So a large product asks for more
 # than half of the shared memory, whether it needs that or not.
+STACK_BYTES = 128  # for each thread; the driver would keep 1,024 for every thread that the card can hold
+_REGISTER_FILE = 1 << 16
 _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
+_EXPERT_TILE_BYTES, _COPIERS, _DOWN_TILE, _EXPERT_REGISTERS = 36_000, 16, 128, 64
 _WARP_TILE_BYTES = 5500  # a row gets the fewest lanes that keep a warp's staged rows under this
 
 
@@ -45,6 +48,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def _registers(share: int, threads: int) -> int:
+    """For each thread of a block that may have this many. A quarter of the warps share each quarter of the file."""
+    return share // round_up(threads, 128) // 8 * 8
 
 
 def _staged_bytes(size: int) -> int:
@@ -100,11 +108,20 @@ class _Launcher:
     card: Card
 
     def launch(
-        self, file: str, name: str, grid: Sequence[int], threads: int, shared: int = 0, **constants: int | str
+        self,
+        file: str,
+        name: str,
+        grid: Sequence[int],
+        threads: int,
+        shared: int = 0,
+        *,
+        registers: int = 128,
+        **constants: int | str,
     ) -> Launch:
         if shared > self.card.shared_bytes or threads > 1024:
             raise ShapeError(f"its {self.step.name} step needs {threads} threads and {shared} B of shared memory")
-        constants = {"RESIDENT": 1} | constants | self.step.shapes() | {"THREADS": threads, "SHARED_BYTES": shared}
+        constants["REGISTERS"] = min(registers, _registers(_REGISTER_FILE, threads))
+        constants = constants | self.step.shapes() | {"THREADS": threads, "SHARED_BYTES": shared}
         kernel = Kernel(f"{file}.cu", name, self.step.struct.__name__, tuple(sorted(constants.items())))
         x, y, z = (*grid, 1, 1)[:3]
         return Launch(kernel, (x, y, z), threads, shared)
@@ -142,7 +159,7 @@ class _Launcher:
             grid,
             32 * warps,
             shared,
-            RESIDENT=1 if is_large or rows > 1 else 2,
+            registers=_registers(_REGISTER_FILE // (1 if is_large or rows > 1 else 2), 32 * warps),
             ROWS=rows,
             PARTS=" ".join(ranges),
             **constants,
@@ -186,7 +203,7 @@ class _Launcher:
                 grid,
                 parts * values,
                 CAPACITY=self.capacity,
-                RESIDENT=2 if self.capacity == 1 else 1,
+                registers=64 if self.capacity == 1 else 128,
             )
         ]
 
@@ -215,29 +232,22 @@ class _Launcher:
         gate, up, down = self.step["gate"], self.step["up"], self.step["down"]
         jobs = min(self.capacity * self.step["used"], self.step["experts"])
 
-        def launch(name: str, matrices: Sequence[Matrix], planned_earlier: bool, **types: str) -> Launch:
-            widest = max(matrix.row_bytes for matrix in matrices)
-            tile = next((tile for tile in (64, 32, 16, 8) if tile * widest <= 36_000), 4)
-            tile = min(tile, 64 // len(matrices))
-            shared = max(_staged_bytes(tile * m.row_bytes) + _input_bytes(m.format, m.columns, 1) for m in matrices)
-            shared += 32 * (tile + 4)
-            grid = (len(matrices) * ceil_div(matrices[0].rows, tile), jobs)
-            constants = {
-                "TILE": tile,
-                "FF": gate.rows,
-                "RESIDENT": 4,
-                "PLANNED_EARLIER": int(planned_earlier),
-                **types,
-            }
-            return self.launch("experts", name, grid, min(256, 8 * tile), shared, **constants)
+        def tile(most: int, *matrices: Matrix) -> int:
+            fits = _EXPERT_TILE_BYTES // max(matrix.row_bytes for matrix in matrices)
+            return next(rows for rows in (128, 64, 32, 16, 8, 4) if rows <= max(4, min(most, fits)))
 
-        # The shared expert's kernel runs between the plan and these, so they can stage weights before they wait.
-        return [
-            launch(
-                "experts_up", (gate, up), self.step["has_shared"], GATE_TYPE=gate.format.name, UP_TYPE=up.format.name
-            ),
-            launch("experts_down", (down,), True, DOWN_TYPE=down.format.name),
-        ]
+        up_tile, down_tile = tile(32, gate, up), tile(_DOWN_TILE, down)
+        tiles = [(gate, up_tile), (up, up_tile), (down, down_tile)]
+        shared = max(
+            _staged_bytes(n * m.row_bytes) + _input_bytes(m.format, m.columns, 1) + 32 * (n + 4) for m, n in tiles
+        )
+        blocks = _COPIERS + jobs * sum(ceil_div(matrix.rows, n) for matrix, n in tiles)
+        launch = self.launch(
+            "experts", "experts", [blocks], 256, shared, registers=_EXPERT_REGISTERS,
+            COPIERS=_COPIERS, JOBS=jobs, FF=gate.rows, UP_TILE=up_tile, DOWN_TILE=down_tile,
+            GATE_TYPE=gate.format.name, UP_TYPE=up.format.name, DOWN_TYPE=down.format.name,
+        )  # fmt: skip
+        return [launch]
 
     def combine(self) -> list[Launch]:
         return [self.launch("route", "combine", (ceil_div(self.step["width"], 256), self.capacity), 256)]

@@ -16,7 +16,7 @@ class Kind(enum.Enum):
 
     WEIGHTS = "dense weights"
     CONSTANT = "norms and codebooks"  # on both sides
-    KV = "KV pages"
+    KV = "KV pages"  # these two and ARENA have no size of their own: the memory plan places them in the arena
     STATE = "sequence state"
     SCRATCH = "working buffers"
     SHARED = "window exchange"  # RAM that the GPU can reach

@@ -152,8 +152,9 @@ class Backend:
             self._fill_device(self._device, blueprint, buffers)
         else:
             offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer not in self._host)
-            self._memory = anonymous_memory(size_bytes)
+            self._memory = anonymous_memory(size_bytes + blueprint.plan.arena_bytes)
             self._host |= {buffer: address_of(self._memory) + offset for buffer, offset in offsets.items()}
+            self._host |= self._in_arena(address_of(self._memory) + size_bytes)
         self._mailbox = C.Mailbox.from_address(self._host[exchange.mailbox])
         self._sampling = (C.Sampling * program.limits.slots).from_address(self._host[exchange.sampling])
 
@@ -161,6 +162,11 @@ class Backend:
         both = (self._host, self._on_device)
         second = [own | {buffer: own.get(twin, 0) for buffer, twin in twins.items()} for own in both]
         self._flights = Flight(blueprint, pool, *both), Flight(blueprint, pool, *second)
+
+    def _in_arena(self, arena: int) -> _Addresses:
+        state, pages = self._program.stretches()
+        starts = {Kind.ARENA: 0, Kind.STATE: state.start, Kind.KV: pages.start}
+        return {buffer: arena + starts[buffer.kind] for buffer in self._program.buffers if buffer.kind in starts}
 
     def _fill_device(self, device: Device, blueprint: Blueprint, buffers: list[Buffer]) -> None:
         offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer.kind is Kind.SHARED)
@@ -173,7 +179,7 @@ class Backend:
         base = device.allocate(size_bytes + blueprint.plan.arena_bytes)
         self.arena = base + size_bytes
         self._on_device |= {buffer: base + offset for buffer, offset in offsets.items()}
-        self._on_device |= {buffer: self.arena for buffer in buffers if buffer.kind is Kind.ARENA}
+        self._on_device |= self._in_arena(self.arena)
         device.copy_ahead([(base + at, self._host[b], b.size_bytes) for b, at in offsets.items() if b in self._host])
         device.finish_copies()
         device.load([launch for graph in blueprint.graphs.values() for launch, _ in graph], cache_folder() / "kernels")

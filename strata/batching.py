@@ -1,6 +1,7 @@
 """Which rows go into the next window, and who holds which slot and KV page. Lists and integers only."""
 
 import ctypes
+import heapq
 from collections import deque
 from collections.abc import Container, Iterable
 from collections.abc import Sequence as Items
@@ -105,12 +106,13 @@ class Batch:
     later, which changes no token of its reply."""
 
     def __init__(self, limits: Limits) -> None:
-        self._rows = limits.rows
+        self._limits = limits
         self._ahead = 3 * (1 + limits.drafts)  # positions for the window in flight, the next, and its draft chain
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, int] = {}  # the running sequences, oldest first
-        self._free_slots = list(reversed(range(limits.slots)))
-        self._free_pages = list(reversed(range(limits.pool_pages)))
+        self._free_slots = list(range(limits.slots))  # heaps, so that the holding stays small
+        self._free_pages = list(range(limits.pool_pages))
+        self.holding = limits.holding(0, 0)
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._slots)
@@ -121,8 +123,8 @@ class Batch:
     def remove(self, sequence: Sequence) -> None:
         if sequence not in self._slots:
             return self._waiting.remove(sequence)
-        self._free_slots.append(self._slots.pop(sequence))
-        self._free_pages += sequence.pages
+        heapq.heappush(self._free_slots, self._slots.pop(sequence))
+        self._free_pages = sorted(self._free_pages + sequence.pages)
         sequence.pages, sequence.read, sequence.replay = [], 0, 0
         return None
 
@@ -133,7 +135,7 @@ class Batch:
         missing = ceil_div(self._reach(sequence), C.PAGE_TOKENS) - len(sequence.pages)
         if missing > len(self._free_pages):
             return False
-        sequence.pages += [self._free_pages.pop() for _ in range(missing)]
+        sequence.pages += [heapq.heappop(self._free_pages) for _ in range(missing)]
         return True
 
     def next_window(self) -> dict[Sequence, Run]:
@@ -144,9 +146,11 @@ class Batch:
                 self.remove(youngest)
                 self._waiting.appendleft(youngest)
         while self._waiting and self._free_slots and self._give_pages(self._waiting[0]):
-            self._slots[self._waiting.popleft()] = self._free_slots.pop()
+            self._slots[self._waiting.popleft()] = heapq.heappop(self._free_slots)
+        last_page = max((max(sequence.pages) for sequence in self._slots), default=0)
+        self.holding = self._limits.holding(1 + max(self._slots.values(), default=0), 1 + last_page)
 
-        window, spare = {}, self._rows - len(self._slots)
+        window, spare = {}, self._limits.rows - len(self._slots)
         for sequence, slot in self._slots.items():
             first, tokens = sequence.read, sequence.tokens
             after = first + min(sequence.unread, 1 + spare)
@@ -163,7 +167,7 @@ class Batch:
         sequences = list(window)
         if sequences != list(self._slots) or (self._waiting and self._free_slots):
             return None
-        if all(sequence.unread == 1 and self._give_pages(sequence) for sequence in sequences):
+        if all(s.unread == 1 and self._give_pages(s) and max(s.pages[-2:]) < self.holding.pages for s in sequences):
             return [self._reach(sequence) for sequence in sequences]
         return None
 

@@ -24,6 +24,7 @@ from strata.program import (
 from strata.recorder import Recorder
 from strata.weights import Weights
 
+_STAGING_BYTES = 32 << 20  # for the fetches of one layer; any more go to the CPU
 _MAX_SPLITS = 66  # of a row's attended tokens: at 32 a tile, enough for a sparse row's 2,051 in one round
 
 
@@ -134,9 +135,9 @@ class Blocks:
         self._rec.step(
             "delta_net", C.DeltaNet, **self._rec.products(branch.x, inputs),
             conv=conv, a=a, dt_bias=dt_bias, norm=norm, out=y, eps=self._eps,
-            state=self._rec.per_slot(heads * key_size * value_size),
-            pending=self._rec.per_slot(heads * rows * (key_size + value_size + 4)), pending_rows=rows,
-            ring=self._rec.per_slot(ring_rows * qkv.rows), ring_rows=ring_rows,
+            state=self._rec.in_state(heads * key_size * value_size),
+            pending=self._rec.in_state(heads * rows * (key_size + value_size + 4)), pending_rows=rows,
+            ring=self._rec.in_state(ring_rows * qkv.rows), ring_rows=ring_rows,
             key_heads=key_heads, value_heads=heads, key_size=key_size, value_size=value_size, taps=taps,
         )  # fmt: skip
         self._add(branch, out, y)
@@ -162,7 +163,7 @@ class Blocks:
             "attention", C.Attention, **self._rec.products(branch.x, inputs),
             **(self._indexer_fields(indexer) if indexer else {"index_ratio": 1}),
             page_table=self._rec.page_table, pages=limits.pages, q_norm=q_norm, k_norm=k_norm, eps=self._eps,
-            kv=self._rec.new(Kind.KV, limits.pool_pages * C.PAGE_TOKENS * kv_heads * 2 * record_bytes),
+            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * 2 * record_bytes),
             kv_type=C.KV_FP16 if limits.kv == "fp16" else C.KV_INT8,
             frequencies=self._weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents),
             rotated=rope.rotated, adjacent_pairs=rope.adjacent_pairs, scale=scale or 1 / math.sqrt(head_size),
@@ -178,9 +179,9 @@ class Blocks:
         return {
             "index_q_norm": indexer.q_norm,
             "index_k_norm": indexer.k_norm,
-            "index_ring": self._rec.per_slot((ring_rows) * size),
+            "index_ring": self._rec.in_state(ring_rows * size),
             "ring_rows": ring_rows,
-            "index_keys": self._rec.new(Kind.KV, limits.pool_pages * ceil_div(C.PAGE_TOKENS, ratio) * size * 2),
+            "index_keys": self._rec.in_page(ceil_div(C.PAGE_TOKENS, ratio) * size * 2),
             "scores": self._rec.per_row("scores", limits.pages * C.PAGE_TOKENS // ratio),
             "selected": self._rec.per_row("selected", indexer.budget),
             "index_heads": indexer.q.rows // size,
@@ -230,7 +231,11 @@ class Blocks:
         is_apart = limits.cache_per_layer or self._rec.is_drafting
         shared = (other.slot_class for other in layers if other.slot_bytes == layer.slot_bytes and not is_apart)
         layers.append(attrs.evolve(layer, slot_class=next(shared, len({other.slot_class for other in layers}))))
+        staging_bytes = max(layer.slot_bytes, min(_STAGING_BYTES, C.MAX_FETCHES * layer.slot_bytes))
         return {
+            "staging": self._rec.reused("staging", staging_bytes),
+            "most_fetches": staging_bytes // layer.slot_bytes,
+            "job_counts": self._rec.reused("job counts", 8),
             "table": placement + 4 * (shape.table_at + index * shape.experts),
             "landings": placement + 4 * (LANDINGS_AT + layers[-1].slot_class * LANDINGS_WORDS),
             "pcie_share": placement,
@@ -271,7 +276,7 @@ class Blocks:
         ring_rows = rows + (taps - 1) * order
         self._rec.step(
             "ngram_mix", C.NgramMix, key=keys, value=values, key_norm=key_norm, query_norm=query_norm,
-            conv_norm=conv_norm, conv=conv, ring=self._rec.per_slot(ring_rows * key.rows), ring_rows=ring_rows,
+            conv_norm=conv_norm, conv=conv, ring=self._rec.in_state(ring_rows * key.rows), ring_rows=ring_rows,
             residual=self._rec.residual, eps=self._eps, streams=shape.streams, width=shape.width,
             taps=taps, dilation=order,
         )  # fmt: skip

@@ -2,7 +2,8 @@
 
 An expert enters the cache by landing (a window fetched it into an offered slot) or by a swap (a copy in the
 background), and only if it scores higher than the worst resident of its size. That one then leaves. The draft layer has
-its slots only while it is in use; otherwise those bytes hold the model's own experts.
+its slots only while it is in use, and the sequences borrow only as much for their state and KV as they need.
+Otherwise those bytes hold the model's own experts.
 """
 
 import math
@@ -38,6 +39,7 @@ class Placement:
     version: int
     words: NDArray[np.uint32]
     offers: tuple[tuple[int, ...], ...]  # by class
+    lent: tuple[range, ...]  # the stretches of the arena that no window, table or swap uses any more
 
 
 @attrs.frozen
@@ -47,7 +49,14 @@ class Swap:
 
 
 class ExpertCache:
-    def __init__(self, shape: Shape, plan: MemoryPlan, homes: Sequence[int], profile: Ranking | None = None) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        plan: MemoryPlan,
+        homes: Sequence[int],
+        profile: Ranking | None = None,
+        lent: tuple[range, ...] = (),
+    ) -> None:
         """`homes` says for each layer where its experts are when not in VRAM."""
         self._shape = shape
         self._home = np.repeat(np.array(homes, np.uint32), [len(shape.numbers(i)) for i in range(len(homes))])
@@ -69,7 +78,7 @@ class ExpertCache:
         self._version = 0
         self._one_pick = 0.0  # what a pick adds to a score
         self._shared_stretch, self._drafting, self._drafts_have_it = plan.shared_stretch, 2 * _DRAFTING_OFF, True
-        self._share_stretch()
+        self.lend(lent)
 
     def _slots_of(self, expert: int) -> Slots:
         return self._class_of[self._shape.layer_of(expert)]
@@ -134,26 +143,29 @@ class ExpertCache:
         self.table[expert], slots.resident = place, slots.resident + 1
         return None
 
-    def _close(self, slots: Slots, stretch: range) -> None:
-        slots.close_only(set(slots.within(stretch)))
+    def _close(self, slots: Slots, stretches: tuple[range, ...]) -> None:
+        if stretches == slots.closed_stretches:
+            return
+        slots.close_only(stretches)
         for expert in slots.members[np.isin(self.table[slots.members], [*slots.closed])].tolist():
             self._evict(slots, expert)
         while slots.resident > slots.most_resident:
             self._evict(slots, self._worst(slots)[1])
 
-    def _share_stretch(self) -> None:
-        """Moves the bytes that the draft layer's slots share with the others' towards the side that is to have them."""
-        if not self._shared_stretch:
-            return
-        *own, draft = self._classes
-        givers, takers = (own, [draft]) if self._drafts_have_it else ([draft], own)
-        for slots in givers:
-            if not slots.closed:
-                self._close(slots, self._shared_stretch)
-        if all(slots.has_let_go for slots in givers):
-            for slots in takers:
-                if slots.closed:
-                    self._close(slots, range(0))
+    def _settle(self) -> None:
+        """Closes what is lent. The shared stretch opens to one side only when the other has let go of it."""
+        stretch, (*own, draft) = self._shared_stretch, self._classes
+        drafts_hold = self._drafts_have_it or not draft.closed_stretches or not draft.has_let_go
+        for slots in own if stretch else self._classes:
+            self._close(slots, (*self._lent, stretch) if drafts_hold else self._lent)
+        if stretch:
+            is_theirs = not draft.closed_stretches or all(slots.has_let_go for slots in own)
+            self._close(draft, () if self._drafts_have_it and is_theirs else (stretch,))
+
+    def lend(self, stretches: tuple[range, ...]) -> None:
+        """Begins to empty these stretches of the arena, and takes back any others. A placement says when it is done."""
+        self._lent = stretches
+        self._settle()
 
     def swapped(self, swaps: Sequence[Swap]) -> None:
         """These copies are complete."""
@@ -162,7 +174,8 @@ class ExpertCache:
             self._slots_of(swap.expert).inbound -= 1
             self._admit(swap.expert, swap.place)
 
-    def _take_back(self, placement: Placement, landed: dict[int, int]) -> None:
+    def take_back(self, placement: Placement, landed: dict[int, int]) -> None:
+        """`landed` has the expert in each offered place that was used. Every earlier window has ended."""
         for slots, offers in zip(self._classes, placement.offers, strict=True):
             slots.release_retired(placement.version)
             for place in offers:
@@ -188,12 +201,10 @@ class ExpertCache:
         self._count(experts, len(trace.picks))
         if placement:
             has_landed = places >= C.AT_VRAM
-            self._take_back(
-                placement, dict(zip(places[has_landed].tolist(), experts[has_landed].tolist(), strict=True))
-            )
+            self.take_back(placement, dict(zip(places[has_landed].tolist(), experts[has_landed].tolist(), strict=True)))
         self._drafting += (bool(len(trace.draft_picks)) - self._drafting) / _DRAFTING_MEMORY
         self._drafts_have_it = self._drafting > (_DRAFTING_OFF if self._drafts_have_it else _DRAFTING_ON)
-        self._share_stretch()
+        self._settle()
 
         swaps = [swap for slots in self._classes for swap in self._fill(slots, MAX_SWAPS - len(self._inbound))]
         absent = self.table[experts] < C.AT_VRAM
@@ -208,7 +219,7 @@ class ExpertCache:
         return swaps
 
     def publish(self, pcie_share: float) -> Placement:
-        """Each placement must be used by a window, in order, and then come back through `observe`."""
+        """Each placement must be taken in order, and then come back through `observe` or `take_back`."""
         self._version += 1
         words = np.zeros(self._shape.placement_words, np.uint32)
         words[:1].view(np.float32)[0] = pcie_share
@@ -216,7 +227,7 @@ class ExpertCache:
         offers = tuple(slots.offer() for slots in self._classes)
         for i, places in enumerate(offers):
             words[LANDINGS_AT + i * LANDINGS_WORDS :][: 1 + len(places)] = len(places), *places
-        return Placement(self._version, words, offers)
+        return Placement(self._version, words, offers, self._lent if all(s.has_let_go for s in self._classes) else ())
 
 
 def without_offers(words: NDArray[np.uint32], shape: Shape) -> NDArray[np.uint32]:

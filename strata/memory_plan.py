@@ -6,13 +6,13 @@ import attrs
 
 from strata.errors import SetupError
 from strata.kernels.abi import C
-from strata.kernels.launches import Card, round_up
+from strata.kernels.launches import STACK_BYTES, Card, round_up
 from strata.kernels.steps import Buffer, Kind
 from strata.program import Program
 from strata.settings import Settings
 
 MIB, GIB = 1 << 20, 1 << 30
-VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.KV, Kind.STATE, Kind.SCRATCH)
+VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.SCRATCH)
 _ALIGNMENT, _OVERREAD = 256, 32  # kernels stage whole 16-byte words around a row
 _CODE_BYTES = 128 * MIB  # kernels, graphs, and the rounding of allocations
 _SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the machine
@@ -30,13 +30,10 @@ class SlotClass:
 @attrs.frozen
 class MemoryPlan:
     driver_bytes: int  # VRAM that no buffer accounts for
+    arena_bytes: int  # the sequences' state and KV from its start on, and the slots of the classes up to its end
     classes: tuple[SlotClass, ...]
     lockable_bytes: int  # RAM that may be page-locked
     shared_stretch: range = range(0)  # of the arena, where the last class, the draft layer's, lies over the others
-
-    @property
-    def arena_bytes(self) -> int:
-        return max((c.offsets[-1] + c.slot_bytes for c in self.classes if c.offsets), default=0)
 
     @property
     def slots(self) -> int:
@@ -58,29 +55,33 @@ def bytes_of(program: Program, *kinds: Kind) -> int:
 
 def _context_bytes(card: Card) -> int:
     """The driver's context: a fixed part, and a stack for every thread that the card can hold."""
-    return 272 * MIB + card.multiprocessors * card.threads_per_multiprocessor * 1024
+    return 272 * MIB + card.multiprocessors * card.threads_per_multiprocessor * STACK_BYTES
 
 
-def _slot_classes(program: Program, room: int) -> tuple[tuple[SlotClass, ...], range]:
-    """Each layer gets the same share of its experts. The classes are mixed evenly, so that any stretch of the arena can
-    be given up at the same loss to each."""
-    shape, own = program.shape, program.layers[: program.shape.layers]
+def _slot_classes(program: Program, start: int, end: int) -> tuple[tuple[SlotClass, ...], range]:
+    """Gives each layer the same share of its experts. The classes are mixed evenly, so that any stretch of the arena
+    can be given up at the same loss to each. Also returns the stretch where the draft layer's lies over the others."""
+    shape, own, room = program.shape, program.layers[: program.shape.layers], end - start
     one_in_each = sum(layer.slot_bytes for layer in own)
     sizes = {layer.slot_class: layer.slot_bytes for layer in own}
     layers = {c: tuple(i for i, layer in enumerate(own) if layer.slot_class == c) for c in sizes}
     counts = {c: min(len(layers[c]) * shape.experts, len(layers[c]) * room // one_in_each) for c in sizes}
-    offsets, end = {c: list[int]() for c in sizes}, 0
+    offsets, at = {c: list[int]() for c in sizes}, start
     for _, c in sorted(((n + 0.5) / count, c) for c, count in counts.items() for n in range(count)):
-        offsets[c].append(end)
-        end += sizes[c]
-    classes = [SlotClass(sizes[c], layers[c], tuple(offsets[c])) for c in sizes]
+        offsets[c].append(at)
+        at += sizes[c]
+    classes = tuple(SlotClass(sizes[c], layers[c], tuple(offsets[c])) for c in sizes)
     if not shape.draft_experts:
-        return tuple(classes), range(0)
+        return classes, range(0)
     size, count = program.layers[-1].slot_bytes, shape.draft_experts
-    drafts_bytes = size * min(count, count * room // (one_in_each * shape.experts + size * count))
-    first = min(end, (room - drafts_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
-    classes.append(SlotClass(size, (shape.layers,), tuple(range(first, first + drafts_bytes, size))))
-    return tuple(classes), range(first, room) if first < end else range(0)
+    count = min(
+        count * room // (one_in_each * shape.experts + size * count), (end - program.stretches()[1].stop) // size
+    )
+    stretch = range(end - count * size, end)
+    return (
+        *classes,
+        SlotClass(size, (shape.layers,), tuple(stretch[::size])),
+    ), stretch if stretch.start < at else range(0)
 
 
 def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, name: str) -> MemoryPlan:
@@ -88,7 +89,8 @@ def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, n
     lockable_bytes = max(0, ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED))
     page_table_bytes = min(lockable_bytes, bytes_of(program, Kind.EXPERTS)) // 512  # 8 bytes for each locked page
     driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
-    needed = driver_bytes + bytes_of(program, *VRAM_KINDS)
+    fixed_bytes, sequences_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS), program.stretches()[1].stop
+    needed = fixed_bytes + sequences_bytes
     on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
     budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
     if needed > budget:
@@ -100,38 +102,41 @@ def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, n
             if budget == on_card
             else (f"--vram is {settings.vram:g}", "Raise --vram")
         )
-        sequences = bytes_of(program, Kind.KV, Kind.STATE) / GIB
         raise SetupError(
             f"{name} needs {round_up(100 * needed, GIB) // GIB / 100} GiB of VRAM before any expert, but {cause}. "
-            f"{remedy}, or lower --max-context and --parallel, which take {sequences:.2f} GiB of it."
+            f"{remedy}, or lower --max-context and --parallel, which take {sequences_bytes / GIB:.2f} GiB of it."
         )
 
-    room = budget - needed
+    shape, sizes = program.shape, [layer.slot_bytes for layer in program.layers]
+    wanted = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(sizes))
     if settings.expert_cache is not None:
-        room = min(
-            room, settings.expert_cache * max(layer.slot_bytes for layer in program.layers[: program.shape.layers])
-        )
-    classes, shared_stretch = _slot_classes(program, room)
-    return MemoryPlan(driver_bytes, classes, lockable_bytes, shared_stretch)
+        wanted = min(wanted, settings.expert_cache * max(sizes[: shape.layers]))
+    end = min(sequences_bytes + wanted, (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
+    classes, shared_stretch = _slot_classes(program, max(end - wanted, 0), end)
+    return MemoryPlan(driver_bytes, end, classes, lockable_bytes, shared_stretch)
 
 
 def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
     """Weights are read where the file is mapped, so only the rest must fit."""
-    needed = bytes_of(program, Kind.KV, Kind.STATE, Kind.SCRATCH, Kind.SHARED)
+    needed = program.stretches()[1].stop + bytes_of(program, Kind.SCRATCH, Kind.SHARED)
     if needed > ram_bytes:
         raise SetupError(
             f"{name} needs {needed / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
             "available. Lower --max-context or --parallel."
         )
-    return MemoryPlan(0, (), 0)
+    return MemoryPlan(0, program.stretches()[1].stop, (), 0)
 
 
 def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:
     """Rows of (where, what, bytes)."""
-    rows = [("VRAM" if plan.classes else "RAM", kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
+    where, (state, pages) = "VRAM" if plan.classes else "RAM", program.stretches()
+    rows = [(where, kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
+    rows += [(where, f"{Kind.KV.value}, at most", len(pages)), (where, f"{Kind.STATE.value}, at most", len(state))]
     experts, expert_bytes = program.shape.all_experts, bytes_of(program, Kind.EXPERTS)
     if plan.classes:
-        rows.append(("VRAM", f"expert cache ({plan.slots:,} of {experts:,} experts)", plan.arena_bytes))
+        rows.append(
+            ("VRAM", f"expert cache (up to {plan.slots:,} of {experts:,} experts)", plan.arena_bytes - pages.stop)
+        )
         rows.append(("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))
     rows.append(("RAM", Kind.SHARED.value, bytes_of(program, Kind.SHARED)))
     in_ram = max(

@@ -16,6 +16,7 @@ from strata.kernels.steps import Buffer, Matrix, Pointer, Step
 # The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.
 LANDINGS_AT = 4
 LANDINGS_WORDS: int = ctypes.sizeof(C.Landings) // 4
+_PAGES_AT_ONCE = 32  # a change of holding stops the windows for a few milliseconds
 
 
 @attrs.frozen
@@ -44,6 +45,18 @@ class Limits:
     def pool_pages(self) -> int:
         """Of all sequences together: one context, and each further sequence's unfinished page."""
         return self.pages + self.slots - 1
+
+    def holding(self, slots: int, pages: int) -> "Holding":
+        """One that has at least these."""
+        return Holding(max(slots, 1), min(round_up(max(pages, 1), _PAGES_AT_ONCE), self.pool_pages))
+
+
+@attrs.frozen
+class Holding:
+    """How many of the first slots and KV pages the sequences have. The bytes of the others hold experts."""
+
+    slots: int
+    pages: int
 
 
 @attrs.frozen
@@ -114,6 +127,8 @@ class Exchange:
 class Program:
     shape: Shape
     limits: Limits
+    slot_bytes: int  # of one sequence's state
+    page_bytes: int
     steps: list[Step]  # up to the chosen tokens, and the draft layer's KV
     draft_chain: list[list[Step]]  # the steps that make each draft, if there is a draft layer
     finish: Step
@@ -123,6 +138,14 @@ class Program:
     layers: list[ExpertLayer]
     exchange: Exchange
     logits: Buffer
+
+    def stretches(self, holding: Holding | None = None) -> tuple[range, range]:
+        """The bytes of the arena that the sequences' state and KV take; without a holding, the most that they can."""
+        holding, first_page = (
+            holding or Holding(self.limits.slots, self.limits.pool_pages),
+            self.limits.slots * self.slot_bytes,
+        )
+        return range(holding.slots * self.slot_bytes), range(first_page, first_page + holding.pages * self.page_bytes)
 
     def window_steps(self, drafts: int) -> list[Step]:
         return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from strata.kernels.abi import C
+from strata.kernels.launches import round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program import Exchange, ExpertLayer, Limits, Program, Shape
 from strata.weights import Weights
@@ -30,6 +31,7 @@ class Recorder:
         self._draft_steps: list[Step] | None = None  # of one step of the chain
         self._buffers: list[Buffer] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
+        self._records = {kind: self.new(kind, 0) for kind in (Kind.STATE, Kind.KV)}  # their ends so far
         self._depth_picks = limits.slots * shape.used
         picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(C.Pick)
         self.exchange = Exchange(
@@ -61,14 +63,28 @@ class Recorder:
         self._buffers.append(Buffer(kind, size_bytes))
         return self._buffers[-1].at()
 
-    def per_slot(self, words: int, kind: Kind = Kind.STATE) -> Pointer:
+    def per_slot(self, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         return self.new(kind, 4 * self.limits.slots * words)
 
-    def per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
+    def _carve(self, kind: Kind, size_bytes: int) -> Pointer:
+        part = self._records[kind]
+        self._records[kind] += round_up(size_bytes, C.SLOT_UNIT)
+        return part
+
+    def in_state(self, words: int) -> Pointer:
+        return self._carve(Kind.STATE, 4 * words)
+
+    def in_page(self, size_bytes: int) -> Pointer:
+        return self._carve(Kind.KV, size_bytes)
+
+    def reused(self, name: str, size_bytes: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         """A buffer that the layers take turns with."""
-        if (name, words) not in self._reused:
-            self._reused[name, words] = self.new(kind, 4 * self.limits.rows * words)
-        return self._reused[name, words]
+        if (name, size_bytes) not in self._reused:
+            self._reused[name, size_bytes] = self.new(kind, size_bytes)
+        return self._reused[name, size_bytes]
+
+    def per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
+        return self.reused(name, 4 * self.limits.rows * words, kind)
 
     @property
     def is_drafting(self) -> bool:
@@ -119,7 +135,12 @@ class Recorder:
 
     def program(self) -> Program:
         shape, weights = self.shape, self.weights
-        upkeep, *chain = self._draft_chain(self._draft_steps) if self._draft_steps else [[]]
+        strides = {"slot_bytes": self._records[Kind.STATE].offset, "page_bytes": self._records[Kind.KV].offset}
+
+        def whole(steps: list[Step]) -> list[Step]:
+            return [step.with_fields(**{k: n for k, n in strides.items() if hasattr(step.struct, k)}) for step in steps]
+
+        upkeep, *chain = self._draft_chain(whole(self._draft_steps)) if self._draft_steps else [[]]
         finish = dict(
             window=self._window, picks=self._draft_picks, host_picks=self.exchange.picks.at(), mailbox=self.mailbox,
             draft_picks=self.limits.drafts * self._depth_picks, row_picks=shape.layers * shape.used,
@@ -127,7 +148,8 @@ class Recorder:
         return Program(
             shape=shape,
             limits=self.limits,
-            steps=[*self._steps, *upkeep],
+            **strides,
+            steps=[*whole(self._steps), *upkeep],
             draft_chain=chain,
             finish=Step("finish", C.Finish, finish),
             buffers=[*weights.tensors, *weights.constants, *self._buffers],

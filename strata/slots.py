@@ -18,16 +18,18 @@ class Slots:
         self._class = slot_class
         self.members = np.array([shape.numbers(layer) for layer in slot_class.layers]).T.ravel()
         self._offsets = np.array(slot_class.offsets, np.int64)
-        self.free = self.within(range(1 << 62))[::-1]
+        self.free = self._within(range(1 << 62))[::-1]
         self.resident = self.inbound = 0
+        self.closed_stretches: tuple[range, ...] = ()
         self.closed: set[int] = set()
         self._parked: set[int] = set()  # the closed ones that nothing uses any more
         self._retired: list[tuple[int, int]] = []  # (the first version of the table without its expert, place)
 
-    def within(self, stretch: range) -> list[int]:
+    def _within(self, stretch: range) -> list[int]:
         """The slots that have any of these bytes of the arena."""
         own = self._offsets[(self._offsets < stretch.stop) & (self._offsets + self._class.slot_bytes > stretch.start)]
-        return list(map(int, C.AT_VRAM + own // C.SLOT_UNIT)) if stretch else []
+        places: list[int] = (C.AT_VRAM + own // C.SLOT_UNIT).tolist() if stretch else []
+        return places
 
     @property
     def offer_size(self) -> int:
@@ -62,9 +64,10 @@ class Slots:
         self._retired = [entry for entry in self._retired if entry[1] not in places]
         return (*places, *(self.free.pop() for _ in range(min(size - len(places), len(self.free)))))
 
-    def close_only(self, places: set[int]) -> None:
-        """Closes these slots and opens the others. The experts in them must then be evicted."""
-        idle, self.closed, self.free, self._parked = [*self.free, *self._parked], places, [], set()
+    def close_only(self, stretches: tuple[range, ...]) -> None:
+        """Closes the slots in these stretches and opens the others. The experts in them must then be evicted."""
+        self.closed_stretches, self.closed = stretches, {place for one in stretches for place in self._within(one)}
+        idle, self.free, self._parked = [*self.free, *self._parked], [], set()
         for place in idle:
             self.release(place)
 

@@ -27,10 +27,8 @@ def launch_bytes(launch: Launch, step: Step) -> int:
             return sum(matrix.size_bytes for matrix in (step["down"], step["inject"]) if matrix)
         case "mix_up":
             return int(step["up"].size_bytes)
-        case "experts_up":
-            return int(step["used"] * (step["gate"].size_bytes + step["up"].size_bytes))
-        case "experts_down":
-            return int(step["used"] * step["down"].size_bytes)
+        case "experts":
+            return int(step["used"] * sum(step[name].size_bytes for name in ("gate", "up", "down")))
         case "delta_net":
             return int(2 * 4 * step["value_heads"] * step["key_size"] * step["value_size"])
     return 0

@@ -9,10 +9,14 @@ import trio
 from conftest import DATA
 
 import strata
+from strata import program
 from strata.actors import messages
+from strata.blueprint import draw_up
 from strata.expert_cache import ExpertCache
 from strata.kernels import driver
 from strata.kernels.abi import C
+from strata.memory_plan import GIB, VRAM_KINDS, bytes_of
+from strata.settings import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"seed": 3, "temperature": 1.5, "ignore_eos": True, "presence_penalty": 0.3}
@@ -40,9 +44,9 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
     monkeypatch.setattr(
         ExpertCache,
         "observe",
-        lambda cache, picks, *rest, real=ExpertCache.observe: (
-            hits.append(picks.picks["route"] == C.BY_HIT),
-            real(cache, picks, *rest),
+        lambda cache, trace, *rest, real=ExpertCache.observe: (
+            hits.append(trace.picks["route"] == C.BY_HIT),
+            real(cache, trace, *rest),
         )[1],
     )
     for settings in [{}, {"expert_cache": 10, "pcie_frac": 0}, {"expert_cache": 14, "pcie_frac": 1}]:
@@ -51,6 +55,36 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
     assert replies[0].tokens == replies[1].tokens == replies[2].tokens
     assert len(swapped) > 3, "more than the three first fills"
     assert 0.4 < np.concatenate(hits).mean() < 0.95
+
+
+async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda, monkeypatch):
+    monkeypatch.setattr(program, "_PAGES_AT_ONCE", 1)
+    settings, resident = {"device": cuda, "max_context": 256, "spec": 0}, []
+    with draw_up(models["qwen4exp"], Settings(**settings)) as blueprint:
+        least_bytes = blueprint.plan.driver_bytes + bytes_of(blueprint.program, *VRAM_KINDS)
+        least_bytes += blueprint.program.stretches()[1].stop
+
+    def publish(cache, share, real=ExpertCache.publish):
+        resident.append((cache.table >= C.AT_VRAM).sum())
+        return real(cache, share)
+
+    async def replies(**more):
+        found = {}
+
+        async def ask(length):
+            found[length] = (await engine.complete([7] * length, max_tokens=8, logprobs=2, **SEEDED)).tokens
+
+        async with strata.open_engine(models["qwen4exp"], **settings, **more) as engine:
+            async with trio.open_nursery() as nursery:
+                for length in (3, 60, 9, 5):
+                    nursery.start_soon(ask, length)
+            await ask(2)
+        return found
+
+    expected = await replies()
+    monkeypatch.setattr(ExpertCache, "publish", publish)
+    assert await replies(vram=(least_bytes + 4096) / GIB) == expected
+    assert min(resident) < resident[0] / 2 < resident[-1]
 
 
 @pytest.mark.parametrize("refused", ["the file", "everything"])
@@ -89,7 +123,7 @@ async def test_leaving_a_stream_frees_its_place(models, monkeypatch):
     monkeypatch.setattr(
         messages.RunWindow,
         "__init__",
-        lambda m, runs, real=messages.RunWindow.__init__: (windows.append(runs), real(m, runs))[1],
+        lambda m, *fields, real=messages.RunWindow.__init__: (windows.append(m), real(m, *fields))[1],
     )
     async with strata.open_engine(models["granitemoe"], device="cpu", parallel=1) as engine:
         async with engine.stream(HELLO, ignore_eos=True) as events:
@@ -154,7 +188,7 @@ async def test_decode_timing_reports_each_stage(models, emulated, caplog):
     caplog.set_level("INFO")
     async with strata.open_engine(models["granitemoe"], device=emulated, decode_timing=True, spec=0) as engine:
         await engine.complete([1], max_tokens=66, ignore_eos=True)
-    assert "64 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "experts_down" in caplog.text
+    assert "64 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "combine" in caplog.text
 
 
 async def test_the_public_names_exist():

@@ -105,6 +105,7 @@ def run_expert(format, where):
     arrays.run(
         where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
         packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
+        job_counts=arrays.add(np.int32([0, 1])), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
     )  # fmt: skip
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
     return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T

@@ -63,7 +63,7 @@ def test_every_kernel_compiles_and_fits(steps, architecture):
     kernels = {
         launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
     }
-    assert len(kernels) == 23
+    assert len(kernels) == 22
     compile_all(kernels.values(), architecture)
 
 
@@ -90,7 +90,7 @@ def test_gpu_intrinsics_are_as_emulated():
     if not has_gpu():
         pytest.skip("no GPU")
     kernel = Kernel(
-        str(Path(__file__).parent / "emulator/probe.cu"), "probe", "Probe", (("THREADS", 64), ("RESIDENT", 1))
+        str(Path(__file__).parent / "emulator/probe.cu"), "probe", "Probe", (("THREADS", 64), ("REGISTERS", 64))
     )
     launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
     words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
@@ -114,8 +114,9 @@ def test_the_indexer_keeps_the_best_blocks_and_the_earliest_of_equals(cuda):
         arrays.window.row[row].position = 4 * count
     selected = arrays.add(np.zeros((2, 512), np.int32))
     arrays.run(
-        cuda, "attention", C.Attention, only="index_select", q=selected, scores=arrays.add(scores), selected=selected, pages=1024,
-        heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4, index_budget=512,
+        cuda, "attention", C.Attention, only="index_select", q=selected, scores=arrays.add(scores), selected=selected,
+        pages=1024, heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4,
+        index_budget=512,
     )  # fmt: skip
     for row, count in enumerate(blocks):
         assert arrays[selected][row].tolist() == sorted(np.argsort(-scores[row, :count], kind="stable")[:512])

@@ -37,6 +37,7 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
         window = batch.next_window()
         pages = [page for run in window.values() for page in run.pages]
         assert len(set(pages)) == len(pages) and len({run.slot for run in window.values()}) == len(window)
+        assert max(pages) < batch.holding.pages and all(run.slot < batch.holding.slots for run in window.values())
         assert 0 < sum(len(run.tokens) for run in window.values()) <= 16
         for sequence, run in window.items():
             assert len(run.pages) * C.PAGE_TOKENS >= run.end >= run.position + len(run.tokens)
@@ -46,9 +47,10 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
     assert all(len(sequence.tokens) == end for sequence, end in ends.items())
 
 
-def simulate(slots, seed, drafting):
+def simulate(slots, seed, drafting, lending=0):
     """A device that lands fetches, with late swaps and a router that sometimes lags. `drafting` says which windows
-    draft. Returns each window's hit rate in the model's layers and in the draft layer.
+    draft, and `lending` is how often the loan changes. Returns each window's hit rates: the model's, and the draft
+    layer's.
 
     Every hit must find its own expert in its slot, and no copy may be writing there.
     """
@@ -60,7 +62,7 @@ def simulate(slots, seed, drafting):
         SlotClass(512, (1,), tuple(range(512, end, 1024))),
         SlotClass(768, (3,), tuple(stretch[::768])),
     )
-    cache = ExpertCache(shape, MemoryPlan(0, classes, 0, stretch), [C.AT_LOCKED] * 4)
+    cache = ExpertCache(shape, MemoryPlan(0, end, classes, 0, stretch), [C.AT_LOCKED] * 4)
     popularity = [np.exp(2 * random.standard_normal(len(shape.numbers(layer)))) for layer in range(4)]
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
 
@@ -68,7 +70,10 @@ def simulate(slots, seed, drafting):
         return [(place + i, (expert, i)) for i in range(units[shape.layer_of(expert)])]
 
     placements, current = [cache.publish(1) for _ in range(PLACEMENTS)], None
+    wanted = ()
     for drafts in drafting:
+        if random.random() < lending:
+            cache.lend(wanted := (range(random.integers(stretch.start + 1)),))
         fresh = placements.pop(0) if placements else None
         current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], [], []]
         while traces and random.random() < 0.8:
@@ -92,6 +97,8 @@ def simulate(slots, seed, drafting):
                     written += [unit for unit, _ in bytes_of(place, expert)]
         listed = [unit for n in np.flatnonzero(table >= C.AT_VRAM) for unit, _ in bytes_of(table[n], n)]
         assert len({*written, *listed}) == len(written) + len(listed)
+        if wanted and current.lent and current.lent[0] is wanted[0]:
+            assert not any(256 * (unit - C.AT_VRAM) in wanted[0] for unit in (*written, *listed))
         hits.append((hit[:3].mean(), hit[3]))
         traces.append((Trace(picks[None, :3], picks[3 : 3 + drafts]), fresh))
         if random.random() < 0.4:
@@ -104,7 +111,7 @@ def simulate(slots, seed, drafting):
 @given(st.integers(0, 24), st.integers(0, 1000), st.lists(st.integers(1, 90), min_size=1, max_size=4))
 @settings(deadline=None, max_examples=40)
 def test_a_window_never_sees_a_slot_that_is_being_reused(slots, seed, spells):
-    hits = simulate(slots, seed, [n % 2 for n, length in enumerate(spells) for _ in range(length)])
+    hits = simulate(slots, seed, [n % 2 for n, length in enumerate(spells) for _ in range(length)], lending=0.05)
     assert slots or not hits.any()
 
 

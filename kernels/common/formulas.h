@@ -3,11 +3,12 @@
 #include "exact.h"
 #include "steps.h"
 
+// A slot's own copy of what `first` is in slot 0.
+INLINE float* of_slot(float* first, Row row, u64 slot_bytes) { return (float*)((u8*)first + row.slot * slot_bytes); }
+
 // Short histories are rings indexed by position, long enough for a window's rows and what they look back at.
 // A rejected row is simply overwritten, so they need no commit.
-INLINE u64 ring_index(Row row, int back, int ring_rows) {
-  return (u64)row.slot * ring_rows + (u32)(row.position - back) % ring_rows;
-}
+INLINE u32 ring_index(Row row, int back, int ring_rows) { return (u32)(row.position - back) % ring_rows; }
 
 // The values from `back` positions before a row, whose own values are at `own`. Null before the sequence's start.
 INLINE const float* recent(const float* own, const float* ring, Row row, int back, int ring_rows, int width) {
@@ -20,14 +21,15 @@ CONSTANT int kv_record_bytes(int type, int size) {
   return type == KV_FP16 ? 2 * size : ROUND_UP(size + 2 * CEIL_DIV(size, 32), 8);
 }
 
-INLINE u64 kv_index(int page, int position, int head, int kv_heads) {
-  return 2 * (((u64)page * kv_heads + head) * PAGE_TOKENS + position % PAGE_TOKENS);
+// The key's record. The value's follows it.
+INLINE u8* kv_record(const Attention* a, int page, int position, int head, int record_bytes) {
+  return a->kv + page * a->page_bytes + 2 * (head * PAGE_TOKENS + position % PAGE_TOKENS) * record_bytes;
 }
 
 // A block's key is kept in the page of its last token.
-INLINE u64 block_key_index(const i32* page_table, int block, int ratio) {
+INLINE u16* block_key(const Attention* a, const i32* page_table, int block, int ratio, int size) {
   int last = block * ratio + ratio - 1;
-  return (u64)page_table[last / PAGE_TOKENS] * CEIL_DIV(PAGE_TOKENS, ratio) + last % PAGE_TOKENS / ratio;
+  return (u16*)(a->index_keys + page_table[last / PAGE_TOKENS] * a->page_bytes) + last % PAGE_TOKENS / ratio * size;
 }
 
 INLINE int is_sparse(int position, int ratio, int budget) { return budget && (position + 1) / ratio > budget; }

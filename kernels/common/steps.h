@@ -2,6 +2,8 @@
 //
 // A step's i32 fields are shapes and switches. CUDA kernels get them as upper-case constants, so whatever differs
 // from layer to layer has another type. Activations are float[row][...]. Fields named host_* point into RAM.
+// All the state of a slot lies together, as does all of a KV page, so [slot] steps by slot_bytes and [page] by
+// page_bytes in the structs that have those.
 #pragma once
 #include "window.h"
 
@@ -74,6 +76,7 @@ typedef struct {
   float* pending;  // [slot][value head][pending_rows][key_size + value_size + 4]
   float* ring;     // [slot][ring_rows][channels]: recent qkv, by position
   float* out;
+  u64 slot_bytes;
   float eps;
   i32 key_heads, value_heads, key_size, value_size, taps, pending_rows, ring_rows;
 } DeltaNet;
@@ -89,10 +92,11 @@ typedef struct {
   float* index_q;
   const float *index_k, *index_q_norm, *index_k_norm;
   float* index_ring;  // [slot][ring_rows][index_size]: recent raw keys, by position
-  u16* index_keys;    // [page][block][index_size], fp16
+  u8* index_keys;     // [page][block][index_size], fp16
   float* scores;      // [row][block]
   i32* selected;      // [row][index_budget], ascending
   float *partial, *out;
+  u64 slot_bytes, page_bytes;
   float eps, scale;
   i32 heads, kv_heads, head_size, gated, kv_type, pages, splits;
   i32 rotated, adjacent_pairs;  // RoPE turns (2i, 2i + 1) if adjacent_pairs, else (i, i + rotated / 2)
@@ -106,17 +110,18 @@ typedef struct {
   const float *x, *logits, *shared, *shared_gate, *gates;
   Matrix gate, up, down;  // of expert 0, in RAM
   u64 gate_stride, up_stride, down_stride;
-  u8* arena;  // a slot holds gate, up, down
+  u8 *arena, *staging;  // a slot holds gate, up, down; the fetches that do not land have slots in staging
   const u32* table;
   const float* pcie_share;
   Landings* landings;
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;
+  i32* job_counts;  // of the hits in `jobs`, and of the fetches after them
   u8* packed_x;
   float *hidden, *out, *host_x, *host_out, *residual;
   Mailbox* mailbox;
   float scale, margin;
-  u32 ticket;
+  u32 ticket, most_fetches;
   i32 experts, used, width, layers, streams, has_shared;
   // Lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached expert not yet
   // picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is then left out.
@@ -142,6 +147,7 @@ typedef struct {
   const Window* window;
   const float *key, *value, *key_norm, *query_norm, *conv_norm, *conv;
   float *ring, *residual;
+  u64 slot_bytes;
   float eps;
   i32 streams, width, taps, dilation, ring_rows;
 } NgramMix;

@@ -18,6 +18,7 @@ enum {
   MAX_BIASES = 1024,
   MAX_LOGPROBS = 20,
   MAX_LANDINGS = 31,
+  MAX_FETCHES = 32,  // in one layer
   MAX_DRAFTS = 7,
   SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units
   TICKET_END = 1023,
@@ -97,10 +98,11 @@ typedef struct {
   float weight;
 } Pick;
 
-// One expert and its picks, each as row * used + rank. A list of jobs ends at a count of 0.
+// One expert and its picks, each as row * used + rank. The pool's list of jobs ends at a count of 0.
 typedef struct {
   i32 expert, count;
   u32 place, landed;
+  u32 copied[2], multiplied, padding;  // the progress of experts.cu
   u16 pick[MAX_ROWS];
 } Job;
 

@@ -6,7 +6,7 @@ static void turn_head(float* head, const Attention* a, const float* norm, int si
 }
 
 static u8* record_at(const Attention* a, int page, int position, int head) {
-  return a->kv + kv_index(page, position, head, a->kv_heads) * kv_record_bytes(a->kv_type, a->head_size);
+  return kv_record(a, page, position, head, kv_record_bytes(a->kv_type, a->head_size));
 }
 
 static void store_record(u8* record, const float* x, int type, int size) {
@@ -34,14 +34,15 @@ static void prepare_index(const Attention* a, int r) {
   FOR(h, a->index_heads)
   turn_head(a->index_q + (r * a->index_heads + h) * size, a, a->index_q_norm, size, row.position);
   const float* own = a->index_k + r * size;
-  memcpy(a->index_ring + ring_index(row, 0, a->ring_rows) * size, own, size * sizeof(float));
+  float* ring = of_slot(a->index_ring, row, a->slot_bytes);
+  memcpy(ring + ring_index(row, 0, a->ring_rows) * size, own, size * sizeof(float));
   if ((row.position + 1) % ratio) return;
   float key[size];
   FOR(i, size) key[i] = 0;
-  FOR(back, ratio) FOR(i, size) key[i] += recent(own, a->index_ring, row, back, a->ring_rows, size)[i] / ratio;
+  FOR(back, ratio) FOR(i, size) key[i] += recent(own, ring, row, back, a->ring_rows, size)[i] / ratio;
   turn_head(key, a, a->index_k_norm, size, row.position + 1 - ratio);
-  u64 at = block_key_index(a->page_table + row.slot * a->pages, row.position / ratio, ratio);
-  store_record((u8*)(a->index_keys + at * size), key, KV_FP16, size);
+  store_record((u8*)block_key(a, a->page_table + row.slot * a->pages, row.position / ratio, ratio, size), key, KV_FP16,
+               size);
 }
 
 static void prepare_attention(const void* context, int r) {
@@ -79,8 +80,8 @@ static void select_blocks(const void* context, int r) {
   float key[size], *scores = a->scores + r * c->pitch;
   u64* order = c->order + r * c->pitch;
   FOR(block, blocks) {
-    u64 at = block_key_index(a->page_table + row.slot * a->pages, block, a->index_ratio);
-    halves_to_floats(key, (const u8*)(a->index_keys + at * size), size);
+    const u16* stored = block_key(a, a->page_table + row.slot * a->pages, block, a->index_ratio, a->index_size);
+    halves_to_floats(key, (const u8*)stored, size);
     scores[block] = 0;
     FOR(h, a->index_heads)
     scores[block] += fmaxf(dot_floats(key, a->index_q + (r * a->index_heads + h) * size, size), 0.f);

@@ -10,13 +10,14 @@ static void convolve(float* out, const DeltaNet* a, int r, int first, int count,
   int channels = 2 * a->key_heads * a->key_size + a->value_heads * a->value_size;
   Row row = a->window->row[r];
   const float* own = a->qkv + r * channels;
+  float* ring = of_slot(a->ring, row, a->slot_bytes);
   FOR(i, count) out[i] = 0;
   FOR(tap, a->taps) {
-    const float* past = recent(own, a->ring, row, a->taps - 1 - tap, a->ring_rows, channels);
+    const float* past = recent(own, ring, row, a->taps - 1 - tap, a->ring_rows, channels);
     if (past) FOR(i, count) out[i] += a->conv[(first + i) * a->taps + tap] * past[first + i];
   }
   FOR(i, count) out[i] = silu(out[i]);
-  if (keep) memcpy(a->ring + ring_index(row, 0, a->ring_rows) * channels + first, own + first, count * sizeof(float));
+  if (keep) memcpy(ring + ring_index(row, 0, a->ring_rows) * channels + first, own + first, count * sizeof(float));
 }
 
 static void delta_head(const void* context, int item) {
@@ -24,8 +25,8 @@ static void delta_head(const void* context, int item) {
   int keys = a->key_size, values = a->value_size, head = item % a->value_heads, pitch = keys + values + 4;
   Run run = a->window->run[item / a->value_heads];
   Row start = a->window->row[run.first];
-  u64 owner = (u64)start.slot * a->value_heads + head;
-  float *state = a->state + owner * keys * values, *pending = a->pending + owner * a->pending_rows * pitch;
+  float* state = of_slot(a->state, start, a->slot_bytes) + head * keys * values;
+  float* pending = of_slot(a->pending, start, a->slot_bytes) + head * a->pending_rows * pitch;
   if (!start.position) memset(state, 0, keys * values * sizeof(float));
   FOR(r, run.replay) apply_update(state, pending + r * pitch, keys, values);
 

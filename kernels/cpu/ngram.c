@@ -7,7 +7,9 @@ static void read_ngram_row(const void* context, int item) {
   int head = item % a->heads, length = 2 + head / (a->heads / (a->order - 1)), reset = 0;
   u64 hash = 0;
   FOR(back, length) {
-    u32 token = reset || back > row.position ? a->reset_token : (u32)a->host_ring[ring_index(row, back, a->ring_rows)];
+    u32 token = reset || back > row.position
+                    ? a->reset_token
+                    : (u32)a->host_ring[row.slot * a->ring_rows + ring_index(row, back, a->ring_rows)];
     reset = back && token == a->reset_token;
     hash ^= token * a->host_multipliers[back];
   }
@@ -20,7 +22,8 @@ static void read_ngram_row(const void* context, int item) {
 EXPORT void step_ngram_rows(Pool* pool, const NgramRows* a) {
   const Window* window = a->host_window;
   FOR(r, window->rows)
-  a->host_ring[ring_index(window->row[r], 0, a->ring_rows)] = token_of(window->row[r], a->host_earlier);
+  a->host_ring[window->row[r].slot * a->ring_rows + ring_index(window->row[r], 0, a->ring_rows)] =
+      token_of(window->row[r], a->host_earlier);
   parallel(pool, window->rows * a->heads, read_ngram_row, a);
   if (!pool->task->serving) memcpy(a->out, a->host_out, window->rows * a->width * sizeof(float));
 }
@@ -36,11 +39,12 @@ static void mix_stream(const void* context, int s) {
     normalise(query, residual, a->query_norm + stream, width, a->eps);
     float gate = ngram_gate(dot_floats(key, query, width) / sqrtf(width));
     FOR(i, width) gated[i] = gate * a->value[r * width + i], sum[i] = 0;
-    normalise(a->ring + ring_index(row, 0, a->ring_rows) * wide + stream, gated, a->conv_norm + stream, width, a->eps);
+    float* ring = of_slot(a->ring, row, a->slot_bytes);
+    normalise(ring + ring_index(row, 0, a->ring_rows) * wide + stream, gated, a->conv_norm + stream, width, a->eps);
     FOR(tap, a->taps) {
       int back = (a->taps - 1 - tap) * a->dilation;
       if (back > row.position) continue;
-      const float* past = a->ring + ring_index(row, back, a->ring_rows) * wide + stream;
+      const float* past = ring + ring_index(row, back, a->ring_rows) * wide + stream;
       FOR(i, width) sum[i] += a->conv[(stream + i) * a->taps + tap] * past[i];
     }
     FOR(i, width) residual[i] += gated[i] + silu(sum[i]);

@@ -58,7 +58,7 @@ KERNEL void attention_prepare(const Attention& a) {
   } else if ((h -= HEADS) < 2 * KV_HEADS) {
     const float* source = (h % 2 ? a.v : a.k) + (blockIdx.y * KV_HEADS + h / 2) * HEAD_SIZE;
     if (h % 2 == 0) prepare<HEAD_SIZE>(head, a, a.k_norm, row.position, [&](int i) { return source[i]; });
-    store_record(a.kv + (kv_index(row.page, row.position, h / 2, KV_HEADS) + h % 2) * RECORD, h % 2 ? source : head);
+    store_record(kv_record(&a, row.page, row.position, h / 2, RECORD) + h % 2 * RECORD, h % 2 ? source : head);
   } else if ((h -= 2 * KV_HEADS) < INDEX_HEADS) {
     if (!a.q) return;
     float* q = a.index_q + (blockIdx.y * INDEX_HEADS + h) * INDEX_SIZE;
@@ -66,15 +66,16 @@ KERNEL void attention_prepare(const Attention& a) {
     FOR_LANES(i, INDEX_SIZE) q[i] = head[i];
   } else if constexpr (INDEX_HEADS > 0) {
     const float* own = a.index_k + blockIdx.y * INDEX_SIZE;
-    FOR_LANES(i, INDEX_SIZE) a.index_ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = own[i];
+    float* ring = of_slot(a.index_ring, row, a.slot_bytes);
+    FOR_LANES(i, INDEX_SIZE) ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = own[i];
     if ((row.position + 1) % INDEX_RATIO) return;
     prepare<INDEX_SIZE>(head, a, a.index_k_norm, row.position + 1 - INDEX_RATIO, [&](int i) {
       float sum = 0;
-      UNROLLED(back, INDEX_RATIO) sum += recent(own, a.index_ring, row, back, RING_ROWS, INDEX_SIZE)[i];
+      UNROLLED(back, INDEX_RATIO) sum += recent(own, ring, row, back, RING_ROWS, INDEX_SIZE)[i];
       return sum / INDEX_RATIO;
     });
-    u64 at = block_key_index(a.page_table + row.slot * PAGES, row.position / INDEX_RATIO, INDEX_RATIO);
-    FOR_LANES(i, INDEX_SIZE) a.index_keys[at * INDEX_SIZE + i] = float_to_half(head[i]);
+    u16* key = block_key(&a, a.page_table + row.slot * PAGES, row.position / INDEX_RATIO, INDEX_RATIO, INDEX_SIZE);
+    FOR_LANES(i, INDEX_SIZE) key[i] = float_to_half(head[i]);
   }
 }
 #endif
@@ -96,7 +97,7 @@ KERNEL void attend(const Attention& a) {
   struct Shared {
     uint4 kv[2][TILE][OCTETS + 1];
     float4 q[WARPS][HEAD_SIZE / 4];
-    u64 record[TILE];
+    const u8* record[TILE];
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
   Shared& shared = *(Shared*)dynamic_shared();
@@ -114,13 +115,13 @@ KERNEL void attend(const Attention& a) {
     if (WARP == 0) {
       const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
       int at = attended_position(MIN(first + (int)LANE, count - 1), selected, row.position, INDEX_RATIO, INDEX_BUDGET);
-      shared.record[LANE] = kv_index(a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, KV_HEADS);
+      shared.record[LANE] = kv_record(&a, a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, RECORD);
     }
     __syncthreads();
 #pragma unroll 6
     FOR_THREADS(i, 2 * TILE * OCTETS) {
       int token = i / (2 * OCTETS), side = i / OCTETS % 2;
-      shared.kv[side][token][i % OCTETS] = load_halves(a.kv + (shared.record[token] + side) * RECORD, i % OCTETS);
+      shared.kv[side][token][i % OCTETS] = load_halves(shared.record[token] + side * RECORD, i % OCTETS);
     }
     __syncthreads();
 

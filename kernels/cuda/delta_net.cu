@@ -24,9 +24,9 @@ KERNEL void delta_net(const DeltaNet& a) {
   Row start = a.window->row[run.first];
   int head = blockIdx.x, part = threadIdx.x / VALUE_SIZE, column = threadIdx.x % VALUE_SIZE;
 
-  u64 owner = (u64)start.slot * VALUE_HEADS + head;
-  float* stored = a.state + (owner * KEY_SIZE + part * OWN) * VALUE_SIZE + column;
-  float* pending = a.pending + owner * PENDING_ROWS * UPDATE;
+  float* stored = of_slot(a.state, start, a.slot_bytes) + (head * KEY_SIZE + part * OWN) * VALUE_SIZE + column;
+  float* pending = of_slot(a.pending, start, a.slot_bytes) + head * PENDING_ROWS * UPDATE;
+  float* ring = of_slot(a.ring, start, a.slot_bytes);
   float state[OWN];
   UNROLLED(i, OWN) state[i] = start.position ? stored[i * VALUE_SIZE] : 0.f;
   for (int r = 0; r < run.replay; r++) {
@@ -44,7 +44,7 @@ KERNEL void delta_net(const DeltaNet& a) {
   UNROLLED(tap, TAPS) taps[tap] = a.conv[channel * TAPS + tap];
   UNROLLED(i, TAPS - 1) {
     int back = TAPS - 1 - i;
-    u[i] = back > start.position ? 0.f : a.ring[ring_index(start, back, RING_ROWS) * CHANNELS + channel];
+    u[i] = back > start.position ? 0.f : ring[ring_index(start, back, RING_ROWS) * CHANNELS + channel];
   }
   await_inputs();
 
@@ -59,7 +59,7 @@ KERNEL void delta_net(const DeltaNet& a) {
     UNROLLED(tap, TAPS) sum = fmaf(taps[tap], u[r + tap], sum);
     mixed[r][c] = quick_silu(sum);
     if (value >= 0) gate[r][value] = weight * quick_sigmoid(z[r]);
-    if (value >= 0 || head < KEY_HEADS) a.ring[ring_index(start, -r, RING_ROWS) * CHANNELS + channel] = u[TAPS - 1 + r];
+    if (value >= 0 || head < KEY_HEADS) ring[ring_index(start, -r, RING_ROWS) * CHANNELS + channel] = u[TAPS - 1 + r];
   }
   if (threadIdx.x < run.count) {
     scalars[threadIdx.x].beta = quick_sigmoid(beta);

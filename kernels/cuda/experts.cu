@@ -1,15 +1,57 @@
-// The GPU's share of the experts step of Moe (steps.h): experts_up, then experts_down.
+// The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks, in order:
+//   COPIERS that bring the fetched experts from page-locked RAM into their landing slots, or into `staging`;
+//   for the hits and then for the fetches, each job's tiles of gate and up, and then each job's tiles of down.
+// A block waits only on counters that earlier blocks raise. Hits are bound by decoding, fetches by PCIe.
 //
-// A block stages TILE weight rows of job blockIdx.y, from the arena or straight from page-locked RAM, and multiplies
-// them with each row that picked the expert. A fetched tile is also written to the job's landing slot, if it has one.
-// Bound by decoding for hits and by PCIe for fetches. Eight lanes to a weight row give the order of exact.h.
+// The copiers keep about 256 KB in flight. Half of that nearly fills the link, and megabytes stall all other reads.
+// Eight lanes to a weight row give the order of exact.h.
 #include "dot.cuh"
 
-// hidden is [pick][gate, up][FF]. fill(inputs, pick) loads a pick's input, and output(pick) is where its results go.
-template <int TYPE, int COLUMNS, class Fill, class Output>
-INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_offset, int first, Fill fill,
-                     Output output) {
-  constexpr int ROW_BYTES = COLUMNS / block_weights(TYPE) * block_bytes(TYPE), SPAN = THREADS / 8;
+CONSTANT int row_bytes(int type, int columns) { return columns / block_weights(type) * block_bytes(type); }
+constexpr int GATE_BYTES = FF * row_bytes(GATE_TYPE, WIDTH), UP_BYTES = FF * row_bytes(UP_TYPE, WIDTH);
+constexpr int DOWN_BYTES = WIDTH * row_bytes(DOWN_TYPE, FF);
+constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE), DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
+
+// `head` is a job's first four words, and `fetch` its number among the fetches.
+INLINE u8* slot_of(const Moe& a, uint4 head, int fetch) {
+  u32 place = MAX(head.z, head.w);
+  return place >= AT_VRAM ? a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT
+                          : a.staging + fetch * (u64)ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
+}
+
+// The warps take turns with pieces of 2 KB, which start on whole lines of the source: split lines cost a fifth more.
+INLINE void fetch(const Moe& a, Job* jobs, int count) {
+  uint4 own = load_fresh((const uint4*)(jobs + MIN((int)LANE, count - 1)));
+  int piece = WARP * COPIERS + blockIdx.x;
+  auto copy = [&](u8* to, const u8* from, u32 bytes) {
+    int skew = (u32)(u64)from & 127, pieces = CEIL_DIV(skew + bytes, 2048);
+    for (; piece < pieces; piece += WARPS * COPIERS) {
+      uint4 words[4];
+      u32 at = 2048 * piece + 16 * LANE - skew;
+      UNROLLED(i, 4) if (at + 512 * i < bytes) words[i] = load_once((const uint4*)(from + (at + 512 * i)));
+      UNROLLED(i, 4) if (at + 512 * i < bytes) * (uint4*)(to + (at + 512 * i)) = words[i];
+    }
+    piece -= pieces;
+  };
+  for (int n = 0; n < count; n++) {
+    u32 expert = shuffle(own.x, n);
+    u8* slot = slot_of(a, {0, 0, 0, shuffle(own.w, n)}, n);
+    copy(slot, a.gate.data + expert * a.gate_stride, GATE_BYTES);
+    copy(slot + GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES);
+    sync_warp();
+    if (LANE == 0) raise(jobs[n].copied);
+    copy(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES);
+    sync_warp();
+    if (LANE == 0) raise(jobs[n].copied + 1);
+  }
+}
+
+// Multiplies `rows` weight rows with each row that picked the job. Once the weights are on their way, ready() waits for
+// the inputs. fill(inputs, pick) loads a pick's input, and output(pick) is where its results go.
+template <int TYPE, int COLUMNS, int TILE, class Ready, class Fill, class Output>
+INLINE void multiply(const Job* job, int count, int pick, const u8* source, int rows, const u8* codebook, Ready ready,
+                     Fill fill, Output output) {
+  constexpr int ROW_BYTES = row_bytes(TYPE, COLUMNS), SPAN = MIN(TILE, THREADS / 8);
   // Rows that start in different banks can lie across the lanes, which then share their input loads.
   constexpr bool ACROSS = !is_float(TYPE) && ROW_BYTES % 16;
   struct Shared {
@@ -21,77 +63,93 @@ INLINE void multiply(const Moe& a, const Matrix& matrix, u64 stride, int slot_of
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
   Shared& shared = *(Shared*)dynamic_shared();
 
-  if (!PLANNED_EARLIER) await_inputs();
-  const Job* job = a.jobs + blockIdx.y;
-  uint4 head = load_fresh((const uint4*)job);
-  int pick = load_fresh(job->pick), count = head.y, rows = MIN(TILE, matrix.rows - first);
-  if (!count) return await_inputs();
-  auto in_slot = [&](u32 place) {
-    return a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT + slot_offset + first * ROW_BYTES;
-  };
-  const u8* source = head.z >= AT_VRAM ? in_slot(head.z) : matrix.data + head.x * stride + first * ROW_BYTES;
-  stage<THREADS>(shared.book, matrix.codebook, codebook_bytes(TYPE), threadIdx.x);
+  stage<THREADS>(shared.book, codebook, codebook_bytes(TYPE), threadIdx.x);
   stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
-  await_inputs();
-
+  ready();
   int lane = ACROSS ? threadIdx.x / SPAN : threadIdx.x % 8, own_row = ACROSS ? threadIdx.x % SPAN : threadIdx.x / 8;
   for (int i = 0; i < count; i++) {
-    int next = job->pick[MIN(i + 1, count - 1)];
+    int next = load_fresh(job->pick + MIN(i + 1, count - 1));
     fill(shared.inputs, pick);
     wait_for_copies();
     __syncthreads();
-    const u8* weights[TILE / SPAN];
-    float sums[TILE / SPAN][1];
-    UNROLLED(p, TILE / SPAN) weights[p] = staged(shared.tile, source) + MIN(p * SPAN + own_row, rows - 1) * ROW_BYTES;
-    shared.inputs.template dot<8, TILE / SPAN>(sums, weights, lane, 0, shared.book);
-    UNROLLED(p, TILE / SPAN) shared.sums[lane][p * SPAN + own_row] = sums[p][0];
+    if (threadIdx.x < 8 * SPAN) {
+      const u8* weights[TILE / SPAN];
+      float sums[TILE / SPAN][1];
+      UNROLLED(p, TILE / SPAN) weights[p] = staged(shared.tile, source) + MIN(p * SPAN + own_row, rows - 1) * ROW_BYTES;
+      shared.inputs.template dot<8, TILE / SPAN>(sums, weights, lane, 0, shared.book);
+      UNROLLED(p, TILE / SPAN) shared.sums[lane][p * SPAN + own_row] = sums[p][0];
+    }
     __syncthreads();
     FOR_THREADS(row, rows) {
       float s[8];
       UNROLLED(k, 8) s[k] = shared.sums[k][row];
-      output(pick)[first + row] = pairwise(s);
+      output(pick)[row] = pairwise(s);
     }
     pick = next;
-  }
-  if (head.w >= AT_VRAM) {
-    int skew = staged(shared.tile, source) - shared.tile;
-    FOR_THREADS(i, CEIL_DIV(skew + rows * ROW_BYTES, 16))((uint4*)(in_slot(head.w) - skew))[i] =
-        ((uint4*)shared.tile)[i];
   }
 }
 
 using Packed = Inputs<Q8_0, WIDTH, 1>;
 
-INLINE int bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_bytes; }
-
-#ifdef BUILD_EXPERTS_UP
-KERNEL void experts_up(const Moe& a) {
-  int side = blockIdx.x % 2, first = blockIdx.x / 2 * TILE;
+// hidden is [pick][gate, up][FF].
+INLINE void up_tile(const Moe& a, Job* job, int count, int pick, const u8* slot, int tile) {
+  int side = tile % 2, first = tile / 2 * UP_TILE, rows = MIN(UP_TILE, FF - first);
   auto input = [&](auto& inputs, int pick) {
     if constexpr (sizeof inputs == sizeof(Packed)) {
       stage<THREADS>((u8*)&inputs, (const u8*)((const Packed*)a.packed_x + pick / USED), sizeof inputs, threadIdx.x);
     } else {
+      await_inputs();
       inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });
     }
   };
-  auto output = [&](int pick) { return a.hidden + (2 * pick + side) * FF; };
-  if (side && UP_TYPE != GATE_TYPE)
-    return multiply<UP_TYPE, WIDTH>(a, a.up, a.up_stride, bytes_of(a.gate), first, input, output);
-  Matrix matrix = a.gate;
-  if (side) matrix.data = a.up.data;
-  multiply<GATE_TYPE, WIDTH>(a, matrix, side ? a.up_stride : a.gate_stride, side * bytes_of(a.gate), first, input,
-                             output);
+  auto output = [&](int pick) { return a.hidden + (2 * pick + side) * FF + first; };
+  if (side && UP_TYPE != GATE_TYPE) {
+    const u8* source = slot + GATE_BYTES + first * row_bytes(UP_TYPE, WIDTH);
+    multiply<UP_TYPE, WIDTH, UP_TILE>(job, count, pick, source, rows, a.up.codebook, [] {}, input, output);
+  } else {
+    const u8* source = slot + side * GATE_BYTES + first * row_bytes(GATE_TYPE, WIDTH);
+    multiply<GATE_TYPE, WIDTH, UP_TILE>(job, count, pick, source, rows, a.gate.codebook, [] {}, input, output);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) raise(&job->multiplied);
 }
-#endif
 
-#ifdef BUILD_EXPERTS_DOWN
-KERNEL void experts_down(const Moe& a) {
+INLINE void down_tile(const Moe& a, Job* job, int count, int pick, const u8* slot, int tile) {
+  int first = tile * DOWN_TILE;
+  auto ready = [&] { await_count(&job->multiplied, UP_TILES, a.mailbox); };
   auto input = [&](auto& inputs, int pick) {
     const float* gate = a.hidden + 2 * pick * FF;
     inputs.fill([&](int, int column) { return gated_quad(gate + column, gate + FF + column); });
   };
-  auto output = [&](int pick) { return a.out + pick * WIDTH; };
-  multiply<DOWN_TYPE, FF>(a, a.down, a.down_stride, bytes_of(a.gate) + bytes_of(a.up), blockIdx.x * TILE, input,
-                          output);
+  auto output = [&](int pick) { return a.out + pick * WIDTH + first; };
+  const u8* source = slot + GATE_BYTES + UP_BYTES + first * row_bytes(DOWN_TYPE, FF);
+  multiply<DOWN_TYPE, FF, DOWN_TILE>(job, count, pick, source, MIN(DOWN_TILE, WIDTH - first), a.down.codebook, ready,
+                                     input, output);
 }
-#endif
+
+INLINE void work(const Moe& a) {
+  // The first blocks load their job beside the counts, on the guess that it is a hit.
+  int block = blockIdx.x - COPIERS, guess = MIN(MAX(block, 0) / UP_TILES, JOBS - 1);
+  uint2 counts = load_fresh((const uint2*)a.job_counts);
+  uint4 head = load_fresh((const uint4*)(a.jobs + guess));
+  int pick = load_fresh(a.jobs[guess].pick), hits = counts.x, fetches = counts.y;
+  if (block < 0) return fetches ? fetch(a, a.jobs + hits, fetches) : void();
+  if (block >= (hits + fetches) * (UP_TILES + DOWN_TILES)) return;
+
+  bool is_fetch = block >= hits * (UP_TILES + DOWN_TILES);
+  block -= is_fetch * hits * (UP_TILES + DOWN_TILES);
+  int past_ups = block - (is_fetch ? fetches : hits) * UP_TILES;
+  int n = past_ups < 0 ? block / UP_TILES : past_ups / DOWN_TILES;
+  Job* job = a.jobs + is_fetch * hits + n;
+  if (job != a.jobs + guess) head = load_fresh((const uint4*)job), pick = load_fresh(job->pick);
+  if (is_fetch) await_count(job->copied + (past_ups >= 0), WARPS * COPIERS, a.mailbox);
+  past_ups < 0 ? up_tile(a, job, head.y, pick, slot_of(a, head, n), block % UP_TILES)
+               : down_tile(a, job, head.y, pick, slot_of(a, head, n), past_ups % DOWN_TILES);
+}
+
+// The shared expert's kernel comes between the plan and this one, and the two then run side by side.
+KERNEL void experts(const Moe& a) {
+  HAS_SHARED ? start_next() : await_inputs();
+  work(a);
+  await_inputs();
+}

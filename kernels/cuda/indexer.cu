@@ -23,7 +23,7 @@ KERNEL void index_score(const Attention& a) {
   __syncthreads();
   const i32* page_table = a.page_table + a.window->row[blockIdx.y].slot * PAGES;
   if (int block = blockIdx.x * THREADS + threadIdx.x; block < blocks) {
-    const uint4* key = (const uint4*)(a.index_keys + block_key_index(page_table, block, INDEX_RATIO) * INDEX_SIZE);
+    const uint4* key = (const uint4*)block_key(&a, page_table, block, INDEX_RATIO, INDEX_SIZE);
     float sums[INDEX_HEADS] = {}, score = 0;
     UNROLLED(octet, INDEX_SIZE / 8) {
       uint4 halves = key[octet];

@@ -6,11 +6,10 @@
 #define CONSTANT constexpr __device__
 #define KERNEL INLINE
 
-// Makes a KERNEL launchable, with registers for RESIDENT blocks on a multiprocessor.
+// Makes a KERNEL launchable, with at most REGISTERS for each thread.
 // If `ended` is not null, it gets the time at which the last block ended.
 #define ENTRY(name, Arguments)                                                                                       \
-  extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void strata_##name(const __grid_constant__ Arguments a, \
-                                                                                u64* ended) {                        \
+  extern "C" __global__ __maxnreg__(REGISTERS) void strata_##name(const __grid_constant__ Arguments a, u64* ended) { \
     name(a);                                                                                                         \
     if (ended && threadIdx.x == 0) atomicMax(ended, now_ns());                                                       \
   }
@@ -75,13 +74,20 @@ INLINE void wait_for_copies() {
 #endif
 }
 
+// Lets the next kernel start before this one has its inputs. That one must then allow for it.
+INLINE void start_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // With programmatic dependent launch a kernel starts while the one before it runs. Until it has called this, it
 // may touch only weights, its own state, and what kernels at least two back wrote. Every block must call it.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  start_next();
 }
 
 // Reads past the caches: for RAM that the host writes while the kernel runs, and for early reads of reused buffers.
@@ -89,6 +95,12 @@ template <class T>
 INLINE T load_fresh(const T* p) {
   return __ldcv(p);
 }
+
+// Reads past the L1 cache.
+INLINE uint4 load_once(const uint4* p) { return __ldcg(p); }
+
+// Orders this thread's accesses, and those that it has waited for, as the rest of the card sees them.
+INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 

@@ -23,6 +23,7 @@ KERNEL void ngram_mix(const NgramMix& a) {
     Row row = a.window->row[r];
     const float *key = a.key + r * STREAMS * WIDTH + stream, *value = a.value + r * WIDTH;
     float* residual = a.residual + r * STREAMS * WIDTH + stream;
+    float* ring = of_slot(a.ring, row, a.slot_bytes);
     float kk = 0, rr = 0, kr = 0, vv = 0;
     FOR_THREADS(i, WIDTH) {
       kk = fmaf(key[i], key[i], kk), rr = fmaf(residual[i], residual[i], rr), vv = fmaf(value[i], value[i], vv);
@@ -32,7 +33,7 @@ KERNEL void ngram_mix(const NgramMix& a) {
     float gate = ngram_gate(kr * inverse_rms(kk, WIDTH, a.eps) * inverse_rms(rr, WIDTH, a.eps) / sqrtf(WIDTH));
     float factor = inverse_rms(gate * gate * vv, WIDTH, a.eps);
     FOR_THREADS(i, WIDTH) {
-      auto past = [&](int back) { return a.ring + ring_index(row, back, RING_ROWS) * STREAMS * WIDTH + stream + i; };
+      auto past = [&](int back) { return ring + ring_index(row, back, RING_ROWS) * STREAMS * WIDTH + stream + i; };
       float gated = gate * value[i], normed = gated * factor * a.conv_norm[stream + i], sum = 0;
       UNROLLED(tap, TAPS) {
         int back = (TAPS - 1 - tap) * DILATION;

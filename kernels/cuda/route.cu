@@ -4,7 +4,7 @@
 INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * LAYERS * USED + rank; }
 
 #ifdef BUILD_ROUTE
-constexpr int PICKS = CAPACITY * USED, JOBS = MIN(PICKS, EXPERTS);
+constexpr int PICKS = CAPACITY * USED;
 
 // One warp takes a row's best experts, in order, and their softmax.
 INLINE void choose(const float* logits, const u32* table, float margin, int* experts, float* weights) {
@@ -66,19 +66,20 @@ KERNEL void route(const Moe& a) {
   if (speaks && place >= AT_LOCKED) turn = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
   __syncthreads();
 
-  // The CPU takes as many as it finishes before the link would. Fetches take longest, so they lead the list.
-  int fetches = MAX(fetchable - (int)((fetchable + 1) * (1 - pcie_share)), 0);
+  // The CPU takes as many as it finishes before the link would.
+  int fetches = MIN(MAX(fetchable - (int)((fetchable + 1) * (1 - pcie_share)), 0), (int)a.most_fetches);
   if (speaks) {
     int route = place >= AT_VRAM ? BY_HIT : place == AT_LOCKED && turn < fetches ? BY_FETCH : BY_CPU, count = 0;
     if (route == BY_FETCH && a.landings->count > 0)
       if (int left = atomicAdd(&a.landings->count, -1); left > 0) landed = a.landings->place[left - 1];
-    Job* job = route == BY_CPU ? a.host_jobs + atomicAdd(&host_jobs, 1) : a.jobs + turn + (route == BY_HIT) * fetches;
+    Job* job = route == BY_CPU ? a.host_jobs + atomicAdd(&host_jobs, 1) : a.jobs + turn + (route == BY_FETCH) * hits;
     for (int other = pick; other < (CAPACITY > 1 ? picks : pick + 1); other++)
       if (experts[other] == expert) job->pick[count++] = other;
     *(uint4*)job = {(u32)expert, (u32)count, place, landed};
+    if (route != BY_CPU) *(uint4*)job->copied = {};
     routes[pick] = route;
   }
-  if (pick >= fetches + hits && pick < JOBS) a.jobs[pick].count = 0;
+  if (pick == 0) *(uint2*)a.job_counts = {(u32)hits, (u32)fetches};
   __syncthreads();
 
   if (pick < picks) *pick_at(a, pick / USED, pick % USED) = {expert, routes[speaker], landed, weights[pick]};
@@ -90,7 +91,7 @@ KERNEL void route(const Moe& a) {
 #endif
 
 #ifdef BUILD_COMBINE
-// A thread to a column of row blockIdx.y.
+// A thread to a column of row blockIdx.y. Until it waits, it reads only the plan and what the pool wrote.
 KERNEL void combine(const Moe& a) {
   int row = blockIdx.y, column = MIN((int)(blockIdx.x * THREADS + threadIdx.x), WIDTH - 1);
   if (row >= a.window->rows) return await_inputs();

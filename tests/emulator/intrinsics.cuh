@@ -65,6 +65,9 @@ INLINE T atomicAdd(T* p, U value) {
   return (*p += value) - value;
 }
 
+INLINE uint4 load_once(const uint4* p) { return *p; }
+INLINE void start_next() {}
+INLINE void fence() {}
 INLINE void prefetch(const void*) {}
 INLINE float quick_exp(float x) { return expf(x); }
 INLINE float quick_divide(float a, float b) { return a / b; }
