@@ -107,14 +107,15 @@ class Verifier:
             await self._fail([window, queued] if queued else [window])
             return None
 
-        now, outcomes, trace = time.perf_counter(), flight.outcomes(), flight.trace()
+        now, outcomes = time.perf_counter(), flight.outcomes()
         seconds, self._last_end = now - self._last_end, now
-        self._traces.append(Traced(trace, window.placement, seconds))
         self._drafting.observe(outcomes, seconds)
-        if self._timing and (report := self._timing.add(flight.graphs, trace.picks, now, flight.launch_ends)):
-            log.info("%s", report)
         if ends and not queued and (runs := following(outcomes, ends, self._end_tokens)):
             queued = self._launch(runs)
+        trace = flight.trace()
+        self._traces.append(Traced(trace, window.placement, seconds))
+        if self._timing and (report := self._timing.add(flight.graphs, trace.picks, now, flight.launch_ends)):
+            log.info("%s", report)
         inboxes.windows.send_nowait(Ended(outcomes, window.launched_at, now, goes_on=queued is not None))
         return queued
 

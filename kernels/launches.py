@@ -17,6 +17,14 @@ _REGISTER_FILE = 1 << 16
 _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
 _EXPERT_TILE_BYTES, _COPIERS, _DOWN_TILE, _EXPERT_REGISTERS = 36_000, 16, 128, 64
+_SLICED, _ROOM, _LARGE_WARPS, _LARGE_REGS, _SMALL_REGS, _DELTA_REGS = (
+    True,
+    (68 << 10, 0),
+    (32, 20),
+    (64, 64),
+    (32, 64),
+    (64, 128),
+)
 _WARP_TILE_BYTES = 5500  # a row gets the fewest lanes that keep a warp's staged rows under this
 
 
@@ -61,7 +69,7 @@ def _staged_bytes(size: int) -> int:
 
 def _input_bytes(format: Format, columns: int, rows: int) -> int:
     """Shared memory for the codebook and for dot.cuh's Inputs."""
-    return format.codebook_bytes + 16 + round_up(rows * (4 * columns if format.is_float else columns * 5 // 4), 16)
+    return format.codebook_bytes + 16 + rows * round_up(4 * columns if format.is_float else columns * 5 // 4, 16)
 
 
 @attrs.frozen
@@ -72,6 +80,7 @@ class _Part:
     columns: int
     items: int
     streams: int = 1
+    is_listed: bool = False  # whether only some rows are wanted
 
     @property
     def pitch(self) -> int:
@@ -83,7 +92,32 @@ class _Part:
         return self.items * self.streams * self.pitch
 
     @property
+    def slices(self) -> int:
+        """0 unless it is multiplied by slices."""
+        is_sliced = (
+            _SLICED
+            and self.format.is_float
+            and self.streams == 1
+            and self.items <= 1024
+            and self.pitch <= 24_000
+            and not self.is_listed
+        )
+        return ceil_div(self.columns, 256) * is_sliced
+
+    @property
+    def _slices_pitch(self) -> int:
+        return self.slices * _staged_bytes(self.format.bytes_for(256))
+
+    def batch(self, blocks: int) -> int:
+        if not self.slices:
+            return self.streams
+        own = ceil_div(self.items, blocks)
+        return ceil_div(own, ceil_div(own, min(11, 60_000 // self._slices_pitch)))
+
+    @property
     def lanes(self) -> int:
+        if self.slices:
+            return 0
         return next((lanes for lanes in (8, 16) if 32 // lanes * self.streams * self.pitch <= _WARP_TILE_BYTES), 32)
 
     def cost(self, rows: int) -> int:
@@ -95,9 +129,12 @@ class _Part:
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.items, 32 // self.lanes)
+        return ceil_div(self.items, 32 // (self.lanes or 32))
 
-    def shared_bytes(self, warps: int, rows: int) -> int:
+    def shared_bytes(self, warps: int, rows: int, blocks: int) -> int:
+        if self.slices:
+            batch = self.batch(blocks)
+            return batch * self._slices_pitch + 4 * self.slices * round_up(batch * rows, 32)
         return warps * 32 // self.lanes * self.streams * self.pitch + _input_bytes(self.format, self.columns, rows)
 
 
@@ -131,26 +168,26 @@ class _Launcher:
     ) -> Launch:
         """`depth` is the grid's z, and `spare` blocks follow those of the parts."""
         card, total_bytes = self.card, sum(part.size_bytes for part in parts)
-        leaves_room = self.capacity == 1 and card.shared_bytes >= 3 * _SHARED_LEFT_BYTES
-        room = card.shared_bytes - leaves_room * _SHARED_LEFT_BYTES
+        many = self.capacity > 1
+        room = card.shared_bytes - (card.shared_bytes >= 3 * _SHARED_LEFT_BYTES) * _ROOM[many]
         is_large = total_bytes * depth > _LARGE_BYTES_PER_SM * card.multiprocessors
 
-        def shared_bytes(warps: int, rows: int) -> int:
-            return max(part.shared_bytes(warps, rows) for part in parts)
+        def shared_bytes(warps: int, rows: int, counts: Sequence[int]) -> int:
+            return max(part.shared_bytes(warps, rows, blocks) for part, blocks in zip(parts, counts, strict=True))
 
-        rows = next((rows for rows in (4, 2) if rows <= self.capacity and shared_bytes(4, rows) <= room), 1)
+        rows = next((n for n in (4, 2) if n <= self.capacity and shared_bytes(4, n, [1] * len(parts)) <= room), 1)
         # Each part has a block, and shares the others by its cost.
         others = max(0, card.multiprocessors // depth - spare - len(parts))
         cost = sum(part.cost(rows) for part in parts)
         counts = [min(part.tiles, 1 + others * part.cost(rows) // cost) for part in parts]
-        tiles = max(ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
-        limit = 32 if is_large and rows == 1 else 20  # more would leave too few registers for each
-        most = next((warps for warps in range(limit, 1, -1) if shared_bytes(warps, rows) <= room), 1)
+        tiles = max(part.slices or ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
+        limit = _LARGE_WARPS[many] if is_large else 20  # more would leave too few registers for each
+        most = next((warps for warps in range(limit, 1, -1) if shared_bytes(warps, rows, counts) <= room), 1)
         warps = max(min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
-        shared = max(shared_bytes(warps, rows), is_large * (card.shared_bytes // 2 + 1024))
+        shared = max(shared_bytes(warps, rows, counts), is_large * (card.shared_bytes // 2 + 1024))
         first, ranges = 0, []
         for i, (part, blocks) in enumerate(zip(parts, counts, strict=True)):
-            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {first}, {blocks})")
+            ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {part.batch(blocks)}, {first}, {blocks})")
             first += blocks
         grid = (first + spare, ceil_div(self.capacity, rows), depth)
         return self.launch(
@@ -159,7 +196,7 @@ class _Launcher:
             grid,
             32 * warps,
             shared,
-            registers=_registers(_REGISTER_FILE // (1 if is_large or rows > 1 else 2), 32 * warps),
+            registers=max(48, _registers((_LARGE_REGS if is_large else _SMALL_REGS)[many] << 10, 32 * warps)),
             ROWS=rows,
             PARTS=" ".join(ranges),
             **constants,
@@ -179,7 +216,7 @@ class _Launcher:
         return [self.launch("window", "finish", [1], 512)]
 
     def project(self) -> list[Launch]:
-        parts = [_Part(matrix.format, matrix.columns, matrix.rows) for matrix in self.step["matrix"]]
+        parts = [_Part(m.format, m.columns, m.rows, is_listed=bool(self.step["common"])) for m in self.step["matrix"]]
         widened = attrs.evolve(self, capacity=self.capacity * self.step["repeats"])
         return [widened.matvec("project", "project", parts, WIDTH=parts[0].columns)]
 
@@ -203,7 +240,7 @@ class _Launcher:
                 grid,
                 parts * values,
                 CAPACITY=self.capacity,
-                registers=64 if self.capacity == 1 else 128,
+                registers=_DELTA_REGS[self.capacity > 1],
             )
         ]
 

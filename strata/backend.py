@@ -134,15 +134,18 @@ class Flight:
 
 
 class Backend:
-    """Start a window, wait for the pool's `done_fd`, then read its Flight. A second may be queued behind the first."""
+    """Start a window, wait for the pool's `done_fd`, then read its Flight. A second may be queued behind the first.
+
+    `host` and `on_device` give each buffer's address, as the first Flight uses them.
+    """
 
     def __init__(self, blueprint: Blueprint, weights: HostWeights, pool: Pool) -> None:
         """Blocks while it uploads the dense weights and compiles the kernels."""
         program, self._device, self._serial, self.arena = blueprint.program, blueprint.device, 0, 0
         exchange, self._program = program.exchange, program
         self._constants = {buffer: values() for buffer, values in program.constants.items()}
-        self._host = weights.host | {buffer: values.ctypes.data for buffer, values in self._constants.items()}
-        self._on_device = dict(weights.mapped)
+        self.host = weights.host | {buffer: values.ctypes.data for buffer, values in self._constants.items()}
+        self.on_device = dict(weights.mapped)
         twins = {
             b: Buffer(b.kind, b.size_bytes)
             for b in (exchange.window, exchange.placement, exchange.drafts, exchange.picks)
@@ -151,15 +154,15 @@ class Backend:
         if self._device:
             self._fill_device(self._device, blueprint, buffers)
         else:
-            offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer not in self._host)
+            offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer not in self.host)
             self._memory = anonymous_memory(size_bytes + blueprint.plan.arena_bytes)
-            self._host |= {buffer: address_of(self._memory) + offset for buffer, offset in offsets.items()}
-            self._host |= self._in_arena(address_of(self._memory) + size_bytes)
-        self._mailbox = C.Mailbox.from_address(self._host[exchange.mailbox])
-        self._sampling = (C.Sampling * program.limits.slots).from_address(self._host[exchange.sampling])
+            self.host |= {buffer: address_of(self._memory) + offset for buffer, offset in offsets.items()}
+            self.host |= self._in_arena(address_of(self._memory) + size_bytes)
+        self._mailbox = C.Mailbox.from_address(self.host[exchange.mailbox])
+        self._sampling = (C.Sampling * program.limits.slots).from_address(self.host[exchange.sampling])
 
         twins |= {exchange.choices: exchange.earlier_choices, exchange.earlier_choices: exchange.choices}
-        both = (self._host, self._on_device)
+        both = (self.host, self.on_device)
         second = [own | {buffer: own.get(twin, 0) for buffer, twin in twins.items()} for own in both]
         self._flights = Flight(blueprint, pool, *both), Flight(blueprint, pool, *second)
 
@@ -172,15 +175,15 @@ class Backend:
         offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer.kind is Kind.SHARED)
         host, mapped = device.allocate_shared(size_bytes)
         ctypes.memset(host, 0, size_bytes)
-        self._host |= {buffer: host + offset for buffer, offset in offsets.items()}
-        self._on_device |= {buffer: mapped + offset for buffer, offset in offsets.items()}
+        self.host |= {buffer: host + offset for buffer, offset in offsets.items()}
+        self.on_device |= {buffer: mapped + offset for buffer, offset in offsets.items()}
 
         offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer.kind in VRAM_KINDS)
         base = device.allocate(size_bytes + blueprint.plan.arena_bytes)
         self.arena = base + size_bytes
-        self._on_device |= {buffer: base + offset for buffer, offset in offsets.items()}
-        self._on_device |= self._in_arena(self.arena)
-        device.copy_ahead([(base + at, self._host[b], b.size_bytes) for b, at in offsets.items() if b in self._host])
+        self.on_device |= {buffer: base + offset for buffer, offset in offsets.items()}
+        self.on_device |= self._in_arena(self.arena)
+        device.copy_ahead([(base + at, self.host[b], b.size_bytes) for b, at in offsets.items() if b in self.host])
         device.finish_copies()
         device.load([launch for graph in blueprint.graphs.values() for launch, _ in graph], cache_folder() / "kernels")
 
@@ -212,8 +215,8 @@ class Backend:
         buffer, vocabulary = self._program.logits, self._program.shape.vocabulary
         size_bytes = 4 * outputs * vocabulary
         raw = (
-            self._device.read(self._on_device[buffer], size_bytes)
+            self._device.read(self.on_device[buffer], size_bytes)
             if self._device
-            else ctypes.string_at(self._host[buffer], size_bytes)
+            else ctypes.string_at(self.host[buffer], size_bytes)
         )
         return np.frombuffer(raw, np.float32).reshape(-1, vocabulary)

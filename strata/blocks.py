@@ -24,6 +24,7 @@ from strata.program import (
 from strata.recorder import Recorder
 from strata.weights import Weights
 
+_COMMON_TOKENS = 1 << 16  # BPE numbers its tokens from the most frequent on
 _STAGING_BYTES = 32 << 20  # for the fetches of one layer; any more go to the CPU
 _MAX_SPLITS = 66  # of a row's attended tokens: at 32 a tile, enough for a sparse row's 2,051 in one round
 
@@ -77,15 +78,22 @@ class Blocks:
         weights.require(shape.used <= min(32, shape.experts), "at most 32 experts used, and no more than there are")
         self._weights, self._shape, self._limits, self._eps, self._scale = weights, shape, limits, eps, residual_scale
         self._rec = Recorder(weights, shape, limits)
+        self._draft_vocabulary: dict[str, Any] = {}
 
     def program(self) -> Program:
         return self._rec.program()
 
-    def _add(self, branch: Branch, matrix: Matrix, y: Pointer) -> None:
-        into = (self._rec.residual,)
+    def _mixed(self, out: Matrix, head_size: int) -> dict[str, Any]:
+        """Where the heads of a token mixer put their results, for `out` to project."""
+        is_packed = not out.format.is_float and head_size % 32 == 0
+        packed = self._rec.per_row("packed y", out.columns // 2) if is_packed else None
+        return {"out": self._rec.per_row("y", out.columns), "packed": packed}
+
+    def _add(self, branch: Branch, matrix: Matrix, out: Pointer, packed: Pointer | None) -> None:
         self._rec.project(
-            "output", y, (matrix,), into, gates=branch.gates, scale=self._scale, streams=self._shape.streams
-        )
+            "output", out, (matrix,), (self._rec.residual,), gates=branch.gates, scale=self._scale,
+            streams=self._shape.streams, packed=packed, is_packed=packed is not None,
+        )  # fmt: skip
 
     def embed(self, table: Matrix, scale: float = 1.0) -> None:
         self._rec.step(
@@ -96,12 +104,16 @@ class Blocks:
         """Replaces the residual by a projection of it and of the next token's embedding, stream by stream."""
         model_residual = self._rec.residual
         self._rec.begin_draft()
-        streams, width = self._shape.streams, self._shape.width
+        streams, width, vocabulary = self._shape.streams, self._shape.width, self._shape.vocabulary
+        if vocabulary > _COMMON_TOKENS:
+            seen = self._weights.constant(4 + 8 * vocabulary, lambda: np.zeros(1 + 2 * vocabulary, np.int32))
+            self._draft_vocabulary = {"seen": seen, "common": _COMMON_TOKENS}
         embedding, x = self._rec.per_row("embedding", width), self._rec.per_row("draft input", 2 * streams * width)
         self._rec.step("embed", C.Embed, table=table, residual=embedding, scale=1.0, streams=1)
         self._rec.step(
             "draft_input", C.DraftInput, embedding=embedding, embedding_norm=embedding_norm,
             residual=model_residual, residual_norm=residual_norm, x=x, eps=self._eps, streams=streams, width=width,
+            vocabulary=vocabulary, **self._draft_vocabulary,
         )  # fmt: skip
         self._rec.project("input", x, (projection,), (self._rec.residual,), repeats=streams)
 
@@ -131,16 +143,16 @@ class Blocks:
         self._weights.require(key_size % 8 == value_size % 8 == 0, "DeltaNet heads whose size is a multiple of 8")
         self._weights.require(max(key_size, value_size) <= 128 and key_heads <= heads, "DeltaNet heads of up to 128")
         inputs = {"qkv": qkv, "z": z, "beta": beta, "alpha": alpha}
-        y, ring_rows = self._rec.per_row("y", z.rows), rows + taps - 1
+        y, ring_rows = self._mixed(out, value_size), rows + taps - 1
         self._rec.step(
             "delta_net", C.DeltaNet, **self._rec.products(branch.x, inputs),
-            conv=conv, a=a, dt_bias=dt_bias, norm=norm, out=y, eps=self._eps,
+            conv=conv, a=a, dt_bias=dt_bias, norm=norm, **y, eps=self._eps,
             state=self._rec.in_state(heads * key_size * value_size),
             pending=self._rec.in_state(heads * rows * (key_size + value_size + 4)), pending_rows=rows,
             ring=self._rec.in_state(ring_rows * qkv.rows), ring_rows=ring_rows,
             key_heads=key_heads, value_heads=heads, key_size=key_size, value_size=value_size, taps=taps,
         )  # fmt: skip
-        self._add(branch, out, y)
+        self._add(branch, out, **y)
 
     def attention(
         self, branch: Branch, *, q: Matrix, k: Matrix, v: Matrix, out: Matrix, head_size: int, rope: Rope,
@@ -157,7 +169,7 @@ class Blocks:
         inputs = {"q": q, "k": k, "v": v} | ({"index_q": indexer.q, "index_k": indexer.k} if indexer else {})
         record_bytes = 2 * head_size if limits.kv == "fp16" else round_up(head_size + 2 * ceil_div(head_size, 32), 8)
         attended = min(limits.context, (indexer.budget + 1) * indexer.ratio) if indexer else limits.context
-        splits, y = min(ceil_div(attended, 32), _MAX_SPLITS), self._rec.per_row("y", out.columns)
+        splits, y = min(ceil_div(attended, 32), _MAX_SPLITS), self._mixed(out, head_size)
         exponents = np.arange(0, rope.rotated, 2, dtype=np.float32) / rope.rotated
         self._rec.step(
             "attention", C.Attention, **self._rec.products(branch.x, inputs),
@@ -167,10 +179,10 @@ class Blocks:
             kv_type=C.KV_FP16 if limits.kv == "fp16" else C.KV_INT8,
             frequencies=self._weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents),
             rotated=rope.rotated, adjacent_pairs=rope.adjacent_pairs, scale=scale or 1 / math.sqrt(head_size),
-            heads=heads, kv_heads=kv_heads, head_size=head_size, gated=q.rows == 2 * out.columns, out=y,
+            heads=heads, kv_heads=kv_heads, head_size=head_size, gated=q.rows == 2 * out.columns, **y,
             splits=splits, partial=self._rec.per_row("splits", heads * splits * (head_size + 4)),
         )  # fmt: skip
-        self._add(branch, out, y)
+        self._add(branch, out, **y)
 
     def _indexer_fields(self, indexer: Indexer) -> dict[str, object]:
         limits, size, ratio = self._limits, indexer.k.rows, indexer.ratio
@@ -284,8 +296,11 @@ class Blocks:
     def head(self, branch: Branch, output: Matrix, scale: float = 1.0) -> None:
         """Logits and sampling."""
         shape, exchange = self._shape, self._rec.exchange
+        logits = self._rec.products(
+            branch.x, {"logits": output}, scale=scale, outputs_only=True, **self._draft_vocabulary
+        )
         self._rec.step(
-            "sample", C.Sample, **self._rec.products(branch.x, {"logits": output}, scale=scale, outputs_only=True),
+            "sample", C.Sample, **logits, **self._draft_vocabulary,
             adjusted=self._rec.per_row("adjusted", shape.vocabulary), history=self._rec.history,
             chunks=self._rec.per_row("chunks", ceil_div(shape.vocabulary, C.CHUNK_TOKENS) * sizeof(C.Chunk) // 4),
             host_sampling=exchange.sampling.at(), host_choices=exchange.choices.at(), mailbox=self._rec.mailbox,

@@ -15,8 +15,8 @@ Drafter = Callable[[Sequence[int], list[int]], Sequence[int]]
 
 _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
-_PROBE_EVERY = 8  # windows between single drafts, while the draft layer does not pay
-_FORGET_AFTER = 192  # windows after which a kind of window is timed again: the cache and the context drift
+_PROBE_EVERY = (4, 32)  # windows between single drafts while the draft layer does not pay: at first, and then
+_FORGET_AFTER = 512  # windows after which a kind of window is timed again: the cache and the context drift
 _SAMPLES = 3  # before a time is believed
 _ROW_COST, _STEP_COST = 0.12, 0.05  # until it is timed, a row's and a draft step's share of a plain window
 
@@ -33,6 +33,9 @@ class DepthTuner:
         """That a draft is right if those before it were."""
         right, tried = self._record.get(source, (0, 0))
         return (right + 1) / (tried + 2)
+
+    def trials(self, source: str) -> float:
+        return self._record.get(source, (0, 0))[1]
 
     def score(self, source: str, proposal: Sequence[int], chosen: Sequence[int]) -> None:
         """A proposal that the window did not carry still shows whether its first token was right."""
@@ -151,4 +154,5 @@ class Drafting:
         steps = self.tuner.depth(_LAYER, sequences) if self._has_layer else 0
         self._depths = {source: self.tuner.depth(source, sequences, steps) for source in (_NONE, *_MATCHES.values())}
         self._depths[_LAYER] = steps
-        self._steps = steps or int(self._has_layer and self.tuner.windows % _PROBE_EVERY == _PROBE_EVERY - 1)
+        every = _PROBE_EVERY[self.tuner.trials(_LAYER) >= 8]
+        self._steps = steps or int(self._has_layer and self.tuner.windows % every == every - 1)

@@ -22,7 +22,7 @@ def launch_bytes(launch: Launch, step: Step) -> int:
     """The weights and recurrent state that a launch must move for one row."""
     match launch.kernel.name:
         case "project":
-            return sum(matrix.size_bytes for matrix in step["matrix"])
+            return sum(matrix.row_bytes * (step["common"] or matrix.rows) for matrix in step["matrix"])
         case "mix_down":
             return sum(matrix.size_bytes for matrix in (step["down"], step["inject"]) if matrix)
         case "mix_up":

@@ -8,8 +8,10 @@ from conftest import DATA
 from direct import errors, open_direct
 
 import strata
+from strata import blocks
 from strata.api.cli import main
 from strata.batching import Run
+from strata.benchmarks import gpu_kernels
 from strata.drafting import DepthTuner
 
 ORACLE = np.load(DATA / "qwen4exp.npz")
@@ -57,6 +59,33 @@ def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
                 outcome, logits = reader.window([tokens[length - 1], *wrong], guessed=len(wrong), drafts=depth)
                 assert (outcome.kept, outcome.proposal) == (1, chain[:depth].argmax(axis=1).tolist())
                 assert errors(logits[None], chain[depth - 1 : depth])[0] < 0.01
+
+
+def test_drafts_are_common_tokens_or_ones_that_were_seen(with_draft, device, monkeypatch):
+    monkeypatch.setattr(blocks, "_COMMON_TOKENS", 3)
+    tokens, drafted = ORACLE["tokens"], []
+    with open_direct(with_draft, device=device, kv="fp16", mtp="auto", spec_min_p=0) as model:
+        for length, (expected, *_) in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
+            reader = Reader(model)
+            reader.read(tokens, length - 1)
+            outcome, logits = reader.window(tokens[length - 1 : length], drafts=1)
+            drafted += outcome.chosen
+            allowed = np.unique([0, 1, 2, *tokens[1:length], *drafted])
+            assert errors(logits[None, allowed], expected[None, allowed])[0] < 0.01
+            assert outcome.proposal == [allowed[expected[allowed].argmax()]]
+
+
+def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_kernels, "_WINDOWS", 3)
+    gpu_kernels.main([str(with_draft), "--rows", "3", "--context", "32"])
+    assert "draft logits projection" in capsys.readouterr().out
+
+    def half_a_mixer(step, *rest, real=gpu_kernels.launches):
+        return real(step, *rest)[: 1 if step.name == "mix" else None]
+
+    monkeypatch.setattr(gpu_kernels, "launches", half_a_mixer)
+    with pytest.raises(SystemExit, match=r"mix is .* off the CPU's result"):
+        gpu_kernels.main([str(with_draft), "--rows", "1"])
 
 
 def test_an_unlikely_draft_ends_the_chain(with_draft):

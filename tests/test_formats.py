@@ -67,12 +67,17 @@ def test_rows_decode_exactly_as_in_ggml(format, where):
     np.testing.assert_array_equal(arrays[out], values[::-1])
 
 
-@each_format
-def test_products(format, where):
+@pytest.mark.parametrize(
+    "format, rows",
+    [(f, n) for f in FORMATS.values() for n in (301, 1031)[: 1 + f.is_float]],
+    ids=lambda v: getattr(v, "name", v),
+)
+def test_products(format, rows, where):
+    """The GPU takes few rows of floats by slices, and many one at a time."""
     columns, arrays = awkward_columns(format), Arrays(5)
-    raw, values = weights(format, 301, columns)
+    raw, values = weights(format, rows, columns)
     x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
-    out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
+    out, matrix = arrays.blank(5, rows), arrays.matrix(format, raw, rows, columns)
     arrays.run(
         where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, repeats=1, out=(out,), scale=1.0
     )

@@ -54,6 +54,12 @@ INLINE float ngram_gate(float agreement) {
   return sigmoid(agreement > 0 ? root : agreement < 0 ? -root : 0.f);
 }
 
+#define LEFT_OUT -1e30f  // the logit of a token outside the draft vocabulary
+
+INLINE int may_draw(const i32* seen, int common, int vocabulary, int token) {
+  return !common || token < common || seen[1 + vocabulary + token];
+}
+
 // A token's uses: the count in the reply, and a flag for the last repeat_last_n positions.
 #define USED_LATELY 0x80000000u
 

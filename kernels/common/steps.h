@@ -63,7 +63,10 @@ typedef struct {
   float* out[MAX_MATRICES];
   float scale;
   i32 matrices, gated, streams, outputs_only;
-  i32 repeats;  // inputs for each row of the window
+  i32 repeats;       // inputs for each row of the window
+  const u8* packed;  // if is_packed, x as the step before has quantised it
+  const i32* seen;   // if `common`, only the results for the draft vocabulary are needed (DraftInput)
+  i32 is_packed, common;
 } Project;
 
 // Gated DeltaNet between its projections. A window does not write its own rows into `state`: each row's update
@@ -76,6 +79,7 @@ typedef struct {
   float* pending;  // [slot][value head][pending_rows][key_size + value_size + 4]
   float* ring;     // [slot][ring_rows][channels]: recent qkv, by position
   float* out;
+  u8* packed;  // if not null, the GPU leaves `out` here too, quantised
   u64 slot_bytes;
   float eps;
   i32 key_heads, value_heads, key_size, value_size, taps, pending_rows, ring_rows;
@@ -96,6 +100,7 @@ typedef struct {
   float* scores;      // [row][block]
   i32* selected;      // [row][index_budget], ascending
   float *partial, *out;
+  u8* packed;  // as in DeltaNet
   u64 slot_bytes, page_bytes;
   float eps, scale;
   i32 heads, kv_heads, head_size, gated, kv_type, pages, splits;
@@ -158,14 +163,14 @@ typedef struct {
 
 typedef struct {
   const Window* window;
-  const float* logits;
-  float* adjusted;
+  float *logits, *adjusted;
   Chunk* chunks;  // [output][CEIL_DIV(vocabulary, CHUNK_TOKENS)]
   const i32* history;
   const Sampling* host_sampling;  // [slot]
   Choice* host_choices;           // [output]
   Mailbox* mailbox;
-  i32 vocabulary, pages;
+  const i32* seen;  // if `common`, only the draft vocabulary is drawn from (DraftInput)
+  i32 vocabulary, pages, common;
   i32 ahead;  // 1 for the draft layer, which then draws with the noise of the row that will check it
 } Sample;
 
@@ -181,12 +186,16 @@ typedef struct {
 } DraftWindow;
 
 // x[row][stream] = embedding_norm * rms(embedding[row]), then residual_norm[stream] * rms(residual[source][stream])
+//
+// The draft vocabulary is the first `common` tokens, and any other that a row has had. `seen` holds the number of those
+// others, their list, and from 1 + vocabulary on a flag for each token.
 typedef struct {
   const Window* window;
   const float *embedding, *embedding_norm, *residual, *residual_norm;
   float* x;
+  i32* seen;
   float eps;
-  i32 streams, width;
+  i32 streams, width, vocabulary, common;
 } DraftInput;
 
 // Sends the trace home and ends the window. The draft layer's picks, Pick[depth][row][rank], come first.

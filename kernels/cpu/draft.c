@@ -13,6 +13,11 @@ EXPORT void step_draft_window(Pool* pool, const DraftWindow* a) {
 
 EXPORT void step_draft_input(Pool* pool, const DraftInput* a) {
   int width = a->width;
+  FOR(row, a->window->rows) {
+    i32 token = a->window->row[row].token;
+    if (!may_draw(a->seen, a->common, a->vocabulary, token))
+      a->seen[++*a->seen] = token, a->seen[1 + a->vocabulary + token] = 1;
+  }
   FOR(row, a->window->rows) FOR(s, a->streams) {
     float* x = a->x + (row * a->streams + s) * 2 * width;
     const float* residual = a->residual + (a->window->row[row].source * a->streams + s) * width;

@@ -85,6 +85,9 @@ static void sample_output(const void* context, int o) {
 }
 
 EXPORT void step_sample(Pool* pool, const Sample* a) {
+  FOR(i, a->common ? a->window->outputs * a->vocabulary : 0) {
+    if (!may_draw(a->seen, a->common, a->vocabulary, i % a->vocabulary)) a->logits[i] = LEFT_OUT;
+  }
   int outputs = a->window->outputs;
   parallel(pool, outputs, sample_output, &(Sampler){a, scratch(pool, (u64)outputs * a->vocabulary * sizeof(u64))});
 }

@@ -154,6 +154,7 @@ KERNEL void attend(const Attention& a) {
 // A block to a head, with a thread for each split and then for each column.
 KERNEL void attention_join(const Attention& a) {
   __shared__ float shares[SPLITS];
+  __shared__ __align__(16) float joined[HEAD_SIZE];
   if (blockIdx.y >= a.window->rows) return await_inputs();
   int splits = splits_used(a.window->row[blockIdx.y].position), head = blockIdx.y * HEADS + blockIdx.x;
   await_inputs();
@@ -166,7 +167,13 @@ KERNEL void attention_join(const Attention& a) {
     float sum = 0, gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
 #pragma unroll 16
     for (int split = 0; split < splits; split++) sum = fmaf(shares[split], partial[split * PARTIAL + i], sum);
-    a.out[head * HEAD_SIZE + i] = sum / total * gate;
+    joined[i] = sum / total * gate;
+  }
+  __syncthreads();
+  if (int quad = threadIdx.x; quad - (int)LANE < HEAD_SIZE / 4) {
+    float4 v = quad_at(joined + MIN(4 * quad, HEAD_SIZE - 4));
+    put_output<HEADS * HEAD_SIZE>(a.out, a.packed, blockIdx.y, blockIdx.x * HEAD_SIZE / 4 + quad, v,
+                                  4 * quad < HEAD_SIZE);
   }
 }
 #endif

@@ -1,7 +1,7 @@
 // DeltaNet (steps.h). A block takes one value head of one sequence and keeps its state in registers: thread
 // (part, column) holds a part of one column. Loading, replaying and storing the state need nothing from this
 // layer, so they overlap the projection before. The rest is bound by latency.
-#include "collectives.cuh"
+#include "dot.cuh"
 
 constexpr int PARTS = THREADS / VALUE_SIZE, OWN = KEY_SIZE / PARTS;
 constexpr int KEYS = KEY_HEADS * KEY_SIZE, CHANNELS = 2 * KEYS + VALUE_HEADS * VALUE_SIZE;
@@ -15,7 +15,7 @@ INLINE void update(float* state, const float* key, float delta, float decay) {
 
 KERNEL void delta_net(const DeltaNet& a) {
   __shared__ __align__(16) float mixed[CAPACITY][HEAD_CHANNELS];  // q, k, v after the convolution; then v is the output
-  __shared__ float gate[CAPACITY][VALUE_SIZE], recalled[2][2][PARTS][VALUE_SIZE];
+  __shared__ __align__(16) float gate[CAPACITY][VALUE_SIZE], recalled[2][2][PARTS][VALUE_SIZE];
   __shared__ struct {
     float beta, decay, q_factor, k_factor, kq;
   } scalars[CAPACITY];
@@ -101,10 +101,12 @@ KERNEL void delta_net(const DeltaNet& a) {
   __syncthreads();
 
   for (int r = WARP; r < run.count; r += WARPS) {
-    const float* o = mixed[r] + 2 * KEY_SIZE;
-    float squares = 0, *out = a.out + ((run.first + r) * VALUE_HEADS + head) * VALUE_SIZE;
-    FOR_LANES(i, VALUE_SIZE) squares = fmaf(o[i], o[i], squares);
-    float factor = quick_rsqrt(lane_sum(squares) * (1.f / VALUE_SIZE) + a.eps);
-    FOR_LANES(i, VALUE_SIZE) out[i] = o[i] * factor * gate[r][i];
+    bool is_real = 4 * LANE < VALUE_SIZE;
+    float4 o = {}, g = {};
+    if (is_real) o = quad_at(mixed[r] + 2 * KEY_SIZE + 4 * LANE), g = quad_at(gate[r] + 4 * LANE);
+    float squares = lane_sum(fmaf(o.x, o.x, o.y * o.y) + fmaf(o.z, o.z, o.w * o.w));
+    float f = quick_rsqrt(squares * (1.f / VALUE_SIZE) + a.eps);
+    o = {o.x * f * g.x, o.y * f * g.y, o.z * f * g.z, o.w * f * g.w};
+    put_output<VALUE_HEADS * VALUE_SIZE>(a.out, a.packed, run.first + r, head * VALUE_SIZE / 4 + LANE, o, is_real);
   }
 }

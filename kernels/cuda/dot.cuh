@@ -32,6 +32,42 @@ INLINE float4 float_weights(const u8* row, int quad) {
   return {bits_float(v.x << 16), bits_float(v.x & 0xffff0000), bits_float(v.y << 16), bits_float(v.y & 0xffff0000)};
 }
 
+struct alignas(8) Step {
+  float d;
+  short sum[2];  // of each half's codes
+};
+
+// A quantised row of inputs.
+template <int COLUMNS>
+struct Packed {
+  uint4 q[2][CEIL_DIV(COLUMNS, 32)];  // the halves lie apart, so that neighbouring lanes use neighbouring banks
+  Step step[CEIL_DIV(COLUMNS, 32)];
+
+  // Called by whole warps, with neighbouring quads in neighbouring lanes.
+  __device__ __forceinline__ void put(u32 quad, float4 v, bool is_real) {
+    u32 largest = MAX(MAX(magnitude(v.x), magnitude(v.y)), MAX(magnitude(v.z), magnitude(v.w)));
+    UNROLLED(bit, 3) {
+      u32 other = shuffle_xor(largest, 1 << bit);
+      largest = MAX(largest, other);
+    }
+    float gain = quantiser_gain(largest);
+    u32 word = quantise(v.x, gain) | quantise(v.y, gain) << 8 | quantise(v.z, gain) << 16 | quantise(v.w, gain) << 24;
+    i32 sum = dot4(word, 0x01010101, 0);
+    UNROLLED(bit, 2) sum += shuffle_xor(sum, 1 << bit);
+    if (!is_real) return;
+    ((u32*)&q[quad / 4 % 2][quad / 8])[quad % 4] = word;
+    if (quad % 4 == 0) step[quad / 8].sum[quad / 4 % 2] = sum;
+    if (quad % 8 == 0) step[quad / 8].d = quantiser_step(largest);
+  }
+};
+
+// For a kernel whose result is the input of a product: as floats, and quantised too if that product wants it so.
+template <int COLUMNS>
+INLINE void put_output(float* out, u8* packed, int row, int quad, float4 v, bool is_real) {
+  if (is_real) ((float4*)out)[row * (COLUMNS / 4) + quad] = v;
+  if (packed) ((Packed<COLUMNS>*)packed)[row].put(quad, v, is_real);
+}
+
 // COUNT input rows in the form that weights of this TYPE take. fill(input) is called by the whole block, with
 // input(row, column) giving four floats. dot() gives one of LANES partial sums, for each of PLANES weight
 // rows and each input row. With 8 lanes, added pairwise, that is the order of exact.h.
@@ -74,11 +110,7 @@ struct Inputs<TYPE, COLUMNS, COUNT, true> {
 template <int TYPE, int COLUMNS, int COUNT>
 struct Inputs<TYPE, COLUMNS, COUNT, false> {
   static constexpr int QUADS = COLUMNS / 4, GROUPS = COLUMNS / 32, PER_BLOCK = block_weights(TYPE) / 32;
-  uint4 q[COUNT][2][GROUPS];  // the halves lie apart, so that neighbouring lanes use neighbouring banks
-  struct alignas(8) Step {
-    float d;
-    short sum[2];
-  } step[COUNT][GROUPS];
+  Packed<COLUMNS> packed[COUNT];
 
   template <class Input>
   __device__ __forceinline__ void fill(Input input) {
@@ -88,24 +120,9 @@ struct Inputs<TYPE, COLUMNS, COUNT, false> {
       UNROLLED(i, BATCH)
       if (u32 at = (first + i) * THREADS + threadIdx.x; at < COUNT * QUADS) v[i] = input(at / QUADS, at % QUADS * 4);
       UNROLLED(i, BATCH)
-      if (u32 at = (first + i) * THREADS + threadIdx.x; at - LANE < COUNT * QUADS) put(at / QUADS, at % QUADS, v[i]);
+      if (u32 at = (first + i) * THREADS + threadIdx.x; at - LANE < COUNT * QUADS)
+        packed[MIN(at / QUADS, COUNT - 1)].put(at % QUADS, v[i], at < COUNT * QUADS);
     }
-  }
-
-  __device__ __forceinline__ void put(int t, u32 quad, float4 v) {
-    u32 largest = MAX(MAX(magnitude(v.x), magnitude(v.y)), MAX(magnitude(v.z), magnitude(v.w)));
-    UNROLLED(bit, 3) {
-      u32 other = shuffle_xor(largest, 1 << bit);
-      largest = MAX(largest, other);
-    }
-    float gain = quantiser_gain(largest);
-    u32 word = quantise(v.x, gain) | quantise(v.y, gain) << 8 | quantise(v.z, gain) << 16 | quantise(v.w, gain) << 24;
-    i32 sum = dot4(word, 0x01010101, 0);
-    UNROLLED(bit, 2) sum += shuffle_xor(sum, 1 << bit);
-    if (t >= COUNT) return;
-    ((u32*)&q[t][quad / 4 % 2][quad / 8])[quad % 4] = word;
-    if (quad % 4 == 0) step[t][quad / 8].sum[quad / 4 % 2] = sum;
-    if (quad % 8 == 0) step[t][quad / 8].d = quantiser_step(largest);
   }
 
   // `skipped` groups of the first block come before the first column.
@@ -121,8 +138,8 @@ struct Inputs<TYPE, COLUMNS, COUNT, false> {
       Group w[PLANES];
       UNROLLED(p, PLANES) w[p] = decode(TYPE, rows[p] + at, j, book);
       UNROLLED(t, COUNT) {
-        Step x = step[t][g];
-        uint4 v[2] = {q[t][0][g], q[t][1][g]};
+        Step x = packed[t].step[g];
+        uint4 v[2] = {packed[t].q[0][g], packed[t].q[1][g]};
         UNROLLED(p, PLANES) {
           i32 total = 0;
           UNROLLED(h, 2) {

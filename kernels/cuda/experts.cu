@@ -89,14 +89,13 @@ INLINE void multiply(const Job* job, int count, int pick, const u8* source, int 
   }
 }
 
-using Packed = Inputs<Q8_0, WIDTH, 1>;
-
 // hidden is [pick][gate, up][FF].
 INLINE void up_tile(const Moe& a, Job* job, int count, int pick, const u8* slot, int tile) {
   int side = tile % 2, first = tile / 2 * UP_TILE, rows = MIN(UP_TILE, FF - first);
   auto input = [&](auto& inputs, int pick) {
-    if constexpr (sizeof inputs == sizeof(Packed)) {
-      stage<THREADS>((u8*)&inputs, (const u8*)((const Packed*)a.packed_x + pick / USED), sizeof inputs, threadIdx.x);
+    if constexpr (sizeof inputs == sizeof(Packed<WIDTH>)) {
+      stage<THREADS>((u8*)&inputs, (const u8*)((const Packed<WIDTH>*)a.packed_x + pick / USED), sizeof inputs,
+                     threadIdx.x);
     } else {
       await_inputs();
       inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });

@@ -7,7 +7,7 @@
 constexpr int FACTOR = RANK + STREAMS, PARTIAL = ROUND_UP(FACTOR + 1, 4);
 
 #ifdef BUILD_MIX_DOWN
-template <int TYPE, int LANES>
+template <int TYPE, int LANES, int BATCH>
 INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int blocks) {
   int stream = blockIdx.z;
   FOR_THREADS(line, WIDTH / 32) prefetch(a.norm + stream * WIDTH + 32 * line);
@@ -19,13 +19,14 @@ INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int 
   auto output = [&](int row, int item, const float* results) {
     a.partial[(row * STREAMS + stream) * PARTIAL + offset + item] = results[0];
   };
-  matvec<TYPE, WIDTH, LANES, 1>(matrix, matrix.rows, stream * WIDTH, a.window->rows, block, blocks, input, output);
+  matvec<TYPE, WIDTH, LANES, BATCH>({matrix, matrix.rows, stream * WIDTH, a.window->rows, block, blocks}, input,
+                                    output);
 }
 
 KERNEL void mix_down(const Mix& a) {
-#define PART(i, type, lanes, first, blocks) \
-  if (blockIdx.x - first < blocks)          \
-    return part<type, lanes>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
+#define PART(i, type, lanes, batch, first, blocks) \
+  if (blockIdx.x - first < blocks)                 \
+    return part<type, lanes, batch>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
   PARTS
 
   // The block after the parts finds the RMS factors, a warp to a row.
@@ -79,8 +80,8 @@ KERNEL void mix_up(const Mix& a) {
     }
     a.x[row * WIDTH + item] = sum * (1.f / STREAMS);
   };
-#define PART(i, type, lanes, first, blocks) \
-  matvec<type, RANK, lanes, STREAMS>(a.up, WIDTH, 0, rows, blockIdx.x, blocks, input, output);
+#define PART(i, type, lanes, batch, first, blocks) \
+  matvec<type, RANK, lanes, batch>({a.up, WIDTH, 0, rows, (int)blockIdx.x, blocks}, input, output);
   PARTS
 }
 #endif

@@ -38,6 +38,7 @@ KERNEL void sample_adjust(const Sample& a) {
   UNROLLED(i, CHUNK_TOKENS / 32) {
     int token = chunk * CHUNK_TOKENS + 32 * i + LANE;
     logits[i] = token < VOCABULARY ? a.logits[blockIdx.y * VOCABULARY + token] : NEVER;
+    if (token < VOCABULARY && !may_draw(a.seen, COMMON, VOCABULARY, token)) logits[i] = LEFT_OUT;
   }
   UNROLLED(i, CHUNK_TOKENS / 32) if (int token = chunk * CHUNK_TOKENS + 32 * i + LANE; token < VOCABULARY) {
     float adjusted = penalised(logits[i] + biases[token - first], uses[token - first], repeat, presence, frequency);

@@ -72,5 +72,11 @@ INLINE void prefetch(const void*) {}
 INLINE float quick_exp(float x) { return expf(x); }
 INLINE float quick_divide(float a, float b) { return a / b; }
 INLINE float quick_rsqrt(float x) { return 1 / sqrtf(x); }
-INLINE void atomicOr(u32* p, u32 bits) { *p |= bits; }
+
+template <class T>
+INLINE T atomicOr(T* p, T bits) {
+  T before = *p;
+  return *p |= bits, before;
+}
+
 INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

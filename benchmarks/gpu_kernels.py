@@ -1,0 +1,140 @@
+"""Checks each GPU kernel against the CPU library at a model's real shapes, then prints its time beside its floor.
+
+A kernel is timed inside whole windows, from the end of the one before, since neighbours overlap. Its floor is its bytes
+at the card's bandwidth. `python -m strata.benchmarks.generate m.gguf --layers 12 --mtp` makes a model that suits.
+"""
+
+import argparse
+import ctypes
+import select
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backend import Flight
+from strata.batching import Run
+from strata.benchmarks.direct import Direct, open_direct
+from strata.blueprint import CAPACITIES, draw_up
+from strata.kernels.abi import C
+from strata.kernels.launches import Launch, launches
+from strata.kernels.native import Calls
+from strata.kernels.steps import Buffer, Kind, Matrix, Step
+from strata.settings import Settings
+from strata.window_timing import launch_bytes, stage_name
+
+_RESULTS = {  # the fields that hold each step's results
+    "embed": ["residual"], "norm": ["x"], "mix": ["x", "gates"], "project": ["out"], "delta_net": ["out"],
+    "attention": ["out"], "combine": ["residual"], "ngram_mix": ["residual"], "draft_input": ["x"],
+}  # fmt: skip
+_TOLERANCE = 0.02  # relative L2: the two sides round their 8-bit activations and 16-bit keys at different points
+_WINDOWS = 24
+
+
+class _Sequence:
+    """Random tokens. Windows of several rows are drafted, and all their rows are kept."""
+
+    def __init__(self, model: Direct) -> None:
+        self._model, self._random, self._position, self._replay = model, np.random.default_rng(0), 0, 0
+        sampling = model.blueprint.sampling.with_options({"temperature": 1, "top_k": 20, "seed": 1})
+        self._sampling = sampling.for_device(1, model.blueprint.tokenizer.size, ())
+
+    def window(self, rows: int) -> Flight:
+        program, position = self._model.blueprint.program, self._position
+        tokens, pages = self._random.integers(program.shape.vocabulary, size=rows).tolist(), range(program.limits.pages)
+        run = Run(0, position, tokens, list(pages), program.limits.context, self._replay, self._sampling)
+        self._position, self._replay = position + rows, rows
+        return self._model.window([run._replace(guessed=rows - 1, drafts=int(rows > 1 and bool(program.draft_chain)))])
+
+
+def _check(model: Direct, flight: Flight) -> Iterator[tuple[Step, float]]:
+    """Runs the last window's steps again, one at a time on both sides. The GPU then gets the CPU's results."""
+    program, device, backend = model.blueprint.program, model.blueprint.device, model.backend
+    assert device
+
+    def download(buffer: Buffer, size_bytes: int) -> NDArray[np.float32]:
+        return np.frombuffer(device.read(backend.on_device[buffer], size_bytes), np.float32)
+
+    sizes = dict(zip((Kind.STATE, Kind.KV), map(len, program.stretches()), strict=True))
+    copies = {
+        b: download(b, sizes.get(b.kind, b.size_bytes)) for b in program.buffers if b.kind in (*sizes, Kind.SCRATCH)
+    }
+    host = backend.host | {buffer: values.ctypes.data for buffer, values in copies.items()}
+    for key in flight.graphs[:-1]:
+        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[key] if step.name != "begin"):
+            fields = [step[name] for name in _RESULTS.get(step.name, ()) if step[name] and step.fields.get("q", True)]
+            results = [p.buffer for field in fields for p in (field if isinstance(field, tuple) else [field])]
+            before = {buffer: copies[buffer].copy() for buffer in results}
+            bound = step.pack(lambda buffer: backend.on_device.get(buffer, 0))
+            device.launch(device.record([(one, bound) for one in launches(step, key[0], device.card)], overlap=False))
+            while not device.is_idle():
+                pass
+            if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
+                calls = Calls(model.pool.instruction_set, [step], lambda buffer: host.get(buffer, 0), serving=False)
+                window, mailbox = C.Window(), C.Mailbox()
+                model.pool.start(calls, ctypes.addressof(window), ctypes.addressof(mailbox))
+                select.select([model.pool.done_fd], [], [])
+                model.pool.acknowledge()
+            for buffer, old in before.items():
+                ours, theirs = download(buffer, buffer.size_bytes), copies[buffer]
+                new = (ours if step["common"] else theirs).view(np.uint32) != old.view(np.uint32)
+                size = np.fmin(np.linalg.norm(theirs[new]), np.linalg.norm((theirs - old)[new]))
+                yield step, float(np.linalg.norm((ours - theirs)[new]) / size) if new.any() else 0
+                device.copy_ahead([(backend.on_device[buffer], theirs.ctypes.data, buffer.size_bytes)])
+                device.finish_copies()
+
+
+def _name(launch: Launch, step: Step) -> str:
+    fields = step["matrix"] or (step["gate"], step["down"]) * (step.name == "experts")
+    types = dict.fromkeys(matrix.format.name for matrix in fields if isinstance(matrix, Matrix))
+    return f"{stage_name(launch, step)} {'+'.join(types)}"
+
+
+def measure(model: Direct, rows: int, context: int) -> tuple[list[tuple[Launch, Step]], NDArray[np.float64], Flight]:
+    """A window's launches after its first, the microseconds of each, and the last window."""
+    sequence, ends = _Sequence(model), []
+    for _ in range(context // CAPACITIES[-1]):
+        sequence.window(CAPACITIES[-1])
+    for _ in range(_WINDOWS):
+        flight = sequence.window(rows)
+        ends.append(np.maximum.accumulate(flight.launch_ends()))
+    in_order = [launch for key in flight.graphs for launch in model.blueprint.graphs[key]]
+    return in_order[1:], np.median(np.diff(ends), axis=0) / 1000, flight
+
+
+def report(model: Direct, rows: int, context: int, gb_per_s: float) -> None:
+    in_order, times_us, flight = measure(model, rows, context)
+    picked = flight.trace().picks["expert"].swapaxes(0, 1)
+    distinct = np.mean([len(np.unique(layer)) for layer in picked]) / picked.shape[2]
+    errors: dict[Step, float] = {}
+    for step, error in _check(model, flight):
+        if not error < _TOLERANCE:
+            raise SystemExit(f"{step.label} {step.name} is {error:.2g} off the CPU's result, with {rows} rows")
+        errors[step] = max(error, errors.get(step, 0))
+    kinds: dict[str, list[tuple[float, float, float]]] = {}
+    for (launch, step), us in zip(in_order, times_us, strict=True):
+        size_bytes = launch_bytes(launch, step) * (distinct if step.name == "experts" and not step.drafts else 1)
+        kinds.setdefault(_name(launch, step), []).append((us, size_bytes / gb_per_s / 1000, errors.get(step, np.nan)))
+    print(f"\n{f'{rows} rows: {times_us.sum():.0f} us':56}{'launches':>9}{'us each':>9}{'floor':>7}{'error':>9}")
+    for name, samples in sorted(kinds.items()):
+        (us, floor_us, _), error = np.mean(samples, axis=0), max(sample[2] for sample in samples)
+        print(f"{name:56}{len(samples):9}{us:9.1f}{floor_us:7.1f}{f'{error:.0e}'.replace('nan', ''):>9}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="it must fit in VRAM")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4], choices=range(1, CAPACITIES[-1] + 1))
+    parser.add_argument("--context", type=int, default=0, help="tokens that are read first; the indexer needs 2,052")
+    parser.add_argument("--gb-per-s", type=float, default=3140, help="the card's bandwidth; the default is an H100's")
+    a = parser.parse_args(arguments)
+    context = a.context + _WINDOWS * max(a.rows) + C.PAGE_TOKENS
+    settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0)
+    with draw_up(a.model, settings) as blueprint, open_direct(blueprint) as model:
+        for rows in a.rows:
+            report(model, rows, a.context, a.gb_per_s)
+
+
+if __name__ == "__main__":
+    main()
