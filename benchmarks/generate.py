@@ -22,7 +22,7 @@ from strata.benchmarks.flash_next import Random
 from strata.benchmarks.gguf_layout import Layout, lay_out
 from strata.gguf_header import Tensor
 from strata.kernels.formats import Format
-from strata.kernels.launches import round_up
+from strata.kernels.geometry import round_up
 
 _JOB_BYTES = 16 << 20  # a pool of random blocks is twice this
 _MASK_BLOCKS = 64  # that one random mask covers

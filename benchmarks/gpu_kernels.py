@@ -7,7 +7,6 @@ at the card's bandwidth. `python -m strata.benchmarks.generate m.gguf --layers 1
 import argparse
 import ctypes
 import select
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,9 @@ from strata.batching import Run
 from strata.benchmarks.direct import Direct, open_direct
 from strata.blueprint import CAPACITIES, draw_up
 from strata.kernels.abi import C
-from strata.kernels.launches import Launch, launches
+from strata.kernels.driver import Device
+from strata.kernels.geometry import Launch
+from strata.kernels.launches import launches
 from strata.kernels.native import Calls
 from strata.kernels.steps import Buffer, Kind, Matrix, Step
 from strata.settings import Settings
@@ -48,41 +49,64 @@ class _Sequence:
         return self._model.window([run._replace(guessed=rows - 1, drafts=int(rows > 1 and bool(program.draft_chain)))])
 
 
-def _check(model: Direct, flight: Flight) -> Iterator[tuple[Step, float]]:
-    """Runs the last window's steps again, one at a time on both sides. The GPU then gets the CPU's results."""
-    program, device, backend = model.blueprint.program, model.blueprint.device, model.backend
-    assert device
+class _Replay:
+    """Runs the last window's steps again, one at a time, on the GPU and on the CPU with a copy of its buffers."""
 
-    def download(buffer: Buffer, size_bytes: int) -> NDArray[np.float32]:
-        return np.frombuffer(device.read(backend.on_device[buffer], size_bytes), np.float32)
+    def __init__(self, model: Direct, device: Device) -> None:
+        self._model, self._device, self._on_device = model, device, model.backend.on_device
+        program = model.blueprint.program
+        sizes = dict(zip((Kind.STATE, Kind.KV), map(len, program.stretches()), strict=True))
+        own = (buffer for buffer in program.buffers if buffer.kind in (*sizes, Kind.SCRATCH))
+        self._copies = {buffer: self._download(buffer, sizes.get(buffer.kind, buffer.size_bytes)) for buffer in own}
+        self._host = model.backend.host | {buffer: values.ctypes.data for buffer, values in self._copies.items()}
 
-    sizes = dict(zip((Kind.STATE, Kind.KV), map(len, program.stretches()), strict=True))
-    copies = {
-        b: download(b, sizes.get(b.kind, b.size_bytes)) for b in program.buffers if b.kind in (*sizes, Kind.SCRATCH)
-    }
-    host = backend.host | {buffer: values.ctypes.data for buffer, values in copies.items()}
-    for key in flight.graphs[:-1]:
-        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[key] if step.name != "begin"):
-            fields = [step[name] for name in _RESULTS.get(step.name, ()) if step[name] and step.fields.get("q", True)]
-            results = [p.buffer for field in fields for p in (field if isinstance(field, tuple) else [field])]
-            before = {buffer: copies[buffer].copy() for buffer in results}
-            bound = step.pack(lambda buffer: backend.on_device.get(buffer, 0))
-            device.launch(device.record([(one, bound) for one in launches(step, key[0], device.card)], overlap=False))
-            while not device.is_idle():
-                pass
-            if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
-                calls = Calls(model.pool.instruction_set, [step], lambda buffer: host.get(buffer, 0), serving=False)
-                window, mailbox = C.Window(), C.Mailbox()
-                model.pool.start(calls, ctypes.addressof(window), ctypes.addressof(mailbox))
-                select.select([model.pool.done_fd], [], [])
-                model.pool.acknowledge()
-            for buffer, old in before.items():
-                ours, theirs = download(buffer, buffer.size_bytes), copies[buffer]
-                new = (ours if step["common"] else theirs).view(np.uint32) != old.view(np.uint32)
-                size = np.fmin(np.linalg.norm(theirs[new]), np.linalg.norm((theirs - old)[new]))
-                yield step, float(np.linalg.norm((ours - theirs)[new]) / size) if new.any() else 0
-                device.copy_ahead([(backend.on_device[buffer], theirs.ctypes.data, buffer.size_bytes)])
-                device.finish_copies()
+    def _download(self, buffer: Buffer, size_bytes: int) -> NDArray[np.float32]:
+        return np.frombuffer(self._device.read(self._on_device[buffer], size_bytes), np.float32)
+
+    def _upload(self, buffers: list[Buffer]) -> None:
+        self._device.copy_ahead([(self._on_device[b], self._host[b], b.size_bytes) for b in buffers])
+        self._device.finish_copies()
+
+    def _run(self, step: Step, rows: int) -> None:
+        device, pool, bound = self._device, self._model.pool, step.pack(lambda b: self._on_device.get(b, 0))
+        device.launch(device.record([(one, bound) for one in launches(step, rows, device.card)], overlap=False))
+        while not device.is_idle():
+            pass
+        if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
+            calls = Calls(pool.instruction_set, [step], lambda buffer: self._host.get(buffer, 0), serving=False)
+            window, mailbox = C.Window(), C.Mailbox()
+            pool.start(calls, ctypes.addressof(window), ctypes.addressof(mailbox))
+            select.select([pool.done_fd], [], [])
+            pool.acknowledge()
+
+    def errors(self, step: Step, rows: int) -> list[float]:
+        """Relative L2 of each result, or of what is added to the residual. The GPU then gets the CPU's results."""
+        fields = [step[name] for name in _RESULTS.get(step.name, ()) if step[name] and step.fields.get("q", True)]
+        results = [p.buffer for field in fields for p in (field if isinstance(field, tuple) else [field])]
+        adds = step.name in ("combine", "ngram_mix") or step.label == "output"
+        for buffer in () if adds else results:
+            self._copies[buffer][:] = np.nan
+        self._upload(results)
+        before, errors = {buffer: np.nan_to_num(self._copies[buffer]) for buffer in results}, []
+        self._run(step, rows)
+        for buffer, old in before.items():
+            on_gpu, on_cpu = self._download(buffer, buffer.size_bytes), self._copies[buffer]
+            if (made := ~np.isnan(on_gpu if step["common"] else on_cpu)).any():
+                errors.append(float(np.linalg.norm((on_gpu - on_cpu)[made]) / np.linalg.norm((on_cpu - old)[made])))
+        self._upload(results)
+        return errors
+
+
+def _check(model: Direct, flight: Flight) -> dict[Step, float]:
+    assert model.blueprint.device
+    replay, worst = _Replay(model, model.blueprint.device), {}
+    for rows, part in flight.graphs[:-1]:
+        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[rows, part] if step.name != "begin"):
+            if errors := replay.errors(step, rows):
+                worst[step] = float(np.max(errors))
+                if not worst[step] < _TOLERANCE:
+                    raise SystemExit(f"{step.label} {step.name} is {worst[step]:.2g} off the CPU's result")
+    return worst
 
 
 def _name(launch: Launch, step: Step) -> str:
@@ -107,11 +131,7 @@ def report(model: Direct, rows: int, context: int, gb_per_s: float) -> None:
     in_order, times_us, flight = measure(model, rows, context)
     picked = flight.trace().picks["expert"].swapaxes(0, 1)
     distinct = np.mean([len(np.unique(layer)) for layer in picked]) / picked.shape[2]
-    errors: dict[Step, float] = {}
-    for step, error in _check(model, flight):
-        if not error < _TOLERANCE:
-            raise SystemExit(f"{step.label} {step.name} is {error:.2g} off the CPU's result, with {rows} rows")
-        errors[step] = max(error, errors.get(step, 0))
+    errors = _check(model, flight)
     kinds: dict[str, list[tuple[float, float, float]]] = {}
     for (launch, step), us in zip(in_order, times_us, strict=True):
         size_bytes = launch_bytes(launch, step) * (distinct if step.name == "experts" and not step.drafts else 1)

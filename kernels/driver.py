@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from strata.kernels.compiler import Kernel, cubins
-from strata.kernels.launches import STACK_BYTES, Card, Launch
+from strata.kernels.geometry import STACK_BYTES, Card, Launch
 
 Graph = object
 BoundLaunch = tuple[Launch, ctypes.Structure]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from strata.kernels.abi import C
-from strata.kernels.launches import ceil_div
+from strata.kernels.geometry import ceil_div
 from strata.program import Limits
 
 

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from strata.kernels.abi import C
-from strata.kernels.launches import ceil_div, round_up
+from strata.kernels.geometry import ceil_div, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program import (
     LANDINGS_AT,
@@ -226,16 +226,13 @@ class Blocks:
             host_x=self._rec.per_row("host_x", shape.width, Kind.SHARED),
             host_out=self._rec.per_row("host_out", shape.used * shape.width, Kind.SHARED),
             experts=router.rows, used=shape.used, width=shape.width, streams=shape.streams,
-            has_shared=shared is not None,
         )  # fmt: skip
-        self._rec.step("route", C.Moe, **fields)
         if shared:
-            shared_gate, shared_up, fields["shared_gate"] = shared_inputs
-            (fields["shared"],) = self._rec.products(
-                shared_gate, {"shared down": shared.down}, up=shared_up, gated=True
-            ).values()
-        self._rec.step("experts", C.Moe, **fields)
-        self._rec.step("combine", C.Moe, **fields)
+            fields |= dict(zip(("shared_x", "shared_up", "shared_gate"), shared_inputs, strict=True))
+            fields |= {"shared_down": shared.down, "shared_ff": shared.up.rows}
+            fields["shared"] = self._rec.per_row("shared", shape.width)
+        for name in ("route", "experts", "combine"):
+            self._rec.step(name, C.Moe, **fields)
 
     def _cached_experts(self, layer: ExpertLayer) -> dict[str, Any]:
         shape, layers, placement = self._shape, self._rec.layers, self._rec.placement

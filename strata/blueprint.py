@@ -13,7 +13,8 @@ from strata.errors import SetupError
 from strata.expert_profile import Ranking, learned_path, read_profile
 from strata.kernels import driver
 from strata.kernels.abi import C
-from strata.kernels.launches import Card, Launch, ShapeError, launches
+from strata.kernels.geometry import Card, Launch, ShapeError
+from strata.kernels.launches import launches
 from strata.kernels.steps import Step
 from strata.memory_plan import MemoryPlan
 from strata.model_files import ModelFiles, draft_files, open_model

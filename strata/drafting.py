@@ -16,18 +16,23 @@ Drafter = Callable[[Sequence[int], list[int]], Sequence[int]]
 _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
 _PROBE_EVERY = (4, 32)  # windows between single drafts while the draft layer does not pay: at first, and then
-_FORGET_AFTER = 512  # windows after which a kind of window is timed again: the cache and the context drift
-_SAMPLES = 3  # before a time is believed
-_ROW_COST, _STEP_COST = 0.12, 0.05  # until it is timed, a row's and a draft step's share of a plain window
+_EXPLORE_EVERY, _NEARLY = 32, 0.85  # windows between tries of the next best depth, if it seems nearly as good
+_ROW_COST, _STEP_COST = 0.2, 0.07  # until they are timed, a row's and a draft step's share of a plain window
 
 
 class DepthTuner:
-    """Learns how often each source is right and how long each kind of window takes."""
+    """Learns how often each source is right, and what rows and draft steps cost.
+
+    The speed drifts with the cache and the context. So costs are kept relative to a unit that follows every window,
+    and are learned only where a window differs from the one before it.
+    """
 
     def __init__(self, most: int) -> None:
         self._most, self.windows = most, 0
         self._record: dict[str, tuple[float, float]] = {}  # decayed counts of right drafts, and of all
-        self._timed: dict[tuple[int, int], tuple[float, int, int]] = {}  # by rows and steps: seconds, samples, and when
+        self._row_costs: dict[tuple[int, int], tuple[float, int]] = {}  # by sequences and rows: cost, and samples
+        self._step_cost, self._step_samples = _STEP_COST, 0
+        self._unit_s, self._last = 0.0, (0, 0, 0)
 
     def chance(self, source: str) -> float:
         """That a draft is right if those before it were."""
@@ -46,33 +51,39 @@ class DepthTuner:
                 break
         self._record[source] = right, tried
 
-    def _fresh(self, rows: int, steps: int) -> tuple[float, int]:
-        seconds, samples, when = self._timed.get((rows, steps), (0, 0, 0))
-        return (seconds, samples) if self.windows - when < _FORGET_AFTER else (0, 0)
+    def _rows(self, sequences: int, rows: int) -> tuple[float, int]:
+        return self._row_costs.get((sequences, rows), (1 + _ROW_COST * (rows - 1), 0))
 
-    def time(self, rows: int, steps: int, seconds: float) -> None:
-        before, samples = self._fresh(rows, steps)
-        self.windows += 1
-        self._timed[rows, steps] = before + (seconds - before) / min(samples + 1, 10), samples + 1, self.windows
-
-    def _seconds(self, rows: int, steps: int) -> float | None:
-        seconds, samples = self._fresh(rows, steps)
-        return seconds if samples >= _SAMPLES else None
+    def time(self, sequences: int, rows: int, steps: int, seconds: float) -> None:
+        (cost, samples), (last_sequences, last_rows, last_steps) = self._rows(sequences, rows), self._last
+        expected = cost + self._step_cost * steps
+        self.windows, self._last = self.windows + 1, (sequences, rows, steps)
+        if sequences != last_sequences:
+            self._unit_s = seconds / expected
+            return
+        error = min(max(seconds / self._unit_s / expected - 1, -0.3), 0.3)  # a stall says little
+        if rows != last_rows:
+            self._row_costs[sequences, rows] = cost * (1 + error / min(samples + 2, 12)), samples + 1
+        elif steps != last_steps:
+            self._step_samples += 1
+            self._step_cost += expected * error / (steps - last_steps) / min(self._step_samples + 1, 12)
+        self._unit_s *= 1 + error * (0.3 if (rows, steps) == (last_rows, last_steps) else 0.1)
 
     def depth(self, source: str, sequences: int, steps: int | None = None) -> int:
         """The drafts that give the most tokens a second. The window has `steps` draft steps, or one for each draft."""
-        plain, chance = self._seconds(sequences, 0), self.chance(source)
-        if plain is None:
-            return 0
-
-        def rate(depth: int) -> float:
-            own_steps = depth if steps is None else steps
-            guess = plain * (1 + _ROW_COST * depth + _STEP_COST * own_steps)
-            return sum(chance**n for n in range(depth + 1)) / (
-                self._seconds(sequences * (1 + depth), own_steps) or guess
+        chance = self.chance(source)
+        rates = [
+            sum(chance**n for n in range(depth + 1))
+            / (
+                self._rows(sequences, sequences * (1 + depth))[0]
+                + self._step_cost * (depth if steps is None else steps)
             )
-
-        return max(range(self._most + 1), key=rate)
+            for depth in range(self._most + 1)
+        ]
+        best, *others = sorted(range(len(rates)), key=lambda depth: -rates[depth])
+        # A try takes two windows: one to make the drafts, and one to carry them.
+        explores = self.windows % _EXPLORE_EVERY < 2 and others and rates[others[0]] > _NEARLY * rates[best]
+        return others[0] if explores else best
 
 
 @attrs.define
@@ -147,7 +158,7 @@ class Drafting:
             sequence.source, sequence.proposal = source, proposal
         runs = [outcome.run for outcome in outcomes]
         if all(len(run.tokens) == 1 + run.guessed for run in runs):
-            self.tuner.time(sum(len(run.tokens) for run in runs), max(run.drafts for run in runs), seconds)
+            self.tuner.time(len(runs), sum(len(run.tokens) for run in runs), max(run.drafts for run in runs), seconds)
 
     def retune(self, sequences: int) -> None:
         """The slow part, for while a window runs."""

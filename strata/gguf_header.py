@@ -12,7 +12,7 @@ import numpy as np
 
 from strata.errors import SetupError
 from strata.kernels.formats import FORMATS, FORMATS_BY_ID, Format
-from strata.kernels.launches import round_up
+from strata.kernels.geometry import round_up
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

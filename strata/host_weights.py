@@ -13,7 +13,7 @@ import numpy as np
 from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.driver import Device
-from strata.kernels.launches import round_up
+from strata.kernels.geometry import round_up
 from strata.kernels.steps import Buffer, Kind
 from strata.program import Program
 

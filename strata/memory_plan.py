@@ -6,7 +6,7 @@ import attrs
 
 from strata.errors import SetupError
 from strata.kernels.abi import C
-from strata.kernels.launches import STACK_BYTES, Card, round_up
+from strata.kernels.geometry import STACK_BYTES, Card, round_up
 from strata.kernels.steps import Buffer, Kind
 from strata.program import Program
 from strata.settings import Settings

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.gguf_header import Tensor
 from strata.kernels.abi import C
-from strata.kernels.launches import ceil_div, round_up
+from strata.kernels.geometry import ceil_div, round_up
 from strata.kernels.steps import Buffer, Matrix, Pointer, Step
 
 # The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.

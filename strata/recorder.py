@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from strata.kernels.abi import C
-from strata.kernels.launches import round_up
+from strata.kernels.geometry import round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program import Exchange, ExpertLayer, Limits, Program, Shape
 from strata.weights import Weights

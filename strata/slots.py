@@ -3,7 +3,7 @@
 import numpy as np
 
 from strata.kernels.abi import C
-from strata.kernels.launches import ceil_div
+from strata.kernels.geometry import ceil_div
 from strata.memory_plan import SlotClass
 from strata.program import Shape
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata.blueprint import Blueprint, GraphKey
 from strata.kernels.abi import C
-from strata.kernels.launches import Launch
+from strata.kernels.geometry import Launch
 from strata.kernels.steps import Step
 
 _WINDOWS_PER_REPORT, _WINDOWS_PER_SAMPLE = 64, 8  # reading the GPU's clocks takes time itself
@@ -27,6 +27,8 @@ def launch_bytes(launch: Launch, step: Step) -> int:
             return sum(matrix.size_bytes for matrix in (step["down"], step["inject"]) if matrix)
         case "mix_up":
             return int(step["up"].size_bytes)
+        case "route":
+            return int(step["shared_ff"] and step["shared_down"].size_bytes)
         case "experts":
             return int(step["used"] * sum(step[name].size_bytes for name in ("gate", "up", "down")))
         case "delta_net":

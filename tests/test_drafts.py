@@ -157,14 +157,22 @@ async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(
         assert (stopped.text, stopped.finish.reply_tokens) == ("t", 10)
 
 
-@pytest.mark.parametrize("right, row_cost, depth", [(0.9, 0.1, 3), (0.6, 0.35, 1), (0.9, 1.0, 0), (0.02, 0.1, 0)])
-def test_the_depth_follows_acceptance_and_cost(right, row_cost, depth):
-    tuner, random, depths = DepthTuner(3), np.random.default_rng(0), []
-    for _ in range(2000):
-        depths.append(tuner.depth("source", 1, 0))
-        tuner.score("source", [1, 1, 1], (random.random(1 + depths[-1]) < right).astype(int).tolist())
-        tuner.time(1 + depths[-1], 0, 0.004 * (1 + row_cost * depths[-1]))
-    assert np.mean(np.array(depths) == depth) > 0.8
+@pytest.mark.parametrize(
+    "right, row_cost, step_cost",
+    [(0.9, 0.1, 0.05), (0.75, 0.22, 0.07), (0.6, 0.35, 0.05), (0.6, 1.0, 0.1), (0.5, 0.1, 0.6), (0.02, 0.1, 0.05)],
+)
+def test_the_tuner_comes_within_3_percent_of_the_best_depth(right, row_cost, step_cost):
+    tuner, random, made, tokens, spent = DepthTuner(3), np.random.default_rng(0), 1, [], []
+    for window in range(3000):
+        steps = tuner.depth("source", 1)
+        carried, plain_s = min(made, steps), (0.004 + 0.02 * 0.98**window) * random.normal(1, 0.08)  # a cache warms up
+        tuner.score("source", [1] * max(made, window % 32 == 0), (random.random(1 + carried) < right).tolist())
+        tokens.append(sum(right**n for n in range(1 + carried)))
+        spent.append(1 + row_cost * carried + step_cost * steps)
+        tuner.time(1, 1 + carried, steps, plain_s * spent[-1])
+        made = steps
+    best = max(sum(right**n for n in range(1 + d)) / (1 + (row_cost + step_cost) * d) for d in range(4))
+    assert sum(tokens[500:]) / sum(spent[500:]) > 0.97 * best
 
 
 def test_which_draft_layer_is_used_and_why(tmp_path, models, capsys):

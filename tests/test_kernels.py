@@ -19,7 +19,8 @@ from strata.kernels import driver
 from strata.kernels.abi import C
 from strata.kernels.compiler import Kernel, compile_cubin, cubins
 from strata.kernels.formats import FORMATS
-from strata.kernels.launches import Card, Launch, launches
+from strata.kernels.geometry import Card, Launch
+from strata.kernels.launches import launches
 from strata.kernels.steps import Step
 from strata.model_files import ModelFiles
 from strata.program import Limits

@@ -54,15 +54,15 @@ typedef struct {
   i32 streams, width, rank;
 } Mix;
 
-// out[i] = scale * matrix[i] x. If `gated`, the input is silu(x) * up. If `streams`, out[0] is the residual, and the
+// out[i] = scale * matrix[i] x. If `streams`, out[0] is the residual, and the
 // result is added to each stream, times its gate if there are gates. If `outputs_only`, the rows are the outputs.
 typedef struct {
   const Window* window;
-  const float *x, *up, *gates;
+  const float *x, *gates;
   Matrix matrix[MAX_MATRICES];
   float* out[MAX_MATRICES];
   float scale;
-  i32 matrices, gated, streams, outputs_only;
+  i32 matrices, streams, outputs_only;
   i32 repeats;       // inputs for each row of the window
   const u8* packed;  // if is_packed, x as the step before has quantised it
   const i32* seen;   // if `common`, only the results for the draft vocabulary are needed (DraftInput)
@@ -108,11 +108,14 @@ typedef struct {
   i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
 } Attention;
 
-// The routed experts of a layer, for three steps: route picks and plans, experts computes each pick's own row,
-// and combine sums those in rank order into the residual.
+// The routed experts of a layer, for three steps: route picks and plans and finishes the shared expert, experts
+// computes each pick's own row, and combine sums those in rank order into the residual.
 typedef struct {
   const Window* window;
-  const float *x, *logits, *shared, *shared_gate, *gates;
+  const float *x, *logits, *gates;
+  const float *shared_x, *shared_up, *shared_gate;  // shared = shared_down (silu(shared_x) * shared_up)
+  Matrix shared_down;
+  float* shared;
   Matrix gate, up, down;  // of expert 0, in RAM
   u64 gate_stride, up_stride, down_stride;
   u8 *arena, *staging;  // a slot holds gate, up, down; the fetches that do not land have slots in staging
@@ -127,7 +130,7 @@ typedef struct {
   Mailbox* mailbox;
   float scale, margin;
   u32 ticket, most_fetches;
-  i32 experts, used, width, layers, streams, has_shared;
+  i32 experts, used, width, layers, streams, shared_ff;
   // Lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached expert not yet
   // picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is then left out.
   i32 substitute_from, skip_from;

@@ -69,7 +69,6 @@ EXPORT void step_project(Pool* pool, const Project* a) {
   FOR(t, rows) {
     int at = (a->outputs_only ? a->window->output[t].row : t) * columns;
     memcpy(x + t * columns, a->x + at, columns * sizeof(float));
-    if (a->gated) FOR(i, columns) x[t * columns + i] = silu(a->x[at + i]) * a->up[at + i];
   }
   int width = a->matrix->rows;
   float *y = a->streams ? float_scratch(pool, rows * width) : 0, *const *out = y ? &y : a->out, scale = a->scale;

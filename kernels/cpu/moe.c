@@ -47,6 +47,10 @@ EXPORT void step_route(Pool* pool, const Moe* a) {
   }
   next->count = 0;
   memcpy(a->host_x, a->x, a->window->rows * a->width * sizeof(float));
+  if (!a->shared_ff) return;
+  float* hidden = float_scratch(pool, a->window->rows * a->shared_ff);
+  FOR(i, a->window->rows * a->shared_ff) hidden[i] = silu(a->shared_x[i]) * a->shared_up[i];
+  products(pool, &a->shared, &a->shared_down, 1, hidden, a->window->rows);
 }
 
 // The rows of `hidden` follow the jobs: job j has those from first[j] on.
@@ -96,12 +100,13 @@ static void experts_down(const void* context, int item) {
 
 EXPORT void step_experts(Pool* pool, const Moe* a) {
   u64 began = now_ns();
-  int first[a->experts], jobs = 0, picks = 0, rows = 0, ff = a->gate.rows;
+  int first[a->experts], jobs = 0, picks = 0, ff = a->gate.rows;
+  u64 rows = 0;
   for (const Job* job = a->host_jobs; job->count; job++) {
     first[jobs++] = picks, picks += job->count;
-    rows = MAX(rows, job->pick[job->count - 1] / a->used + 1);
+    FOR(t, job->count) rows |= 1ull << job->pick[t] / a->used;
   }
-  Experts c = {a, first, prepare_inputs(pool, a->host_x, rows, a->width), float_scratch(pool, picks * ff)};
+  Experts c = {a, first, prepare_some_inputs(pool, a->host_x, rows, a->width), float_scratch(pool, picks * ff)};
   parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
   c.inputs = prepare_inputs(pool, c.hidden, picks, ff);
   parallel(pool, jobs * CEIL_DIV(a->width, DOWN_TILE_ROWS), experts_down, &c);
@@ -113,8 +118,8 @@ EXPORT void step_combine(Pool* pool, const Moe* a) {
   int width = a->width;
   float y[width];
   FOR(row, a->window->rows) {
-    float gate = a->has_shared ? sigmoid(a->shared_gate[row]) : 0.f;
-    FOR(i, width) y[i] = a->has_shared ? gate * a->shared[row * width + i] : 0.f;
+    float gate = a->shared_ff ? sigmoid(a->shared_gate[row]) : 0.f;
+    FOR(i, width) y[i] = a->shared_ff ? gate * a->shared[row * width + i] : 0.f;
     FOR(rank, a->used) {
       if (pick_at(a, row, rank)->route == BY_SKIP) continue;
       float weight = pick_at(a, row, rank)->weight;

@@ -46,11 +46,19 @@ INLINE void fetch(const Moe& a, Job* jobs, int count) {
   }
 }
 
-// Multiplies `rows` weight rows with each row that picked the job. Once the weights are on their way, ready() waits for
-// the inputs. fill(inputs, pick) loads a pick's input, and output(pick) is where its results go.
+struct Task {
+  Job* job;
+  int count, first_pick;
+  const u8* slot;
+  const u32* copied;  // for a fetch, what to wait on before reading the slot
+  Mailbox* mailbox;
+};
+
+// Multiplies `rows` weight rows with each row that picked the job. ready() waits for the inputs. fill(inputs, pick)
+// loads a pick's input, and output(pick) is where its results go.
 template <int TYPE, int COLUMNS, int TILE, class Ready, class Fill, class Output>
-INLINE void multiply(const Job* job, int count, int pick, const u8* source, int rows, const u8* codebook, Ready ready,
-                     Fill fill, Output output) {
+INLINE void multiply(const Task& task, const u8* source, int rows, const u8* codebook, Ready ready, Fill fill,
+                     Output output) {
   constexpr int ROW_BYTES = row_bytes(TYPE, COLUMNS), SPAN = MIN(TILE, THREADS / 8);
   // Rows that start in different banks can lie across the lanes, which then share their input loads.
   constexpr bool ACROSS = !is_float(TYPE) && ROW_BYTES % 16;
@@ -64,12 +72,16 @@ INLINE void multiply(const Job* job, int count, int pick, const u8* source, int 
   Shared& shared = *(Shared*)dynamic_shared();
 
   stage<THREADS>(shared.book, codebook, codebook_bytes(TYPE), threadIdx.x);
-  stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
+  if (!task.copied) stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
   ready();
   int lane = ACROSS ? threadIdx.x / SPAN : threadIdx.x % 8, own_row = ACROSS ? threadIdx.x % SPAN : threadIdx.x / 8;
-  for (int i = 0; i < count; i++) {
-    int next = load_fresh(job->pick + MIN(i + 1, count - 1));
+  for (int i = 0, pick = task.first_pick; i < task.count; i++) {
+    int next = task.job->pick[MIN(i + 1, task.count - 1)];
     fill(shared.inputs, pick);
+    if (task.copied && i == 0) {  // fetched weights come last
+      await_count(task.copied, WARPS * COPIERS, task.mailbox);
+      stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
+    }
     wait_for_copies();
     __syncthreads();
     if (threadIdx.x < 8 * SPAN) {
@@ -90,43 +102,43 @@ INLINE void multiply(const Job* job, int count, int pick, const u8* source, int 
 }
 
 // hidden is [pick][gate, up][FF].
-INLINE void up_tile(const Moe& a, Job* job, int count, int pick, const u8* slot, int tile) {
+INLINE void up_tile(const Moe& a, const Task& task, int tile) {
   int side = tile % 2, first = tile / 2 * UP_TILE, rows = MIN(UP_TILE, FF - first);
   auto input = [&](auto& inputs, int pick) {
     if constexpr (sizeof inputs == sizeof(Packed<WIDTH>)) {
       stage<THREADS>((u8*)&inputs, (const u8*)((const Packed<WIDTH>*)a.packed_x + pick / USED), sizeof inputs,
                      threadIdx.x);
     } else {
-      await_inputs();
       inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });
     }
   };
   auto output = [&](int pick) { return a.hidden + (2 * pick + side) * FF + first; };
   if (side && UP_TYPE != GATE_TYPE) {
-    const u8* source = slot + GATE_BYTES + first * row_bytes(UP_TYPE, WIDTH);
-    multiply<UP_TYPE, WIDTH, UP_TILE>(job, count, pick, source, rows, a.up.codebook, [] {}, input, output);
+    const u8* source = task.slot + GATE_BYTES + first * row_bytes(UP_TYPE, WIDTH);
+    multiply<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, [] {}, input, output);
   } else {
-    const u8* source = slot + side * GATE_BYTES + first * row_bytes(GATE_TYPE, WIDTH);
-    multiply<GATE_TYPE, WIDTH, UP_TILE>(job, count, pick, source, rows, a.gate.codebook, [] {}, input, output);
+    const u8* source = task.slot + side * GATE_BYTES + first * row_bytes(GATE_TYPE, WIDTH);
+    multiply<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, [] {}, input, output);
   }
   __syncthreads();
-  if (threadIdx.x == 0) raise(&job->multiplied);
+  if (threadIdx.x == 0) raise(&task.job->multiplied);
 }
 
-INLINE void down_tile(const Moe& a, Job* job, int count, int pick, const u8* slot, int tile) {
+INLINE void down_tile(const Moe& a, const Task& task, int tile) {
   int first = tile * DOWN_TILE;
-  auto ready = [&] { await_count(&job->multiplied, UP_TILES, a.mailbox); };
+  auto ready = [&] { await_count(&task.job->multiplied, UP_TILES, a.mailbox); };
   auto input = [&](auto& inputs, int pick) {
     const float* gate = a.hidden + 2 * pick * FF;
     inputs.fill([&](int, int column) { return gated_quad(gate + column, gate + FF + column); });
   };
   auto output = [&](int pick) { return a.out + pick * WIDTH + first; };
-  const u8* source = slot + GATE_BYTES + UP_BYTES + first * row_bytes(DOWN_TYPE, FF);
-  multiply<DOWN_TYPE, FF, DOWN_TILE>(job, count, pick, source, MIN(DOWN_TILE, WIDTH - first), a.down.codebook, ready,
-                                     input, output);
+  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first * row_bytes(DOWN_TYPE, FF);
+  multiply<DOWN_TYPE, FF, DOWN_TILE>(task, source, MIN(DOWN_TILE, WIDTH - first), a.down.codebook, ready, input,
+                                     output);
 }
 
-INLINE void work(const Moe& a) {
+KERNEL void experts(const Moe& a) {
+  await_inputs();
   // The first blocks load their job beside the counts, on the guess that it is a hit.
   int block = blockIdx.x - COPIERS, guess = MIN(MAX(block, 0) / UP_TILES, JOBS - 1);
   uint2 counts = load_fresh((const uint2*)a.job_counts);
@@ -141,14 +153,6 @@ INLINE void work(const Moe& a) {
   int n = past_ups < 0 ? block / UP_TILES : past_ups / DOWN_TILES;
   Job* job = a.jobs + is_fetch * hits + n;
   if (job != a.jobs + guess) head = load_fresh((const uint4*)job), pick = load_fresh(job->pick);
-  if (is_fetch) await_count(job->copied + (past_ups >= 0), WARPS * COPIERS, a.mailbox);
-  past_ups < 0 ? up_tile(a, job, head.y, pick, slot_of(a, head, n), block % UP_TILES)
-               : down_tile(a, job, head.y, pick, slot_of(a, head, n), past_ups % DOWN_TILES);
-}
-
-// The shared expert's kernel comes between the plan and this one, and the two then run side by side.
-KERNEL void experts(const Moe& a) {
-  HAS_SHARED ? start_next() : await_inputs();
-  work(a);
-  await_inputs();
+  Task task = {job, (int)head.y, pick, slot_of(a, head, n), is_fetch ? job->copied + (past_ups >= 0) : 0, a.mailbox};
+  past_ups < 0 ? up_tile(a, task, block % UP_TILES) : down_tile(a, task, past_ups % DOWN_TILES);
 }

@@ -39,6 +39,7 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+INLINE int count_bits(u32 x) { return __popc(x); }
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 INLINE u32 shuffle(u32 x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
 INLINE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(0xffffffff, x, mask); }
@@ -74,20 +75,13 @@ INLINE void wait_for_copies() {
 #endif
 }
 
-// Lets the next kernel start before this one has its inputs. That one must then allow for it.
-INLINE void start_next() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // With programmatic dependent launch a kernel starts while the one before it runs. Until it has called this, it
 // may touch only weights, its own state, and what kernels at least two back wrote. Every block must call it.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  start_next();
 }
 
 // Reads past the caches: for RAM that the host writes while the kernel runs, and for early reads of reused buffers.

@@ -5,8 +5,7 @@
 template <int TYPE, int LANES, int BATCH>
 INLINE void part(const Project& a, const Matrix& matrix, float* out, int block, int blocks) {
   auto input = [&](int row, int column) {
-    int at = (OUTPUTS_ONLY ? a.window->output[row].row : row) * WIDTH + column;
-    return GATED ? gated_quad(a.x + at, a.up + at) : quad_at(a.x + at);
+    return quad_at(a.x + (OUTPUTS_ONLY ? a.window->output[row].row : row) * WIDTH + column);
   };
   auto output = [&](int row, int item, const float* results) {
     float y = a.scale * results[0], sums[STREAMS + 1], *residual = out + row * STREAMS * matrix.rows + item;

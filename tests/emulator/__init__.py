@@ -17,7 +17,7 @@ from pathlib import Path
 from strata.host_weights import address_of
 from strata.kernels.abi import SOURCES
 from strata.kernels.compiler import sources_digest
-from strata.kernels.launches import Card, round_up
+from strata.kernels.geometry import Card, round_up
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build/emulator"

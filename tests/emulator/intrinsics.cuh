@@ -44,6 +44,7 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+INLINE int count_bits(u32 x) { return __builtin_popcount(x); }
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
 INLINE u32 shuffle(u32 x, int lane) { return exchange(x)[lane]; }
 INLINE u32 shuffle_xor(u32 x, int mask) { return exchange(x)[threadIdx.x % 32 ^ mask]; }
@@ -66,7 +67,6 @@ INLINE T atomicAdd(T* p, U value) {
 }
 
 INLINE uint4 load_once(const uint4* p) { return *p; }
-INLINE void start_next() {}
 INLINE void fence() {}
 INLINE void prefetch(const void*) {}
 INLINE float quick_exp(float x) { return expf(x); }
