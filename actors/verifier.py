@@ -43,7 +43,7 @@ class Verifier:
         program, self._end_tokens = blueprint.program, blueprint.tokenizer.end_tokens
         self._drafting = Drafting(program.limits, bool(program.draft_chain), program.shape.vocabulary, drafter)
         self._traces: list[Traced | Borrow] = []
-        self._has_cache = blueprint.device is not None
+        self._has_gpu = blueprint.device is not None
         self._borrowed: tuple[range, ...] = program.stretches(program.limits.holding(0, 0))
         self._words: NDArray[np.uint32] | None = None  # of the latest placement
         self._last_end = 0.0
@@ -74,7 +74,7 @@ class Verifier:
 
     async def _borrow(self, stretches: tuple[range, ...]) -> None:
         """With no window in flight, hands placements back unused until one says that the stretches are free."""
-        if not self._has_cache or stretches == self._borrowed:
+        if not self._has_gpu or stretches == self._borrowed:
             return
         self._traces.append(Borrow(stretches))
         while stretches != self._borrowed:
@@ -102,7 +102,7 @@ class Verifier:
         runs = ahead_of(flight.runs, ends) if ends and self._drafting.is_idle(flight.runs) else None
         queued = self._launch(runs) if runs else None
         await self._send_traces()  # only now, so that the router's work delays no launch
-        await self._ended()
+        await self._ended(is_awaited=self._has_gpu and not queued)
         if self._backend.fault:
             await self._fail([window, queued] if queued else [window])
             return None
@@ -119,9 +119,12 @@ class Verifier:
         inboxes.windows.send_nowait(Ended(outcomes, window.launched_at, now, goes_on=queued is not None))
         return queued
 
-    async def _ended(self) -> None:
-        await trio.lowlevel.wait_readable(self._pool.done_fd)
-        self._pool.acknowledge()
+    async def _ended(self, is_awaited: bool = False) -> None:
+        """If the GPU is to wait for what comes next, this polls: a core that has slept takes 0.2 ms longer over it."""
+        while True:
+            await (trio.lowlevel.checkpoint() if is_awaited else trio.lowlevel.wait_readable(self._pool.done_fd))
+            if self._pool.acknowledge():
+                return
 
     async def _fail(self, windows: list[_Window]) -> None:
         """The pool has ended the first of the windows in flight."""

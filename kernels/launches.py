@@ -8,7 +8,6 @@ from strata.kernels.matvec import Part, matvec
 from strata.kernels.steps import Matrix, Step
 
 _EXPERT_TILE_BYTES, _COPIERS = 36_000, 16
-_DOWN_TILE, _EXPERT_REGISTERS, _POLL_LATE, _DELTA_REGS = 64, 48, 0, (64, 128)
 
 
 class _WindowLauncher(Launcher):
@@ -29,11 +28,15 @@ class _WindowLauncher(Launcher):
         step = self.step
         parts = [Part(matrix.format, matrix.columns, matrix.rows) for matrix in step["matrix"]]
         widened = attrs.evolve(self, capacity=self.capacity * step["repeats"])
-        return [matvec(widened, "project", "project", parts, may_slice=not step["common"], WIDTH=parts[0].columns)]
+        return [matvec(widened, "project", "project", parts, WIDTH=parts[0].columns)]
 
     def mix(self) -> list[Launch]:
         step = self.step
-        down = [Part(matrix.format, step["width"], matrix.rows) for matrix in (step["down"], step["inject"]) if matrix]
+        down = [
+            Part(matrix.format, step["width"], matrix.rows).sliced()
+            for matrix in (step["down"], step["inject"])
+            if matrix
+        ]
         up = Part(step["up"].format, step["rank"], step["width"], step["streams"])
         return [
             matvec(self, "mix", "mix_down", down, step["streams"], spare=1),
@@ -51,7 +54,7 @@ class _WindowLauncher(Launcher):
                 grid,
                 parts * values,
                 CAPACITY=self.capacity,
-                REGISTERS=_DELTA_REGS[self.capacity > 1],
+                REGISTERS=64 if self.capacity == 1 else 128,
             )
         ]
 
@@ -90,7 +93,6 @@ class _WindowLauncher(Launcher):
                 [part],
                 spare=1 + rows,
                 least_warps=warps,
-                may_slice=False,
                 CAPACITY=self.capacity,
             )
         ]
@@ -101,27 +103,23 @@ class _WindowLauncher(Launcher):
 
         def tile(most: int, *matrices: Matrix) -> int:
             fits = _EXPERT_TILE_BYTES // max(matrix.row_bytes for matrix in matrices)
-            return next(rows for rows in (128, 64, 32, 16, 8, 4) if rows <= max(4, min(most, fits)))
+            return next(rows for rows in (64, 32, 16, 8, 4) if rows <= max(4, min(most, fits)))
 
-        up_tile, down_tile = tile(32, gate, up), tile(_DOWN_TILE, down)
+        up_tile, down_tile = tile(32, gate, up), tile(64, down)
         tiles = [(gate, up_tile), (up, up_tile), (down, down_tile)]
         shared = max(
             staged_bytes(n * m.row_bytes) + input_bytes(m.format, m.columns, 1) + 32 * (n + 4) for m, n in tiles
         )
         blocks = _COPIERS + jobs * sum(ceil_div(matrix.rows, n) for matrix, n in tiles)
         launch = self.launch(
-            "experts", "experts", [blocks], 256, shared, REGISTERS=_EXPERT_REGISTERS,
+            "experts", "experts", [blocks], 256, shared, REGISTERS=64,
             COPIERS=_COPIERS, JOBS=jobs, FF=gate.rows, UP_TILE=up_tile, DOWN_TILE=down_tile,
             GATE_TYPE=gate.format.name, UP_TYPE=up.format.name, DOWN_TYPE=down.format.name,
         )  # fmt: skip
         return [launch]
 
     def combine(self) -> list[Launch]:
-        return [
-            self.launch(
-                "route", "combine", (ceil_div(self.step["width"], 256), self.capacity), 256, POLL_LATE=_POLL_LATE
-            )
-        ]
+        return [self.launch("route", "combine", (ceil_div(self.step["width"], 256), self.capacity), 256)]
 
     def ngram_rows(self) -> list[Launch]:
         return [self.launch("ngram", "ngram_rows", [self.capacity], 256)]

@@ -10,13 +10,23 @@ from collections.abc import Sequence
 import attrs
 
 from strata.kernels.formats import Format
-from strata.kernels.geometry import Launch, Launcher, ceil_div, input_bytes, registers_each, round_up, staged_bytes
+from strata.kernels.geometry import (
+    REGISTER_FILE,
+    Launch,
+    Launcher,
+    ceil_div,
+    input_bytes,
+    registers_each,
+    round_up,
+    staged_bytes,
+)
 
 _LARGE_BYTES_PER_SM = 56_000
 _SHARED_LEFT_BYTES = 68 << 10
-_WARP_TILE_BYTES = 5500  # a row gets the fewest lanes that keep a warp's staged rows under this
-_SLICED_BYTES, _SLICED_MOST_BYTES = 60_000, 12 << 20  # of a block's batch, and of a launch that may use slices
-_LARGE_WARPS, _LARGE_REGS, _SMALL_REGS, _COSTS = (32, 20), (64, 64), (32, 64), (20, 10, 6)
+# A row gets the fewest lanes that keep a warp's staged rows under the first. Two quantised rows, which then share
+# their reads of the inputs, may take the second.
+_WARP_TILE_BYTES, _LONG_TILE_BYTES = 5500, 11_000
+_SLICED_BYTES = 60_000  # of a block's batch
 
 
 @attrs.frozen
@@ -38,7 +48,8 @@ class Part:
 
     @property
     def lanes(self) -> int:
-        fitting = (lanes for lanes in (8, 16) if 32 // lanes * self.streams * self.pitch <= _WARP_TILE_BYTES)
+        most = {8: _WARP_TILE_BYTES, 16: _WARP_TILE_BYTES if self.format.is_float else _LONG_TILE_BYTES}
+        fitting = (lanes for lanes in most if 32 // lanes * self.streams * self.pitch <= most[lanes])
         return 0 if self.slices else next(fitting, 32)
 
     @property
@@ -49,8 +60,9 @@ class Part:
     def _slices_pitch(self) -> int:
         return self.slices * staged_bytes(self.format.bytes_for(256))
 
-    def sliced_if_it_suits(self) -> "Part":
-        suits = self.format.is_float and self.streams == 1 and self.items <= 1024 and self.pitch <= 24_000
+    def sliced(self) -> "Part":
+        """To be multiplied by slices, if it can be."""
+        suits = self.format.is_float and self.pitch <= 24_000
         return attrs.evolve(self, slices=ceil_div(self.columns, 256) * suits)
 
     def batch(self, blocks: int) -> int:
@@ -63,8 +75,8 @@ class Part:
         """Relative time. One row is bound by reading; more add decoding and multiplying, counted per 32 weights."""
         if rows == 1:
             return self.size_bytes
-        decoding = 0 if self.format.is_float else _COSTS[0] if self.format.codebook_bytes else _COSTS[1]
-        return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + _COSTS[2] * rows)
+        decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
+        return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
 
     def shared_bytes(self, warps: int, rows: int, blocks: int) -> int:
         if self.slices:
@@ -75,12 +87,10 @@ class Part:
 
 def matvec(
     launcher: Launcher, file: str, name: str, parts: Sequence[Part], depth: int = 1, spare: int = 0,
-    least_warps: int = 1, may_slice: bool = True, **constants: int,
+    least_warps: int = 1, **constants: int,
 ) -> Launch:  # fmt: skip
     """`depth` is the grid's z, and `spare` blocks do something else. The order of sums follows from the parts alone."""
     card, many, total_bytes = launcher.card, launcher.capacity > 1, depth * sum(part.size_bytes for part in parts)
-    if may_slice and total_bytes <= _SLICED_MOST_BYTES:
-        parts = [part.sliced_if_it_suits() for part in parts]
     room = card.shared_bytes - (not many and card.shared_bytes >= 3 * _SHARED_LEFT_BYTES) * _SHARED_LEFT_BYTES
     is_large = total_bytes > _LARGE_BYTES_PER_SM * card.multiprocessors
 
@@ -93,7 +103,7 @@ def matvec(
     others, cost = max(0, card.multiprocessors // depth - spare - len(parts)), sum(part.cost(rows) for part in parts)
     counts = [min(part.tiles, 1 + others * part.cost(rows) // cost) for part in parts]
     tiles = max(part.slices or ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
-    limit = _LARGE_WARPS[many] if is_large else 20  # more would leave too few registers for each
+    limit = (24 if many else 32) if is_large else 20  # more would leave too few registers for each
     most = next((warps for warps in range(limit, 1, -1) if shared_bytes(warps, rows, counts) <= room), 1)
     warps = max(least_warps, min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
     shared = max(shared_bytes(warps, rows, counts), is_large * (card.shared_bytes // 2 + 1024))
@@ -101,9 +111,7 @@ def matvec(
     for i, (part, blocks) in enumerate(zip(parts, counts, strict=True)):
         ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {part.batch(blocks)}, {first}, {blocks})")
         first += blocks
-    share = (_LARGE_REGS if is_large else _SMALL_REGS)[
-        many and (is_large or not any(part.slices for part in parts))
-    ] << 10
+    share = REGISTER_FILE // (1 if is_large or many else 2)
     return launcher.launch(
         file, name, (first + spare, ceil_div(launcher.capacity, rows), depth), 32 * warps, shared,
         REGISTERS=max(48, registers_each(share, 32 * warps)), ROWS=rows, PARTS=" ".join(ranges), **constants,

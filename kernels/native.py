@@ -59,8 +59,12 @@ class Pool:
         """Returns at once. The calls and all that they point to must live until the window has ended."""
         self._library.pool_start(self._pool, calls.table, calls.count, calls.serving, window, mailbox)
 
-    def acknowledge(self) -> None:
-        os.eventfd_read(self.done_fd)
+    def acknowledge(self) -> bool:
+        """Whether a window had ended."""
+        try:
+            return bool(os.eventfd_read(self.done_fd))
+        except BlockingIOError:
+            return False
 
     def totals(self) -> tuple[int, int]:
         """The bytes of experts computed so far, and the nanoseconds that took."""

@@ -244,7 +244,7 @@ class Blocks:
         return {
             "staging": self._rec.reused("staging", staging_bytes),
             "most_fetches": staging_bytes // layer.slot_bytes,
-            "job_counts": self._rec.reused("job counts", 8),
+            "plan": self._rec.reused("plan", sizeof(C.Plan)),
             "table": placement + 4 * (shape.table_at + index * shape.experts),
             "landings": placement + 4 * (LANDINGS_AT + layers[-1].slot_class * LANDINGS_WORDS),
             "pcie_share": placement,

@@ -149,7 +149,10 @@ class ExpertCache:
         slots.close_only(stretches)
         for expert in slots.members[np.isin(self.table[slots.members], [*slots.closed])].tolist():
             self._evict(slots, expert)
-        while slots.resident > slots.most_resident:
+        self._trim(slots)
+
+    def _trim(self, slots: Slots) -> None:
+        for _ in range(slots.resident - slots.most_resident):
             self._evict(slots, self._worst(slots)[1])
 
     def _settle(self) -> None:
@@ -178,12 +181,16 @@ class ExpertCache:
         """`landed` has the expert in each offered place that was used. Every earlier window has ended."""
         for slots, offers in zip(self._classes, placement.offers, strict=True):
             slots.release_retired(placement.version)
+            gains = 0
             for place in offers:
                 expert = landed.get(place)
                 if expert is None or expert in self._inbound or self.table[expert] >= C.AT_VRAM:
                     slots.release(place)
                 else:
+                    gains += self._score[expert] - self._one_pick > 2 * self._worst(slots)[0]
                     self._admit(expert, place)
+            slots.note_gains(int(gains))
+            self._trim(slots)
 
     def observe(self, trace: Trace, placement: Placement | None, swap_cost: float) -> list[Swap]:
         """Takes an ended window's trace, and its placement if it was the first to use it. Returns swaps to start.

@@ -8,6 +8,7 @@ from strata.memory_plan import SlotClass
 from strata.program import Shape
 
 PLACEMENTS = 3  # in circulation: for the running window, for the one queued behind it, and with the router
+_EAGER, _MOST_EAGERNESS = 0.2, 16  # the share of gains above which the offers double, and how far
 
 
 class Slots:
@@ -20,6 +21,7 @@ class Slots:
         self._offsets = np.array(slot_class.offsets, np.int64)
         self.free = self._within(range(1 << 62))[::-1]
         self.resident = self.inbound = 0
+        self._eagerness, self._gains = 1, 0.0
         self.closed_stretches: tuple[range, ...] = ()
         self.closed: set[int] = set()
         self._parked: set[int] = set()  # the closed ones that nothing uses any more
@@ -34,7 +36,7 @@ class Slots:
     @property
     def offer_size(self) -> int:
         count = len(self._offsets) - len(self.closed)
-        wanted = min(ceil_div(len(self._class.layers), 2), C.MAX_LANDINGS, count // 8)
+        wanted = min(ceil_div(len(self._class.layers), 2) * self._eagerness, C.MAX_LANDINGS, count // 8)
         return wanted if count < len(self.members) else 0
 
     @property
@@ -42,6 +44,15 @@ class Slots:
         """Beside the offers that are out, one more slot lets a swap start."""
         count = len(self._offsets) - len(self.closed)
         return count - int(PLACEMENTS * self.offer_size + (1 < count < len(self.members)))
+
+    def note_gains(self, gains: int) -> None:
+        """Takes how many of a window's landings clearly improved the cache. While many do, more slots are offered."""
+        size = self.offer_size
+        self._gains += (gains / max(size, 1) - self._gains) / 4
+        if self._gains > _EAGER and self._eagerness < _MOST_EAGERNESS:
+            self._eagerness, self._gains = 2 * self._eagerness, self._gains / 2
+        elif self._gains < _EAGER / 4 and self._eagerness > 1:
+            self._eagerness, self._gains = self._eagerness // 2, 2 * self._gains
 
     def release(self, place: int) -> None:
         """No window and no copy uses the slot."""

@@ -76,7 +76,7 @@ def route(where, logits, cached, **lossy):
         table=arrays.add(np.uint32([C.AT_VRAM if n in cached else C.AT_RAM for n in range(experts)])),
         pcie_share=arrays.add(np.float32([0])), jobs=arrays.add(jobs), host_jobs=arrays.add(jobs),
         x=arrays.add(np.ones((rows, 32), np.float32)), host_x=arrays.blank(rows, 32), packed_x=arrays.blank(rows, 32),
-        job_counts=arrays.blank(2), experts=experts, used=4, width=32, layers=1,
+        plan=arrays.add(bytes(C.Plan())), experts=experts, used=4, width=32, layers=1,
     )  # fmt: skip
     return arrays[picks]
 

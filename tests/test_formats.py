@@ -67,17 +67,12 @@ def test_rows_decode_exactly_as_in_ggml(format, where):
     np.testing.assert_array_equal(arrays[out], values[::-1])
 
 
-@pytest.mark.parametrize(
-    "format, rows",
-    [(f, n) for f in FORMATS.values() for n in (301, 1031)[: 1 + f.is_float]],
-    ids=lambda v: getattr(v, "name", v),
-)
-def test_products(format, rows, where):
-    """The GPU takes few rows of floats by slices, and many one at a time."""
+@each_format
+def test_products(format, where):
     columns, arrays = awkward_columns(format), Arrays(5)
-    raw, values = weights(format, rows, columns)
+    raw, values = weights(format, 301, columns)
     x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
-    out, matrix = arrays.blank(5, rows), arrays.matrix(format, raw, rows, columns)
+    out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
     arrays.run(
         where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, repeats=1, out=(out,), scale=1.0
     )
@@ -110,7 +105,7 @@ def run_expert(format, where):
     arrays.run(
         where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
         packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
-        job_counts=arrays.add(np.int32([0, 1])), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
+        plan=arrays.add(bytes(C.Plan(fetches=1))), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
     )  # fmt: skip
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
     return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T

@@ -108,6 +108,12 @@ typedef struct {
   i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
 } Attention;
 
+// `jobs` has the hits, then the fetches.
+typedef struct {
+  i32 hits, fetches, cpu_picks, padding;
+  u16 cpu_pick[1024];
+} Plan;
+
 // The routed experts of a layer, for three steps: route picks and plans and finishes the shared expert, experts
 // computes each pick's own row, and combine sums those in rank order into the residual.
 typedef struct {
@@ -124,7 +130,7 @@ typedef struct {
   Landings* landings;
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;
-  i32* job_counts;  // of the hits in `jobs`, and of the fetches after them
+  Plan* plan;
   u8* packed_x;
   float *hidden, *out, *host_x, *host_out, *residual;
   Mailbox* mailbox;

@@ -17,7 +17,7 @@ enum {
   PAGE_TOKENS = 64,
   MAX_BIASES = 1024,
   MAX_LOGPROBS = 20,
-  MAX_LANDINGS = 31,
+  MAX_LANDINGS = 63,
   MAX_FETCHES = 32,  // in one layer
   MAX_DRAFTS = 7,
   SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units

@@ -98,22 +98,16 @@ INLINE u32 threshold(u32 target, Each each) {
   return prefix;
 }
 
-// Ends on any fault, and at the deadline sets this one.
-template <class Done>
-INLINE void spin(Mailbox* mailbox, u32 fault, Done done) {
-  u64 deadline = now_ns() + DEADLINE_S * 1000000000ull;
-  for (u32 n = 1; !done(); n++) {
-    if (n % 1024) continue;
-    if (*(volatile u32*)&mailbox->fault) break;
-    if (now_ns() > deadline) *(volatile u32*)&mailbox->fault = fault;
-  }
-}
-
-// The whole block waits for the pool's answer to a ticket (window.h).
+// The whole block waits for the pool's answer to a ticket (window.h). Reads of one address in RAM take turns, at about
+// 2 us each, and stall the multiprocessor's other loads. So few blocks may do this.
 INLINE void await_answer(Mailbox* mailbox, u64 wanted) {
   if (threadIdx.x == 0) {
-    spin(mailbox, FAULT_POOL_LATE, [&] { return *(volatile u64*)&mailbox->answer >= wanted; });
-    __threadfence_system();
+    u64 deadline = now_ns() + DEADLINE_S * 1000000000ull;
+    for (u32 spin = 1; load_from_host(&mailbox->answer) < wanted; spin++) {
+      if (spin % 256) continue;
+      if (*(volatile u32*)&mailbox->fault) break;
+      if (now_ns() > deadline) *(volatile u32*)&mailbox->fault = FAULT_POOL_LATE;
+    }
   }
   __syncthreads();
 }
@@ -123,7 +117,16 @@ INLINE void raise(u32* counter) { fence(), atomicAdd(counter, 1u); }
 
 // The whole block waits for work of earlier blocks.
 INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
-  if (threadIdx.x == 0) spin(mailbox, FAULT_GPU_LATE, [&] { return *(const volatile u32*)counter >= wanted; }), fence();
+  if (threadIdx.x == 0) {
+    u64 deadline = 0;
+    for (u32 spin = 1; load_from_block(counter) < wanted; spin++) {
+      if (spin % 1024) continue;
+      deadline = deadline ? deadline : now_ns() + DEADLINE_S * 1000000000ull;
+      if (now_ns() < deadline) continue;
+      *(volatile u32*)&mailbox->fault = FAULT_GPU_LATE;
+      break;
+    }
+  }
   __syncthreads();
 }
 

@@ -1,5 +1,6 @@
 // The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks, in order:
-//   COPIERS that bring the fetched experts from page-locked RAM into their landing slots, or into `staging`;
+//   COPIERS that bring the fetched experts from page-locked RAM into their landing slots, or into `staging`,
+//     and then collect the results of the CPU;
 //   for the hits and then for the fetches, each job's tiles of gate and up, and then each job's tiles of down.
 // A block waits only on counters that earlier blocks raise. Hits are bound by decoding, fetches by PCIe.
 //
@@ -43,6 +44,18 @@ INLINE void fetch(const Moe& a, Job* jobs, int count) {
     copy(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES);
     sync_warp();
     if (LANE == 0) raise(jobs[n].copied + 1);
+  }
+}
+
+INLINE void collect(const Moe& a, int picks) {
+  constexpr int PASSES = CEIL_DIV(WIDTH / 4, THREADS);
+  int pick = a.plan->cpu_pick[blockIdx.x];
+  await_answer(a.mailbox, stamp(a.window, a.ticket));
+  for (int n = blockIdx.x; n < picks; n += COPIERS, pick = a.plan->cpu_pick[n]) {
+    float4 v[PASSES];
+    auto at = [&](int i) { return pick * (WIDTH / 4) + MIN(i * THREADS + (int)threadIdx.x, WIDTH / 4 - 1); };
+    UNROLLED(i, PASSES) v[i] = load_fresh((const float4*)a.host_out + at(i));
+    UNROLLED(i, PASSES)((float4*)a.out)[at(i)] = v[i];
   }
 }
 
@@ -141,10 +154,14 @@ KERNEL void experts(const Moe& a) {
   await_inputs();
   // The first blocks load their job beside the counts, on the guess that it is a hit.
   int block = blockIdx.x - COPIERS, guess = MIN(MAX(block, 0) / UP_TILES, JOBS - 1);
-  uint2 counts = load_fresh((const uint2*)a.job_counts);
+  uint4 counts = load_fresh((const uint4*)a.plan);
   uint4 head = load_fresh((const uint4*)(a.jobs + guess));
   int pick = load_fresh(a.jobs[guess].pick), hits = counts.x, fetches = counts.y;
-  if (block < 0) return fetches ? fetch(a, a.jobs + hits, fetches) : void();
+  if (block < 0) {
+    if (fetches) fetch(a, a.jobs + hits, fetches);
+    if (blockIdx.x < counts.z) collect(a, counts.z);
+    return;
+  }
   if (block >= (hits + fetches) * (UP_TILES + DOWN_TILES)) return;
 
   bool is_fetch = block >= hits * (UP_TILES + DOWN_TILES);

@@ -93,6 +93,19 @@ INLINE T load_fresh(const T* p) {
 // Reads past the L1 cache.
 INLINE uint4 load_once(const uint4* p) { return __ldcg(p); }
 
+// A flag that the host, or another block, sets after what it guards. Later reads see that.
+INLINE u64 load_from_host(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+INLINE u32 load_from_block(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // Orders this thread's accesses, and those that it has waited for, as the rest of the card sees them.
 INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 

@@ -39,12 +39,12 @@ INLINE void choose(const float* logits, const u32* table, float margin, int* exp
 INLINE void plan(const Moe& a, int rows) {
   constexpr u32 IS_WANTED = 1u << 31;
   __shared__ u32 table[EXPERTS], users[EXPERTS], host_rows;  // a bit for each row
-  __shared__ int experts[PICKS], fetchable, hits, host_jobs;
+  __shared__ int experts[PICKS], fetchable, hits, host_jobs, host_picks;
   __shared__ float weights[PICKS];
   int pick = threadIdx.x, row = pick / USED;
   float pcie_share = *a.pcie_share;
   FOR_THREADS(i, EXPERTS) table[i] = a.table[i], users[i] = 0;
-  if (pick == 0) fetchable = hits = host_jobs = host_rows = 0;
+  if (pick == 0) fetchable = hits = host_jobs = host_picks = host_rows = 0;
   __syncthreads();
   await_inputs();
   for (int r = WARP; r < rows; r += WARPS) {
@@ -60,8 +60,9 @@ INLINE void plan(const Moe& a, int rows) {
   if (speaks && place >= AT_LOCKED) turn = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
   __syncthreads();
 
-  // The CPU takes as many as it finishes before the link would. `table` now gets each expert's job and route.
-  int fetches = MIN(MAX(fetchable - (int)((fetchable + 1) * (1 - pcie_share)), 0), (int)a.most_fetches);
+  // The CPU takes as many as it finishes before the link would, given that its way there and back is longer by
+  // 0.4 of an expert. `table` now gets each expert's job and route.
+  int fetches = MIN(MAX(fetchable - (int)((fetchable + 0.6f) * (1 - pcie_share)), 0), (int)a.most_fetches);
   auto job_of = [&](u32 entry) { return (entry % 4 == BY_CPU ? a.host_jobs : a.jobs) + entry / 4; };
   if (speaks) {
     int route = place >= AT_VRAM ? BY_HIT : place == AT_LOCKED && turn < fetches ? BY_FETCH : BY_CPU;
@@ -72,12 +73,14 @@ INLINE void plan(const Moe& a, int rows) {
     *(uint4*)job = {(u32)expert, (u32)count_bits(own_rows), place, landed};
     if (route != BY_CPU) *(uint4*)job->copied = {};
   }
-  if (pick == 0) *(uint2*)a.job_counts = {(u32)hits, (u32)fetches};
   __syncthreads();
 
   if (runs) job_of(table[expert])->pick[earlier] = pick;
   if (row < rows)
     *pick_at(a, row, pick % USED) = {expert, runs ? (i32)table[expert] % 4 : BY_SKIP, landed, weights[pick]};
+  if (runs && table[expert] % 4 == BY_CPU) a.plan->cpu_pick[atomicAdd(&host_picks, 1)] = pick;
+  if (host_jobs) __syncthreads();
+  if (pick == 0) *(uint4*)a.plan = {(u32)hits, (u32)fetches, (u32)host_picks};
   if (!host_jobs) return;
   if (pick == 0) a.host_jobs[host_jobs].count = 0;
   for (int r = 0; r < rows; r++) {
@@ -115,20 +118,16 @@ KERNEL void combine(const Moe& a) {
   int row = blockIdx.y, column = MIN((int)(blockIdx.x * THREADS + threadIdx.x), WIDTH - 1);
   if (row >= a.window->rows) return await_inputs();
   float weights[USED], values[USED] = {}, sums[STREAMS], gates[STREAMS], y = 0;
-  u32 on_cpu = 0, on_gpu = 0;
+  u32 computed = 0;
   UNROLLED(rank, USED) {
     uint4 pick = load_fresh((const uint4*)pick_at(a, row, rank));
-    on_cpu |= (pick.y == BY_CPU) << rank, on_gpu |= (pick.y < BY_CPU) << rank, weights[rank] = bits_float(pick.w);
+    computed |= (pick.y != BY_SKIP) << rank, weights[rank] = bits_float(pick.w);
   }
-  if (POLL_LATE) await_inputs();
-  if (on_cpu) await_answer(a.mailbox, stamp(a.window, a.ticket));
-  UNROLLED(rank, USED)
-  if (on_cpu >> rank & 1) values[rank] = load_fresh(a.host_out + (row * USED + rank) * WIDTH + column);
   await_inputs();
 
   float* residual = a.residual + row * STREAMS * WIDTH + column;
   UNROLLED(s, STREAMS) sums[s] = residual[s * WIDTH], gates[s] = a.gates ? a.gates[row * STREAMS + s] : 1.f;
-  UNROLLED(rank, USED) if (on_gpu >> rank & 1) values[rank] = a.out[(row * USED + rank) * WIDTH + column];
+  UNROLLED(rank, USED) if (computed >> rank & 1) values[rank] = a.out[(row * USED + rank) * WIDTH + column];
   if (SHARED_FF) y = sigmoid(a.shared_gate[row]) * a.shared[row * WIDTH + column];
   UNROLLED(rank, USED) y = fmaf(weights[rank], values[rank], y);
   if (blockIdx.x * THREADS + threadIdx.x < WIDTH)

@@ -67,6 +67,8 @@ INLINE T atomicAdd(T* p, U value) {
 }
 
 INLINE uint4 load_once(const uint4* p) { return *p; }
+INLINE u64 load_from_host(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
+INLINE u32 load_from_block(const u32* flag) { return *flag; }
 INLINE void fence() {}
 INLINE void prefetch(const void*) {}
 INLINE float quick_exp(float x) { return expf(x); }
