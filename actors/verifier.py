@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class Verifier:
         self._has_gpu = blueprint.device is not None
         self._borrowed: tuple[range, ...] = program.stretches(program.limits.holding(0, 0))
         self._words: NDArray[np.uint32] | None = None  # of the latest placement
-        self._last_end = 0.0
+        self._has_ended, self._last_end = False, 0.0
         self._timing = WindowTiming(blueprint) if blueprint.settings.decode_timing and blueprint.device else None
 
     async def run(self) -> None:
@@ -94,42 +95,60 @@ class Verifier:
     async def _see_through(self, window: _Window) -> _Window | None:
         """Sees a window to its end, and returns the next if the scheduler has allowed one.
 
-        Without drafts the next is queued at once and takes its tokens on the device, so the GPU never waits for Python.
+        So that the GPU does not wait for Python, the next is queued while this one runs, and takes its last token on
+        the device: at once without drafts, and with them while the last draft is being made.
         """
-        inboxes, flight = self._inboxes, window.flight
+        inboxes, flight, drafting = self._inboxes, window.flight, self._drafting
         ends = (await inboxes.renewals.receive()).ends
-        self._drafting.retune(len(flight.runs))
-        runs = ahead_of(flight.runs, ends) if ends and self._drafting.is_idle(flight.runs) else None
+        drafting.retune(len(flight.runs))
+        runs = ahead_of(flight.runs, ends) if ends and drafting.is_idle(flight.runs) else None
         queued = self._launch(runs) if runs else None
         await self._send_traces()  # only now, so that the router's work delays no launch
-        await self._ended(is_awaited=self._has_gpu and not queued)
-        if self._backend.fault:
-            await self._fail([window, queued] if queued else [window])
-            return None
 
-        now, outcomes = time.perf_counter(), flight.outcomes()
-        seconds, self._last_end = now - self._last_end, now
-        self._drafting.observe(outcomes, seconds)
-        if ends and not queued and (runs := following(outcomes, ends, self._end_tokens)):
-            queued = self._launch(runs)
+        is_urgent = self._has_gpu and not queued
+        await self._wait(is_urgent, lambda: flight.depth > 0 and flight.has_reached(0))
+        if self._backend.fault:
+            await self._fail(window, queued)
+            return None
+        outcomes = flight.outcomes()
+        drafting.observe(outcomes)
+        runs = following(outcomes, ends, self._end_tokens) if ends and not queued else None
+        is_early = bool(runs) and flight.depth > 1  # a lone draft is waited for, since it may prove unlikely
+        await self._wait(is_urgent, lambda: is_early and flight.has_reached(flight.depth))
+        if not self._backend.fault:
+            drafting.propose(flight.runs, flight.proposals(without_last=is_early))
+            queued = self._launch(runs) if runs else queued
+
+        await self._wait(is_urgent=False)
+        if self._backend.fault:
+            await self._fail(window, queued)
+            return None
+        flight.complete(queued.flight.runs if queued else [])
+        self._has_ended, now = False, time.perf_counter()
+        self._account(window, now)
+        inboxes.windows.send_nowait(Ended(outcomes, window.launched_at, now, goes_on=queued is not None))
+        return queued
+
+    async def _wait(self, is_urgent: bool, suffices: Callable[[], bool] = lambda: False) -> None:
+        """Until the oldest window in flight has ended. An urgent wait polls, since a core that has slept is slow for a
+        while, and may end sooner."""
+        while not self._has_ended and not (is_urgent and suffices()):
+            await (trio.lowlevel.checkpoint() if is_urgent else trio.lowlevel.wait_readable(self._pool.done_fd))
+            self._has_ended = self._pool.acknowledge()
+
+    def _account(self, window: _Window, now: float) -> None:
+        flight, seconds, self._last_end = window.flight, now - self._last_end, now
+        self._drafting.time(flight.runs, seconds)
         trace = flight.trace()
         self._traces.append(Traced(trace, window.placement, seconds))
         if self._timing and (report := self._timing.add(flight.graphs, trace.picks, now, flight.launch_ends)):
             log.info("%s", report)
-        inboxes.windows.send_nowait(Ended(outcomes, window.launched_at, now, goes_on=queued is not None))
-        return queued
 
-    async def _ended(self, is_awaited: bool = False) -> None:
-        """If the GPU is to wait for what comes next, this polls: a core that has slept takes 0.2 ms longer over it."""
-        while True:
-            await (trio.lowlevel.checkpoint() if is_awaited else trio.lowlevel.wait_readable(self._pool.done_fd))
-            if self._pool.acknowledge():
-                return
-
-    async def _fail(self, windows: list[_Window]) -> None:
-        """The pool has ended the first of the windows in flight."""
-        for _ in windows[1:]:
-            await self._ended()
+    async def _fail(self, *in_flight: _Window | None) -> None:
+        windows = [window for window in in_flight if window]
+        for _ in windows:
+            await self._wait(is_urgent=False)
+            self._has_ended = False
         deadline = trio.current_time() + C.DEADLINE_S
         while not self._backend.is_idle():
             if trio.current_time() > deadline:

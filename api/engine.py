@@ -165,7 +165,7 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """Loads a model under trio. `settings` are the command line's options, with underscores.
 
-    `drafter(tokens, proposal)` may replace the drafts for a sequence. It runs between windows: keep it quick.
+    `drafter(tokens, count)` may replace the `count` drafts for a sequence. It runs between windows: keep it quick.
 
     Raises SetupError if the model cannot start. If the GPU fails later, the body is cancelled and EngineError is
     raised. Leaving ends all requests and frees the memory.

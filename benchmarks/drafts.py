@@ -38,8 +38,8 @@ async def compare(model: str, acceptances: list[float], **settings: Any) -> None
     print(f"plain: {_speed(plain):.1f} tok/s")
     for acceptance in acceptances:
 
-        def simulated(tokens: Sequence[int], proposal: list[int], acceptance: float = acceptance) -> list[int]:
-            following = known[tokens[0]][len(tokens) : len(tokens) + len(proposal)]
+        def simulated(tokens: Sequence[int], count: int, acceptance: float = acceptance) -> list[int]:
+            following = known[tokens[0]][len(tokens) : len(tokens) + count]
             return [token if random.random() < acceptance else token ^ 1 for token in following]
 
         drafted = await _replies(model, prompts, spec=4, spec_min_p=0, drafter=simulated, **settings)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.batching import Outcome, Run, outcome
+from strata.batching import Outcome, Proposal, Run, outcome
 from strata.blueprint import FINISH, Blueprint, GraphKey, capacity_for
 from strata.expert_cache import Trace
 from strata.host_weights import HostWeights, address_of, anonymous_memory
@@ -34,9 +34,10 @@ class Flight:
         program, self._device, self._pool = blueprint.program, blueprint.device, pool
         exchange, shape, self._limits = program.exchange, program.shape, program.limits
         self._window = C.Window.from_address(host[exchange.window])
-        self._mailbox = host[exchange.mailbox]
-        self._choices = (C.Choice * program.limits.rows).from_address(host[exchange.choices])
-        self._drafts = (C.Choice * program.limits.slots * C.MAX_DRAFTS).from_address(host[exchange.drafts])
+        self._mailbox = C.Mailbox.from_address(host[exchange.mailbox])
+        self._choices = (C.Choice * self._limits.draft_choice(self._limits.drafts, 0)).from_address(
+            host[exchange.choices]
+        )
         self._placement = _view(host[exchange.placement], exchange.placement).view(np.uint32)
         picks, draft_rows = (
             _view(host[exchange.picks], exchange.picks).view(PICK),
@@ -58,6 +59,7 @@ class Flight:
                 self._clocks[key] = self._new_clock(self._device, len(graph) * blueprint.settings.decode_timing)
                 self._graphs[key] = self._device.record(bound, blueprint.overlaps_kernels, self._clocks[key][0])
         self.runs: list[Run] = []
+        self.depth = 0  # of its draft chain
         self.graphs: tuple[GraphKey, ...] = ()
 
     def _pool_steps(self, program: Program, drafts: int) -> Sequence[Step | None]:
@@ -83,7 +85,8 @@ class Flight:
         for i, run in enumerate(runs):
             slot, position, tokens, pages, count, sampled = *run[:4], len(run.tokens), run.sampled
             for n, token in enumerate(tokens):
-                window.row[rows + n] = token, position + n, slot, pages[(position + n) // C.PAGE_TOKENS], n, run.awaited
+                window.row[rows + n] = token, position + n, slot, pages[(position + n) // C.PAGE_TOKENS], n
+            window.row[rows + count - 1].awaited = run.awaited
             for n in range(count - sampled - run.scored, count):
                 given = (1, tokens[n + 1] if n + 1 < count else run.next_token) if n < count - sampled else ()
                 window.output[outputs] = rows + n, outputs, *given
@@ -101,28 +104,47 @@ class Flight:
             )
             rows, drafts = rows + count, max(drafts, run.drafts)
         window.serial, window.rows, window.runs, window.outputs, self.runs = serial, rows, len(runs), outputs, runs
+        self.depth = drafts
         if placement is not None:
             self._placement[:] = placement
-        self._pool.start(self._calls[drafts], ctypes.addressof(window), self._mailbox)
+        self._pool.start(self._calls[drafts], ctypes.addressof(window), ctypes.addressof(self._mailbox))
         if self._device:
             chain = ((capacity_for(len(runs)), 1 + depth) for depth in range(drafts))
             self.graphs = (capacity_for(rows), 0), *chain, (1, FINISH)
             for key in self.graphs:
                 self._device.launch(self._graphs[key])
 
-    def _proposal(self, run: int) -> list[int]:
-        drafts = (self._drafts[depth][run] for depth in range(self.runs[run].drafts))
-        return [d.token for d in itertools.takewhile(lambda d: d.logprob >= self._limits.least_draft_logprob, drafts)]
+    def has_reached(self, depth: int) -> bool:
+        """Whether the GPU has begun that depth of the draft chain, so that the choices before it can be read."""
+        return bool(self._mailbox.progress >= self._window.serial * (C.TICKET_END + 1) + depth)
+
+    def proposals(self, without_last: bool = False) -> list[Proposal]:
+        """`without_last` is for while the last depth runs."""
+        limits, proposals = self._limits, []
+        for i, run in enumerate(self.runs):
+            known = min(run.drafts, self.depth - without_last)
+            drafts = (self._choices[limits.draft_choice(n, i)] for n in range(known))
+            tokens = [d.token for d in itertools.takewhile(lambda d: d.logprob >= limits.least_draft_logprob, drafts)]
+            proposals.append(
+                Proposal(tokens, (len(tokens) == known < run.drafts) * (1 + limits.draft_choice(known, i)))
+            )
+        return proposals
+
+    def complete(self, runs: list[Run]) -> None:
+        """Once this window has ended, fills in the tokens that the next one's runs awaited."""
+        for run in runs:
+            if run.awaited:
+                run.tokens[-1] = self._choices[run.awaited - 1].token
 
     def outcomes(self) -> list[Outcome]:
         choices, outcomes, first = (C.Choice * self._window.outputs).from_buffer_copy(self._choices), [], 0
-        for i, run in enumerate(self.runs):
-            outcomes.append(outcome(run, choices[first : first + run.scored + run.sampled], self._proposal(i)))
+        for run in self.runs:
+            outcomes.append(outcome(run, choices[first : first + run.scored + run.sampled]))
             first += run.scored + run.sampled
         return outcomes
 
     def trace(self) -> Trace:
-        depths = [min(run.drafts, 1 + len(self._proposal(i))) for i, run in enumerate(self.runs)]
+        depths = [min(run.drafts, 1 + len(made.tokens)) for run, made in zip(self.runs, self.proposals(), strict=True)]
         drafted = [picks[: sum(depth > n for depth in depths)] for n, picks in enumerate(self._draft_picks)]
         parts = self._picks[: self._window.rows], np.concatenate(drafted) if any(depths) else self._picks[:0, 0]
         return Trace(*(part.view(np.uint32).copy().view(PICK) for part in parts))  # faster than by field
@@ -146,10 +168,7 @@ class Backend:
         self._constants = {buffer: values() for buffer, values in program.constants.items()}
         self.host = weights.host | {buffer: values.ctypes.data for buffer, values in self._constants.items()}
         self.on_device = dict(weights.mapped)
-        twins = {
-            b: Buffer(b.kind, b.size_bytes)
-            for b in (exchange.window, exchange.placement, exchange.drafts, exchange.picks)
-        }
+        twins = {b: Buffer(b.kind, b.size_bytes) for b in (exchange.window, exchange.placement, exchange.picks)}
         buffers = [*program.buffers, *twins.values()]
         if self._device:
             self._fill_device(self._device, blueprint, buffers)

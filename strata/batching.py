@@ -4,7 +4,6 @@ import ctypes
 import heapq
 from collections import deque
 from collections.abc import Container, Iterable
-from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
 
 import attrs
@@ -43,14 +42,7 @@ class Run(NamedTuple):
     next_token: int | None = None  # None if the last row is to choose it
     guessed: int = 0  # how many of the last tokens are drafts
     drafts: int = 0  # how many the draft layer is to propose
-    awaited: int = 0  # if not 0, the one token is not known yet: it is output awaited - 1 of the window before
-
-    def with_drafts(self, guesses: Items[int], drafts: int) -> "Run":
-        return (
-            self._replace(tokens=[*self.tokens, *guesses], guessed=len(guesses), drafts=drafts)
-            if guesses or drafts
-            else self
-        )
+    awaited: int = 0  # if not 0, the last token is not known yet: it is choice awaited - 1 of the window before
 
     @property
     def sampled(self) -> int:
@@ -58,11 +50,15 @@ class Run(NamedTuple):
         return 1 + self.guessed if self.next_token is None else 0
 
 
+class Proposal(NamedTuple):
+    tokens: list[int]
+    awaited: int = 0  # as in Run, for one more token
+
+
 class Outcome(NamedTuple):
     run: Run
     choices: list[Any]  # window.h's Choice for each scored row, then for each token in `chosen`
     chosen: list[int]  # the drafts that were right, and one token more
-    proposal: list[int]  # the draft layer's
 
     @property
     def kept(self) -> int:
@@ -70,20 +66,20 @@ class Outcome(NamedTuple):
         return len(self.run.tokens) - self.run.sampled + len(self.chosen)
 
 
-def outcome(run: Run, choices: list[Any], proposal: list[int]) -> Outcome:
+def outcome(run: Run, choices: list[Any]) -> Outcome:
     """Keeps a run's drafts for as long as each is the token that the row before it chose."""
     chosen = []
     for choice in choices[run.scored :]:
         chosen.append(choice.token)
         if len(chosen) > run.guessed or choice.token != run.tokens[len(chosen) - 1 - run.guessed]:
             break
-    return Outcome(run, choices[: run.scored + len(chosen)], chosen, proposal)
+    return Outcome(run, choices[: run.scored + len(chosen)], chosen)
 
 
 def following(outcomes: list[Outcome], ends: list[int], end_tokens: Container[int]) -> list[Run] | None:
     """The next window of the same decoding sequences, which may now reach `ends`. None if one of them is done."""
     runs = []
-    for (run, _, chosen, _), end in zip(outcomes, ends, strict=True):
+    for (run, _, chosen), end in zip(outcomes, ends, strict=True):
         position = run.position + len(chosen)
         if position >= end or any(token in end_tokens for token in chosen):
             return None

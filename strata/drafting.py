@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from strata.batching import Outcome, Run
+from strata.batching import Outcome, Proposal, Run
 from strata.program import Limits
 
-# Takes a sequence's tokens so far and the engine's own proposal, and returns the drafts to use instead.
-Drafter = Callable[[Sequence[int], list[int]], Sequence[int]]
+# Takes a sequence's tokens so far and the number of drafts that the engine has, and returns the drafts to use instead.
+Drafter = Callable[[Sequence[int], int], Sequence[int]]
 
 _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
@@ -92,7 +92,7 @@ class _Sequence:
     follows: dict[int, int] = attrs.Factory(dict)  # the position after a trigram's latest occurrence, by its hash
     match: int | None = None  # the same for the trigram at the end, before that
     source: str = _NONE
-    proposal: Sequence[int] = ()
+    proposal: Proposal = attrs.Factory(lambda: Proposal([]))
 
     def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -123,10 +123,12 @@ class Drafting:
             if run.position == 0:
                 self._sequences[run.slot] = _Sequence()
             sequence, room = self._sequences[run.slot], run.end - run.position - len(run.tokens)
-            guesses = sequence.proposal[: min(self._depths.get(sequence.source, 0), room, spare // (len(runs) - i))]
-            spare -= len(guesses)
+            (tokens, awaited), depth = sequence.proposal, self._depths.get(sequence.source, 0)
+            guesses = [*tokens, *[0] * bool(awaited)][: min(depth, room, spare // (len(runs) - i))]
+            drafts, spare = min(self._steps, room - len(guesses)) if run.next_token is None else 0, spare - len(guesses)
+            awaited = awaited if len(guesses) > len(tokens) else run.awaited
             drafted.append(
-                run.with_drafts(guesses, min(self._steps, room - len(guesses)) if run.next_token is None else 0)
+                run._replace(tokens=run.tokens + guesses, guessed=len(guesses), drafts=drafts, awaited=awaited)
             )
         return drafted
 
@@ -134,29 +136,30 @@ class Drafting:
         """Whether neither this window nor the next is likely to carry drafts, so that the next need not wait for it."""
         sequences = (self._sequences[run.slot] for run in runs)
         pays = self._depths[_LAYER] or any(
-            sequence.proposal and self._depths[sequence.source] for sequence in sequences
+            sequence.proposal.tokens and self._depths[sequence.source] for sequence in sequences
         )
         return not pays and not any(run.guessed for run in runs)
 
-    def observe(self, outcomes: list[Outcome], seconds: float) -> None:
-        """Takes a window's results, and makes the next proposals."""
-        for outcome in outcomes:
-            run, sequence = outcome.run, self._sequences[outcome.run.slot]
-            sequence.extend(
-                [*run.tokens[len(sequence.tokens) - run.position : len(run.tokens) - run.guessed], *outcome.chosen]
-            )
-            if not outcome.chosen:
+    def observe(self, outcomes: list[Outcome]) -> None:
+        for run, _, chosen in outcomes:
+            sequence, first_guess = self._sequences[run.slot], len(run.tokens) - run.guessed
+            sequence.extend([*run.tokens[len(sequence.tokens) - run.position : first_guess], *chosen])
+            self.tuner.score(sequence.source, run.tokens[first_guess:] or sequence.proposal.tokens[:1], chosen)
+
+    def propose(self, runs: list[Run], by_layer: list[Proposal]) -> None:
+        """Chooses the next drafts of the runs that were observed."""
+        for run, own in zip(runs, by_layer, strict=True):
+            if not run.sampled:
                 continue
-            self.tuner.score(sequence.source, sequence.proposal, outcome.chosen)
-            source, proposal = sequence.lookup(self._limits.drafts)
-            if outcome.proposal and (not proposal or self.tuner.chance(_LAYER) >= self.tuner.chance(source)):
-                source, proposal = _LAYER, outcome.proposal
+            sequence = self._sequences[run.slot]
+            source, found = sequence.lookup(self._limits.drafts)
+            prefers_layer = own.tokens and (not found or self.tuner.chance(_LAYER) >= self.tuner.chance(source))
+            sequence.source, sequence.proposal = (_LAYER, own) if prefers_layer else (source, Proposal(found))
             if self._drafter:
-                proposal = [
-                    token for token in self._drafter(sequence.tokens, proposal) if 0 <= token < self._vocabulary
-                ]
-            sequence.source, sequence.proposal = source, proposal
-        runs = [outcome.run for outcome in outcomes]
+                drafts = self._drafter(sequence.tokens, len(sequence.proposal.tokens) + bool(sequence.proposal.awaited))
+                sequence.proposal = Proposal([token for token in drafts if 0 <= token < self._vocabulary])
+
+    def time(self, runs: list[Run], seconds: float) -> None:
         if all(len(run.tokens) == 1 + run.guessed for run in runs):
             self.tuner.time(len(runs), sum(len(run.tokens) for run in runs), max(run.drafts for run in runs), seconds)
 

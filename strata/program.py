@@ -46,6 +46,10 @@ class Limits:
         """Of all sequences together: one context, and each further sequence's unfinished page."""
         return self.pages + self.slots - 1
 
+    def draft_choice(self, draft: int, run: int) -> int:
+        """Its number among a window's choices."""
+        return self.rows + draft * self.slots + run
+
     def holding(self, slots: int, pages: int) -> "Holding":
         """One that has at least these."""
         return Holding(max(slots, 1), min(round_up(max(pages, 1), _PAGES_AT_ONCE), self.pool_pages))
@@ -119,7 +123,6 @@ class Exchange:
     mailbox: Buffer
     choices: Buffer
     earlier_choices: Buffer  # of the window before
-    drafts: Buffer  # Choice[depth][run]
     picks: Buffer
 
 

@@ -34,14 +34,14 @@ class Recorder:
         self._records = {kind: self.new(kind, 0) for kind in (Kind.STATE, Kind.KV)}  # their ends so far
         self._depth_picks = limits.slots * shape.used
         picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(C.Pick)
+        choices_bytes = limits.draft_choice(limits.drafts, 0) * sizeof(C.Choice)
         self.exchange = Exchange(
             window=self.new(Kind.SHARED, sizeof(C.Window)).buffer,
             placement=self.new(Kind.SHARED, 4 * shape.placement_words).buffer,
             sampling=self.new(Kind.SHARED, limits.slots * sizeof(C.Sampling)).buffer,
             mailbox=self.new(Kind.SHARED, sizeof(C.Mailbox)).buffer,
-            choices=self.new(Kind.SHARED, limits.rows * sizeof(C.Choice)).buffer,
-            earlier_choices=self.new(Kind.SHARED, limits.rows * sizeof(C.Choice)).buffer,
-            drafts=self.new(Kind.SHARED, C.MAX_DRAFTS * limits.slots * sizeof(C.Choice)).buffer,
+            choices=self.new(Kind.SHARED, choices_bytes).buffer,
+            earlier_choices=self.new(Kind.SHARED, choices_bytes).buffer,
             picks=self.new(Kind.SHARED, picks_bytes).buffer,
         )
         self.mailbox = self.exchange.mailbox.at()
@@ -118,10 +118,10 @@ class Recorder:
             fields: dict[str, Any] = dict(
                 window=window, next=self.new(Kind.SCRATCH, sizeof(C.Window)), host_choices=choices, depth=depth,
                 history=self.history, page_table=self.page_table, pages=limits.pages,
-                least_logprob=limits.least_draft_logprob,
+                least_logprob=limits.least_draft_logprob, mailbox=self.mailbox,
             )  # fmt: skip
             window, before = fields["next"], max(depth - 1, 0)
-            choices = self.exchange.drafts.at(before * limits.slots * sizeof(C.Choice))
+            choices = self.exchange.choices.at(limits.draft_choice(before, 0) * sizeof(C.Choice))
             picks = self._draft_picks + before * self._depth_picks * sizeof(C.Pick)
             by_struct: dict[type, dict[str, object]] = {
                 C.Sample: {"host_choices": choices},

@@ -12,7 +12,7 @@ from strata import blocks
 from strata.api.cli import main
 from strata.batching import Run
 from strata.benchmarks import gpu_kernels
-from strata.drafting import DepthTuner
+from strata.drafting import DepthTuner, Drafting
 
 ORACLE = np.load(DATA / "qwen4exp.npz")
 SEEDED = {"seed": 3, "temperature": 1.2, "ignore_eos": True, "frequency_penalty": 0.4, "repeat_penalty": 1.1}
@@ -41,6 +41,10 @@ class Reader:
         self.position, self.replay = self.position + outcome.kept, outcome.kept
         return outcome, logits[0]
 
+    @property
+    def proposal(self):
+        return self.model.flight.proposals()[0].tokens
+
     def read(self, tokens, end):
         while self.position < end:
             after = min(self.position + 16, end)
@@ -57,7 +61,7 @@ def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
                 reader = Reader(model)
                 reader.read(tokens, length - 1)
                 outcome, logits = reader.window([tokens[length - 1], *wrong], guessed=len(wrong), drafts=depth)
-                assert (outcome.kept, outcome.proposal) == (1, chain[:depth].argmax(axis=1).tolist())
+                assert (outcome.kept, reader.proposal) == (1, chain[:depth].argmax(axis=1).tolist())
                 assert errors(logits[None], chain[depth - 1 : depth])[0] < 0.01
 
 
@@ -72,7 +76,7 @@ def test_drafts_are_common_tokens_or_ones_that_were_seen(with_draft, device, mon
             drafted += outcome.chosen
             allowed = np.unique([0, 1, 2, *tokens[1:length], *drafted])
             assert errors(logits[None, allowed], expected[None, allowed])[0] < 0.01
-            assert outcome.proposal == [allowed[expected[allowed].argmax()]]
+            assert reader.proposal == [allowed[expected[allowed].argmax()]]
 
 
 def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypatch, capsys):
@@ -91,8 +95,8 @@ def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypat
 def test_an_unlikely_draft_ends_the_chain(with_draft):
     chances = np.exp(ORACLE["draft_chains"][0]).max(axis=1) / np.exp(ORACLE["draft_chains"][0]).sum(axis=1)
     with open_direct(with_draft, device="cpu", kv="fp16", mtp="auto", spec_min_p=float(1.05 * chances.min())) as model:
-        outcome, _ = Reader(model).window(ORACLE["tokens"][:10], drafts=3)
-    assert len(outcome.proposal) == chances.argmin()
+        (reader := Reader(model)).window(ORACLE["tokens"][:10], drafts=3)
+        assert len(reader.proposal) == chances.argmin()
 
 
 def test_the_further_draft_fixture(request, device):
@@ -126,8 +130,8 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
     }
     proposals, drafted = [], {}
 
-    def mostly_right(tokens, proposal):
-        proposals.append(proposal)
+    def mostly_right(tokens, count):
+        proposals.append(count)
         return [token + (at % 5 == 0) for at, token in enumerate(known[tokens[0]])][len(tokens) :][:3]
 
     async def ask(n):
@@ -142,7 +146,23 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
     assert [drafted[n].tokens for n in (0, 1)] == [reply.tokens for reply in plain]
     assert all(0 < reply.finish.drafts_accepted < reply.finish.drafts for reply in drafted.values())
     assert sum(reply.finish.drafts_accepted for reply in drafted.values()) > count // 2
-    assert any(len(proposal) == 3 for proposal in proposals)
+    assert 3 in proposals
+
+
+async def test_the_last_draft_reaches_a_window_that_was_queued_without_it(
+    with_draft, device, always_draft, monkeypatch
+):
+    seen, real = [], Drafting.observe
+    monkeypatch.setattr(
+        Drafting, "observe", lambda drafting, outcomes: (seen.extend(outcomes), real(drafting, outcomes))
+    )
+    biased = {"logit_bias": {70: 30, 71: 27}, "max_tokens": 40, "seed": 1, "temperature": 1, "logprobs": 1}
+    async with strata.open_engine(with_draft, device=device, spec=0) as engine:
+        plain = await engine.complete([1, 2], **biased)
+    async with strata.open_engine(with_draft, device=device, spec_min_p=0) as engine:
+        drafted = await engine.complete([1, 2], **biased)
+    assert drafted.tokens == plain.tokens
+    assert any(run.awaited and len(chosen) == 4 for run, _, chosen in seen), "no awaited draft was kept"
 
 
 async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(models, always_draft):

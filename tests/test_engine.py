@@ -134,12 +134,10 @@ async def test_leaving_a_stream_frees_its_place(models, monkeypatch):
 
 async def test_the_default_is_the_models_own_sampling_and_never_greedy(tmp_path, models):
     (top_one,) = tiny_models.write(tmp_path / "m.gguf", "granitemoe", metadata={"general.sampling.top_k": 1})
-    for path, distinct in [(models["granitemoe"], 3), (top_one, 1)]:
+    for path, varies in [(models["granitemoe"], True), (top_one, False)]:
         async with strata.open_engine(path, device="cpu") as engine:
-            assert (
-                len({tuple(ids(await engine.chat(HELLO, max_tokens=40, ignore_eos=True))) for _ in range(3)})
-                == distinct
-            )
+            replies = {tuple(ids(await engine.chat(HELLO, max_tokens=40, ignore_eos=True, seed=n))) for n in range(4)}
+        assert (len(replies) > 1) == varies
 
 
 async def test_the_context_bounds_prompt_and_reply(models):

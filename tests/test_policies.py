@@ -41,7 +41,7 @@ def test_every_sequence_ends_and_no_page_or_slot_is_shared(requests):
         assert 0 < sum(len(run.tokens) for run in window.values()) <= 16
         for sequence, run in window.items():
             assert len(run.pages) * C.PAGE_TOKENS >= run.end >= run.position + len(run.tokens)
-            commit(sequence, Outcome(run, [], [0] * run.sampled, []))
+            commit(sequence, Outcome(run, [], [0] * run.sampled))
             if len(sequence.tokens) == ends[sequence]:
                 batch.remove(sequence)
     assert all(len(sequence.tokens) == end for sequence, end in ends.items())

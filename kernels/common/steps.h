@@ -189,6 +189,7 @@ typedef struct {
   Window* next;
   const Choice* host_choices;
   i32 *history, *page_table;
+  Mailbox* mailbox;
   float least_logprob;  // a less likely draft ends its chain
   u32 depth;
   i32 pages;

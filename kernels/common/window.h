@@ -8,7 +8,9 @@
 //    are the layers' experts: when a layer has misses for the CPU, the GPU writes their jobs and inputs, fences,
 //    and stores stamp(window, ticket) in `bell`. A layer without any neither rings nor waits.
 // 3. The pool writes its results, then stores the same stamp in `answer`, which the GPU spins on. Stamps only grow.
-// 4. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the verifier.
+// 4. Each depth of the draft chain first stores stamp(window, depth) in `progress`: the choices before it are in RAM.
+//    The verifier can then queue the next window while the last draft is being made.
+// 5. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the verifier.
 // Every spin has a deadline and ends when `fault` is set. A window with a fault has no valid result.
 #pragma once
 
@@ -77,6 +79,7 @@ typedef struct {
   float bias[MAX_BIASES];
 } Sampling;
 
+// A window has one for each output, and then its drafts, by depth and run.
 // Log-probabilities are the model's own, before penalties and temperature.
 typedef struct {
   i32 token;
@@ -110,6 +113,7 @@ typedef struct {
 typedef struct {
   u64 bell, bell_line[15];
   u64 answer, answer_line[15];
+  u64 progress, progress_line[15];
   u32 fault;
 } Mailbox;
 

@@ -14,6 +14,7 @@ KERNEL void draft_window(const DraftWindow& a) {
     const Choice* choice = a.host_choices + a.window->output[o].choice;
     chosen[o] = load_fresh(&choice->token), logprobs[o] = load_fresh(&choice->logprob);
   }
+  if (threadIdx.x == THREADS - 1) *(volatile u64*)&a.mailbox->progress = stamp(a.window, a.depth);
   __syncthreads();
   DraftWindow local = a;
   local.window = &window;

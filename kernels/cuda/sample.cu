@@ -147,5 +147,6 @@ KERNEL void sample_choose(const Sample& a) {
     if (threadIdx.x == 0)
       choice.top_token[i] = ranked_index(last), choice.top_logprob[i] = ranked_value(last) - log_total;
   }
+  if (threadIdx.x == 0) __threadfence_system();
 }
 #endif
