@@ -46,8 +46,7 @@ class Loader:
                 total / GIB,
             )
         unlocked = C.AT_RAM if fits else C.AT_DRIVE
-        firsts = (program.shape.numbers(layer).start for layer in range(len(program.layers)))
-        return [C.AT_LOCKED if weights.is_locked(expert) else unlocked for expert in firsts]
+        return [C.AT_LOCKED if weights.is_locked(layer) else unlocked for layer in range(len(program.layers))]
 
     def _read(self, swaps: list[Swap]) -> None:
         for swap in swaps:

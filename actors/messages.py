@@ -6,11 +6,12 @@ from typing import Any, Generic, TypeVar
 import attrs
 import trio
 
-from strata.batching import Outcome, Run
+from strata.batching import Outcome, Reading, Run
 from strata.errors import EngineError
 from strata.events import Event
-from strata.expert_cache import Placement, Swap, Trace
+from strata.expert_cache import MAX_REFILLS, Placement, Swap, Trace
 from strata.program import Holding
+from strata.prompt_plan import PassPlan
 from strata.sampling import Sampling
 from strata.slots import PLACEMENTS
 
@@ -66,6 +67,21 @@ class RunWindow:
 
     runs: list[Run]
     holding: Holding
+    beside_pass: bool  # whether a prompt pass is to go on afterwards
+
+
+@attrs.frozen
+class ReadLayer:
+    """To the verifier: one more layer of this reading's pass. It answers with LayerRead or Failed."""
+
+    reading: Reading
+    holding: Holding
+
+
+@attrs.frozen
+class LayerRead:
+    began_at: float
+    plan: PassPlan | None  # once the pass is complete
 
 
 @attrs.frozen
@@ -91,6 +107,14 @@ class Ended:
 @attrs.frozen
 class Failed:
     error: EngineError
+
+
+@attrs.frozen
+class Reads:
+    """To the sampler, for the request's timings."""
+
+    request: Request
+    layer: LayerRead
 
 
 @attrs.frozen
@@ -124,14 +148,15 @@ class Borrow:
 
 @attrs.frozen
 class Swaps:
-    """From the router to the loader, and on to the swapper."""
+    """From the router, or for a prompt pass from the verifier, to the loader, and on to the swapper."""
 
     swaps: list[Swap]
+    for_pass: bool = False
 
 
 @attrs.frozen
 class Swapped:
-    """To the router: these copies are complete."""
+    """To whoever sent the Swaps: these copies are complete."""
 
     swaps: list[Swap]
     size_bytes: int
@@ -152,12 +177,17 @@ class PoolSpeed:
 class Inboxes:
     scheduler: Inbox[Request | Cancel] = attrs.Factory(lambda: Inbox(256))
     answers: Inbox[Any] = attrs.Factory(lambda: Inbox(1))  # from the sampler to the scheduler
-    windows: Inbox[Launched | Ended | Failed] = attrs.Factory(lambda: Inbox(2))  # from the verifier to the scheduler
+    windows: Inbox[Launched | Ended | LayerRead | Failed] = attrs.Factory(
+        lambda: Inbox(2)
+    )  # from the verifier to the scheduler
     renewals: Inbox[Renew] = attrs.Factory(lambda: Inbox(1))
-    verifier: Inbox[RunWindow] = attrs.Factory(lambda: Inbox(1))
+    verifier: Inbox[RunWindow | ReadLayer] = attrs.Factory(lambda: Inbox(1))
+    staged: Inbox[Swapped] = attrs.Factory(lambda: Inbox(2))  # to the verifier
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
-    sampler: Inbox[Open | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
+    sampler: Inbox[Open | Reads | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
     router: Inbox[Traced | Borrow | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
-    loader: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))  # more than can be in flight, so the router never blocks
-    swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(16))
+    loader: Inbox[Swaps] = attrs.Factory(
+        lambda: Inbox(2 * MAX_REFILLS)
+    )  # more than can be in flight, so the router never blocks
+    swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))
     pool: Inbox[ReportSpeed] = attrs.Factory(lambda: Inbox(1))

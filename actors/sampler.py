@@ -3,7 +3,7 @@ that it chose into events and stop decisions."""
 
 import attrs
 
-from strata.actors.messages import Cancel, Ended, Inboxes, Judge, Open, Opened, Request, Verdicts
+from strata.actors.messages import Cancel, Ended, Inboxes, Judge, Open, Opened, Reads, Request, Verdicts
 from strata.batching import Outcome
 from strata.events import Event, Finish, Scored
 from strata.reply_text import ReplyText
@@ -16,6 +16,7 @@ class _Reply:
     tokens: int = 0
     drafts: int = 0
     drafts_accepted: int = 0
+    passes: list[str] = attrs.Factory(list)
     started_at: float | None = None
     first_token_at: float | None = None
 
@@ -38,6 +39,10 @@ class Sampler:
                     answers.send_nowait(
                         Opened(request.sampling.for_device(len(request.prompt), tokenizer.size, tokenizer.end_tokens))
                     )
+                case Reads(request, layer):
+                    reply = self._replies[request]
+                    reply.started_at = reply.started_at or layer.began_at
+                    reply.passes += [str(layer.plan)] * bool(layer.plan)
                 case Cancel(request):
                     del self._replies[request]
 
@@ -62,6 +67,7 @@ class Sampler:
                     reply_ms=1000 * (window.ended_at - reply.first_token_at),
                     drafts=reply.drafts,
                     drafts_accepted=reply.drafts_accepted,
+                    prompt_passes=tuple(reply.passes),
                 )
                 return [*events, finish]
         return events

@@ -1,7 +1,20 @@
-"""The scheduler owns the requests and their sequences. It admits, picks each window, and cancels."""
+"""The scheduler owns the requests and their sequences. It admits, picks what runs next, and cancels."""
 
-from strata.actors.messages import Cancel, Ended, Failed, Inboxes, Judge, Open, Renew, Request, RunWindow
-from strata.batching import Batch, Sequence, commit
+from strata.actors.messages import (
+    Cancel,
+    Ended,
+    Failed,
+    Inboxes,
+    Judge,
+    LayerRead,
+    Open,
+    ReadLayer,
+    Reads,
+    Renew,
+    Request,
+    RunWindow,
+)
+from strata.batching import Batch, Reading, Sequence, commit
 from strata.errors import EngineError
 from strata.events import Event, Finish
 from strata.program import Limits
@@ -20,11 +33,27 @@ class Scheduler:
             while not self._batch:
                 self._send_events()
                 await self._take(await inboxes.scheduler.receive())
-            window = self._batch.next_window()
-            inboxes.verifier.send_nowait(RunWindow(list(window.values()), self._batch.holding))
-            await inboxes.windows.receive()
-            while await self._see_through(list(window)):
-                pass
+            window, reading = self._batch.next_window(), self._batch.next_reading()
+            if reading:
+                await self._read_layer(*reading)
+            if window:
+                inboxes.verifier.send_nowait(RunWindow(list(window.values()), self._batch.holding, bool(reading)))
+                await inboxes.windows.receive()
+                while await self._see_through(list(window)):
+                    pass
+
+    async def _read_layer(self, sequence: Sequence, reading: Reading) -> None:
+        self._inboxes.verifier.send_nowait(ReadLayer(reading, self._batch.holding))
+        self._send_events()
+        layer = await self._inboxes.windows.receive()
+        if isinstance(layer, Failed):
+            self._unsent.append((self._requests[sequence], layer.error))
+            await self._cancel(sequence)
+            return
+        assert isinstance(layer, LayerRead)
+        await self._inboxes.sampler.send(Reads(self._requests[sequence], layer))
+        if layer.plan:
+            self._batch.end_pass(sequence, layer.plan.rows)
 
     async def _see_through(self, sequences: list[Sequence]) -> bool:
         """Sees the window in flight to its end. Returns whether the verifier has begun the next by itself."""

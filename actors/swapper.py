@@ -6,7 +6,7 @@ import trio
 
 from strata.actors.messages import Inboxes, Swapped
 from strata.errors import EngineError
-from strata.expert_cache import MAX_SWAPS, Swap
+from strata.expert_cache import MAX_REFILLS, Swap
 from strata.host_weights import HostWeights
 from strata.kernels.driver import CudaError, Device
 
@@ -20,20 +20,20 @@ class Swapper:
         while True:
             message = await self._inboxes.swapper.receive()
             try:
-                swapped = await self._copy(message.swaps)
+                swapped = await self._copy(message.swaps, message.for_pass)
             except CudaError as error:
                 raise EngineError(
                     f"Copying an expert to the GPU failed with {error}. Start the engine again."
                 ) from error
-            await self._inboxes.router.send(swapped)
+            await (self._inboxes.staged if message.for_pass else self._inboxes.router).send(swapped)
 
-    async def _copy(self, swaps: list[Swap]) -> Swapped:
+    async def _copy(self, swaps: list[Swap], is_awaited: bool) -> Swapped:
         copies, began = self._weights.copies(swaps, self._arena), time.perf_counter()
         # Copies from locked pages only queue, and a thread would disturb the pool's.
-        if len(swaps) <= MAX_SWAPS and all(self._weights.is_locked(swap.expert) for swap in swaps):
+        if (is_awaited or len(swaps) <= MAX_REFILLS) and self._weights.are_locked(swaps):
             self._device.copy_ahead(copies)
         else:
             await trio.to_thread.run_sync(self._device.copy_ahead, copies)
         while not self._device.has_copied():
-            await trio.sleep(0.001)
+            await trio.sleep(0 if is_awaited else 0.001)
         return Swapped(swaps, sum(size_bytes for *_, size_bytes in copies), time.perf_counter() - began)

@@ -9,7 +9,8 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from strata.actors.messages import Borrow, Ended, Failed, Inboxes, Launched, Traced
+from strata.actors.messages import Borrow, Ended, Failed, Inboxes, Launched, LayerRead, ReadLayer, Traced
+from strata.actors.prompt_reader import Pass, PromptReader
 from strata.backend import Backend, Flight
 from strata.batching import Run, ahead_of, following
 from strata.blueprint import Blueprint
@@ -19,6 +20,8 @@ from strata.expert_cache import Placement, without_offers
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
+from strata.program import Holding
+from strata.prompt_plan import PassPlanner
 from strata.window_timing import WindowTiming
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,11 @@ class Verifier:
         self._borrowed: tuple[range, ...] = program.stretches(program.limits.holding(0, 0))
         self._words: NDArray[np.uint32] | None = None  # of the latest placement
         self._has_ended, self._last_end = False, 0.0
+        self._arena_bytes, prompt = blueprint.plan.arena_bytes, blueprint.prompt
+        self._reader = PromptReader(inboxes, backend, pool, blueprint) if prompt else None
+        self._planner = PassPlanner(program, prompt, blueprint.settings.pass_rows) if prompt else None
+        self._pass: Pass | None = None
+        self._pass_stretch: tuple[range, ...] = ()
         self._timing = WindowTiming(blueprint) if blueprint.settings.decode_timing and blueprint.device else None
 
     async def run(self) -> None:
@@ -62,7 +70,12 @@ class Verifier:
     async def _run_windows(self) -> None:
         while True:
             order = await self._inboxes.verifier.receive()
-            await self._borrow(self._program.stretches(order.holding))
+            if isinstance(order, ReadLayer):
+                self._inboxes.windows.send_nowait(await self._read_layer(order))
+                continue
+            if not order.beside_pass:
+                self._pass, self._pass_stretch = None, ()
+            await self._borrow(order.holding)
             window: _Window | None = self._launch(order.runs)
             self._inboxes.windows.send_nowait(Launched())
             self._last_end = time.perf_counter()
@@ -73,16 +86,40 @@ class Verifier:
         while self._traces:
             await self._inboxes.router.send(self._traces.pop(0))
 
-    async def _borrow(self, stretches: tuple[range, ...]) -> None:
+    async def _read_layer(self, order: ReadLayer) -> LayerRead | Failed:
+        assert self._reader and self._planner
+        reading, began_at, at = order.reading, time.perf_counter(), self._program.shape.table_at
+        if self._words is None:
+            await self._skip_placement()
+        assert self._words is not None
+        if not self._pass or self._pass.reading is not reading:
+            plan = self._planner.plan(len(reading.tokens) - 1 - reading.position, self._words[at:], self._arena_bytes)
+            self._pass, self._pass_stretch = None, (range(self._program.stretches()[1].stop, plan.staging.stop),)
+        await self._borrow(order.holding)
+        one = self._pass = self._pass or self._reader.begin(reading, plan)
+        is_complete = await self._reader.read_layer(one, self._words[at:])
+        if self._backend.fault:
+            return self._take_fault()
+        if is_complete:
+            self._drafting.passed(reading, one.plan.rows)
+        return LayerRead(began_at, one.plan if is_complete else None)
+
+    async def _skip_placement(self) -> Placement:
+        await self._send_traces()
+        placement = await self._inboxes.placements.receive()
+        self._words = placement.words
+        self._traces.append(Traced(None, placement, 0))
+        return placement
+
+    async def _borrow(self, holding: Holding) -> None:
         """With no window in flight, hands placements back unused until one says that the stretches are free."""
+        stretches = (*self._program.stretches(holding), *self._pass_stretch)
         if not self._has_gpu or stretches == self._borrowed:
             return
         self._traces.append(Borrow(stretches))
-        while stretches != self._borrowed:
-            await self._send_traces()
-            placement = await self._inboxes.placements.receive()
-            self._words, self._borrowed = placement.words, placement.lent if placement.lent == stretches else ()
-            self._traces.append(Traced(None, placement, 0))
+        while (await self._skip_placement()).lent != stretches:
+            pass
+        self._borrowed = stretches
 
     def _launch(self, runs: list[Run]) -> _Window:
         if placement := self._inboxes.placements.poll():
@@ -155,5 +192,8 @@ class Verifier:
                 raise CudaError("a kernel that does not end")
             await trio.sleep(0.001)
         self._traces += [Traced(None, window.placement, 0) for window in windows]
-        self._inboxes.windows.send_nowait(Failed(EngineError(f"The request failed: {_FAULTS[self._backend.fault]}.")))
-        self._backend.fault = C.FAULT_NONE
+        self._inboxes.windows.send_nowait(self._take_fault())
+
+    def _take_fault(self) -> Failed:
+        fault, self._backend.fault = self._backend.fault, C.FAULT_NONE
+        return Failed(EngineError(f"The request failed: {_FAULTS[fault]}."))

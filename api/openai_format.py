@@ -67,7 +67,7 @@ def _options(body: Json) -> Json:
 
 
 def _timings(finish: Finish) -> Json:
-    """llama-server's fields."""
+    """llama-server's fields, and one more."""
     timings: Json = {"cache_n": 0}
     for name, n, ms in (
         ("prompt", finish.prompt_tokens, finish.prompt_ms),
@@ -79,7 +79,11 @@ def _timings(finish: Finish) -> Json:
             f"{name}_per_token_ms": ms / n if n else None,
             f"{name}_per_second": 1000 * n / ms if ms else None,
         }
-    return timings | {"draft_n": finish.drafts, "draft_n_accepted": finish.drafts_accepted}
+    return timings | {
+        "draft_n": finish.drafts,
+        "draft_n_accepted": finish.drafts_accepted,
+        "prompt_passes": finish.prompt_passes,
+    }
 
 
 def _usage(finish: Finish) -> Json:

@@ -150,7 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--gb-per-s", type=float, default=3140, help="the card's bandwidth; the default is an H100's")
     a = parser.parse_args(arguments)
     context = a.context + _WINDOWS * max(a.rows) + C.PAGE_TOKENS
-    settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0)
+    settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0, prefill="0")
     with draw_up(a.model, settings) as blueprint, open_direct(blueprint) as model:
         for rows in a.rows:
             report(model, rows, a.context, a.gb_per_s)

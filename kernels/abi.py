@@ -30,4 +30,4 @@ def _parse(text: str) -> SimpleNamespace:
     return SimpleNamespace(**names)
 
 
-C = _parse("".join((SOURCES / "common" / name).read_text() for name in ("window.h", "steps.h")))
+C = _parse("".join((SOURCES / "common" / name).read_text() for name in ("window.h", "steps.h", "prompt.h")))

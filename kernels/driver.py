@@ -171,6 +171,21 @@ class Device:
         self._enter()
         _checked(cu.cuGraphLaunch(graph, self._compute))
 
+    def run(self, launch: Launch, grid: tuple[int, int, int], arguments: ctypes.Structure, clock: int = 0) -> None:
+        """Queues one loaded kernel. `clock` is as in `record`."""
+        self._enter()
+        ended = ctypes.c_uint64(clock)
+        pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(ended))
+        shape = (*grid, launch.threads, 1, 1, launch.shared_bytes)
+        _checked(
+            cu.cuLaunchKernel(self._functions[launch.kernel], *shape, self._compute, ctypes.addressof(pointers), 0)
+        )
+
+    def upload(self, target: int, source: int, size_bytes: int) -> None:
+        """Queues a copy from page-locked RAM among the kernels."""
+        self._enter()
+        _checked(cu.cuMemcpyHtoDAsync(target, source, size_bytes, self._compute))
+
     def is_idle(self) -> bool:
         """Whether the compute stream has finished. Raises CudaError if a kernel failed."""
         return self._has_finished(self._compute)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from strata.kernels.abi import C
 from strata.kernels.compiler import Kernel
 from strata.kernels.formats import Format
 from strata.kernels.steps import Step
@@ -50,6 +51,11 @@ def registers_each(share: int, threads: int) -> int:
 def staged_bytes(size: int) -> int:
     """As in dot.cuh."""
     return round_up(size + 19, 16)
+
+
+def kv_record_bytes(kv_type: int, size: int) -> int:
+    """As in formulas.h."""
+    return 2 * size if kv_type == C.KV_FP16 else round_up(size + 2 * ceil_div(size, 32), 8)
 
 
 def input_bytes(format: Format, columns: int, rows: int) -> int:

@@ -68,7 +68,7 @@ Addresses = Callable[[Buffer], int]
 
 @attrs.frozen(eq=False)
 class Step:
-    """One step of steps.h. Fields that are left out, or None, are zero."""
+    """One step of steps.h or prompt.h. Fields that are left out, or None, are zero."""
 
     name: str
     struct: type[ctypes.Structure]
@@ -93,6 +93,8 @@ class Step:
                     return address(buffer) + offset
                 case Matrix(data, codebook, format, rows, columns):
                     return C.Matrix(raw(data), raw(codebook), format.id, rows, columns, value.row_bytes)
+                case Step():
+                    return value.pack(address)
                 case tuple():
                     return tuple(map(raw, value))
             return value or 0

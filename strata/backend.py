@@ -27,6 +27,17 @@ def _view(address: int, buffer: Buffer) -> NDArray[np.uint8]:
     return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.size_bytes).from_address(address))
 
 
+def new_clock(device: Device, launches: int) -> tuple[int, int]:
+    """Its address and bytes."""
+    if not launches:
+        return 0, 0
+    zeros = np.zeros(launches, np.uint64)
+    address = device.allocate(zeros.nbytes)
+    device.copy_ahead([(address, zeros.ctypes.data, zeros.nbytes)])
+    device.finish_copies()
+    return address, zeros.nbytes
+
+
 class Flight:
     """One of the two sets of buffers that windows take turns with, and the window that last used it."""
 
@@ -56,7 +67,7 @@ class Flight:
             arguments = {step: step.pack(lambda buffer: on_device.get(buffer, 0)) for step in steps}
             for key, graph in blueprint.graphs.items():
                 bound = [(launch, arguments[step]) for launch, step in graph]
-                self._clocks[key] = self._new_clock(self._device, len(graph) * blueprint.settings.decode_timing)
+                self._clocks[key] = new_clock(self._device, len(graph) * blueprint.settings.decode_timing)
                 self._graphs[key] = self._device.record(bound, blueprint.overlaps_kernels, self._clocks[key][0])
         self.runs: list[Run] = []
         self.depth = 0  # of its draft chain
@@ -69,16 +80,6 @@ class Flight:
             return steps
         served = {step["ticket"]: step for step in steps if step.name in ("ngram_rows", "experts")}
         return tuple(map(served.get, range(1 + max(served))))
-
-    @staticmethod
-    def _new_clock(device: Device, launches: int) -> tuple[int, int]:
-        if not launches:
-            return 0, 0
-        zeros = np.zeros(launches, np.uint64)
-        address = device.allocate(zeros.nbytes)
-        device.copy_ahead([(address, zeros.ctypes.data, zeros.nbytes)])
-        device.finish_copies()
-        return address, zeros.nbytes
 
     def start(self, serial: int, runs: list[Run], placement: NDArray[np.uint32] | None) -> None:
         window, rows, outputs, drafts = self._window, 0, 0, 0
@@ -177,7 +178,8 @@ class Backend:
             self._memory = anonymous_memory(size_bytes + blueprint.plan.arena_bytes)
             self.host |= {buffer: address_of(self._memory) + offset for buffer, offset in offsets.items()}
             self.host |= self._in_arena(address_of(self._memory) + size_bytes)
-        self._mailbox = C.Mailbox.from_address(self.host[exchange.mailbox])
+        self.mailbox = self.host[exchange.mailbox]
+        self._mailbox = C.Mailbox.from_address(self.mailbox)
         self._sampling = (C.Sampling * program.limits.slots).from_address(self.host[exchange.sampling])
 
         twins |= {exchange.choices: exchange.earlier_choices, exchange.earlier_choices: exchange.choices}
@@ -204,13 +206,16 @@ class Backend:
         self.on_device |= self._in_arena(self.arena)
         device.copy_ahead([(base + at, self.host[b], b.size_bytes) for b, at in offsets.items() if b in self.host])
         device.finish_copies()
-        device.load([launch for graph in blueprint.graphs.values() for launch, _ in graph], cache_folder() / "kernels")
+        device.load(blueprint.launches, cache_folder() / "kernels")
+
+    def set_sampling(self, slot: int, sampling: ctypes.Structure) -> None:
+        self._sampling[slot] = sampling
 
     def start(self, runs: list[Run], placement: NDArray[np.uint32] | None = None) -> Flight:
         """The Flight is good until the next start but one. A sequence may begin only when nothing is in flight."""
         for run in runs:
             if run.position == 0:
-                self._sampling[run.slot] = run.sampling
+                self.set_sampling(run.slot, run.sampling)
         self._serial += 1
         flight = self._flights[self._serial % 2]
         flight.start(self._serial, runs, placement)

@@ -12,6 +12,8 @@ from strata.kernels.abi import C
 from strata.kernels.geometry import ceil_div
 from strata.program import Limits
 
+_MOST_BY_WINDOWS = 64  # tokens of a prompt; more are read by a pass
+
 
 @attrs.define(eq=False)
 class Sequence:
@@ -48,6 +50,18 @@ class Run(NamedTuple):
     def sampled(self) -> int:
         """How many of the last rows choose a token."""
         return 1 + self.guessed if self.next_token is None else 0
+
+
+@attrs.frozen(eq=False)
+class Reading:
+    """What a prompt pass may read: a sequence's tokens from `position` on, but for the last, which a window takes."""
+
+    slot: int
+    position: int
+    tokens: list[int]
+    pages: list[int]
+    replay: int
+    sampling: ctypes.Structure
 
 
 class Proposal(NamedTuple):
@@ -99,7 +113,7 @@ def ahead_of(runs: list[Run], ends: list[int]) -> list[Run] | None:
 
 class Batch:
     """Sequences start in order of arrival. When the pages run out, the youngest gives its own up and starts again
-    later, which changes no token of its reply."""
+    later."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -109,6 +123,7 @@ class Batch:
         self._free_slots = list(range(limits.slots))  # heaps, so that the holding stays small
         self._free_pages = list(range(limits.pool_pages))
         self.holding = limits.holding(0, 0)
+        self._reading: tuple[Sequence, Reading] | None = None
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._slots)
@@ -119,6 +134,8 @@ class Batch:
     def remove(self, sequence: Sequence) -> None:
         if sequence not in self._slots:
             return self._waiting.remove(sequence)
+        if self._reading and self._reading[0] is sequence:
+            self._reading = None
         heapq.heappush(self._free_slots, self._slots.pop(sequence))
         self._free_pages = sorted(self._free_pages + sequence.pages)
         sequence.pages, sequence.read, sequence.replay = [], 0, 0
@@ -135,7 +152,7 @@ class Batch:
         return True
 
     def next_window(self) -> dict[Sequence, Run]:
-        """Each running sequence gets a row, and prompts share the rest, the oldest first."""
+        """Each running sequence that needs no pass gets a row, and prompts share the rest, the oldest first."""
         for sequence in list(self._slots):
             while sequence in self._slots and not self._give_pages(sequence):
                 youngest = next(reversed(self._slots))
@@ -146,8 +163,9 @@ class Batch:
         last_page = max((max(sequence.pages) for sequence in self._slots), default=0)
         self.holding = self._limits.holding(1 + max(self._slots.values(), default=0), 1 + last_page)
 
-        window, spare = {}, self._limits.rows - len(self._slots)
-        for sequence, slot in self._slots.items():
+        window, in_window = {}, {s: slot for s, slot in self._slots.items() if not self._needs_pass(s)}
+        spare = self._limits.rows - len(in_window)
+        for sequence, slot in in_window.items():
             first, tokens = sequence.read, sequence.tokens
             after = first + min(sequence.unread, 1 + spare)
             spare -= after - first - 1
@@ -157,6 +175,22 @@ class Batch:
                 sequence.sampling, scored, tokens[after] if after < len(tokens) else None,
             )  # fmt: skip
         return window
+
+    def _needs_pass(self, sequence: Sequence) -> bool:
+        return (
+            self._limits.has_passes and sequence.unread > _MOST_BY_WINDOWS and sequence.scored >= len(sequence.tokens)
+        )
+
+    def next_reading(self) -> tuple[Sequence, Reading] | None:
+        """The same until its pass has ended, and then that of the shortest prompt. Call it after `next_window`."""
+        if not self._reading and (
+            s := min(filter(self._needs_pass, self._slots), key=lambda s: s.unread, default=None)
+        ):
+            self._reading = s, Reading(self._slots[s], s.read, s.tokens, s.pages, s.replay, s.sampling)
+        return self._reading
+
+    def end_pass(self, sequence: Sequence, rows: int) -> None:
+        sequence.read, sequence.replay, self._reading = sequence.read + rows, 0, None
 
     def renew(self, window: Iterable[Sequence]) -> list[int] | None:
         """If the window in flight only decodes and the next should do the same, how far each sequence may go in it."""

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from strata.kernels.abi import C
-from strata.kernels.geometry import ceil_div, round_up
+from strata.kernels.geometry import ceil_div, kv_record_bytes, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program import (
     LANDINGS_AT,
@@ -167,7 +167,7 @@ class Blocks:
         narrowest = min(head_size, indexer.k.rows) if indexer else head_size
         self._weights.require(rope.rotated % 2 == 0 and rope.rotated <= narrowest, "RoPE on an even part of each head")
         inputs = {"q": q, "k": k, "v": v} | ({"index_q": indexer.q, "index_k": indexer.k} if indexer else {})
-        record_bytes = 2 * head_size if limits.kv == "fp16" else round_up(head_size + 2 * ceil_div(head_size, 32), 8)
+        kv_type = C.KV_FP16 if limits.kv == "fp16" else C.KV_INT8
         attended = min(limits.context, (indexer.budget + 1) * indexer.ratio) if indexer else limits.context
         splits, y = min(ceil_div(attended, 32), _MAX_SPLITS), self._mixed(out, head_size)
         exponents = np.arange(0, rope.rotated, 2, dtype=np.float32) / rope.rotated
@@ -175,8 +175,8 @@ class Blocks:
             "attention", C.Attention, **self._rec.products(branch.x, inputs),
             **(self._indexer_fields(indexer) if indexer else {"index_ratio": 1}),
             page_table=self._rec.page_table, pages=limits.pages, q_norm=q_norm, k_norm=k_norm, eps=self._eps,
-            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * 2 * record_bytes),
-            kv_type=C.KV_FP16 if limits.kv == "fp16" else C.KV_INT8,
+            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * 2 * kv_record_bytes(kv_type, head_size)),
+            kv_type=kv_type,
             frequencies=self._weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents),
             rotated=rope.rotated, adjacent_pairs=rope.adjacent_pairs, scale=scale or 1 / math.sqrt(head_size),
             heads=heads, kv_heads=kv_heads, head_size=head_size, gated=q.rows == 2 * out.columns, **y,
@@ -194,7 +194,7 @@ class Blocks:
             "index_ring": self._rec.in_state(ring_rows * size),
             "ring_rows": ring_rows,
             "index_keys": self._rec.in_page(ceil_div(C.PAGE_TOKENS, ratio) * size * 2),
-            "scores": self._rec.per_row("scores", limits.pages * C.PAGE_TOKENS // ratio),
+            "scores": self._rec.per_row("scores", round_up(limits.pages * C.PAGE_TOKENS // ratio, 8)),
             "selected": self._rec.per_row("selected", indexer.budget),
             "index_heads": indexer.q.rows // size,
             "index_size": size,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
@@ -13,12 +14,15 @@ from strata.errors import SetupError
 from strata.expert_profile import Ranking, learned_path, read_profile
 from strata.kernels import driver
 from strata.kernels.abi import C
-from strata.kernels.geometry import Card, Launch, ShapeError
+from strata.kernels.geometry import Card, Launch, ShapeError, ceil_div
 from strata.kernels.launches import launches
+from strata.kernels.prompt_launches import RowLaunch, prompt_launches
 from strata.kernels.steps import Step
 from strata.memory_plan import MemoryPlan
 from strata.model_files import ModelFiles, draft_files, open_model
 from strata.program import Limits, Program, Shape
+from strata.prompt_plan import PassPlanner
+from strata.prompt_program import PromptProgram, derive_prompt_program
 from strata.sampling import Sampling, model_sampling
 from strata.settings import DEFAULT_CONTEXT, Settings
 from strata.tokenizer import Tokenizer
@@ -44,6 +48,9 @@ class Blueprint:
     plan: MemoryPlan
     device: driver.Device | None
     graphs: dict[GraphKey, list[tuple[Launch, Step]]]
+    prompt: PromptProgram | None  # if prompts are read by passes
+    prompt_launches: dict[Step, list[RowLaunch]]
+    prompts: str  # how they are read, and why
     pool: PoolCpus
     profile: Ranking | None  # to fill the cache by
     profile_source: str
@@ -51,6 +58,11 @@ class Blueprint:
     hardware: str  # what the model runs on, and why
     drafts: str  # where they come from, and why
     budget_preview: list[tuple[str, str, int]]  # with --vram but no GPU: how a card would be used
+
+    @property
+    def launches(self) -> list[Launch]:
+        of_windows = [launch for graph in self.graphs.values() for launch, _ in graph]
+        return of_windows + [one.launch for launches in self.prompt_launches.values() for one in launches]
 
     @property
     def overlaps_kernels(self) -> bool:
@@ -74,12 +86,36 @@ def _open_device(wanted: str) -> Iterator[tuple[driver.Device | None, str]]:
             yield device, device.card.name
 
 
+class _Planned(NamedTuple):
+    program: Program
+    plan: MemoryPlan
+    prompt: PromptProgram | None
+    prompts: str
+
+
+def _plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, name: str) -> _Planned:
+    why = "--prefill 0"
+    if settings.pass_rows:
+        prompt = derive_prompt_program(program)
+        planner, limits = (
+            PassPlanner(program, prompt, settings.pass_rows),
+            attrs.evolve(program.limits, has_passes=True),
+        )
+        whole = attrs.evolve(program, buffers=[*program.buffers, *prompt.shared], limits=limits)
+        plan = memory_plan.plan_gpu(whole, settings, card, ram_bytes, name, planner.most_bytes)
+        if plan.arena_bytes - program.stretches()[1].stop >= planner.least_bytes:
+            return _Planned(whole, plan, prompt, f"in passes of up to {settings.pass_rows:,} rows")
+        why = f"a pass needs {ceil_div(planner.least_bytes, memory_plan.MIB)} MiB beside the longest context"
+    plan = memory_plan.plan_gpu(program, settings, card, ram_bytes, name, 0)
+    return _Planned(program, plan, None, f"through windows, which is slow ({why})")
+
+
 def _with_draft_layer(
-    plan_for: Callable[[Path | None], tuple[Program, MemoryPlan]], weights: Weights, settings: Settings
-) -> tuple[Program, MemoryPlan, Path | None, str]:
+    plan_for: Callable[[Path | None], _Planned], weights: Weights, settings: Settings
+) -> tuple[_Planned, Path | None, str]:
     """A draft layer that was asked for must work. One that was only found is otherwise left out, with the reason."""
     if settings.spec < 2:
-        return *plan_for(None), None, f"off (--spec {settings.spec})"
+        return plan_for(None), None, f"off (--spec {settings.spec})"
     files, asked = weights.files, Path(settings.mtp).expanduser()
     candidates, why = [], "--mtp off"
     if settings.mtp == "auto":
@@ -89,12 +125,12 @@ def _with_draft_layer(
         candidates = (draft_files(asked)[:1] if asked.is_dir() else []) or [asked]
     for draft in candidates:
         try:
-            return *plan_for(draft), draft, f"up to {settings.spec - 1}, from {draft.name} or by prompt lookup"
+            return plan_for(draft), draft, f"up to {settings.spec - 1}, from {draft.name} or by prompt lookup"
         except SetupError as error:
             if settings.mtp != "auto":
                 raise
             why = f"{draft.name} is left out: {error}"
-    return *plan_for(None), None, f"up to {settings.spec - 1}, by prompt lookup only ({why})"
+    return plan_for(None), None, f"up to {settings.spec - 1}, by prompt lookup only ({why})"
 
 
 def _profile(files: ModelFiles, shape: Shape, wanted: str) -> tuple[Ranking | None, str]:
@@ -144,23 +180,25 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
         route_resident=settings.route_resident,
     )
 
-    def plan_for(card: Card | None, draft: Path | None) -> tuple[Program, MemoryPlan]:
+    def plan_for(card: Card | None, draft: Path | None) -> _Planned:
         weights = architectures.read_weights(files)
         if draft:
             weights.add_draft(open_model(draft))
         program = architectures.trace(weights, gpu_limits if card else limits)
         if card:
-            return program, memory_plan.plan_gpu(program, settings, card, ram_bytes, name)
-        return program, memory_plan.plan_cpu(program, ram_bytes, name)
+            return _plan_gpu(program, settings, card, ram_bytes, name)
+        return _Planned(program, memory_plan.plan_cpu(program, ram_bytes, name), None, "through windows")
 
     with _open_device(settings.device) as (device, hardware):
-        program, plan, draft, drafts = _with_draft_layer(
+        (program, plan, prompt, prompts), draft, drafts = _with_draft_layer(
             functools.partial(plan_for, device.card if device else None), weights, settings
         )
         previewed = not device and settings.vram is not None
-        preview = memory_plan.describe(*plan_for(_ANY_CARD, draft), ram_bytes) if previewed else []
+        preview = memory_plan.describe(*plan_for(_ANY_CARD, draft)[:2], ram_bytes) if previewed else []
         try:
             graphs = _graphs(program, device.card) if device else {}
+            steps = prompt.device_steps() if prompt else []
+            by_step = {step: prompt_launches(step, program.shape.experts, device.card) for step in steps if device}
         except ShapeError as error:
             raise SetupError(f"{name} does not suit {hardware}: {error}. Pass --device cpu.") from None
         profile, profile_source = _profile(files, program.shape, settings.expert_profile)
@@ -175,6 +213,9 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
             plan=plan,
             device=device,
             graphs=graphs,
+            prompt=prompt,
+            prompt_launches=by_step,
+            prompts=prompts,
             pool=pool_cpus(settings.pool_workers, settings.pool_affinity, beside_gpu=device is not None),
             profile=profile,
             profile_source=profile_source,

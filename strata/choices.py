@@ -10,6 +10,7 @@ def describe_choices(blueprint: Blueprint) -> list[str]:
         f"{blueprint.files.name}: {shape.layers} layers of {shape.experts} experts, context {limits.context:,}, "
         f"{limits.kv} KV, {limits.slots} at once; on {blueprint.hardware}",
         f"drafts: {blueprint.drafts}",
+        f"prompts: {blueprint.prompts}",
     ]
     if not blueprint.device:
         return lines

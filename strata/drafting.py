@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from strata.batching import Outcome, Proposal, Run
+from strata.batching import Outcome, Proposal, Reading, Run
 from strata.program import Limits
 
 # Takes a sequence's tokens so far and the number of drafts that the engine has, and returns the drafts to use instead.
@@ -139,6 +139,12 @@ class Drafting:
             sequence.proposal.tokens and self._depths[sequence.source] for sequence in sequences
         )
         return not pays and not any(run.guessed for run in runs)
+
+    def passed(self, reading: Reading, rows: int) -> None:
+        if reading.position == 0:
+            self._sequences[reading.slot] = _Sequence()
+        sequence = self._sequences[reading.slot]
+        sequence.extend(reading.tokens[len(sequence.tokens) : reading.position + rows])
 
     def observe(self, outcomes: list[Outcome]) -> None:
         for run, _, chosen in outcomes:

@@ -35,10 +35,11 @@ class Finish:
     reason: Literal["stop", "length"]
     prompt_tokens: int
     reply_tokens: int
-    prompt_ms: float  # from the prompt's first window to the first token
+    prompt_ms: float  # from when the prompt began to be read, to the first token
     reply_ms: float  # from the first token to the last
     drafts: int
     drafts_accepted: int
+    prompt_passes: tuple[str, ...] = ()  # the size and order of each, and why
 
 
 Event = Scored | Text | Finish

@@ -24,7 +24,7 @@ from strata.slots import Slots
 _HORIZON_ROWS = 1024
 _MEMORIES = ((4096, 0.7), (64, 0.3))  # rows to forget by 1/e, and weight
 _DRAFTING_MEMORY, _DRAFTING_ON, _DRAFTING_OFF = 64, 0.3, 0.1  # in windows, and as the share of them that draft
-MAX_SWAPS = 8  # in flight; they share the link with the fetches
+MAX_SWAPS, MAX_REFILLS = 8, 48  # in flight, and that while slots are vacant; they share the link with the fetches
 
 
 class Trace(NamedTuple):
@@ -78,6 +78,7 @@ class ExpertCache:
         self._version = 0
         self._one_pick = 0.0  # what a pick adds to a score
         self._shared_stretch, self._drafting, self._drafts_have_it = plan.shared_stretch, 2 * _DRAFTING_OFF, True
+        self._open_to_drafts = True
         self.lend(lent)
 
     def _slots_of(self, expert: int) -> Slots:
@@ -158,12 +159,13 @@ class ExpertCache:
     def _settle(self) -> None:
         """Closes what is lent. The shared stretch opens to one side only when the other has let go of it."""
         stretch, (*own, draft) = self._shared_stretch, self._classes
-        drafts_hold = self._drafts_have_it or not draft.closed_stretches or not draft.has_let_go
+        drafts_hold = self._drafts_have_it or self._open_to_drafts or not draft.has_let_go
         for slots in own if stretch else self._classes:
             self._close(slots, (*self._lent, stretch) if drafts_hold else self._lent)
         if stretch:
-            is_theirs = not draft.closed_stretches or all(slots.has_let_go for slots in own)
-            self._close(draft, () if self._drafts_have_it and is_theirs else (stretch,))
+            is_theirs = self._open_to_drafts or all(slots.has_let_go for slots in own)
+            self._open_to_drafts = self._drafts_have_it and is_theirs
+            self._close(draft, self._lent if self._open_to_drafts else (stretch,))
 
     def lend(self, stretches: tuple[range, ...]) -> None:
         """Begins to empty these stretches of the arena, and takes back any others. A placement says when it is done."""
@@ -213,7 +215,7 @@ class ExpertCache:
         self._drafts_have_it = self._drafting > (_DRAFTING_OFF if self._drafts_have_it else _DRAFTING_ON)
         self._settle()
 
-        swaps = [swap for slots in self._classes for swap in self._fill(slots, MAX_SWAPS - len(self._inbound))]
+        swaps = [swap for slots in self._classes for swap in self._fill(slots, MAX_REFILLS - len(self._inbound))]
         absent = self.table[experts] < C.AT_VRAM
         never_lands = absent & (routes >= C.BY_CPU)
         missed = np.unique(experts[never_lands if never_lands.any() else absent])

@@ -1,6 +1,7 @@
 """The weights in RAM: the mapped files, and the experts' pages locked so that the GPU can fetch them."""
 
 import contextlib
+import itertools
 import mmap
 import os
 from collections.abc import Sequence
@@ -74,16 +75,25 @@ class HostWeights:
 
     def copies(self, swaps: Sequence[Swap], arena: int) -> list[tuple[int, int, int]]:
         """For Device.copy_ahead."""
-        copies = []
-        for swap in swaps:
-            target = arena + (swap.place - C.AT_VRAM) * C.SLOT_UNIT
-            for pointer, size_bytes in self._program.expert_parts(swap.expert):
-                copies.append((target, self.host[pointer.buffer] + pointer.offset, size_bytes))
-                target += size_bytes
+        copies, shape = [], self._program.shape
+        for layer, own in itertools.groupby(swaps, lambda swap: shape.layer_of(swap.expert)):
+            first, at, parts = shape.numbers(layer).start, arena - C.AT_VRAM * C.SLOT_UNIT, []
+            for part in self._program.layers[layer].matrices:
+                source, size_bytes = self.host[part.first.data.buffer] + part.first.data.offset, part.first.size_bytes
+                parts.append((at, source - first * part.stride_bytes, part.stride_bytes, size_bytes))
+                at += size_bytes
+            copies += [
+                (at + swap.place * C.SLOT_UNIT, source + swap.expert * stride_bytes, size_bytes)
+                for swap in own
+                for at, source, stride_bytes, size_bytes in parts
+            ]
         return copies
 
-    def is_locked(self, expert: int) -> bool:
-        return all(pointer.buffer in self.mapped for pointer, _ in self._program.expert_parts(expert))
+    def is_locked(self, layer: int) -> bool:
+        return all(part.first.data.buffer in self.mapped for part in self._program.layers[layer].matrices)
+
+    def are_locked(self, swaps: Sequence[Swap]) -> bool:
+        return all(map(self.is_locked, {self._program.shape.layer_of(swap.expert) for swap in swaps}))
 
     def _ranges(self) -> list[_Range]:
         ranges: list[_Range] = []

@@ -84,8 +84,13 @@ def _slot_classes(program: Program, start: int, end: int) -> tuple[tuple[SlotCla
     ), stretch if stretch.start < at else range(0)
 
 
-def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, name: str) -> MemoryPlan:
-    """Gives the experts what the rest leaves. Raises SetupError if the rest does not fit."""
+def plan_gpu(
+    program: Program, settings: Settings, card: Card, ram_bytes: int, name: str, pass_bytes: int
+) -> MemoryPlan:
+    """Gives the experts what the rest leaves, and prompt passes room of their own only if some is left then.
+
+    Raises SetupError if the rest does not fit.
+    """
     lockable_bytes = max(0, ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED))
     page_table_bytes = min(lockable_bytes, bytes_of(program, Kind.EXPERTS)) // 512  # 8 bytes for each locked page
     driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
@@ -111,7 +116,7 @@ def plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, n
     wanted = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(sizes))
     if settings.expert_cache is not None:
         wanted = min(wanted, settings.expert_cache * max(sizes[: shape.layers]))
-    end = min(sequences_bytes + wanted, (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
+    end = min(sequences_bytes + pass_bytes + wanted, (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
     classes, shared_stretch = _slot_classes(program, max(end - wanted, 0), end)
     return MemoryPlan(driver_bytes, end, classes, lockable_bytes, shared_stretch)
 

@@ -30,6 +30,7 @@ class Limits:
     cache_per_layer: bool = False
     route_tail_skip: int = 0
     route_resident: float = 0.0
+    has_passes: bool = False  # whether long prompts are read by prompt passes
 
     @property
     def least_draft_logprob(self) -> float:

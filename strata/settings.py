@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import attrs
 from strata.errors import SetupError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DEFAULT_CONTEXT = 32768
+DEFAULT_CONTEXT = DEFAULT_PASS_ROWS = 32768
 
 
 def flag(name: str) -> str:
@@ -82,6 +83,21 @@ class Settings:
         lambda n: 0 <= n <= 100,
         "lossy: swap late picks for cached experts within this many logits",
     )
+    prefill: str = _setting(
+        "auto",
+        str,
+        "auto, auto:N or N",
+        lambda text: bool(re.fullmatch(r"auto|(auto:)?[0-9]{1,8}", text)),
+        f"most rows of a prompt pass; auto is {DEFAULT_PASS_ROWS}, and 0 reads prompts through windows",
+    )
+    prefill_cpu_share: float | None = _setting(
+        None,
+        float,
+        "a number from 0 to 1, or auto",
+        lambda n: 0 <= n <= 1,
+        "share of a prompt's missing experts that the CPU takes",
+    )
+    prefill_cpu_share_max: int = _integer(8192, 0, 1 << 24, "the CPU takes no share of a chunk with more rows")
     spec: int = _integer(4, 0, 8, "most rows of a sequence in a window: its last token, and drafts")
     spec_min_p: float = _setting(
         0.5, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "the draft layer stops at a less likely draft"
@@ -90,9 +106,15 @@ class Settings:
     dependent_launch: bool = _switch(True, "overlap neighbouring kernels, on sm_90 and later")
     decode_timing: bool = _switch(False, "log where the GPU's time goes")
 
+    @property
+    def pass_rows(self) -> int:
+        return DEFAULT_PASS_ROWS if self.prefill == "auto" else int(self.prefill.removeprefix("auto:"))
+
 
 def parse(field: "attrs.Attribute[Any]", text: str) -> Any:
     """The value of a flag or a variable. A text of the wrong type is passed on, for Settings to refuse by name."""
+    if text == "auto" and field.default is None:
+        return None
     if field.metadata["parse"] is bool:
         return {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}.get(text.lower(), text)
     try:
@@ -114,7 +136,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     return Settings(
         **variables
         | {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            name: os.fspath(value) if isinstance(value, os.PathLike) else str(value) if name == "prefill" else value
             for name, value in given.items()
             if value is not None
         }

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 from pathlib import Path
 
 import emulator
@@ -7,6 +8,7 @@ import pytest
 import tiny_models
 
 from strata.kernels import driver
+from strata.model_files import open_model
 
 DATA = Path(__file__).parent / "data"
 
@@ -16,6 +18,19 @@ def pytest_addoption(parser):
         "--fixtures-from", type=Path, help="a folder of further models, NAME*.gguf, each with its NAME.npz"
     )
     parser.addoption("--granite", action="store_true", help="also test the real default model, a 2.7 GB download")
+
+
+def pytest_generate_tests(metafunc):
+    if "further" in metafunc.fixturenames:
+        folder = metafunc.config.getoption("--fixtures-from")
+        paths = [p for p in sorted(folder.glob("*.gguf")) if not re.search(r"mtp|[2-9]-of-", p.name)] if folder else []
+        known = [path for path in paths if open_model(path).metadata["general.architecture"] in tiny_models.MODELS]
+        metafunc.parametrize("further", known, ids=[path.stem for path in known])
+
+
+def oracle_of(further):
+    oracles = (path for path in further.parent.glob("*.npz") if further.name.startswith(path.stem))
+    return max(oracles, key=lambda path: len(path.name))
 
 
 @functools.cache
@@ -58,6 +73,7 @@ def own_settings():
         del os.environ[name]
     os.environ["STRATA_CACHE"] = str(Path(__file__).parents[1] / "build/cache")
     os.environ["STRATA_EXPERT_PROFILE_SAVE"] = "off"
+    os.environ["STRATA_PREFILL"] = "0"  # their kernels take long to build, and test_prompts.py turns them on
 
 
 @pytest.fixture(scope="session")

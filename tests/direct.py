@@ -49,7 +49,7 @@ class Model:
 @contextlib.contextmanager
 def open_direct(path, instruction_set=None, **settings):
     with (
-        draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", **settings})) as blueprint,
+        draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", "prefill": "0", **settings})) as blueprint,
         direct.open_direct(blueprint, instruction_set) as runner,
     ):
         yield Model(runner)

@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import select
 
+import attrs
 import numpy as np
 
 from strata.kernels import driver, native
 from strata.kernels.abi import C
 from strata.kernels.launches import launches
+from strata.kernels.prompt_launches import prompt_launches
 from strata.kernels.steps import Buffer, Kind, Matrix, Step
 from strata.settings import cache_folder
 
@@ -40,7 +42,10 @@ class Arrays:
 
     def run(self, where, name, struct, only=None, **fields):
         """`where` is "cuda", or "cpu", or an instruction set. `only` names the one kernel of the step to run."""
-        step = Step(name, struct, {"window": self.add(bytes(self.window)), **fields})
+        rows = (
+            {"span": C.Span(count=self.rows)} if hasattr(struct, "span") else {"window": self.add(bytes(self.window))}
+        )
+        step = Step(name, struct, rows | fields)
         if where == "cuda":
             return self._run_on_device(step, only)
         where = native.instruction_sets()[0] if where == "cpu" else where
@@ -55,7 +60,12 @@ class Arrays:
             addresses = {buffer: device.allocate(buffer.size_bytes + 32) for buffer in self.arrays}
             device.copy_ahead([(addresses[b], values.ctypes.data, b.size_bytes) for b, values in self.arrays.items()])
             device.finish_copies()
-            own = [launch for launch in launches(step, self.rows, device.card) if only in (None, launch.kernel.name)]
+            if step["span"]:
+                own = [
+                    attrs.evolve(one.launch, grid=one.grid(self.rows)) for one in prompt_launches(step, 0, device.card)
+                ]
+            else:
+                own = [one for one in launches(step, self.rows, device.card) if only in (None, one.kernel.name)]
             device.load(own, cache_folder() / "kernels")
             arguments = step.pack(addresses.get)
             device.launch(device.record([(launch, arguments) for launch in own], overlap=False))

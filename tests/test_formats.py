@@ -79,6 +79,16 @@ def test_products(format, where):
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
 
 
+@each_format
+def test_tensor_core_products(format, cuda):
+    columns, arrays = awkward_columns(format), Arrays(37)
+    raw, values = weights(format, 45, columns)
+    x, out = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16), arrays.blank(37, 45)
+    matrix = arrays.matrix(format, raw, 45, columns)
+    arrays.run(cuda, "product", C.Product, matrix=matrix, x=arrays.add(x), out=out, float_out=1, splits=1, repeats=1)
+    assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
+
+
 def packed(x):
     """dot.cuh's quantised Inputs, as the route kernel leaves them: low halves, high halves, then steps and sums."""
     groups = x.reshape(len(x), -1, 32)

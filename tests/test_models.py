@@ -1,15 +1,12 @@
 """Whole models against transformers' logits, and the rule that placement and company never change an answer."""
 
-import re
-
 import numpy as np
 import pytest
 import tiny_models
-from conftest import DATA
+from conftest import DATA, oracle_of
 from direct import errors, open_direct
 
 from strata.kernels.abi import C
-from strata.model_files import open_model
 
 # Relative L2 over all positions, and at the worst one.
 SIXTEEN_BIT, EIGHT_BIT = (0.01, 0.02), (0.04, 0.08)
@@ -45,21 +42,9 @@ def test_the_portable_library(tmp_path, architecture, kind):
     check(path, np.load(DATA / f"{architecture}.npz"), EIGHT_BIT, device="cpu", instruction_set="portable")
 
 
-def pytest_generate_tests(metafunc):
-    if "further" in metafunc.fixturenames:
-        folder = metafunc.config.getoption("--fixtures-from")
-        paths = [p for p in sorted(folder.glob("*.gguf")) if not re.search(r"mtp|[2-9]-of-", p.name)] if folder else []
-        known = [path for path in paths if open_model(path).metadata["general.architecture"] in tiny_models.MODELS]
-        metafunc.parametrize("further", known, ids=[path.stem for path in known])
-
-
 @pytest.mark.parametrize("kv, tolerance", [("fp16", SIXTEEN_BIT), ("int8", EIGHT_BIT)], ids=["fp16", "int8"])
 def test_further_fixtures(further, device, kv, tolerance):
-    oracle = max(
-        (path for path in further.parent.glob("*.npz") if further.name.startswith(path.stem)),
-        key=lambda path: len(path.name),
-    )
-    check(further, np.load(oracle), tolerance, device=device, kv=kv, expert_cache=8)
+    check(further, np.load(oracle_of(further)), tolerance, device=device, kv=kv, expert_cache=8)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@
 #include "steps.h"
 
 // A slot's own copy of what `first` is in slot 0.
-INLINE float* of_slot(float* first, Row row, u64 slot_bytes) { return (float*)((u8*)first + row.slot * slot_bytes); }
+INLINE float* of_slot(float* first, int slot, u64 slot_bytes) { return (float*)((u8*)first + slot * slot_bytes); }
 
 // Short histories are rings indexed by position, long enough for a window's rows and what they look back at.
 // A rejected row is simply overwritten, so they need no commit.

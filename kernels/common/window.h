@@ -20,7 +20,8 @@ enum {
   MAX_BIASES = 1024,
   MAX_LOGPROBS = 20,
   MAX_LANDINGS = 63,
-  MAX_FETCHES = 32,  // in one layer
+  MAX_FETCHES = 32,        // in one layer
+  MOST_POOL_PICKS = 2048,  // of a prompt pass, in one layer
   MAX_DRAFTS = 7,
   SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units
   TICKET_END = 1023,

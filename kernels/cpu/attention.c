@@ -34,7 +34,7 @@ static void prepare_index(const Attention* a, int r) {
   FOR(h, a->index_heads)
   turn_head(a->index_q + (r * a->index_heads + h) * size, a, a->index_q_norm, size, row.position);
   const float* own = a->index_k + r * size;
-  float* ring = of_slot(a->index_ring, row, a->slot_bytes);
+  float* ring = of_slot(a->index_ring, row.slot, a->slot_bytes);
   memcpy(ring + ring_index(row, 0, a->ring_rows) * size, own, size * sizeof(float));
   if ((row.position + 1) % ratio) return;
   float key[size];

@@ -10,7 +10,7 @@ static void convolve(float* out, const DeltaNet* a, int r, int first, int count,
   int channels = 2 * a->key_heads * a->key_size + a->value_heads * a->value_size;
   Row row = a->window->row[r];
   const float* own = a->qkv + r * channels;
-  float* ring = of_slot(a->ring, row, a->slot_bytes);
+  float* ring = of_slot(a->ring, row.slot, a->slot_bytes);
   FOR(i, count) out[i] = 0;
   FOR(tap, a->taps) {
     const float* past = recent(own, ring, row, a->taps - 1 - tap, a->ring_rows, channels);
@@ -25,8 +25,8 @@ static void delta_head(const void* context, int item) {
   int keys = a->key_size, values = a->value_size, head = item % a->value_heads, pitch = keys + values + 4;
   Run run = a->window->run[item / a->value_heads];
   Row start = a->window->row[run.first];
-  float* state = of_slot(a->state, start, a->slot_bytes) + head * keys * values;
-  float* pending = of_slot(a->pending, start, a->slot_bytes) + head * a->pending_rows * pitch;
+  float* state = of_slot(a->state, start.slot, a->slot_bytes) + head * keys * values;
+  float* pending = of_slot(a->pending, start.slot, a->slot_bytes) + head * a->pending_rows * pitch;
   if (!start.position) memset(state, 0, keys * values * sizeof(float));
   FOR(r, run.replay) apply_update(state, pending + r * pitch, keys, values);
 

@@ -23,7 +23,7 @@ static void products(Pool* pool, float* const* out, const Matrix* matrices, int 
   if (!rows) return;
   const InputOctet* each[rows];
   Products c = {matrices, out, each, rows};
-  const InputOctet* inputs = prepare_inputs(pool, x, rows, matrices->columns);
+  const InputOctet* inputs = prepare_inputs(pool, x, rows, matrices->columns, 0);
   FOR(t, rows) each[t] = inputs + t * octets_of(matrices->columns);
   int tiles = 0;
   FOR(i, count) tiles += CEIL_DIV(matrices[i].rows, DENSE_TILE_ROWS);

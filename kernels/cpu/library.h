@@ -1,6 +1,7 @@
 // The whole CPU library, compiled once for each instruction set, after that set's vector operations.
 #include "decode.h"
 #include "formulas.h"
+#include "prompt.h"
 
 #include "pool.c"
 #include "multiply.c"

@@ -101,14 +101,16 @@ static void experts_down(const void* context, int item) {
 EXPORT void step_experts(Pool* pool, const Moe* a) {
   u64 began = now_ns();
   int first[a->experts], jobs = 0, picks = 0, ff = a->gate.rows;
-  u64 rows = 0;
+  int rows = 0;
+  u8 is_wanted[MOST_POOL_PICKS] = {0};
   for (const Job* job = a->host_jobs; job->count; job++) {
     first[jobs++] = picks, picks += job->count;
-    FOR(t, job->count) rows |= 1ull << job->pick[t] / a->used;
+    FOR(t, job->count) is_wanted[job->pick[t] / a->used] = 1;
+    rows = MAX(rows, job->pick[job->count - 1] / a->used + 1);
   }
-  Experts c = {a, first, prepare_some_inputs(pool, a->host_x, rows, a->width), float_scratch(pool, picks * ff)};
+  Experts c = {a, first, prepare_inputs(pool, a->host_x, rows, a->width, is_wanted), float_scratch(pool, picks * ff)};
   parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
-  c.inputs = prepare_inputs(pool, c.hidden, picks, ff);
+  c.inputs = prepare_inputs(pool, c.hidden, picks, ff, 0);
   parallel(pool, jobs * CEIL_DIV(a->width, DOWN_TILE_ROWS), experts_down, &c);
   pool->expert_bytes += (u64)jobs * (ff * (a->gate.row_bytes + a->up.row_bytes) + a->width * a->down.row_bytes);
   pool->expert_ns += now_ns() - began;

@@ -48,28 +48,18 @@ typedef struct {
   InputOctet* out;
   const float* x;
   int columns;
-  const u8* rows;  // if not null, each item's row
+  const u8* is_wanted;  // by row, unless all are
 } Preparing;
 
-static void prepare_row(const void* context, int item) {
+static void prepare_row(const void* context, int row) {
   const Preparing* c = context;
-  int row = c->rows ? c->rows[item] : item;
+  if (c->is_wanted && !c->is_wanted[row]) return;
   prepare_input(c->out + row * octets_of(c->columns), c->x + (u64)row * c->columns, c->columns);
 }
 
-static const InputOctet* prepare_inputs(Pool* pool, const float* x, int rows, int columns) {
-  Preparing c = {scratch(pool, rows * octets_of(columns) * sizeof(InputOctet)), x, columns};
+static const InputOctet* prepare_inputs(Pool* pool, const float* x, int rows, int columns, const u8* is_wanted) {
+  Preparing c = {scratch(pool, (u64)rows * octets_of(columns) * sizeof(InputOctet)), x, columns, is_wanted};
   parallel(pool, rows, prepare_row, &c);
-  return c.out;
-}
-
-// Only the rows whose bits are set.
-static const InputOctet* prepare_some_inputs(Pool* pool, const float* x, u64 wanted, int columns) {
-  u8 rows[MAX_ROWS];
-  int count = 0;
-  FOR(row, MAX_ROWS) if (wanted >> row & 1) rows[count++] = row;
-  Preparing c = {scratch(pool, MAX_ROWS * octets_of(columns) * sizeof(InputOctet)), x, columns, rows};
-  parallel(pool, count, prepare_row, &c);
   return c.out;
 }
 

@@ -1,22 +1,37 @@
 // NgramRows and NgramMix (steps.h). The table stays in its file, and each of its rows is read by its own item, so
 // that the drive gets them all at once.
 
-static void read_ngram_row(const void* context, int item) {
-  const NgramRows* a = context;
-  Row row = a->host_window->row[item / a->heads];
-  int head = item % a->heads, length = 2 + head / (a->heads / (a->order - 1)), reset = 0;
+// `tokens` holds the row's own token at `position % length`, and the earlier ones before it.
+static void read_head(const NgramRows* a, const i32* tokens, u32 length, int position, int item) {
+  int head = item % a->heads, order = 2 + head / (a->heads / (a->order - 1)), reset = 0;
   u64 hash = 0;
-  FOR(back, length) {
-    u32 token = reset || back > row.position
-                    ? a->reset_token
-                    : (u32)a->host_ring[row.slot * a->ring_rows + ring_index(row, back, a->ring_rows)];
+  FOR(back, order) {
+    u32 token = reset || back > position ? a->reset_token : (u32)tokens[(position - back) % length];
     reset = back && token == a->reset_token;
     hash ^= token * a->host_multipliers[back];
   }
   u8 bytes[a->table.row_bytes];
   u64 offset = a->file_offset + (hash % a->host_sizes[head] + a->host_offsets[head]) * sizeof bytes;
   if (!read_at(a->file, bytes, sizeof bytes, offset)) return set_fault(a->mailbox, FAULT_READ);
-  decode_floats(a->host_out + item * a->table.columns, &a->table, bytes);
+  decode_floats(a->host_out + (u64)item * a->table.columns, &a->table, bytes);
+}
+
+static void read_ngram_row(const void* context, int item) {
+  const NgramRows* a = context;
+  Row row = a->host_window->row[item / a->heads];
+  read_head(a, a->host_ring + row.slot * a->ring_rows, a->ring_rows, row.position, item);
+}
+
+static void read_prompt_row(const void* context, int item) {
+  const PromptNgramRows* a = context;
+  read_head(&a->step, a->host_tokens, ~0u, a->span.position + item / a->step.heads, item);
+}
+
+EXPORT void step_prompt_ngram_rows(Pool* pool, const PromptNgramRows* a) {
+  int end = a->span.position + a->span.count, ring_rows = a->step.ring_rows;
+  for (int at = MAX(end - ring_rows, 0); at < end; at++)
+    a->step.host_ring[a->span.slot * ring_rows + at % ring_rows] = a->host_tokens[at];
+  parallel(pool, a->span.count * a->step.heads, read_prompt_row, a);
 }
 
 EXPORT void step_ngram_rows(Pool* pool, const NgramRows* a) {
@@ -39,7 +54,7 @@ static void mix_stream(const void* context, int s) {
     normalise(query, residual, a->query_norm + stream, width, a->eps);
     float gate = ngram_gate(dot_floats(key, query, width) / sqrtf(width));
     FOR(i, width) gated[i] = gate * a->value[r * width + i], sum[i] = 0;
-    float* ring = of_slot(a->ring, row, a->slot_bytes);
+    float* ring = of_slot(a->ring, row.slot, a->slot_bytes);
     normalise(ring + ring_index(row, 0, a->ring_rows) * wide + stream, gated, a->conv_norm + stream, width, a->eps);
     FOR(tap, a->taps) {
       int back = (a->taps - 1 - tap) * a->dilation;

@@ -1,9 +1,8 @@
 // Attention (steps.h): attention_prepare, the indexer's kernels if there is one, attend, attention_join.
 // blockIdx.y is the row. How a row's tokens are split depends only on its own position, so other rows cannot change
 // its bits. With at most about 2,000 tokens attended, all are bound by latency.
-#include "dot.cuh"
+#include "heads.cuh"
 
-constexpr int Q_PITCH = HEAD_SIZE * (GATED ? 2 : 1), RECORD = kv_record_bytes(KV_TYPE, HEAD_SIZE);
 constexpr int TILE = 32, PARTIAL = HEAD_SIZE + 4;  // partial is [row][head][split][weighted values, top score, total]
 
 INLINE int splits_used(int position) {
@@ -11,35 +10,6 @@ INLINE int splits_used(int position) {
 }
 
 #ifdef BUILD_ATTENTION_PREPARE
-// Loads a head into shared memory, normalised if there are weights and turned to its position. One warp.
-template <int SIZE, class Value>
-INLINE void prepare(float* head, const Attention& a, const float* norm, int position, Value value) {
-  float squares = 0;
-  UNROLLED(pass, CEIL_DIV(SIZE, 32)) if (int i = 32 * pass + LANE; i < SIZE) {
-    float x = value(i);
-    head[i] = norm ? x * norm[i] : x, squares = fmaf(x, x, squares);
-  }
-  float factor = inverse_rms(lane_sum(squares), SIZE, a.eps);
-  if (norm) FOR_LANES(i, SIZE) head[i] *= factor;
-  sync_warp();
-  FOR_LANES(i, ROTATED / 2) rotate_pair(head, i, position * a.frequencies[i], ROTATED, ADJACENT_PAIRS);
-  sync_warp();
-}
-
-INLINE void store_record(u8* record, const float* head) {
-  UNROLLED(g, CEIL_DIV(HEAD_SIZE, 32)) {
-    int i = 32 * g + LANE;
-    float x = i < HEAD_SIZE ? head[i] : 0.f;
-    if (KV_TYPE == KV_FP16) {
-      if (i < HEAD_SIZE) ((u16*)record)[i] = float_to_half(x);
-    } else {
-      u32 largest = warp_max(magnitude(x));
-      if (i < HEAD_SIZE) record[i] = quantise(x, quantiser_gain(largest));
-      if (LANE == 0) ((u16*)(record + HEAD_SIZE))[g] = float_to_half(quantiser_step(largest));
-    }
-  }
-}
-
 // A warp to a head: queries, keys, values, the indexer's queries, its key.
 KERNEL void attention_prepare(const Attention& a) {
   __shared__ float head[MAX(HEAD_SIZE, INDEX_SIZE)];
@@ -66,30 +36,16 @@ KERNEL void attention_prepare(const Attention& a) {
     FOR_LANES(i, INDEX_SIZE) q[i] = head[i];
   } else if constexpr (INDEX_HEADS > 0) {
     const float* own = a.index_k + blockIdx.y * INDEX_SIZE;
-    float* ring = of_slot(a.index_ring, row, a.slot_bytes);
+    float* ring = of_slot(a.index_ring, row.slot, a.slot_bytes);
     FOR_LANES(i, INDEX_SIZE) ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = own[i];
     if ((row.position + 1) % INDEX_RATIO) return;
-    prepare<INDEX_SIZE>(head, a, a.index_k_norm, row.position + 1 - INDEX_RATIO, [&](int i) {
-      float sum = 0;
-      UNROLLED(back, INDEX_RATIO) sum += recent(own, ring, row, back, RING_ROWS, INDEX_SIZE)[i];
-      return sum / INDEX_RATIO;
-    });
-    u16* key = block_key(&a, a.page_table + row.slot * PAGES, row.position / INDEX_RATIO, INDEX_RATIO, INDEX_SIZE);
-    FOR_LANES(i, INDEX_SIZE) key[i] = float_to_half(head[i]);
+    store_block_key(head, a, a.page_table + row.slot * PAGES, row.position,
+                    [&](int back, int i) { return recent(own, ring, row, back, RING_ROWS, INDEX_SIZE)[i]; });
   }
 }
 #endif
 
 #ifdef BUILD_ATTEND
-// Eight values of a record, as fp16.
-INLINE uint4 load_halves(const u8* record, int octet) {
-  if (KV_TYPE == KV_FP16) return ((const uint4*)record)[octet];
-  uint2 codes = ((const uint2*)record)[octet];
-  float step = half_at(record + HEAD_SIZE + octet / 4 * 2);
-  auto pair = [&](u32 two) { return float_to_half(step * (i8)two) | (u32)float_to_half(step * (i8)(two >> 8)) << 16; };
-  return {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
-}
-
 // A block takes one KV head (blockIdx.z) and every SPLITS-th tile of tokens, with a warp for each query head.
 // A lane scores one token, and then sums four columns in every 128.
 KERNEL void attend(const Attention& a) {
@@ -121,7 +77,8 @@ KERNEL void attend(const Attention& a) {
 #pragma unroll 6
     FOR_THREADS(i, 2 * TILE * OCTETS) {
       int token = i / (2 * OCTETS), side = i / OCTETS % 2;
-      shared.kv[side][token][i % OCTETS] = load_halves(shared.record[token] + side * RECORD, i % OCTETS);
+      shared.kv[side][token][i % OCTETS] =
+          kv_octet<KV_TYPE, HEAD_SIZE>(shared.record[token] + side * RECORD, i % OCTETS);
     }
     __syncthreads();
 

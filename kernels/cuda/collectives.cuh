@@ -22,6 +22,21 @@ INLINE float lane_sum(float x) {
   return x;
 }
 
+// Sums each of COUNT values over lanes FROM apart up to LANES, in lane_sum's order. The values share their shuffles:
+// with n = LANES / FROM, sum i ends in sums[i / n] of the lanes whose number in their run of LANES, over FROM, is i %
+// n.
+template <int COUNT, int LANES, int FROM = 1>
+INLINE void spread_sums(float* sums) {
+  if constexpr (FROM < LANES) {
+    UNROLLED(i, CEIL_DIV(COUNT, 2)) {
+      bool odd = COUNT > 1 && LANE & FROM;
+      float a = sums[2 * i], b = sums[MIN(2 * i + 1, COUNT - 1)];
+      sums[i] = (odd ? b : a) + bits_float(shuffle_xor(float_bits(odd ? a : b), FROM));
+    }
+    spread_sums<CEIL_DIV(COUNT, 2), LANES, 2 * FROM>(sums);
+  }
+}
+
 INLINE u64 warp_max(u64 key) {
   u32 high = warp_max((u32)(key >> 32));
   return (u64)high << 32 | warp_max(key >> 32 == high ? (u32)key : 0u);
@@ -110,6 +125,11 @@ INLINE void await_answer(Mailbox* mailbox, u64 wanted) {
     }
   }
   __syncthreads();
+}
+
+// Adds a token to the draft vocabulary (DraftInput).
+INLINE void note_seen(i32* seen, int common, int vocabulary, i32 token) {
+  if (common && token >= common && !atomicOr(seen + 1 + vocabulary + token, 1)) seen[1 + atomicAdd(seen, 1)] = token;
 }
 
 // Counts one more piece of work as done, after everything that this thread wrote or waited for.

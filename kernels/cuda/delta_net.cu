@@ -24,9 +24,9 @@ KERNEL void delta_net(const DeltaNet& a) {
   Row start = a.window->row[run.first];
   int head = blockIdx.x, part = threadIdx.x / VALUE_SIZE, column = threadIdx.x % VALUE_SIZE;
 
-  float* stored = of_slot(a.state, start, a.slot_bytes) + (head * KEY_SIZE + part * OWN) * VALUE_SIZE + column;
-  float* pending = of_slot(a.pending, start, a.slot_bytes) + head * PENDING_ROWS * UPDATE;
-  float* ring = of_slot(a.ring, start, a.slot_bytes);
+  float* stored = of_slot(a.state, start.slot, a.slot_bytes) + (head * KEY_SIZE + part * OWN) * VALUE_SIZE + column;
+  float* pending = of_slot(a.pending, start.slot, a.slot_bytes) + head * PENDING_ROWS * UPDATE;
+  float* ring = of_slot(a.ring, start.slot, a.slot_bytes);
   float state[OWN];
   UNROLLED(i, OWN) state[i] = start.position ? stored[i * VALUE_SIZE] : 0.f;
   for (int r = 0; r < run.replay; r++) {

@@ -32,6 +32,25 @@ INLINE float4 float_weights(const u8* row, int quad) {
   return {bits_float(v.x << 16), bits_float(v.x & 0xffff0000), bits_float(v.y << 16), bits_float(v.y & 0xffff0000)};
 }
 
+// The whole block calls visit(quad, values) on one row of a matrix.
+template <int TYPE, int COLUMNS, class Visit>
+INLINE void each_quad(const Matrix& matrix, int row, Visit visit) {
+  const u8* data = matrix.data + (u64)row * matrix.row_bytes;
+  if constexpr (is_float(TYPE)) {
+    FOR_THREADS(quad, COLUMNS / 4) visit(quad, float_weights<TYPE>(data, quad));
+  } else {
+    constexpr int PER_BLOCK = block_weights(TYPE) / 32;
+    FOR_THREADS(g, COLUMNS / 32) {
+      Group w = decode(TYPE, data + g / PER_BLOCK * block_bytes(TYPE), g % PER_BLOCK, matrix.codebook);
+      UNROLLED(i, 8) {
+        float v[4], step = w.d * w.scale[i / 4], base = w.dmin * w.min[i / 4];
+        UNROLLED(k, 4) v[k] = step * ((i8)(w.q.word[i] >> 8 * k) - w.bias) + base;
+        visit(8 * g + i, {v[0], v[1], v[2], v[3]});
+      }
+    }
+  }
+}
+
 struct alignas(8) Step {
   float d;
   short sum[2];  // of each half's codes

@@ -28,8 +28,7 @@ KERNEL void draft_input(const DraftInput& a) {
   await_inputs();
   int row = blockIdx.y, stream = blockIdx.x / 2, half = blockIdx.x % 2;
   if (row >= a.window->rows) return;
-  if (i32 token = a.window->row[row].token; COMMON && token >= COMMON && blockIdx.x + threadIdx.x == 0)
-    if (!atomicOr(a.seen + 1 + VOCABULARY + token, 1)) a.seen[1 + atomicAdd(a.seen, 1)] = token;
+  if (blockIdx.x + threadIdx.x == 0) note_seen(a.seen, COMMON, VOCABULARY, a.window->row[row].token);
   const float* from =
       half ? a.residual + (a.window->row[row].source * STREAMS + stream) * WIDTH : a.embedding + row * WIDTH;
   normalise<WIDTH>(a.x + (row * 2 * STREAMS + blockIdx.x) * WIDTH, from,

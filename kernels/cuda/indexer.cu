@@ -1,8 +1,6 @@
 // The indexer of Attention (steps.h): scores every finished block of tokens, then keeps the best. blockIdx.y is the
 // row, and a row whose blocks are all within the budget does nothing. Scoring is bound by reading the keys.
-#include "dot.cuh"
-
-constexpr int SCORES = PAGES * PAGE_TOKENS / INDEX_RATIO;
+#include "heads.cuh"
 
 // The number of blocks that this row chooses among, or 0.
 INLINE int await_blocks(const Attention& a) {
@@ -39,25 +37,9 @@ KERNEL void index_score(const Attention& a) {
 #endif
 
 #ifdef BUILD_INDEX_SELECT
-// A block to a row. Among equal scores the earlier block is kept.
+// A block to a row.
 KERNEL void index_select(const Attention& a) {
-  int blocks = await_blocks(a);
-  if (!blocks) return;
-  const float* scores = a.scores + blockIdx.y * SCORES;
-  u32 least = threshold(INDEX_BUDGET, [&](auto visit) {
-#pragma unroll 8
-    FOR_THREADS(i, blocks) visit(ordered(scores[i]), 1);
-  });
-  int span = CEIL_DIV(blocks, THREADS), first = threadIdx.x * span, end = MIN(first + span, blocks);
-  u32 above = 0, equal = 0;
-  for (int i = first; i < end; i++) above += ordered(scores[i]) > least, equal += ordered(scores[i]) == least;
-  u32 room = INDEX_BUDGET - (u32)block_sum(above);
-  above = block_offset(above), equal = block_offset(equal);
-  for (int i = first; i < end; i++) {
-    u32 key = ordered(scores[i]);
-    if (key > least || (key == least && equal < room))
-      a.selected[blockIdx.y * INDEX_BUDGET + above + MIN(equal, room)] = i;
-    above += key > least, equal += key == least;
-  }
+  if (int blocks = await_blocks(a))
+    select_blocks(a.scores + blockIdx.y * SCORES, blocks, a.selected + blockIdx.y * INDEX_BUDGET);
 }
 #endif

@@ -6,21 +6,6 @@
 #pragma once
 #include "dot.cuh"
 
-// Sums each of COUNT values over lanes FROM apart up to LANES, in lane_sum's order. The values share their shuffles:
-// with n = LANES / FROM, sum i ends in sums[i / n] of the lanes whose number in their run of LANES, over FROM, is i %
-// n.
-template <int COUNT, int LANES, int FROM = 1>
-INLINE void spread_sums(float* sums) {
-  if constexpr (FROM < LANES) {
-    UNROLLED(i, CEIL_DIV(COUNT, 2)) {
-      bool odd = COUNT > 1 && LANE & FROM;
-      float a = sums[2 * i], b = sums[MIN(2 * i + 1, COUNT - 1)];
-      sums[i] = (odd ? b : a) + bits_float(shuffle_xor(float_bits(odd ? a : b), FROM));
-    }
-    spread_sums<CEIL_DIV(COUNT, 2), LANES, 2 * FROM>(sums);
-  }
-}
-
 // What a block is to multiply: the columns from first_column on, with the first `rows` rows of the window.
 struct Share {
   const Matrix& matrix;

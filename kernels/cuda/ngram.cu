@@ -23,7 +23,7 @@ KERNEL void ngram_mix(const NgramMix& a) {
     Row row = a.window->row[r];
     const float *key = a.key + r * STREAMS * WIDTH + stream, *value = a.value + r * WIDTH;
     float* residual = a.residual + r * STREAMS * WIDTH + stream;
-    float* ring = of_slot(a.ring, row, a.slot_bytes);
+    float* ring = of_slot(a.ring, row.slot, a.slot_bytes);
     float kk = 0, rr = 0, kr = 0, vv = 0;
     FOR_THREADS(i, WIDTH) {
       kk = fmaf(key[i], key[i], kk), rr = fmaf(residual[i], residual[i], rr), vv = fmaf(value[i], value[i], vv);

@@ -4,35 +4,10 @@
 INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * LAYERS * USED + rank; }
 
 #ifdef BUILD_ROUTE
+#include "choose.cuh"
 #include "matvec.cuh"
 
 constexpr int PICKS = CAPACITY * USED, ROUTE_BLOCKS = 1 + MIN(CAPACITY, 4);
-
-// One warp takes a row's best experts, in order, and their softmax.
-INLINE void choose(const float* logits, const u32* table, float margin, int* experts, float* weights) {
-  u32 keys[CEIL_DIV(EXPERTS, 32)];
-  UNROLLED(i, CEIL_DIV(EXPERTS, 32)) keys[i] = 32 * i + LANE < EXPERTS ? MAX(ordered(logits[32 * i + LANE]), 1u) : 0;
-  auto best_left = [&](u32 least_place) {
-    u32 key = 0, expert = 0;
-    UNROLLED(i, CEIL_DIV(EXPERTS, 32)) {
-      if (keys[i] > key && (!least_place || table[32 * i + LANE] >= least_place)) key = keys[i], expert = 32 * i + LANE;
-    }
-    return warp_max((u64)key << 32 | ~expert);
-  };
-  u64 own = 0;
-  auto take = [&](u64 best, int rank) {
-    UNROLLED(i, CEIL_DIV(EXPERTS, 32)) if (32 * i + LANE == ranked_index(best)) keys[i] = 0;
-    if (LANE == rank) own = best;
-  };
-  for (int rank = 0; rank < USED; rank++) take(best_left(AT_DRIVE), rank);
-  for (int rank = SUBSTITUTE_FROM; SUBSTITUTE_FROM && rank < USED; rank++) {
-    u64 pick = warp_max(LANE == rank ? own : 0), cached = best_left(AT_VRAM);
-    if (table[ranked_index(pick)] < AT_VRAM && ranked_value(pick) - ranked_value(cached) <= margin) take(cached, rank);
-  }
-  float top = ranked_value(warp_max(own));
-  float share = LANE < USED ? exact_exp(ranked_value(own) - top) : 0.f, total = lane_sum(share);
-  if (LANE < USED) experts[LANE] = ranked_index(own), weights[LANE] = share / total;
-}
 
 // A thread to a pick. An expert's first pick speaks for it and makes its job. Which misses are fetched varies from run
 // to run, and cannot change the result.
@@ -48,7 +23,7 @@ INLINE void plan(const Moe& a, int rows) {
   __syncthreads();
   await_inputs();
   for (int r = WARP; r < rows; r += WARPS) {
-    choose(a.logits + r * EXPERTS, table, a.margin, experts + r * USED, weights + r * USED);
+    choose<SUBSTITUTE_FROM>(a.logits + r * EXPERTS, table, a.margin, experts + r * USED, weights + r * USED);
     if (LANE < USED)
       atomicOr(users + experts[r * USED + LANE], 1u << r | (!SKIP_FROM || LANE < SKIP_FROM ? IS_WANTED : 0));
   }

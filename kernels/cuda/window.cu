@@ -21,24 +21,10 @@ KERNEL void begin(const Begin& a) {
 KERNEL void embed(const Embed& a) {
   await_inputs();
   if (blockIdx.x >= a.window->rows) return;
-  const u8* row = a.table.data + (u64)a.window->row[blockIdx.x].token * a.table.row_bytes;
-  auto put = [&](int quad, float4 v) {
+  each_quad<TABLE_TYPE, WIDTH>(a.table, a.window->row[blockIdx.x].token, [&](int quad, float4 v) {
     v = {v.x * a.scale, v.y * a.scale, v.z * a.scale, v.w * a.scale};
     UNROLLED(s, STREAMS)((float4*)a.residual)[(blockIdx.x * STREAMS + s) * (WIDTH / 4) + quad] = v;
-  };
-  if constexpr (is_float(TABLE_TYPE)) {
-    FOR_THREADS(quad, WIDTH / 4) put(quad, float_weights<TABLE_TYPE>(row, quad));
-  } else {
-    constexpr int PER_BLOCK = block_weights(TABLE_TYPE) / 32;
-    FOR_THREADS(g, WIDTH / 32) {
-      Group w = decode(TABLE_TYPE, row + g / PER_BLOCK * block_bytes(TABLE_TYPE), g % PER_BLOCK, a.table.codebook);
-      UNROLLED(i, 8) {
-        float v[4], step = w.d * w.scale[i / 4], base = w.dmin * w.min[i / 4];
-        UNROLLED(k, 4) v[k] = step * ((i8)(w.q.word[i] >> 8 * k) - w.bias) + base;
-        put(8 * g + i, {v[0], v[1], v[2], v[3]});
-      }
-    }
-  }
+  });
 }
 #endif
 

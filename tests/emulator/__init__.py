@@ -14,6 +14,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import attrs
+
 from strata.host_weights import address_of
 from strata.kernels.abi import SOURCES
 from strata.kernels.compiler import sources_digest
@@ -115,6 +117,12 @@ class Device:
             runtime().launch(entry(kernel), kernel.name.encode(), ctypes.addressof(arguments), *shape, i > 0)
             if clock:
                 ctypes.c_uint64.from_address(clock + 8 * i).value = time.monotonic_ns()
+
+    def run(self, launch, grid, arguments, clock=0):
+        self.launch(([(attrs.evolve(launch, grid=grid), arguments)], clock))
+
+    def upload(self, target, source, size_bytes):
+        ctypes.memmove(target, source, size_bytes)
 
     def is_idle(self):
         return True

@@ -50,6 +50,28 @@ INLINE u32 shuffle(u32 x, int lane) { return exchange(x)[lane]; }
 INLINE u32 shuffle_xor(u32 x, int mask) { return exchange(x)[threadIdx.x % 32 ^ mask]; }
 INLINE void sync_warp() { exchange(0); }
 
+INLINE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
+
+INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
+  auto one = [&](int at) {
+    double exact = (double)half_to_float(a >> at) * half_to_float(b >> at) + half_to_float(c >> at);
+    return (u32) __builtin_bit_cast(u16, (_Float16)exact) << at;
+  };
+  return one(0) | one(16);
+}
+
+INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  static float tiles[32][2][24][16];  // by warp and turn: a's rows, then b's columns
+  static u32 turns[1024];
+  auto& tile = tiles[threadIdx.x / 32][turns[threadIdx.x]++ % 2];
+  u32 words[6] = {a0, a2, a1, a3, b0, b1}, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
+  for (int i = 0; i < 12; i++)
+    tile[i / 4 * 8 + r][i / 2 % 2 * 8 + 2 * c + i % 2] = half_to_float(words[i / 2] >> i % 2 * 16);
+  sync_warp();
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++) sums[i] += tile[i / 2 * 8 + r][k] * tile[16 + 2 * c + i % 2][k];
+}
+
 INLINE u32 warp_max(u32 x) {
   const u32* all = exchange(x);
   for (int lane = 0; lane < 32; lane++) x = MAX(x, all[lane]);

@@ -21,4 +21,9 @@ KERNEL void probe(const Probe& probe) {
   w[11] = float_to_half(bits_float(a & 0x87ffffff | 0x40000000) * (c % 2 ? 1e-6f : 1.f));
   w[12] = ((const u32*)dynamic_shared())[4 * (63 - threadIdx.x)];
   w[13] = now_ns() > 0;
+  w[14] = fma_halves(a & 0xbfffbfff, b & 0xbfffbfff, pack_halves(c % 77 * 0.1f, count_bits(c)));
+  float sums[4] = {1, 2, 3, 4};
+  auto small = [&](u32 bits) { return pack_halves(bits % 16, bits / 16 % 16); };
+  tensor_multiply(sums, small(a), small(a >> 8), small(a >> 16), small(a >> 24), small(b), small(b >> 8));
+  w[15] = sums[0] + 3 * sums[1] + 9 * sums[2] + 27 * sums[3];
 }

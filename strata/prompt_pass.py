@@ -1,0 +1,125 @@
+"""Binds the steps of a prompt pass to the memory that it has borrowed, and launches them."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backend import Backend, new_clock
+from strata.batching import Reading
+from strata.blueprint import Blueprint
+from strata.kernels.abi import C
+from strata.kernels.native import Calls, Pool
+from strata.kernels.steps import Buffer, Step
+from strata.prompt_plan import PassPlan
+from strata.prompt_program import PromptExperts
+
+_CLOCKS = 4096
+
+
+class PromptPasses:
+    """Nothing here waits. What is written to RAM for the GPU must stay until the device is idle."""
+
+    def __init__(self, blueprint: Blueprint, backend: Backend, pool: Pool) -> None:
+        assert blueprint.device and blueprint.prompt
+        self._device, self._prompt, self._launches = blueprint.device, blueprint.prompt, blueprint.prompt_launches
+        self._backend, self._pool, self._limits = backend, pool, blueprint.program.limits
+        self._bound: dict[int, dict[Step, Any]] = {}  # by capacity
+        self._offsets: dict[Buffer, int] = {}
+        self._start = backend.arena + blueprint.program.stretches()[1].stop
+        self._capacity = 0
+        self._calls: Calls | None = None
+        self._clock = new_clock(self._device, _CLOCKS * blueprint.settings.decode_timing)
+        self._timed: list[str] = []
+        self.stage_us: Counter[str] = Counter()
+
+    def _array(self, buffer: Buffer, kind: Any = np.int32) -> NDArray[Any]:
+        return np.frombuffer((ctypes.c_uint8 * buffer.size_bytes).from_address(self._backend.host[buffer]), kind)
+
+    def _address(self, buffer: Buffer) -> int:
+        return (
+            self._start + self._offsets[buffer] if buffer in self._offsets else self._backend.on_device.get(buffer, 0)
+        )
+
+    def _upload(self, buffer: Buffer, first: int, values: Sequence[int] | NDArray[Any], target: int) -> None:
+        self._array(buffer)[first : first + len(values)] = values
+        self._device.upload(target + 4 * first, self._backend.host[buffer] + 4 * first, 4 * len(values))
+
+    def begin(self, reading: Reading, plan: PassPlan) -> list[Any]:
+        """Returns the span of each chunk."""
+        prompt, slot, first, pages = self._prompt, reading.slot, reading.position, self._limits.pages
+        if plan.capacity != self._capacity:
+            self._offsets, self._capacity = prompt.lay_out(plan.capacity)[0], plan.capacity
+        self._backend.set_sampling(slot, reading.sampling)
+        history, page_table = (self._address(p.buffer) + p.offset for p in (prompt.history, prompt.page_table))
+        earliest = max(first - C.PAGE_TOKENS, 0)  # n-grams look back
+        tokens = reading.tokens[earliest : first + plan.rows + 1]
+        self._upload(prompt.exchange.tokens, earliest, tokens, history + 4 * slot * pages * C.PAGE_TOKENS)
+        self._upload(prompt.exchange.pages, 0, reading.pages, page_table + 4 * slot * pages)
+        residual = self._backend.arena + plan.residual_at
+        return [
+            C.Span(
+                residual + row * prompt.residual_row_bytes,
+                slot,
+                first + row,
+                min(plan.chunk_rows, plan.rows - row),
+                0 if row else reading.replay,
+            )
+            for row in range(0, plan.rows, plan.chunk_rows)
+        ]
+
+    def run(self, steps: Sequence[Step], span: Any) -> None:
+        bound = self._bound.setdefault(self._capacity, {})
+        for step in steps:
+            if step not in bound:
+                bound[step] = step.pack(self._address)
+            arguments, most = bound[step], self._prompt.score_rows if step.name == "index" else span.count
+            arguments.span = span
+            for done in range(0, span.count, most):
+                arguments.span.done, arguments.span.count = done, (rows := min(most, span.count - done))
+                for one in self._launches[step]:
+                    self._device.run(
+                        one.launch, one.grid(rows), arguments, self._next_clock(step.label or one.launch.kernel.name)
+                    )
+
+    def _next_clock(self, name: str) -> int:
+        if not self._clock[0] or len(self._timed) == _CLOCKS:
+            return 0
+        self._timed.append(name)
+        return self._clock[0] + 8 * (len(self._timed) - 1)
+
+    def read_clocks(self) -> None:
+        """With decode_timing, and the device idle. A stage's time includes any wait of the GPU before it."""
+        if self._timed:
+            ends = np.frombuffer(self._device.read(self._clock[0], 8 * len(self._timed)), np.int64)
+            for name, ns in zip(self._timed[1:], np.diff(np.maximum.accumulate(ends)).tolist(), strict=True):
+                self.stage_us[name] += ns // 1000
+            self._timed.clear()
+
+    def set_places(self, table: int, places: NDArray[np.uint32]) -> None:
+        self._upload(self._prompt.exchange.places, table * len(places), places, self._address(self._prompt.places))
+
+    def picks(self, count: int) -> NDArray[np.int32]:
+        """The expert of each, once the device has run the layer's steps."""
+        return self._array(self._prompt.exchange.picks)[:count]
+
+    def send_to_pool(self, experts: PromptExperts, picks: NDArray[np.int32], chosen: NDArray[np.intp]) -> Any:
+        """Makes the jobs for the `chosen` experts and has their inputs copied. Returns the span of those."""
+        own = np.flatnonzero(np.isin(picks, chosen, kind="table"))
+        own = own[np.argsort(picks[own], kind="stable")]
+        self._array(self._prompt.exchange.pool_picks)[: len(own)] = own
+        jobs = self._array(self._prompt.exchange.pool_jobs, np.dtype(C.Job))[: len(chosen) + 1]
+        jobs["expert"][:-1], firsts, jobs["count"][:-1] = np.unique(picks[own], return_index=True, return_counts=True)
+        jobs["pick"][:-1], jobs["count"][-1] = firsts[:, None] + np.arange(C.MAX_ROWS), 0
+        span = C.Span(count=len(own))
+        self.run([experts.to_host], span)
+        return span
+
+    def start_pool(self, step: Step, span: Any = None) -> None:
+        """With no window in flight. The pool's `done_fd` tells when it has finished."""
+        step = step if span is None else step.with_fields(span=span)
+        self._calls = Calls(self._pool.instruction_set, [step], lambda b: self._backend.host.get(b, 0), serving=False)
+        self._pool.start(self._calls, 0, self._backend.mailbox)

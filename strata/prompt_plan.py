@@ -1,0 +1,120 @@
+"""How a prompt is cut into passes, and which of a pass's missing experts go where. Arithmetic only."""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.abi import C
+from strata.kernels.geometry import ceil_div, round_up
+from strata.program import Program
+from strata.prompt_program import MOST_CHUNK_ROWS, PromptProgram
+
+_LEAST_ROWS = 256  # working buffers come in multiples of this
+_MOST_POOL_ROWS = 16  # of one expert
+_ROW_COST = 0.3  # of each further row of an expert on the CPU, as a share of the first
+
+
+@attrs.frozen
+class PassPlan:
+    """A pass takes all its rows through one layer before the next, a chunk at a time. It borrows from the arena the
+    working buffers for a chunk, then the residual of every row, then the staging for one layer's missing experts."""
+
+    rows: int
+    chunk_rows: int
+    residual_at: int
+    staging: range
+    why: str
+
+    @property
+    def capacity(self) -> int:
+        return round_up(self.chunk_rows, _LEAST_ROWS)
+
+    def __str__(self) -> str:
+        chunks = ceil_div(self.rows, self.chunk_rows)
+        return f"{self.rows} rows{f' in {chunks} chunks, by layer' * (chunks > 1)} ({self.why})"
+
+
+class PassPlanner:
+    def __init__(self, program: Program, prompt: PromptProgram, most_rows: int) -> None:
+        self._program, self._prompt, self._start = program, prompt, program.stretches()[1].stop
+        self._most_rows = min(most_rows, program.limits.context)
+        self._slot_bytes = np.array([layer.slot_bytes for layer in program.layers[: program.shape.layers]])
+        self._working_bytes: dict[int, int] = {}
+
+    def _unstaged(self, rows: int, chunk_rows: int, why: str = "") -> PassPlan:
+        capacity = round_up(chunk_rows, _LEAST_ROWS)
+        if capacity not in self._working_bytes:
+            self._working_bytes[capacity] = self._prompt.lay_out(capacity)[1]
+        residual_at = self._start + self._working_bytes[capacity]
+        end = residual_at + round_up(rows * self._prompt.residual_row_bytes, C.SLOT_UNIT)
+        return PassPlan(rows, chunk_rows, residual_at, range(end, end), why)
+
+    @property
+    def least_bytes(self) -> int:
+        return self._unstaged(_LEAST_ROWS, _LEAST_ROWS).staging.start - self._start + int(self._slot_bytes.max())
+
+    @property
+    def most_bytes(self) -> int:
+        end = self._unstaged(self._most_rows, min(self._most_rows, MOST_CHUNK_ROWS)).staging.start
+        return max(end - self._start + self._program.shape.experts * int(self._slot_bytes.max()), self.least_bytes)
+
+    def _missing_bytes(self, table: NDArray[np.uint32], end: int, rows: int) -> int:
+        """Of the layer that lacks the most, once the arena is lent up to `end`."""
+        shape = self._program.shape
+        at = (
+            table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64) - C.AT_VRAM
+        ) * C.SLOT_UNIT
+        missing = ((at < 0) | ((at + self._slot_bytes[:, None] > self._start) & (at < end))).sum(axis=1)
+        return int((np.minimum(missing, rows * shape.used) * self._slot_bytes).max())
+
+    def _sizes(self, unread: int, most: int, why: str) -> Iterator[PassPlan]:
+        """From the largest down. The passes of a prompt are of one size, and so are the chunks of a pass."""
+        while True:
+            rows = ceil_div(unread, ceil_div(unread, most))
+            chunk_rows = ceil_div(rows, ceil_div(rows, MOST_CHUNK_ROWS))
+            yield self._unstaged(rows, chunk_rows, "the whole prompt" if rows == unread else why)
+            if rows <= _LEAST_ROWS:
+                return
+            most, why = max(ceil_div(rows, 2), _LEAST_ROWS), "the most that VRAM has room for"
+
+    def plan(self, unread: int, table: NDArray[np.uint32], arena_bytes: int) -> PassPlan:
+        """The arena has room for `least_bytes`."""
+        most, why, slot_bytes = self._most_rows, "the most that --prefill allows", int(self._slot_bytes.max())
+        layer_bytes = self._program.shape.experts * slot_bytes
+        if most > MOST_CHUNK_ROWS and not self._missing_bytes(table, self._start + self.most_bytes, most):
+            most, why = MOST_CHUNK_ROWS, "no expert is missing, so longer passes gain nothing"
+        for plan in self._sizes(unread, most, why):
+            start = plan.staging.start
+            end = start + max(self._missing_bytes(table, start + layer_bytes, plan.rows), slot_bytes)
+            if end <= arena_bytes:
+                break
+        return attrs.evolve(plan, staging=range(start, min(end, arena_bytes)))
+
+
+class MissSplit:
+    """Shares a layer's missing experts between the link and the pool, by their measured speeds."""
+
+    def __init__(self, cpu_share: float | None, threads: int) -> None:
+        self._cpu_share = cpu_share
+        self.link_speed, self._pool_speed = 20e9, 2e9 * threads  # bytes a second, the pool's for one row
+
+    def on_pool(self, counts: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Given how many rows chose each expert, picks those with the fewest, so that both sides finish together."""
+        order = np.argsort(counts, kind="stable")
+        rows, taken = counts[order], np.arange(1, len(counts) + 1)
+        if self._cpu_share is None:
+            pays = np.cumsum(1 + _ROW_COST * (rows - 1)) / self._pool_speed <= (len(counts) - taken) / self.link_speed
+        else:
+            pays = taken <= self._cpu_share * len(counts)
+        chosen = np.zeros(len(counts), bool)
+        chosen[order] = pays & (rows <= _MOST_POOL_ROWS) & (np.cumsum(rows) <= C.MOST_POOL_PICKS)
+        return chosen
+
+    def pool_took(self, counts: NDArray[np.intp], slot_bytes: int, seconds: float) -> None:
+        self._pool_speed += (float(np.sum(1 + _ROW_COST * (counts - 1))) * slot_bytes / seconds - self._pool_speed) / 4
+
+    def link_took(self, size_bytes: int, seconds: float) -> None:
+        """Small batches time the call more than the link, and count for less."""
+        self.link_speed += (size_bytes / seconds - self.link_speed) * min(size_bytes / 4e8, 0.25)
