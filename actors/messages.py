@@ -182,7 +182,7 @@ class Inboxes:
     )  # from the verifier to the scheduler
     renewals: Inbox[Renew] = attrs.Factory(lambda: Inbox(1))
     verifier: Inbox[RunWindow | ReadLayer] = attrs.Factory(lambda: Inbox(1))
-    staged: Inbox[Swapped] = attrs.Factory(lambda: Inbox(2))  # to the verifier
+    staged: Inbox[Swapped] = attrs.Factory(lambda: Inbox(4))  # to the verifier
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
     sampler: Inbox[Open | Reads | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
     router: Inbox[Traced | Borrow | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))

@@ -1,7 +1,8 @@
 """The verifier's part in a prompt pass: takes it through one layer at a time, and brings that layer's missing experts.
 
-As many as the link can carry during the layer's dense steps are fetched before the routing is known. Of the others only
-those that were picked are fetched, or computed by the pool. No window is in flight meanwhile.
+While a layer's dense steps run, the link carries the missing experts that are likeliest to be picked, or all of them
+in a pass of several chunks. Once the routing is known, the other picked ones are fetched or computed by the pool. No
+window is in flight during a layer.
 """
 
 import logging
@@ -17,16 +18,16 @@ from strata.actors.messages import Inboxes, Swaps
 from strata.backend import Backend
 from strata.batching import Reading
 from strata.blueprint import Blueprint
-from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
 from strata.prompt_pass import PromptPasses
-from strata.prompt_plan import MissSplit, PassPlan
+from strata.prompt_plan import MissSplit, PassPlan, Staging
 from strata.prompt_program import PromptExperts
 
 log = logging.getLogger(__name__)
-_ROW_S = 1e-6  # of a layer's dense steps, until they are timed
+_ROW_S = 1e-6  # that the link has to spare in a layer, until that is timed
+_LEAST_EXPECTED = 0.4  # picks in a pass, of an expert that is fetched before its layer's routing
 
 
 @attrs.define
@@ -34,25 +35,10 @@ class Pass:
     reading: Reading
     plan: PassPlan
     spans: list[Any]
-    dense_s: float
+    spare_s: float  # from the arrival of a layer's experts until the next layer's are known
+    arrived_at: float | None = None
     layer: int = 0
-
-
-@attrs.define
-class _Staging:
-    """The missing experts of one layer."""
-
-    first: int  # the number of the layer's first expert
-    slot_bytes: int
-    slots: NDArray[np.uint32]
-    absent: NDArray[np.bool_]
-    places: NDArray[np.uint32]  # of those that are staged, or on their way
-    used: int = 0
-    in_flight: int = 0
-
-    @property
-    def unstaged(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self.absent & (self.places == C.AT_DRIVE))
+    ahead: Staging | None = None  # for the next layer
 
 
 class PromptReader:
@@ -67,22 +53,26 @@ class PromptReader:
         """The plan's stretch of the arena is borrowed."""
         return Pass(reading, plan, self._passes.begin(reading, plan), _ROW_S * plan.rows)
 
-    async def read_layer(self, one: Pass, table: NDArray[np.uint32]) -> bool:
+    async def abandon(self, one: Pass) -> None:
+        """Returns once nothing is being copied into its stretch."""
+        if one.ahead:
+            await self._arrived(one.ahead)
+
+    async def read_layer(self, one: Pass, table: NDArray[np.uint32], expected: NDArray[np.float32]) -> bool:
         """Returns, with the device idle, whether the pass is complete. Sets the back end's fault if a read fails."""
-        layer, passes = self._layers[one.layer], self._passes
-        staging = self._staging(layer.experts.layer, one.plan, table) if layer.experts else None
+        layer, passes, staging = self._layers[one.layer], self._passes, None
+        if layer.experts:
+            staging, one.ahead = one.ahead or Staging(self._program, layer.experts.layer, one.plan.staging), None
+            passes.set_places(0, staging.look_at(table))
         for span in one.spans:
             if layer.ngram_rows:
                 await self._idle()
                 passes.start_pool(layer.ngram_rows, span)
                 await self._pool_done()
-            began = time.perf_counter()
             passes.run(layer.steps, span)
             if layer.experts and staging:
-                if span is one.spans[0]:
-                    ahead = int(1.1 * one.dense_s * self._split.link_speed / staging.slot_bytes)
-                    await self._stage(staging, staging.unstaged[: None if len(one.spans) > 1 else ahead])
-                await self._experts(one, layer.experts, staging, span, began)
+                await self._stage(staging, self._likeliest(one, staging, expected))
+                await self._experts(one, layer.experts, staging, span, table, expected)
         await self._idle()
         passes.read_clocks()
         one.layer += 1
@@ -92,34 +82,44 @@ class PromptReader:
             passes.stage_us.clear()
         return one.layer == len(self._layers)
 
-    def _staging(self, layer: int, plan: PassPlan, table: NDArray[np.uint32]) -> _Staging:
-        numbers, slot_bytes = self._program.shape.numbers(layer), self._program.layers[layer].slot_bytes
-        offsets = np.arange(plan.staging.start, plan.staging.stop - slot_bytes + 1, slot_bytes)
-        own = table[numbers.start : numbers.stop]
-        self._passes.set_places(0, own)
-        return _Staging(
-            numbers.start, slot_bytes, C.AT_VRAM + offsets // C.SLOT_UNIT, own < C.AT_VRAM, np.zeros_like(own)
-        )
+    def _likeliest(self, one: Pass, staging: Staging, expected: NDArray[np.float32]) -> NDArray[np.intp]:
+        experts = staging.unstaged
+        if len(one.spans) > 1:
+            return experts
+        picks = one.plan.rows * expected[staging.first + experts]
+        count = int(one.spare_s * self._split.link_speed / staging.slot_bytes) - staging.used
+        return experts[np.argsort(-picks)[: min(max(count, 0), np.sum(picks >= _LEAST_EXPECTED))]]
 
-    async def _stage(self, staging: _Staging, experts: NDArray[np.intp]) -> NDArray[np.intp]:
+    async def _stage(self, staging: Staging, experts: NDArray[np.intp]) -> NDArray[np.intp]:
         """Starts to fetch as many as have room, and returns the others."""
-        places = staging.slots[staging.used :][: len(experts)]
-        experts, left = experts[: len(places)], experts[len(places) :]
-        if len(experts):
-            staging.places[experts], staging.used = places, staging.used + len(places)
-            swaps = list(map(Swap, (staging.first + experts).tolist(), places.tolist()))
+        if swaps := staging.take(experts):
             await self._inboxes.loader.send(Swaps(swaps, for_pass=True))
             staging.in_flight += 1
-        return left
+        return experts[len(swaps) :]
 
-    async def _experts(self, one: Pass, experts: PromptExperts, staging: _Staging, span: Any, began: float) -> None:
+    async def _stage_ahead(
+        self, one: Pass, before: Staging, table: NDArray[np.uint32], expected: NDArray[np.float32]
+    ) -> None:
+        if not one.ahead and before.layer + 1 < self._program.shape.layers:
+            one.ahead = Staging(self._program, before.layer + 1, one.plan.staging)
+            one.ahead.look_at(table)
+            await self._stage(one.ahead, self._likeliest(one, one.ahead, expected)[: one.ahead.room_beside(before)])
+
+    async def _experts(
+        self,
+        one: Pass,
+        experts: PromptExperts,
+        staging: Staging,
+        span: Any,
+        table: NDArray[np.uint32],
+        expected: NDArray[np.float32],
+    ) -> None:
         passes, wanted = self._passes, staging.unstaged
         counts = on_pool = wanted[:0]
         if len(wanted):
             await self._idle()
-            one.dense_s = time.perf_counter() - began
             picks = passes.picks(span.count * self._program.shape.used)
-            counts = np.bincount(picks, minlength=len(staging.absent))
+            counts = np.bincount(picks, minlength=len(staging.places))
             wanted = wanted[counts[wanted] > 0]
             is_shared = self._split.on_pool(counts[wanted]) & (span.count <= self._most_shared_rows)
             on_pool, wanted = wanted[is_shared], wanted[~is_shared]
@@ -128,28 +128,35 @@ class PromptReader:
             await self._idle()
             passes.start_pool(experts.on_pool)
         passes.run(experts.products[0], span)
-        wanted = await self._stage(staging, wanted)
-        while staging.used:
-            await self._staged(staging)
-            passes.run(experts.products[1], span)
-            if not len(wanted):
-                break
+        if one.arrived_at and len(counts):
+            one.spare_s += (time.perf_counter() - one.arrived_at - one.spare_s) / 2
+        while len(wanted := await self._stage(staging, wanted)):  # in waves, if the staging is too small
+            await self._multiply_staged(experts, staging, span)
             await self._idle()
-            staging.places[:], staging.used = C.AT_DRIVE, 0
-            wanted = await self._stage(staging, wanted)
+            staging.clear()
+        if span is one.spans[-1] or not len(staging.unstaged):
+            await self._stage_ahead(one, staging, table, expected)
+        await self._multiply_staged(experts, staging, span)
+        one.arrived_at = time.perf_counter()
         if len(on_pool):
             await self._pool_done()
             self._split.pool_took(counts[on_pool], staging.slot_bytes, (self._pool.totals()[1] - pool_ns) / 1e9)
             passes.run([experts.from_host], pool_span)
         passes.run([experts.add], span)
 
-    async def _staged(self, staging: _Staging) -> None:
-        if staging.in_flight:
-            for _ in range(staging.in_flight):
-                copied = await self._inboxes.staged.receive()
-                self._split.link_took(copied.size_bytes, copied.seconds)
-            staging.in_flight = 0
+    async def _multiply_staged(self, experts: PromptExperts, staging: Staging, span: Any) -> None:
+        if await self._arrived(staging):
             self._passes.set_places(1, staging.places)
+        if staging.used:
+            self._passes.run(experts.products[1], span)
+
+    async def _arrived(self, staging: Staging) -> bool:
+        """Whether any were on their way."""
+        count, staging.in_flight = staging.in_flight, 0
+        for _ in range(count):
+            copied = await self._inboxes.staged.receive()
+            self._split.link_took(copied.size_bytes, copied.seconds)
+        return count > 0
 
     async def _idle(self) -> None:
         deadline = trio.current_time() + C.DEADLINE_S

@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import trio
-from numpy.typing import NDArray
 
 from strata.actors.messages import Borrow, Ended, Failed, Inboxes, Launched, LayerRead, ReadLayer, Traced
 from strata.actors.prompt_reader import Pass, PromptReader
@@ -49,7 +47,7 @@ class Verifier:
         self._traces: list[Traced | Borrow] = []
         self._has_gpu = blueprint.device is not None
         self._borrowed: tuple[range, ...] = program.stretches(program.limits.holding(0, 0))
-        self._words: NDArray[np.uint32] | None = None  # of the latest placement
+        self._placement: Placement | None = None  # the latest, with a GPU
         self._has_ended, self._last_end = False, 0.0
         self._arena_bytes, prompt = blueprint.plan.arena_bytes, blueprint.prompt
         self._reader = PromptReader(inboxes, backend, pool, blueprint) if prompt else None
@@ -68,13 +66,15 @@ class Verifier:
             self._backend.fault = C.FAULT_ABORTED
 
     async def _run_windows(self) -> None:
+        if self._has_gpu:
+            await self._skip_placement()
         while True:
             order = await self._inboxes.verifier.receive()
             if isinstance(order, ReadLayer):
                 self._inboxes.windows.send_nowait(await self._read_layer(order))
                 continue
             if not order.beside_pass:
-                self._pass, self._pass_stretch = None, ()
+                await self._drop_pass()
             await self._borrow(order.holding)
             window: _Window | None = self._launch(order.runs)
             self._inboxes.windows.send_nowait(Launched())
@@ -87,27 +87,31 @@ class Verifier:
             await self._inboxes.router.send(self._traces.pop(0))
 
     async def _read_layer(self, order: ReadLayer) -> LayerRead | Failed:
-        assert self._reader and self._planner
+        assert self._reader and self._planner and self._placement
         reading, began_at, at = order.reading, time.perf_counter(), self._program.shape.table_at
-        if self._words is None:
-            await self._skip_placement()
-        assert self._words is not None
         if not self._pass or self._pass.reading is not reading:
-            plan = self._planner.plan(len(reading.tokens) - 1 - reading.position, self._words[at:], self._arena_bytes)
-            self._pass, self._pass_stretch = None, (range(self._program.stretches()[1].stop, plan.staging.stop),)
+            await self._drop_pass()
+            plan = self._planner.plan(
+                len(reading.tokens) - 1 - reading.position, self._placement.words[at:], self._arena_bytes
+            )
+            self._pass_stretch = (range(self._program.stretches()[1].stop, plan.staging.stop),)
         await self._borrow(order.holding)
         one = self._pass = self._pass or self._reader.begin(reading, plan)
-        is_complete = await self._reader.read_layer(one, self._words[at:])
+        is_complete = await self._reader.read_layer(one, self._placement.words[at:], self._placement.expected)
         if self._backend.fault:
             return self._take_fault()
         if is_complete:
             self._drafting.passed(reading, one.plan.rows)
         return LayerRead(began_at, one.plan if is_complete else None)
 
+    async def _drop_pass(self) -> None:
+        if self._pass and self._reader:
+            await self._reader.abandon(self._pass)
+        self._pass, self._pass_stretch = None, ()
+
     async def _skip_placement(self) -> Placement:
         await self._send_traces()
-        placement = await self._inboxes.placements.receive()
-        self._words = placement.words
+        placement = self._placement = await self._inboxes.placements.receive()
         self._traces.append(Traced(None, placement, 0))
         return placement
 
@@ -122,12 +126,13 @@ class Verifier:
         self._borrowed = stretches
 
     def _launch(self, runs: list[Run]) -> _Window:
+        words = None
         if placement := self._inboxes.placements.poll():
-            self._words = placement.words
-        elif self._words is not None:
-            self._words = without_offers(self._words, self._program.shape)
+            self._placement, words = placement, placement.words
+        elif self._placement:
+            words = without_offers(self._placement.words, self._program.shape)
         now = time.perf_counter()
-        return _Window(self._backend.start(self._drafting.add_drafts(runs), self._words), placement, now)
+        return _Window(self._backend.start(self._drafting.add_drafts(runs), words), placement, now)
 
     async def _see_through(self, window: _Window) -> _Window | None:
         """Sees a window to its end, and returns the next if the scheduler has allowed one.

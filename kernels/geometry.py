@@ -9,7 +9,7 @@ from strata.kernels.compiler import Kernel
 from strata.kernels.formats import Format
 from strata.kernels.steps import Step
 
-STACK_BYTES = 128  # for each thread; the driver would keep 1,024 for every thread that the card can hold
+STACK_BYTES = 192  # for each thread; the driver would keep 1,024 for every thread that the card can hold
 REGISTER_FILE = 1 << 16
 
 

@@ -5,6 +5,7 @@ import attrs
 from strata.kernels.geometry import Card, Launch, Launcher, ceil_div, kv_record_bytes, round_up, staged_bytes
 from strata.kernels.steps import Matrix, Step
 
+_ODD = 12
 _WARPS, _EXPERT_WARPS, _TILE, _EXPERT_TILE, _RECUR_WARPS, _ATTEND_WARPS = 8, 8, 128, 128, 4, 4
 
 
@@ -76,7 +77,7 @@ class _PromptLauncher(Launcher):
         elif needed <= 4:  # too few for the card, unless the rows are spread over many blocks
             shapes = [(4, 32), (2, 32), (1, 32)]
         else:
-            shapes = [(needed, 64)] * (8 < needed <= 12) + [
+            shapes = [(needed, 64)] * (8 < needed <= _ODD) + [
                 (_WARPS, _TILE),
                 (8, 64),
                 (4, 64),
@@ -88,7 +89,7 @@ class _PromptLauncher(Launcher):
         launch = self.launch(
             "product", "product", (ceil_div(needed, warps), 1, step["splits"]), 32 * warps,
             _product_bytes(a, b, warps, tile), REGISTERS=255, TILE=tile, DEPTH=a.columns, GATED=int(bool(step["up"])),
-            TYPE_A=a.format.name, TYPE_B=b.format.name,
+            IS_NARROW=int(needed < warps), TYPE_A=a.format.name, TYPE_B=b.format.name,
         )  # fmt: skip
         return [RowLaunch(launch, tile, step["used"] or step["repeats"], bool(step["used"]) * self.experts)]
 

@@ -39,6 +39,7 @@ class Placement:
     version: int
     words: NDArray[np.uint32]
     offers: tuple[tuple[int, ...], ...]  # by class
+    expected: NDArray[np.float32]  # each expert's picks for each row, by its score and one pick more
     lent: tuple[range, ...]  # the stretches of the arena that no window, table or swap uses any more
 
 
@@ -236,7 +237,8 @@ class ExpertCache:
         offers = tuple(slots.offer() for slots in self._classes)
         for i, places in enumerate(offers):
             words[LANDINGS_AT + i * LANDINGS_WORDS :][: 1 + len(places)] = len(places), *places
-        return Placement(self._version, words, offers, self._lent if all(s.has_let_go for s in self._classes) else ())
+        lent = self._lent if all(s.has_let_go for s in self._classes) else ()
+        return Placement(self._version, words, offers, (self._score + 1) / _HORIZON_ROWS, lent)
 
 
 def without_offers(words: NDArray[np.uint32], shape: Shape) -> NDArray[np.uint32]:

@@ -6,20 +6,28 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.geometry import ceil_div, round_up
 from strata.program import Program
 from strata.prompt_program import MOST_CHUNK_ROWS, PromptProgram
 
-_LEAST_ROWS = 256  # working buffers come in multiples of this
+_LEAST_ROWS = 256
+_AHEAD_ROWS = 1024  # a shorter pass leaves enough of its staging unused
 _MOST_POOL_ROWS = 16  # of one expert
 _ROW_COST = 0.3  # of each further row of an expert on the CPU, as a share of the first
+
+
+def _capacity(rows: int) -> int:
+    """Working buffers come in two sizes for each doubling, since binding the steps to a new size takes time."""
+    return round_up(rows, max(_LEAST_ROWS, 1 << max((rows - 1).bit_length() - 2, 0)))
 
 
 @attrs.frozen
 class PassPlan:
     """A pass takes all its rows through one layer before the next, a chunk at a time. It borrows from the arena the
-    working buffers for a chunk, then the residual of every row, then the staging for one layer's missing experts."""
+    working buffers for a chunk, then the residual of every row, then the staging for the missing experts of a layer,
+    and of the next if there is room."""
 
     rows: int
     chunk_rows: int
@@ -29,7 +37,7 @@ class PassPlan:
 
     @property
     def capacity(self) -> int:
-        return round_up(self.chunk_rows, _LEAST_ROWS)
+        return _capacity(self.chunk_rows)
 
     def __str__(self) -> str:
         chunks = ceil_div(self.rows, self.chunk_rows)
@@ -44,7 +52,7 @@ class PassPlanner:
         self._working_bytes: dict[int, int] = {}
 
     def _unstaged(self, rows: int, chunk_rows: int, why: str = "") -> PassPlan:
-        capacity = round_up(chunk_rows, _LEAST_ROWS)
+        capacity = _capacity(chunk_rows)
         if capacity not in self._working_bytes:
             self._working_bytes[capacity] = self._prompt.lay_out(capacity)[1]
         residual_at = self._start + self._working_bytes[capacity]
@@ -67,7 +75,7 @@ class PassPlanner:
             table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64) - C.AT_VRAM
         ) * C.SLOT_UNIT
         missing = ((at < 0) | ((at + self._slot_bytes[:, None] > self._start) & (at < end))).sum(axis=1)
-        return int((np.minimum(missing, rows * shape.used) * self._slot_bytes).max())
+        return int((np.minimum(missing, 16 + rows * shape.used // 8) * self._slot_bytes).max())
 
     def _sizes(self, unread: int, most: int, why: str) -> Iterator[PassPlan]:
         """From the largest down. The passes of a prompt are of one size, and so are the chunks of a pass."""
@@ -87,10 +95,47 @@ class PassPlanner:
             most, why = MOST_CHUNK_ROWS, "no expert is missing, so longer passes gain nothing"
         for plan in self._sizes(unread, most, why):
             start = plan.staging.start
-            end = start + max(self._missing_bytes(table, start + layer_bytes, plan.rows), slot_bytes)
-            if end <= arena_bytes:
+            needed = max(self._missing_bytes(table, start + layer_bytes, plan.rows), slot_bytes)
+            if start + needed <= arena_bytes:
                 break
+        end = start + min(needed * (2 if plan.rows > _AHEAD_ROWS else 1), max(layer_bytes, needed))
         return attrs.evolve(plan, staging=range(start, min(end, arena_bytes)))
+
+
+class Staging:
+    """The missing experts of one layer of a pass. Odd layers fill the stretch from its end, so that two can share it."""
+
+    def __init__(self, program: Program, layer: int, stretch: range) -> None:
+        self.layer, self.first, self.slot_bytes = layer, layer * program.shape.experts, program.layers[layer].slot_bytes
+        self._size_bytes = len(stretch) // C.SLOT_UNIT * C.SLOT_UNIT
+        offsets = np.arange(0, self._size_bytes - self.slot_bytes + 1, self.slot_bytes)
+        offsets = self._size_bytes - self.slot_bytes - offsets if layer % 2 else offsets
+        self._slots = C.AT_VRAM + (stretch.start + offsets) // C.SLOT_UNIT
+        self.places = np.full(program.shape.experts, C.AT_DRIVE, np.uint32)  # of those staged, or on their way
+        self._absent = np.zeros(program.shape.experts, bool)
+        self.used = self.in_flight = 0  # slots, and batches of copies
+
+    def look_at(self, table: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        """Returns the layer's part of it."""
+        own = table[self.first :][: len(self.places)]
+        self._absent = own < C.AT_VRAM
+        return own
+
+    @property
+    def unstaged(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self._absent & (self.places == C.AT_DRIVE))
+
+    def room_beside(self, other: "Staging") -> int:
+        return (self._size_bytes - other.used * other.slot_bytes) // self.slot_bytes
+
+    def take(self, experts: NDArray[np.intp]) -> list[Swap]:
+        """The first of them, as far as there is room."""
+        places = self._slots[self.used :][: len(experts)]
+        self.places[experts[: len(places)]], self.used = places, self.used + len(places)
+        return list(map(Swap, (self.first + experts).tolist(), places.tolist()))
+
+    def clear(self) -> None:
+        self.places[:], self.used = C.AT_DRIVE, 0
 
 
 class MissSplit:

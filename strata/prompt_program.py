@@ -252,7 +252,8 @@ class _Deriver:
         tiles = self._new(used, fixed_bytes=(2 + step["experts"]) * sizeof(C.Tile))
         self._step(
             "route", C.PromptRoute, **self._projected(step, "logits", floats=True), weights=weights, order=order,
-            tiles=tiles, picks=self._new(4 * used), host_picks=self.exchange.picks.at(), **_same(step, "experts", "used"),
+            tiles=tiles, picks=self._new(4 * used), host_picks=self.exchange.picks.at(),
+            **_same(step, "experts", "used"),
         )  # fmt: skip
         shared = {}
         if step["shared_ff"]:

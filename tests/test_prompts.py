@@ -95,9 +95,9 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
     oracle, order, real = np.load(DATA / "qwen4exp.npz"), [], PromptReader.read_layer
     prompt, seeded = oracle["tokens"].tolist(), {"seed": 1, "max_tokens": 14, "ignore_eos": True, "logprobs": 1}
 
-    async def read_layer(reader, one, table):
+    async def read_layer(reader, one, *rest):
         order.append(one.layer)
-        return await real(reader, one, table)
+        return await real(reader, one, *rest)
 
     monkeypatch.setattr(PromptReader, "read_layer", read_layer)
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 20}

@@ -17,21 +17,29 @@ struct Weights {
   u8 rows[16][16 * (PIECES | 1)];  // an odd pitch starts the rows in different banks
 
   struct Source {
-    const u8* data;
-    int first, last;  // rows of the matrix
+    const u8* data;  // the warp's first row, from the block's first column on
+    int rows;        // how many follow, that one included
+    __device__ static int number(int row) { return row % 8 * OWN + row / 8; }
     __device__ const u8* at(int row, int chunk) const {
-      int own = MIN(first + row % 8 * OWN + row / 8, last);
-      return data + (u64)own * ROW_BYTES + blockIdx.z * SPAN_BYTES + chunk * 128 / STAGED * BYTES;
+      return data + (number(row) * ROW_BYTES + chunk * 128 / STAGED * BYTES);
     }
   };
 
+  __device__ __forceinline__ static Source source(const u8* data, int first, int rows) {
+    return {data + (u64)first * ROW_BYTES + blockIdx.z * SPAN_BYTES, rows - first};
+  }
+
+  // Rows past the matrix's end keep what was there, and their results are dropped.
   __device__ __forceinline__ void stage(Source source, int chunk) {
-    if (chunk * 128 % STAGED) return;
-    int bytes = MIN(BYTES, SPAN_BYTES - chunk * 128 / STAGED * BYTES);
-    const u8* from = source.at(LANE / 2, chunk);
-    int skew = (u32)(u64)from & 15;
-    UNROLLED(i, CEIL_DIV(PIECES, 2))
-    if (int at = 32 * i + LANE % 2 * 16; at < skew + bytes) copy_async(rows[LANE / 2] + at, from - skew + at);
+    if (chunk * 128 % STAGED || chunk >= CHUNKS) return;
+    int bytes = SPAN_BYTES % BYTES ? MIN(BYTES, SPAN_BYTES - chunk * 128 / STAGED * BYTES) : BYTES;
+    UNROLLED(i, 4) if (int row = 4 * i + LANE / 8; Source::number(row) < source.rows) {
+      const u8* from = source.at(row, chunk);
+      int skew = (u32)(u64)from & 15;
+      UNROLLED(j, CEIL_DIV(BYTES + 15, 128)) {
+        if (int at = 128 * j + LANE % 8 * 16; at < skew + bytes) copy_async(rows[row] + at, from - skew + at);
+      }
+    }
   }
 
   // A lane's 32 weights of one row.
@@ -70,8 +78,11 @@ struct Weights {
   }
 };
 
+// Where a row keeps each octet of x, so that neither the copies nor the reads have bank conflicts.
+INLINE int swizzled(int row, int octet) { return octet ^ octet / 8 * 2 ^ row % 2; }
+
 struct Shared {
-  uint4 x[2][TILE][16];  // octet i of group c is at 4i + c, and odd rows swap their fours: no read has a conflict
+  uint4 x[2][TILE][16];
   Weights<TYPE_A> a[WARPS];
   Weights<TYPE_B> b[WARPS];
   u8 book_a[codebook_bytes(TYPE_A) + 16], book_b[(TYPE_A != TYPE_B) * codebook_bytes(TYPE_B) + 16];
@@ -79,11 +90,14 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
 
-INLINE void stage_inputs(Shared& shared, const u16* x, int count, int chunk) {
+// Half `half` of a chunk's rows. x starts at the block's first row, unless the rows are picks.
+INLINE void stage_inputs(Shared& shared, const u16* x, int count, int chunk, int half) {
+  constexpr int PASSES = CEIL_DIV(TILE, THREADS / 16);
   int octet = threadIdx.x % 16, column = 128 * chunk + 8 * octet;
-  for (int row = threadIdx.x / 16; row < count; row += THREADS / 16) {
-    uint4* to = &shared.x[chunk % 2][row][(octet % 4 * 4 + octet / 4) ^ row % 2 * 4];
-    const u16* from = x + (u64)shared.from[row] * DEPTH + blockIdx.z * SPAN + column;
+  if (chunk >= CHUNKS) return;
+  UNROLLED(i, PASSES) if (int row = i * (THREADS / 16) + threadIdx.x / 16; 2 * i / PASSES == half && row < count) {
+    uint4* to = &shared.x[chunk % 2][row][swizzled(row, octet)];
+    const u16* from = x + column + (u32)(USED && GATED ? shared.from[row] : row) * DEPTH;
     if constexpr (DEPTH % 8) {
       UNROLLED(i, 2)((uint2*)to)[i] = column + 4 * i < SPAN ? ((const uint2*)from)[i] : uint2{};
     } else if (SPAN % 128 && column >= SPAN) {
@@ -125,48 +139,54 @@ KERNEL void product(const Product& a) {
     data_a = a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT + a.slot_offset;
     data_b = data_a + GATED * a.matrix.rows * a.matrix.row_bytes, start = tile.first, count = tile.count;
   }
-  int first = (blockIdx.x * WARPS + WARP) * 8 * OWN, last = a.matrix.rows - 1;
-  Weights<TYPE_A>::Source source_a = {data_a, first, last};
-  Weights<TYPE_B>::Source source_b = {data_b, first + 2 * !GATED, last};
+  int first = (blockIdx.x * WARPS + WARP) * 8 * OWN, rows = a.matrix.rows;
+  auto source_a = Weights<TYPE_A>::source(data_a, first, rows);
+  auto source_b = Weights<TYPE_B>::source(data_b, first + 2 * !GATED, rows);
+  const u16* inputs = a.x + (USED && GATED ? 0 : (u64)start * DEPTH) + blockIdx.z * SPAN;
   const u8* book_b = TYPE_A == TYPE_B ? shared.book_a : shared.book_b;
   shared.a[WARP].stage(source_a, 0), shared.b[WARP].stage(source_b, 0);
   stage<THREADS>(shared.book_a, a.matrix.codebook, codebook_bytes(TYPE_A), threadIdx.x);
   if (TYPE_A != TYPE_B) stage<THREADS>(shared.book_b, a.up.codebook, codebook_bytes(TYPE_B), threadIdx.x);
   FOR_THREADS(row, count) {
     int pick = USED ? a.order[start + row] : start + row;
-    shared.from[row] = GATED ? pick / MAX(USED, 1) : start + row, shared.to[row] = GATED ? start + row : pick;
+    shared.from[row] = pick / MAX(USED, 1), shared.to[row] = GATED ? start + row : pick;
   }
+  if (USED && GATED) __syncthreads();
+  UNROLLED(half, 2) stage_inputs(shared, inputs, count, 0, half);
+  wait_for_copies();
   __syncthreads();
-  stage_inputs(shared, a.x, count, 0);
 
   float sums[TILE / 8][2][4] = {};
 #pragma unroll 1
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    // The barrier comes after the decoding, so that one warp's decoding can overlap another's multiplies.
     wait_for_copies();
-    __syncthreads();
-    if (chunk + 1 < CHUNKS) stage_inputs(shared, a.x, count, chunk + 1);
-    if (first > last) continue;
+    sync_warp();
     Weights<TYPE_A>::Decoded rows_a[2];
     Weights<TYPE_B>::Decoded rows_b[2];
     UNROLLED(i, 2) {
       rows_a[i] = shared.a[WARP].decoded(source_a, LANE / 4 + 8 * i, chunk, shared.book_a);
       rows_b[i] = shared.b[WARP].decoded(source_b, LANE / 4 + 8 * i, chunk, book_b);
     }
-    sync_warp();
-    if (chunk + 1 < CHUNKS) shared.a[WARP].stage(source_a, chunk + 1), shared.b[WARP].stage(source_b, chunk + 1);
+    __syncthreads();
     auto multiply = [&](auto has_rows) {
       UNROLLED(i, 4) {
+        // Copies that are started all at once hold the warp up until they have gone out.
+        if (i == 0) shared.a[WARP].stage(source_a, chunk + 1);
+        if (i == !USED) shared.b[WARP].stage(source_b, chunk + 1);
+        if (i < 2) stage_inputs(shared, inputs, count, chunk + 1, i);
         uint4 w[4] = {rows_a[0].octet(i), rows_a[1].octet(i), rows_b[0].octet(i), rows_b[1].octet(i)};
         UNROLLED(quarter, TILE / 32) if (has_rows(32 * quarter)) {
           UNROLLED(n, 4) {
-            uint4 x = shared.x[chunk % 2][32 * quarter + 8 * n + LANE / 4][(4 * i + LANE % 4) ^ (LANE & 4)];
+            uint4 x = shared.x[chunk % 2][32 * quarter + 8 * n + LANE / 4][swizzled(LANE / 4, LANE % 4 * 4 + i)];
             multiply_octets(sums[4 * quarter + n][0], w[0], w[1], x);
             multiply_octets(sums[4 * quarter + n][1], w[2], w[3], x);
           }
         }
       }
     };
-    USED ? multiply([&](int row) { return row < count; }) : multiply([](int) { return true; });
+    USED || IS_NARROW ? multiply([&](int row) { return row < count && first < rows; })
+                      : multiply([](int) { return true; });
   }
   UNROLLED(n, TILE / 8) UNROLLED(i, 2) if (int row = 8 * n + LANE % 4 * 2 + i; row < count) {
     float4 v = {sums[n][0][i], sums[n][0][2 + i], sums[n][1][i], sums[n][1][2 + i]};
