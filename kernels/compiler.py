@@ -39,16 +39,20 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
-def compile_cubin(kernel: Kernel, architecture: int) -> bytes:
-    options = [option.encode() for option in (*_OPTIONS, f"-arch=sm_{architecture}")]
+def compile_cubin(kernel: Kernel, architecture: int, as_ptx: bool = False) -> bytes:
+    """PTX also runs on later cards."""
+    options = [option.encode() for option in (*_OPTIONS, f"-arch={'compute' if as_ptx else 'sm'}_{architecture}")]
     program = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(f"{kernel} does not compile for sm_{architecture}:\n{log.decode(errors='replace')}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        size, get = (
+            (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if as_ptx else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        )
+        cubin = bytearray(_checked(size(program)))
+        _checked(get(program, cubin))
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

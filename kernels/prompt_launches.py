@@ -5,9 +5,6 @@ import attrs
 from strata.kernels.geometry import Card, Launch, Launcher, ceil_div, kv_record_bytes, round_up, staged_bytes
 from strata.kernels.steps import Matrix, Step
 
-_ODD = 12
-_WARPS, _EXPERT_WARPS, _TILE, _EXPERT_TILE, _RECUR_WARPS, _ATTEND_WARPS = 8, 8, 128, 128, 4, 4
-
 
 @attrs.frozen
 class RowLaunch:
@@ -25,7 +22,7 @@ class RowLaunch:
 
 def expert_tile(card: Card) -> int:
     """The most picks of one expert that a block takes."""
-    return _EXPERT_TILE if card.shared_bytes >= 160 << 10 else 64 if card.shared_bytes >= 96 << 10 else 32
+    return 128 if card.shared_bytes >= 160 << 10 else 64 if card.shared_bytes >= 96 << 10 else 32
 
 
 def _product_bytes(a: Matrix, b: Matrix, warps: int, tile: int) -> int:
@@ -73,12 +70,12 @@ class _PromptLauncher(Launcher):
         step, a = self.step, self.step["matrix"]
         b, needed = step["up"] or a, ceil_div(a.rows, 16 if step["up"] else 32)  # warps
         if step["used"]:
-            shapes = [(warps, expert_tile(self.card)) for warps in (_EXPERT_WARPS, 4, 2, 1)]
+            shapes = [(warps, expert_tile(self.card)) for warps in (8, 4, 2, 1)]
         elif needed <= 4:  # too few for the card, unless the rows are spread over many blocks
             shapes = [(4, 32), (2, 32), (1, 32)]
         else:
-            shapes = [(needed, 64)] * (8 < needed <= _ODD) + [
-                (_WARPS, _TILE),
+            shapes = [(needed, 64)] * (8 < needed <= 12) + [
+                (8, 128),
                 (8, 64),
                 (4, 64),
                 (4, 32),
@@ -96,7 +93,7 @@ class _PromptLauncher(Launcher):
     def delta_net(self) -> list[RowLaunch]:
         step, file = self.step, "prompt_delta_net"
         heads, columns = step["value_heads"], step["value_size"] // 8
-        warps = next(n for n in (_RECUR_WARPS, 2, 1) if columns % n == 0)
+        warps = next(n for n in (4, 2, 1) if columns % n == 0)
         return [
             self.by_row(file, "delta_convolve", ceil_div(2 * step["key_heads"] + heads, 8)),
             self.once(self.launch(file, "delta_recur", (columns // warps, 1, heads), 32 * warps, REGISTERS=168)),
@@ -119,7 +116,7 @@ class _PromptLauncher(Launcher):
         group, size = step["heads"] // step["kv_heads"], step["head_size"]
         rows = 1 if step["index_heads"] else max(1, 16 // group)
         warp_bytes = 1024 * ceil_div(size, 32) + 256 * (kv_record_bytes(step["kv_type"], size) // 32 * 4 + 6)
-        warps = max(1, min(_ATTEND_WARPS, self.card.shared_bytes // warp_bytes))
+        warps = max(1, min(4, self.card.shared_bytes // warp_bytes))
         grid = (ceil_div(group, 16), 1, step["kv_heads"])
         launch = self.launch(
             "prompt_attention", "prompt_attend", grid, 32 * warps, warps * warp_bytes, REGISTERS=255, ROWS=rows

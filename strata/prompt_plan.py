@@ -103,7 +103,7 @@ class PassPlanner:
 
 
 class Staging:
-    """The missing experts of one layer of a pass. Odd layers fill the stretch from its end, so that two can share it."""
+    """A layer's missing experts in a pass. Odd layers fill the stretch from its end, so that two can share it."""
 
     def __init__(self, program: Program, layer: int, stretch: range) -> None:
         self.layer, self.first, self.slot_bytes = layer, layer * program.shape.experts, program.layers[layer].slot_bytes

@@ -3,17 +3,29 @@ import os
 import re
 from pathlib import Path
 
+import attrs
 import emulator
 import pytest
 import tiny_models
 
-from strata.kernels import driver
+from strata.kernels import compiler, driver
+from strata.kernels.geometry import Card
 from strata.model_files import open_model
 
 DATA = Path(__file__).parent / "data"
+CARDS = {
+    75: Card("RTX 2080 Ti", 75, 68, 1024, 64 << 10, 0),
+    86: Card("RTX 3090", 86, 82, 1536, 99 << 10, 0),
+    89: Card("RTX 4090", 89, 128, 1536, 99 << 10, 0),
+    90: Card("H100", 90, 132, 2048, 227 << 10, 0),
+    120: Card("RTX 5090", 120, 170, 1536, 99 << 10, 0),
+}
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--as-card", type=int, choices=CARDS, help="run the GPU tests from that card's PTX, within its limits"
+    )
     parser.addoption(
         "--fixtures-from", type=Path, help="a folder of further models, NAME*.gguf, each with its NAME.npz"
     )
@@ -74,6 +86,19 @@ def own_settings():
     os.environ["STRATA_CACHE"] = str(Path(__file__).parents[1] / "build/cache")
     os.environ["STRATA_EXPERT_PROFILE_SAVE"] = "off"
     os.environ["STRATA_PREFILL"] = "0"  # their kernels take long to build, and test_prompts.py turns them on
+
+
+@pytest.fixture(scope="session", autouse=True)
+def as_card(request, own_settings):
+    if card := CARDS.get(request.config.getoption("--as-card")):
+
+        class Device(driver.Device):
+            def __init__(self):
+                super().__init__()
+                self.card = attrs.evolve(card, free_bytes=self.card.free_bytes)
+
+        driver.Device, compiler.compile_cubin = Device, functools.partial(compiler.compile_cubin, as_ptx=True)
+        os.environ["STRATA_CACHE"] += "/ptx"
 
 
 @pytest.fixture(scope="session")

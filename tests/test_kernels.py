@@ -9,7 +9,7 @@ import attrs
 import emulator
 import numpy as np
 import pytest
-from conftest import has_gpu
+from conftest import CARDS, has_gpu
 from single_steps import Arrays
 
 from strata import architectures
@@ -19,31 +19,30 @@ from strata.kernels import driver
 from strata.kernels.abi import C
 from strata.kernels.compiler import Kernel, compile_cubin, cubins
 from strata.kernels.formats import FORMATS
-from strata.kernels.geometry import Card, Launch
+from strata.kernels.geometry import Launch
 from strata.kernels.launches import launches
+from strata.kernels.prompt_launches import prompt_launches
 from strata.kernels.steps import Step
 from strata.model_files import ModelFiles
 from strata.program import Limits
-
-CARDS = {
-    75: Card("RTX 2080 Ti", 75, 68, 1024, 64 << 10, 0),
-    86: Card("RTX 3090", 86, 82, 1536, 99 << 10, 0),
-    89: Card("RTX 4090", 89, 128, 1536, 99 << 10, 0),
-    90: Card("H100", 90, 132, 2048, 227 << 10, 0),
-    120: Card("RTX 5090", 120, 170, 1536, 99 << 10, 0),
-}
+from strata.prompt_program import derive_prompt_program
 
 
 @pytest.fixture(scope="module")
-def steps(models):
-    """Of the real shapes, from a header alone, and the steps that those lack."""
+def program():
+    """Of the real shapes, from a header alone."""
     metadata = flash_next.metadata(4, 512, [7] * 16)
     entries = [(t.name, t.shape, t.format) for t in flash_next.Tensors(512).model(4, 128)]
     tensors = {tensor.name: tensor for tensor in lay_out(Path("none"), {}, [entries])[0].tensors}
     files = ModelFiles(
         Path("none"), {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in metadata.items()}, tensors
     )
-    program = architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
+    return architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
+
+
+@pytest.fixture(scope="module")
+def steps(program):
+    """With those that it lacks."""
     return [
         *program.window_steps(0),
         Step("draft_window", C.DraftWindow, {"pages": 4096}),
@@ -60,11 +59,15 @@ def compile_all(kernels, architecture):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-def test_every_kernel_compiles_and_fits(steps, architecture):
+def test_every_kernel_compiles_and_fits(program, steps, architecture):
     kernels = {
         launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
     }
-    assert len(kernels) == 22
+    for step in derive_prompt_program(program).device_steps():
+        kernels |= {
+            one.launch.kernel.name: one.launch.kernel for one in prompt_launches(step, 512, CARDS[architecture])
+        }
+    assert len(kernels) == 42
     compile_all(kernels.values(), architecture)
 
 

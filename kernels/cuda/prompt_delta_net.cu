@@ -72,12 +72,6 @@ KERNEL void delta_recur(const PromptDeltaNet& a) {
     }
   }
 
-  // The state is decay * state: the decay is multiplied in only once it has grown small.
-  float decay = 1;
-  auto apply_decay = [&] {
-    UNROLLED(i, 4 * QUADS) UNROLLED(c, 2) state[i][c] *= decay;
-    decay = 1;
-  };
   for (int first = 0; first < count; first += TILE) {
     wait_for_copies();
     __syncthreads();
@@ -97,22 +91,20 @@ KERNEL void delta_recur(const PromptDeltaNet& a) {
         }
         return even + odd;
       };
-      float beta = tile.scalars[t][0], o[2];
-      if ((decay *= tile.scalars[t][1]) < 1e-6f) apply_decay();
-      float gain = quick_divide(beta, decay);
+      float beta = tile.scalars[t][0], decay = tile.scalars[t][1], o[2];
       UNROLLED(c, 2) {
-        float delta = gain * fmaf(-decay, lane_sum<8>(dot(k, c)), tile.v[t][own + c]);
+        float delta = beta * fmaf(-decay, lane_sum<8>(dot(k, c)), tile.v[t][own + c]);
         UNROLLED(i, QUADS) {
           float key[4] = {k[i].x, k[i].y, k[i].z, k[i].w};
-          UNROLLED(j, 4) state[4 * i + j][c] = fmaf(key[j], delta, state[4 * i + j][c]);
+          UNROLLED(j, 4) state[4 * i + j][c] = fmaf(key[j], delta, decay * state[4 * i + j][c]);
         }
         o[c] = dot(q, c);
       }
       spread_sums<2, 8>(o);
-      if (LANE % 8 < 2) a.o[(u64)(first + t) * VALUES + head * VALUE_SIZE + column + LANE % 8] = decay * o[0];
+      if (LANE % 8 < 2) a.o[(u64)(first + t) * VALUES + head * VALUE_SIZE + column + LANE % 8] = o[0];
     }
   }
-  UNROLLED(i, 4 * QUADS) UNROLLED(c, 2) if (is_real(i / 4)) stored[key_of(i) * VALUE_SIZE + c] = decay * state[i][c];
+  UNROLLED(i, 4 * QUADS) UNROLLED(c, 2) if (is_real(i / 4)) stored[key_of(i) * VALUE_SIZE + c] = state[i][c];
 }
 #endif
 
