@@ -13,7 +13,7 @@ from strata.blueprint import Blueprint
 from strata.expert_cache import ExpertCache, Placement, Trace
 from strata.expert_profile import learned_path, write_profile
 from strata.kernels.abi import C
-from strata.miss_costs import SwapCost, pcie_share
+from strata.miss_costs import SwapCost, fetch_speed, pcie_share
 from strata.slots import PLACEMENTS
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Router:
             await inboxes.loader.send(Swaps(cache.first_fill()))
             self._handle(await inboxes.router.receive(), cache)
             log.info(
-                "expert cache filled at %.1f GB/s; PCIe takes %.0f%% of the misses",
+                "expert cache filled; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
                 self._link_speed / 1e9,
                 100 * self._share,
             )
@@ -84,7 +84,7 @@ class Router:
             case Swapped(swaps, size_bytes, seconds):
                 cache.swapped(swaps)
                 if size_bytes >= _TELLING_BYTES:
-                    self._link_speed = size_bytes / seconds
+                    self._link_speed = fetch_speed(size_bytes, 3 * len(swaps), seconds)
             case PoolSpeed(bytes_per_s):
                 self._pool_speed = bytes_per_s
 

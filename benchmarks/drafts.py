@@ -13,14 +13,14 @@ from typing import Any
 import trio
 
 from strata.api.engine import open_engine
-from strata.benchmarks.bench import REPLY_TOKENS, RUNS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
+from strata.benchmarks.bench import REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
 from strata.events import Reply
 
 
 async def _replies(model: str, prompts: list[list[int]], **settings: Any) -> list[Reply]:
     """The first is the warm-up."""
     async with open_engine(model, expert_profile="off", expert_profile_save="off", **settings) as engine:
-        lengths = [WARM_UP_TOKENS] + [REPLY_TOKENS] * RUNS
+        lengths = [WARM_UP_TOKENS] + [REPLY_TOKENS] * (len(prompts) - 1)
         return [
             await engine.complete(prompt, max_tokens=n, seed=1, **SAMPLING)
             for prompt, n in zip(prompts, lengths, strict=True)
@@ -31,8 +31,8 @@ def _speed(replies: list[Reply]) -> float:
     return statistics.median(1000 * (reply.finish.reply_tokens - 1) / reply.finish.reply_ms for reply in replies[1:])
 
 
-async def compare(model: str, acceptances: list[float], **settings: Any) -> None:
-    prompts = [[first, *random.choices(range(256), k=SHORT_PROMPT - 1)] for first in range(1 + RUNS)]
+async def compare(model: str, acceptances: list[float], runs: int, **settings: Any) -> None:
+    prompts = [[first, *random.choices(range(256), k=SHORT_PROMPT - 1)] for first in range(1 + runs)]
     plain = await _replies(model, prompts, spec=0, **settings)
     known = [prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
     print(f"plain: {_speed(plain):.1f} tok/s")
@@ -46,10 +46,12 @@ async def compare(model: str, acceptances: list[float], **settings: Any) -> None
         if [reply.tokens for reply in drafted] != [reply.tokens for reply in plain]:
             raise SystemExit("drafts changed a reply")
         accepted, drafts = (sum(getattr(r.finish, name) for r in drafted[1:]) for name in ("drafts_accepted", "drafts"))
+        windows = runs * (REPLY_TOKENS - 1) - accepted
         print(
             f"simulated acceptance {acceptance:.0%}: {_speed(drafted):.1f} tok/s, "
             f"{_speed(drafted) / _speed(plain):.2f}x; "
-            f"{accepted} of {drafts} drafts kept, in {RUNS * (REPLY_TOKENS - 1) - accepted} windows"
+            f"{accepted} of {drafts} drafts kept, in {windows} windows of "
+            f"{sum(reply.finish.reply_ms for reply in drafted[1:]) / windows:.2f} ms"
         )
 
 
@@ -57,10 +59,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="with an MTP file beside it")
     parser.add_argument("--acceptance", type=float, nargs="+", default=[0.75, 0])
+    parser.add_argument("--runs", type=int, default=12, help="chance moves the speed of one reply by about 6%%")
     parser.add_argument("--vram", type=float)
     parser.add_argument("--max-context", type=int, default=36864)
     a = parser.parse_args()
-    trio.run(lambda: compare(a.model, a.acceptance, vram=a.vram, max_context=a.max_context))
+    trio.run(lambda: compare(a.model, a.acceptance, a.runs, vram=a.vram, max_context=a.max_context))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ PICK = np.dtype(C.Pick)
 _Addresses = dict[Buffer, int]
 
 
-def _view(address: int, buffer: Buffer) -> NDArray[np.uint8]:
+def array_at(address: int, buffer: Buffer) -> NDArray[np.uint8]:
     return np.ctypeslib.as_array((ctypes.c_uint8 * buffer.size_bytes).from_address(address))
 
 
@@ -49,9 +49,9 @@ class Flight:
         self._choices = (C.Choice * self._limits.draft_choice(self._limits.drafts, 0)).from_address(
             host[exchange.choices]
         )
-        self._placement = _view(host[exchange.placement], exchange.placement).view(np.uint32)
+        self._placement = array_at(host[exchange.placement], exchange.placement).view(np.uint32)
         picks, draft_rows = (
-            _view(host[exchange.picks], exchange.picks).view(PICK),
+            array_at(host[exchange.picks], exchange.picks).view(PICK),
             program.limits.drafts * program.limits.slots,
         )
         self._draft_picks = picks[: draft_rows * shape.used].reshape(-1, program.limits.slots, shape.used)

@@ -16,7 +16,7 @@ Drafter = Callable[[Sequence[int], int], Sequence[int]]
 _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
 _PROBE_EVERY = (4, 32)  # windows between single drafts while the draft layer does not pay: at first, and then
-_EXPLORE_EVERY, _NEARLY = 32, 0.85  # windows between tries of the next best depth, if it seems nearly as good
+_EXPLORE_EVERY, _NEARLY = 48, 0.85  # windows between tries of the next best depth, if it seems nearly as good
 _ROW_COST, _STEP_COST = 0.2, 0.07  # until they are timed, a row's and a draft step's share of a plain window
 
 

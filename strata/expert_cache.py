@@ -238,7 +238,9 @@ class ExpertCache:
         for i, places in enumerate(offers):
             words[LANDINGS_AT + i * LANDINGS_WORDS :][: 1 + len(places)] = len(places), *places
         lent = self._lent if all(s.has_let_go for s in self._classes) else ()
-        return Placement(self._version, words, offers, (self._score + 1) / _HORIZON_ROWS, lent)
+        return Placement(
+            self._version, words, offers, np.divide(self._score + 1, _HORIZON_ROWS, dtype=np.float32), lent
+        )
 
 
 def without_offers(words: NDArray[np.uint32], shape: Shape) -> NDArray[np.uint32]:

@@ -4,6 +4,12 @@ import numpy as np
 
 _FORGET = 0.995  # for each window
 _WINDOWS_PER_FIT = 64
+_COPY_GAP_S = 2.2e-6
+
+
+def fetch_speed(size_bytes: int, copies: int, seconds: float) -> float:
+    """Of a kernel that reads RAM, from the time of some copies. It does not pause between matrices as they do."""
+    return size_bytes / max(seconds - copies * _COPY_GAP_S, 0.8 * seconds)
 
 
 def pcie_share(link_speed: float, pool_speed: float) -> float:

@@ -1,6 +1,5 @@
 """Binds the steps of a prompt pass to the memory that it has borrowed, and launches them."""
 
-import ctypes
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backend import Backend, new_clock
+from strata.backend import Backend, array_at, new_clock
 from strata.batching import Reading
 from strata.blueprint import Blueprint
 from strata.kernels.abi import C
@@ -37,7 +36,7 @@ class PromptPasses:
         self.stage_us: Counter[str] = Counter()
 
     def _array(self, buffer: Buffer, kind: Any = np.int32) -> NDArray[Any]:
-        return np.frombuffer((ctypes.c_uint8 * buffer.size_bytes).from_address(self._backend.host[buffer]), kind)
+        return array_at(self._backend.host[buffer], buffer).view(kind)
 
     def _address(self, buffer: Buffer) -> int:
         return (

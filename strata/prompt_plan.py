@@ -126,7 +126,7 @@ class Staging:
         return np.flatnonzero(self._absent & (self.places == C.AT_DRIVE))
 
     def room_beside(self, other: "Staging") -> int:
-        return (self._size_bytes - other.used * other.slot_bytes) // self.slot_bytes
+        return int(self._size_bytes - other.used * other.slot_bytes) // self.slot_bytes
 
     def take(self, experts: NDArray[np.intp]) -> list[Swap]:
         """The first of them, as far as there is room."""

@@ -93,7 +93,7 @@ class _Deriver:
         self._gates = self._new(4 * shape.streams, self.kept)
         self.places = self._new(0, self.kept, fixed_bytes=8 * shape.experts)
         self.score_rows = self._rows
-        sizes = 4 * limits.context, 4 * limits.pages, 8 * shape.experts, 4 * self._rows * shape.used
+        sizes = [4 * limits.context, 4 * limits.pages, 8 * shape.experts, 4 * self._rows * shape.used]
         self._pool_picks = min(C.MOST_POOL_PICKS, self._rows * shape.used)
         sizes += (4 * self._pool_picks, (1 + shape.experts) * sizeof(C.Job))
         self.exchange = PromptExchange(*(self._in_ram(size).buffer for size in sizes))

@@ -133,14 +133,9 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         for name, field in fields.items()
         if (text := os.environ.get(f"STRATA_{name.upper()}", "").strip())
     }
-    return Settings(
-        **variables
-        | {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else str(value) if name == "prefill" else value
-            for name, value in given.items()
-            if value is not None
-        }
-    )
+    values = variables | {name: value for name, value in given.items() if value is not None}
+    texts = {name for name, value in values.items() if isinstance(value, os.PathLike) or name == "prefill"}
+    return Settings(**values | dict[str, Any]((name, str(values[name])) for name in texts))
 
 
 def cache_folder() -> Path:
