@@ -53,9 +53,11 @@ def staged_bytes(size: int) -> int:
     return round_up(size + 19, 16)
 
 
-def kv_record_bytes(kv_type: int, size: int) -> int:
+def kv_pair_bytes(key_type: int, value_type: int, size: int) -> int:
     """As in formulas.h."""
-    return 2 * size if kv_type == C.KV_FP16 else round_up(size + 2 * ceil_div(size, 32), 8)
+    steps = 2 * ceil_div(size, 32)
+    record_bytes = {C.KV_FP16: 2 * size, C.KV_INT8: size + steps, C.KV_Q4: size // 2 + steps}
+    return round_up(round_up(record_bytes[key_type], 8) + round_up(record_bytes[value_type], 8), 16)
 
 
 def input_bytes(format: Format, columns: int, rows: int) -> int:

@@ -2,7 +2,7 @@
 
 import attrs
 
-from strata.kernels.geometry import Card, Launch, Launcher, ceil_div, kv_record_bytes, round_up, staged_bytes
+from strata.kernels.geometry import Card, Launch, Launcher, ceil_div, kv_pair_bytes, round_up, staged_bytes
 from strata.kernels.steps import Matrix, Step
 
 
@@ -115,7 +115,9 @@ class _PromptLauncher(Launcher):
         step = self.step
         group, size = step["heads"] // step["kv_heads"], step["head_size"]
         rows = 1 if step["index_heads"] else max(1, 16 // group)
-        warp_bytes = 1024 * ceil_div(size, 32) + 256 * (kv_record_bytes(step["kv_type"], size) // 32 * 4 + 6)
+        warp_bytes = 1024 * ceil_div(size, 32) + 256 * (
+            kv_pair_bytes(step["key_type"], step["value_type"], size) // 64 * 4 + 6
+        )
         warps = max(1, min(4, self.card.shared_bytes // warp_bytes))
         grid = (ceil_div(group, 16), 1, step["kv_heads"])
         launch = self.launch(

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     KV = "KV pages"  # these two and ARENA have no size of their own: the memory plan places them in the arena
     STATE = "sequence state"
     SCRATCH = "working buffers"
-    SHARED = "window exchange"  # RAM that the GPU can reach
+    SHARED = "embedding and exchange"  # RAM that the GPU can reach
     EXPERTS = "experts"
     ARENA = "expert cache"
     FILE = "n-gram table"  # its address is a file descriptor

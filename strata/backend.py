@@ -196,6 +196,8 @@ class Backend:
         offsets, size_bytes = lay_out(buffer for buffer in buffers if buffer.kind is Kind.SHARED)
         host, mapped = device.allocate_shared(size_bytes)
         ctypes.memset(host, 0, size_bytes)
+        for buffer in offsets.keys() & self.host:
+            ctypes.memmove(host + offsets[buffer], self.host[buffer], buffer.size_bytes)
         self.host |= {buffer: host + offset for buffer, offset in offsets.items()}
         self.on_device |= {buffer: mapped + offset for buffer, offset in offsets.items()}
 

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from strata.kernels.abi import C
-from strata.kernels.geometry import ceil_div, kv_record_bytes, round_up
+from strata.kernels.geometry import ceil_div, kv_pair_bytes, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program import (
     LANDINGS_AT,
@@ -25,6 +25,7 @@ from strata.recorder import Recorder
 from strata.weights import Weights
 
 _COMMON_TOKENS = 1 << 16  # BPE numbers its tokens from the most frequent on
+_KV_TYPES = {"fp16": (C.KV_FP16,) * 2, "int8": (C.KV_INT8,) * 2, "k8v4": (C.KV_INT8, C.KV_Q4), "q4_0": (C.KV_Q4,) * 2}
 _STAGING_BYTES = 32 << 20  # for the fetches of one layer; any more go to the CPU
 _MAX_SPLITS = 66  # of a row's attended tokens: at 32 a tile, enough for a sparse row's 2,051 in one round
 
@@ -74,7 +75,7 @@ class Blocks:
     """Call embed, the layers' blocks and head, then perhaps draft_input, that layer's blocks and head again."""
 
     def __init__(self, weights: Weights, shape: Shape, limits: Limits, eps: float, residual_scale: float = 1.0) -> None:
-        weights.require(shape.width % 32 == 0, "an embedding length that is a multiple of 32")
+        weights.require(shape.width % 32 == 0 and shape.width <= 8192, "an embedding length of 32, 64, ... 8192")
         weights.require(shape.used <= min(32, shape.experts), "at most 32 experts used, and no more than there are")
         self._weights, self._shape, self._limits, self._eps, self._scale = weights, shape, limits, eps, residual_scale
         self._rec = Recorder(weights, shape, limits)
@@ -167,7 +168,7 @@ class Blocks:
         narrowest = min(head_size, indexer.k.rows) if indexer else head_size
         self._weights.require(rope.rotated % 2 == 0 and rope.rotated <= narrowest, "RoPE on an even part of each head")
         inputs = {"q": q, "k": k, "v": v} | ({"index_q": indexer.q, "index_k": indexer.k} if indexer else {})
-        kv_type = C.KV_FP16 if limits.kv == "fp16" else C.KV_INT8
+        key_type, value_type = _KV_TYPES[limits.kv]
         attended = min(limits.context, (indexer.budget + 1) * indexer.ratio) if indexer else limits.context
         splits, y = min(ceil_div(attended, 32), _MAX_SPLITS), self._mixed(out, head_size)
         exponents = np.arange(0, rope.rotated, 2, dtype=np.float32) / rope.rotated
@@ -175,8 +176,8 @@ class Blocks:
             "attention", C.Attention, **self._rec.products(branch.x, inputs),
             **(self._indexer_fields(indexer) if indexer else {"index_ratio": 1}),
             page_table=self._rec.page_table, pages=limits.pages, q_norm=q_norm, k_norm=k_norm, eps=self._eps,
-            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * 2 * kv_record_bytes(kv_type, head_size)),
-            kv_type=kv_type,
+            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * kv_pair_bytes(key_type, value_type, head_size)),
+            key_type=key_type, value_type=value_type,
             frequencies=self._weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents),
             rotated=rope.rotated, adjacent_pairs=rope.adjacent_pairs, scale=scale or 1 / math.sqrt(head_size),
             heads=heads, kv_heads=kv_heads, head_size=head_size, gated=q.rows == 2 * out.columns, **y,
@@ -302,4 +303,5 @@ class Blocks:
             chunks=self._rec.per_row("chunks", ceil_div(shape.vocabulary, C.CHUNK_TOKENS) * sizeof(C.Chunk) // 4),
             host_sampling=exchange.sampling.at(), host_choices=exchange.choices.at(), mailbox=self._rec.mailbox,
             vocabulary=shape.vocabulary, pages=self._limits.pages, ahead=self._rec.is_drafting,
+            sampling=self._rec.sampling,
         )  # fmt: skip

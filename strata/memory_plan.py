@@ -14,7 +14,7 @@ from strata.settings import Settings
 MIB, GIB = 1 << 20, 1 << 30
 VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.SCRATCH)
 _ALIGNMENT, _OVERREAD = 256, 32  # kernels stage whole 16-byte words around a row
-_CODE_BYTES = 128 * MIB  # kernels, graphs, and the rounding of allocations
+_CODE_BYTES = 80 * MIB  # kernels, graphs, and the rounding of allocations
 _SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the machine
 
 

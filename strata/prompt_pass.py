@@ -36,7 +36,8 @@ class PromptPasses:
         self.stage_us: Counter[str] = Counter()
 
     def _array(self, buffer: Buffer, kind: Any = np.int32) -> NDArray[Any]:
-        return array_at(self._backend.host[buffer], buffer).view(kind)
+        values: NDArray[Any] = array_at(self._backend.host[buffer], buffer).view(kind)
+        return values
 
     def _address(self, buffer: Buffer) -> int:
         return (

@@ -52,11 +52,13 @@ class Recorder:
         self.history = self.per_slot(limits.pages * C.PAGE_TOKENS)
         self.page_table = self.per_slot(limits.pages)
         self.residual = self.per_row("residual", shape.streams * shape.width)
+        self.sampling = self.new(Kind.SCRATCH, limits.slots * sizeof(C.Sampling))
         self.arena = self.new(Kind.ARENA, 0)
         self.step(
             "begin", C.Begin, host_window=self.exchange.window.at(), host_placement=self.exchange.placement.at(),
             placement=self.placement, placement_words=shape.placement_words, history=self.history,
             page_table=self.page_table, pages=limits.pages, host_earlier=self.exchange.earlier_choices.at(),
+            host_sampling=self.exchange.sampling.at(), sampling=self.sampling,
         )  # fmt: skip
 
     def new(self, kind: Kind, size_bytes: int) -> Pointer:

@@ -66,7 +66,7 @@ class Settings:
         None, 2, 1 << 24, f"tokens of context, shared by all running requests (the model's, up to {DEFAULT_CONTEXT})"
     )
     parallel: int = _integer(4, 1, 16, "requests that run at once")
-    kv: str = _choice("int8", "fp16", help="format of the KV pages")
+    kv: str = _choice("int8", "fp16", "k8v4", "q4_0", help="format of the KV pages")
     pcie_frac: float | None = _setting(
         None, float, "a number from 0 to 1", lambda n: 0 <= n <= 1, "share of the missed experts that the GPU fetches"
     )

@@ -100,6 +100,11 @@ class Weights:
     def matrix(self, name: str, columns: int, rows: int) -> Matrix:
         return self._matrix(self.tensor(name, columns, rows), Kind.WEIGHTS, columns, rows)
 
+    def embedding(self, columns: int, rows: int) -> Matrix:
+        """A row of it is read for each token, so it stays in RAM, unless it is the head too."""
+        kind = Kind.SHARED if self.has("output") else Kind.WEIGHTS
+        return self._matrix(self.tensor("token_embd", columns, rows), kind, columns, rows)
+
     def table(self, name: str, columns: int) -> Matrix:
         """A matrix of any number of rows that stays in its file."""
         tensor = self.tensor(name, columns, None)

@@ -40,7 +40,7 @@ class Arrays:
     def __getitem__(self, pointer):
         return self.arrays[pointer.buffer]
 
-    def run(self, where, name, struct, only=None, **fields):
+    def run(self, where, name, struct, /, only=None, **fields):
         """`where` is "cuda", or "cpu", or an instruction set. `only` names the one kernel of the step to run."""
         rows = (
             {"span": C.Span(count=self.rows)} if hasattr(struct, "span") else {"window": self.add(bytes(self.window))}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strata import machine
 from strata.backend import PICK
 from strata.batching import Batch, Outcome, Sequence, commit
-from strata.benchmarks.routing import SimulatedCache
+from strata.benchmarks.studies import SimulatedCache
 from strata.expert_cache import ExpertCache, Trace
 from strata.kernels.abi import C
 from strata.memory_plan import GIB, MemoryPlan, SlotClass

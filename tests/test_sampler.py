@@ -20,11 +20,12 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
     for row in range(ROWS):
         arrays.window.row[row].position = len(history) - 1 if history else first_position + row
     choices = arrays.add(bytes((C.Choice * ROWS)()))
+    sampling = arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000])))
     arrays.run(
         where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))),
         adjusted=arrays.blank(ROWS, VOCABULARY),
         chunks=arrays.blank(ROWS, 20, 3), history=arrays.add(tokens), host_choices=choices, mailbox=arrays.mailbox,
-        host_sampling=arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000]))),
+        host_sampling=sampling, sampling=sampling,
         vocabulary=VOCABULARY, pages=PAGES,
     )  # fmt: skip
     return (C.Choice * ROWS).from_buffer(arrays[choices]), C.Mailbox.from_buffer(arrays[arrays.mailbox]).fault

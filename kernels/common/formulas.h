@@ -16,14 +16,32 @@ INLINE const float* recent(const float* own, const float* ring, Row row, int bac
   return back <= row.earlier ? own - back * width : ring + ring_index(row, back, ring_rows) * width;
 }
 
-// A key or a value: fp16, or int8 codes followed by one fp16 step per 32.
+// A key or a value: fp16, or codes followed by one fp16 step per 32. Four-bit codes are 8 too high, and byte i of each
+// four holds values i and i + 4 of eight.
+CONSTANT int kv_code_bytes(int type, int size) {
+  return type == KV_FP16 ? 2 * size : type == KV_INT8 ? size : size / 2;
+}
+
 CONSTANT int kv_record_bytes(int type, int size) {
-  return type == KV_FP16 ? 2 * size : ROUND_UP(size + 2 * CEIL_DIV(size, 32), 8);
+  return ROUND_UP(kv_code_bytes(type, size) + (type != KV_FP16) * 2 * CEIL_DIV(size, 32), 8);
+}
+
+CONSTANT int kv_pair_bytes(int key_type, int value_type, int size) {
+  return ROUND_UP(kv_record_bytes(key_type, size) + kv_record_bytes(value_type, size), 16);
+}
+
+// Before four-bit rounding, runs of this many values go through a Hadamard transform, which spreads outliers and is
+// its own inverse. Queries are transformed as the keys are, and the result as the values are.
+CONSTANT int kv_mixed_run(int type, int size) { return type != KV_Q4 ? 1 : size % 32 ? size % 16 ? 8 : 16 : 32; }
+
+// `extreme` is the group's value of the largest magnitude, and gets code 0.
+INLINE u32 four_bit_code(float x, float extreme) {
+  return extreme == 0 ? 8 : (u32)MIN(fmaf(x, -8.f / extreme, 8.5f), 15.f);
 }
 
 // The key's record. The value's follows it.
-INLINE u8* kv_record(const Attention* a, int page, int position, int head, int record_bytes) {
-  return a->kv + page * a->page_bytes + 2 * (head * PAGE_TOKENS + position % PAGE_TOKENS) * record_bytes;
+INLINE u8* kv_record(const Attention* a, int page, int position, int head, int pair_bytes) {
+  return a->kv + page * a->page_bytes + (head * PAGE_TOKENS + position % PAGE_TOKENS) * pair_bytes;
 }
 
 // A block's key is kept in the page of its last token.

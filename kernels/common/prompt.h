@@ -110,7 +110,7 @@ typedef struct {
   const u16 *k, *v, *index_k;
   float* scores;
   i32* selected;
-  i32 heads, kv_heads, head_size, gated, kv_type, pages, rotated, adjacent_pairs;
+  i32 heads, kv_heads, head_size, gated, key_type, value_type, pages, rotated, adjacent_pairs;
   i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
 } PromptAttention;
 

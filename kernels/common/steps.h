@@ -7,7 +7,7 @@
 #pragma once
 #include "window.h"
 
-enum { MAX_MATRICES = 5, KV_FP16 = 0, KV_INT8 = 1, CHUNK_TOKENS = 256 };
+enum { MAX_MATRICES = 5, KV_FP16 = 0, KV_INT8 = 1, KV_Q4 = 2, CHUNK_TOKENS = 256 };
 
 typedef struct {
   const u8 *data, *codebook;
@@ -21,7 +21,9 @@ typedef struct {
   Window* window;
   const u32* host_placement;
   u32* placement;
-  i32 *history, *page_table;  // [slot][pages * PAGE_TOKENS], [slot][pages]
+  const Sampling* host_sampling;  // [slot]
+  Sampling* sampling;             // on the GPU, gets the running slots' fields before the biases
+  i32 *history, *page_table;      // [slot][pages * PAGE_TOKENS], [slot][pages]
   i32 pages, placement_words;
 } Begin;
 
@@ -103,7 +105,7 @@ typedef struct {
   u8* packed;  // as in DeltaNet
   u64 slot_bytes, page_bytes;
   float eps, scale;
-  i32 heads, kv_heads, head_size, gated, kv_type, pages, splits;
+  i32 heads, kv_heads, head_size, gated, key_type, value_type, pages, splits;
   i32 rotated, adjacent_pairs;  // RoPE turns (2i, 2i + 1) if adjacent_pairs, else (i, i + rotated / 2)
   i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
 } Attention;
@@ -175,8 +177,8 @@ typedef struct {
   float *logits, *adjusted;
   Chunk* chunks;  // [output][CEIL_DIV(vocabulary, CHUNK_TOKENS)]
   const i32* history;
-  const Sampling* host_sampling;  // [slot]
-  Choice* host_choices;           // [output]
+  const Sampling *host_sampling, *sampling;  // as in Begin
+  Choice* host_choices;                      // [output]
   Mailbox* mailbox;
   const i32* seen;  // if `common`, only the draft vocabulary is drawn from (DraftInput)
   i32 vocabulary, pages, common;

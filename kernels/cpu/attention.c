@@ -6,25 +6,42 @@ static void turn_head(float* head, const Attention* a, const float* norm, int si
 }
 
 static u8* record_at(const Attention* a, int page, int position, int head) {
-  return kv_record(a, page, position, head, kv_record_bytes(a->kv_type, a->head_size));
+  return kv_record(a, page, position, head, kv_pair_bytes(a->key_type, a->value_type, a->head_size));
 }
 
-static void store_record(u8* record, const float* x, int type, int size) {
+// kv_mixed_run's transform.
+static void mix_head(float* x, int type, int size) {
+  for (int apart = 1; apart < kv_mixed_run(type, size); apart *= 2) FOR(i, size) {
+      if (i & apart) continue;
+      float a = x[i], b = x[i + apart];
+      x[i] = 0.70710678f * (a + b), x[i + apart] = 0.70710678f * (a - b);
+    }
+}
+
+// Overwrites x.
+static void store_record(u8* record, float* x, int type, int size) {
+  mix_head(x, type, size);
   if (type == KV_FP16) FOR(i, size)((u16*)record)[i] = float_to_half(x[i]);
-  for (int first = 0; type == KV_INT8 && first < size; first += 32) {
+  for (int first = 0; type != KV_FP16 && first < size; first += 32) {
     int count = MIN(32, size - first);
-    u32 largest = 0;
-    FOR(i, count) largest = MAX(largest, magnitude(x[first + i]));
-    FOR(i, count) record[first + i] = quantise(x[first + i], quantiser_gain(largest));
-    ((u16*)(record + size))[first / 32] = float_to_half(quantiser_step(largest));
+    float *group = x + first, extreme = 0;
+    FOR(i, count) extreme = magnitude(group[i]) > magnitude(extreme) ? group[i] : extreme;
+    u16* step = (u16*)(record + kv_code_bytes(type, size)) + first / 32;
+    *step = float_to_half(type == KV_INT8 ? quantiser_step(magnitude(extreme)) : extreme / -8);
+    if (type == KV_INT8) FOR(i, count) record[first + i] = quantise(group[i], quantiser_gain(magnitude(extreme)));
+    if (type == KV_Q4) FOR(i, count / 2) {
+        const float* low = group + i / 4 * 8 + i % 4;
+        record[first / 2 + i] = four_bit_code(low[0], extreme) | four_bit_code(low[4], extreme) << 4;
+      }
   }
 }
 
 INLINE void load_record(float* restrict x, const u8* restrict record, int type, int size) {
   if (type == KV_FP16) halves_to_floats(x, record, size);
-  for (int first = 0; type == KV_INT8 && first < size; first += 8) {
-    float step = half_at(record + size + first / 32 * 2);
-    FOR(i, 8) x[first + i] = step * (i8)record[first + i];
+  for (int first = 0; type != KV_FP16 && first < size; first += 8) {
+    float step = half_at(record + kv_code_bytes(type, size) + first / 32 * 2);
+    if (type == KV_INT8) FOR(i, 8) x[first + i] = step * (i8)record[first + i];
+    if (type == KV_Q4) FOR(i, 8) x[first + i] = step * ((record[first / 2 + i % 4] >> i / 4 * 4 & 15) - 8);
   }
 }
 
@@ -50,12 +67,13 @@ static void prepare_attention(const void* context, int r) {
   Row row = a->window->row[r];
   int size = a->head_size;
   FOR(h, a->kv_heads) {
-    float key[size];
+    float key[size], value[size];
+    memcpy(value, a->v + (r * a->kv_heads + h) * size, sizeof value);
     memcpy(key, a->k + (r * a->kv_heads + h) * size, sizeof key);
     turn_head(key, a, a->k_norm, size, row.position);
     u8* record = record_at(a, row.page, row.position, h);
-    store_record(record, key, a->kv_type, size);
-    store_record(record + kv_record_bytes(a->kv_type, size), a->v + (r * a->kv_heads + h) * size, a->kv_type, size);
+    store_record(record, key, a->key_type, size);
+    store_record(record + kv_record_bytes(a->key_type, size), value, a->value_type, size);
   }
   if (a->index_heads) prepare_index(a, r);
 }
@@ -95,10 +113,11 @@ static void select_blocks(const void* context, int r) {
 static void attend(const void* context, int item) {
   enum { TILE = 64 };
   const Attention* a = context;
-  int r = item / a->heads, size = a->head_size, kv_head = item % a->heads / (a->heads / a->kv_heads), type = a->kv_type;
+  int r = item / a->heads, size = a->head_size, kv_head = item % a->heads / (a->heads / a->kv_heads);
   Row row = a->window->row[r];
   float *q = a->q + item * size * (1 + a->gated), x[size], sum[size], top = -INFINITY, total = 0;
   turn_head(q, a, a->q_norm, size, row.position);
+  mix_head(q, a->key_type, size);
   FOR(i, size) sum[i] = 0;
   int attended = attended_count(row.position, a->index_ratio, a->index_budget);
   for (int first = 0; first < attended; first += TILE) {
@@ -109,7 +128,7 @@ static void attend(const void* context, int item) {
       int at = attended_position(first + t, a->selected + r * a->index_budget, row.position, a->index_ratio,
                                  a->index_budget);
       records[t] = record_at(a, a->page_table[row.slot * a->pages + at / PAGE_TOKENS], at, kv_head);
-      load_record(x, records[t], type, size);
+      load_record(x, records[t], a->key_type, size);
       shares[t] = dot_floats(q, x, size) * a->scale;
       top = MAX(top, shares[t]);
     }
@@ -118,11 +137,12 @@ static void attend(const void* context, int item) {
     FOR(i, size) sum[i] *= kept;
     FOR(t, count) shares[t] = exact_exp(shares[t] - top);
     FOR(t, count) {
-      load_record(x, records[t] + kv_record_bytes(type, size), type, size);
+      load_record(x, records[t] + kv_record_bytes(a->key_type, size), a->value_type, size);
       FOR(i, size) sum[i] += shares[t] * x[i];
       total += shares[t];
     }
   }
+  mix_head(sum, a->value_type, size);
   FOR(i, size) a->out[item * size + i] = sum[i] / total * (a->gated ? sigmoid(q[size + i]) : 1.f);
 }
 

@@ -24,11 +24,11 @@ KERNEL void attention_prepare(const Attention& a) {
     if (!a.q) return;
     float* q = a.q + (blockIdx.y * HEADS + h) * Q_PITCH;
     prepare<HEAD_SIZE>(head, a, a.q_norm, row.position, [&](int i) { return q[i]; });
-    FOR_LANES(i, HEAD_SIZE) q[i] = head[i] * a.scale;
+    each_mixed<KEY_TYPE>(head, [&](int i, float x) { i < HEAD_SIZE ? q[i] = x * a.scale : 0; });
   } else if ((h -= HEADS) < 2 * KV_HEADS) {
     const float* source = (h % 2 ? a.v : a.k) + (blockIdx.y * KV_HEADS + h / 2) * HEAD_SIZE;
     if (h % 2 == 0) prepare<HEAD_SIZE>(head, a, a.k_norm, row.position, [&](int i) { return source[i]; });
-    store_record(kv_record(&a, row.page, row.position, h / 2, RECORD) + h % 2 * RECORD, h % 2 ? source : head);
+    store_in_pair(kv_record(&a, row.page, row.position, h / 2, PAIR_BYTES), h % 2, h % 2 ? source : head);
   } else if ((h -= 2 * KV_HEADS) < INDEX_HEADS) {
     if (!a.q) return;
     float* q = a.index_q + (blockIdx.y * INDEX_HEADS + h) * INDEX_SIZE;
@@ -71,14 +71,16 @@ KERNEL void attend(const Attention& a) {
     if (WARP == 0) {
       const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
       int at = attended_position(MIN(first + (int)LANE, count - 1), selected, row.position, INDEX_RATIO, INDEX_BUDGET);
-      shared.record[LANE] = kv_record(&a, a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, RECORD);
+      shared.record[LANE] =
+          kv_record(&a, a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, PAIR_BYTES);
     }
     __syncthreads();
-#pragma unroll 6
-    FOR_THREADS(i, 2 * TILE * OCTETS) {
-      int token = i / (2 * OCTETS), side = i / OCTETS % 2;
-      shared.kv[side][token][i % OCTETS] =
-          kv_octet<KV_TYPE, HEAD_SIZE>(shared.record[token] + side * RECORD, i % OCTETS);
+#pragma unroll 3
+    FOR_THREADS(i, TILE * OCTETS) {
+      const u8* pair = shared.record[i / OCTETS];
+      uint4 key = kv_octet<KEY_TYPE, HEAD_SIZE>(pair, i % OCTETS);
+      uint4 value = kv_octet<VALUE_TYPE, HEAD_SIZE>(pair + KEY_BYTES, i % OCTETS);
+      shared.kv[0][i / OCTETS][i % OCTETS] = key, shared.kv[1][i / OCTETS][i % OCTETS] = value;
     }
     __syncthreads();
 
@@ -120,11 +122,12 @@ KERNEL void attention_join(const Attention& a) {
   float top = own[HEAD_SIZE], total = own[HEAD_SIZE + 1], share = quick_exp(top - block_max(top));
   if (threadIdx.x < splits) shares[threadIdx.x] = share;
   total = block_sum(threadIdx.x < splits ? share * total : 0.f);
-  FOR_THREADS(i, HEAD_SIZE) {
+  if (int i = MIN((int)threadIdx.x, HEAD_SIZE - 1); WARP * 32 < HEAD_SIZE) {
     float sum = 0, gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
 #pragma unroll 16
     for (int split = 0; split < splits; split++) sum = fmaf(shares[split], partial[split * PARTIAL + i], sum);
-    joined[i] = sum / total * gate;
+    sum = mixed_across_lanes<VALUE_TYPE>(sum);
+    if (threadIdx.x < HEAD_SIZE) joined[i] = sum / total * gate;
   }
   __syncthreads();
   if (int quad = threadIdx.x; quad - (int)LANE < HEAD_SIZE / 4) {

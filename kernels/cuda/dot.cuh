@@ -32,10 +32,14 @@ INLINE float4 float_weights(const u8* row, int quad) {
   return {bits_float(v.x << 16), bits_float(v.x & 0xffff0000), bits_float(v.y << 16), bits_float(v.y & 0xffff0000)};
 }
 
-// The whole block calls visit(quad, values) on one row of a matrix.
+// The whole block calls visit(quad, values) on one row of a matrix, which may lie in RAM and so is read only once.
 template <int TYPE, int COLUMNS, class Visit>
 INLINE void each_quad(const Matrix& matrix, int row, Visit visit) {
-  const u8* data = matrix.data + (u64)row * matrix.row_bytes;
+  __shared__ __align__(16) u8 copy[staged_bytes(COLUMNS / block_weights(TYPE) * block_bytes(TYPE))];
+  const u8 *source = matrix.data + (u64)row * matrix.row_bytes, *data = staged(copy, source);
+  stage<THREADS>(copy, source, matrix.row_bytes, threadIdx.x);
+  wait_for_copies();
+  __syncthreads();
   if constexpr (is_float(TYPE)) {
     FOR_THREADS(quad, COLUMNS / 4) visit(quad, float_weights<TYPE>(data, quad));
   } else {

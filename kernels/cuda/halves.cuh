@@ -38,8 +38,13 @@ INLINE uint2 bytes_as_halves(u32 bytes, int bias) {
 template <int TYPE, int SIZE>
 INLINE uint4 kv_octet(const u8* record, int octet) {
   if (TYPE == KV_FP16) return ((const uint4*)record)[octet];
-  uint2 codes = ((const uint2*)record)[octet], low = bytes_as_halves(codes.x, 0), high = bytes_as_halves(codes.y, 0);
-  u32 step = 0x00010001 * u16_at(record + SIZE + octet / 4 * 2);
+  uint2 codes = TYPE == KV_INT8 ? ((const uint2*)record)[octet] : uint2{};
+  if (TYPE == KV_Q4) {
+    u32 nibbles = ((const u32*)record)[octet];
+    codes = {nibbles & 0x0f0f0f0f, nibbles >> 4 & 0x0f0f0f0f};
+  }
+  uint2 low = bytes_as_halves(codes.x, TYPE == KV_Q4 ? 8 : 0), high = bytes_as_halves(codes.y, TYPE == KV_Q4 ? 8 : 0);
+  u32 step = 0x00010001 * u16_at(record + kv_code_bytes(TYPE, SIZE) + octet / 4 * 2);
   return {multiply_halves(low.x, step), multiply_halves(low.y, step), multiply_halves(high.x, step),
           multiply_halves(high.y, step)};
 }

@@ -2,7 +2,9 @@
 #pragma once
 #include "halves.cuh"
 
-constexpr int Q_PITCH = HEAD_SIZE * (GATED ? 2 : 1), RECORD = kv_record_bytes(KV_TYPE, HEAD_SIZE);
+constexpr int Q_PITCH = HEAD_SIZE * (GATED ? 2 : 1);
+constexpr int KEY_BYTES = kv_record_bytes(KEY_TYPE, HEAD_SIZE),
+              PAIR_BYTES = kv_pair_bytes(KEY_TYPE, VALUE_TYPE, HEAD_SIZE);
 constexpr int SCORES = ROUND_UP(PAGES * PAGE_TOKENS / INDEX_RATIO, 8);  // of a row
 
 // Loads a head into shared memory, normalised if there are weights and turned to its position. One warp.
@@ -20,18 +22,47 @@ INLINE void prepare(float* head, const Attention& a, const float* norm, int posi
   sync_warp();
 }
 
-INLINE void store_record(u8* record, const float* head) {
+// kv_mixed_run's transform, with a head's neighbouring values in neighbouring lanes.
+template <int TYPE>
+INLINE float mixed_across_lanes(float x) {
+#pragma unroll
+  for (int mask = 1; mask < kv_mixed_run(TYPE, HEAD_SIZE); mask *= 2)
+    x = 0.70710678f * (bits_float(shuffle_xor(float_bits(x), mask)) + (LANE & mask ? -x : x));
+  return x;
+}
+
+// One warp calls visit(i, value) on each 32 of a head, transformed. Lanes past its end get 0.
+template <int TYPE, class Visit>
+INLINE void each_mixed(const float* head, Visit visit) {
   UNROLLED(g, CEIL_DIV(HEAD_SIZE, 32)) {
     int i = 32 * g + LANE;
-    float x = i < HEAD_SIZE ? head[i] : 0.f;
-    if (KV_TYPE == KV_FP16) {
+    visit(i, mixed_across_lanes<TYPE>(i < HEAD_SIZE ? head[i] : 0.f));
+  }
+}
+
+template <int TYPE>
+INLINE void store_record(u8* record, const float* head) {
+  u16* steps = (u16*)(record + kv_code_bytes(TYPE, HEAD_SIZE));
+  each_mixed<TYPE>(head, [&](int i, float x) {
+    if (TYPE == KV_FP16) {
       if (i < HEAD_SIZE) ((u16*)record)[i] = float_to_half(x);
-    } else {
+    } else if (TYPE == KV_INT8) {
       u32 largest = warp_max(magnitude(x));
       if (i < HEAD_SIZE) record[i] = quantise(x, quantiser_gain(largest));
-      if (LANE == 0) ((u16*)(record + HEAD_SIZE))[g] = float_to_half(quantiser_step(largest));
+      if (LANE == 0) steps[i / 32] = float_to_half(quantiser_step(largest));
+    } else {
+      u32 turned = warp_max(float_bits(x) << 1 | float_bits(x) >> 31);
+      float extreme = bits_float(turned >> 1 | turned << 31);
+      u32 code = four_bit_code(x, extreme), high = shuffle_xor(code, 4);
+      if (i < HEAD_SIZE && i % 8 < 4) record[i / 8 * 4 + i % 4] = code | high << 4;
+      if (LANE == 0) steps[i / 32] = float_to_half(extreme / -8);
     }
-  }
+  });
+}
+
+// `is_value` is the same for the whole warp.
+INLINE void store_in_pair(u8* pair, bool is_value, const float* head) {
+  is_value ? store_record<VALUE_TYPE>(pair + KEY_BYTES, head) : store_record<KEY_TYPE>(pair, head);
 }
 
 // For the block that ends at `position`. raw(back, i) is the indexer's key of that many tokens earlier. One warp.

@@ -16,8 +16,7 @@ KERNEL void prompt_prepare(const PromptAttention& a) {
     if (h % 2) FOR_LANES(i, HEAD_SIZE) head[i] = half_to_float(source[i]);
     if (h % 2 == 0)
       prepare<HEAD_SIZE>(head, a.step, a.step.k_norm, position, [&](int i) { return half_to_float(source[i]); });
-    store_record(kv_record(&a.step, pages_of(a)[position / PAGE_TOKENS], position, h / 2, RECORD) + h % 2 * RECORD,
-                 head);
+    store_in_pair(kv_record(&a.step, pages_of(a)[position / PAGE_TOKENS], position, h / 2, PAIR_BYTES), h % 2, head);
   } else if ((h -= 2 * KV_HEADS + 1) < 0) {
     if (!INDEX_HEADS || (position + 1) % INDEX_RATIO) return;
     const float* ring = of_slot(a.step.index_ring, a.span.slot, a.step.slot_bytes);
@@ -28,7 +27,7 @@ KERNEL void prompt_prepare(const PromptAttention& a) {
   } else if (h < HEADS && a.q) {
     u16* q = a.q + (row * HEADS + h) * Q_PITCH;
     prepare<HEAD_SIZE>(head, a.step, a.step.q_norm, position, [&](int i) { return half_to_float(q[i]); });
-    FOR_LANES(i, HEAD_SIZE) q[i] = float_to_half(head[i]);
+    each_mixed<KEY_TYPE>(head, [&](int i, float x) { i < HEAD_SIZE ? q[i] = float_to_half(x) : 0; });
   } else if (h - HEADS < INDEX_HEADS && a.q) {
     u16* q = a.index_q + (row * INDEX_HEADS + h - HEADS) * INDEX_SIZE;
     prepare<INDEX_SIZE>(head, a.step, a.step.index_q_norm, position, [&](int i) { return half_to_float(q[i]); });
@@ -85,7 +84,7 @@ KERNEL void prompt_select(const PromptAttention& a) {
 // A warp takes sixteen queries that share their keys: the heads of one KV head (blockIdx.z), of ROWS rows. It stages
 // sixteen tokens at a time. Bound by reading those.
 KERNEL void prompt_attend(const PromptAttention& a) {
-  constexpr int GROUP = HEADS / KV_HEADS, OWN = MIN(GROUP, 16), OCTETS = HEAD_SIZE / 8, PIECES = RECORD / 8;
+  constexpr int GROUP = HEADS / KV_HEADS, OWN = MIN(GROUP, 16), OCTETS = HEAD_SIZE / 8, PIECES = PAIR_BYTES / 16;
   constexpr int KEY_OCTETS = CEIL_DIV(OCTETS, 4), VALUE_OCTETS = CEIL_DIV(OCTETS, 8);  // of a lane
   struct Shared {
     uint4 q[KEY_OCTETS][2][32];
@@ -108,7 +107,7 @@ KERNEL void prompt_attend(const PromptAttention& a) {
   auto record_of = [&](int i) {
     int at = attended_position(MIN(i, count - 1), a.selected + (u64)last * INDEX_BUDGET, position, INDEX_RATIO,
                                INDEX_BUDGET);
-    return (u64)kv_record(&a.step, pages_of(a)[at / PAGE_TOKENS], at, blockIdx.z, RECORD);
+    return (u64)kv_record(&a.step, pages_of(a)[at / PAGE_TOKENS], at, blockIdx.z, PAIR_BYTES);
   };
 
   float sums[VALUE_OCTETS][8][4] = {}, top[2] = {-3e38f, -3e38f}, total[2] = {};
@@ -127,7 +126,7 @@ KERNEL void prompt_attend(const PromptAttention& a) {
 
     float scores[2][4] = {};
     UNROLLED(i, KEY_OCTETS) UNROLLED(n, 2) {
-      uint4 key = kv_octet<KV_TYPE, HEAD_SIZE>((const u8*)shared.kv[8 * n + LANE / 4], MIN(4 * i + c, OCTETS - 1));
+      uint4 key = kv_octet<KEY_TYPE, HEAD_SIZE>((const u8*)shared.kv[8 * n + LANE / 4], MIN(4 * i + c, OCTETS - 1));
       multiply_octets(scores[n], shared.q[i][0][LANE], shared.q[i][1][LANE], key);
     }
     u32 shares[2][2];
@@ -154,8 +153,8 @@ KERNEL void prompt_attend(const PromptAttention& a) {
     UNROLLED(j, VALUE_OCTETS) {
       uint4 v[4];
       UNROLLED(t, 4) {
-        const u8* value = (const u8*)shared.kv[t / 2 * 8 + 2 * c + t % 2] + RECORD;
-        v[t] = kv_octet<KV_TYPE, HEAD_SIZE>(value, MIN(8 * j + (int)LANE / 4, OCTETS - 1));
+        const u8* value = (const u8*)shared.kv[t / 2 * 8 + 2 * c + t % 2] + KEY_BYTES;
+        v[t] = kv_octet<VALUE_TYPE, HEAD_SIZE>(value, MIN(8 * j + (int)LANE / 4, OCTETS - 1));
       }
       UNROLLED(i, 8) {
         auto pair = [&](uint4 a, uint4 b) { return pick_bytes((&a.x)[i / 2], (&b.x)[i / 2], i % 2 ? 0x7632 : 0x5410); };
@@ -164,6 +163,18 @@ KERNEL void prompt_attend(const PromptAttention& a) {
       }
     }
     sync_warp();
+  }
+  // kv_mixed_run's transform. Value 16 * (c % 2) + 8 * k + i of a run is in sums[j][i][2 * half + k].
+  constexpr int RUN = kv_mixed_run(VALUE_TYPE, HEAD_SIZE);
+  UNROLLED(j, VALUE_OCTETS) UNROLLED(half, 2) {
+    auto at = [&](int n) -> float& { return sums[j][n % 8][2 * half + n / 8]; };
+    UNROLLED(bit, 4) UNROLLED(n, 16) if (1 << bit < RUN && !(n >> bit & 1)) {
+      float x = at(n), y = at(n + (1 << bit));
+      at(n) = 0.70710678f * (x + y), at(n + (1 << bit)) = 0.70710678f * (x - y);
+    }
+    if (RUN == 32) UNROLLED(n, 16) {
+        at(n) = 0.70710678f * (bits_float(shuffle_xor(float_bits(at(n)), 1)) + (c % 2 ? -at(n) : at(n)));
+      }
   }
   UNROLLED(half, 2) {
     float factor = 1.f / lane_sum<4>(total[half]);

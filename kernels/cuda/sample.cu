@@ -16,14 +16,14 @@ KERNEL void sample_adjust(const Sample& a) {
   if (blockIdx.y >= a.window->outputs) return await_inputs();
   Row row = a.window->row[a.window->output[blockIdx.y].row];
   row.position += AHEAD;
-  const Sampling& s = a.host_sampling[row.slot];
+  const Sampling &s = a.sampling[row.slot], &whole = a.host_sampling[row.slot];
   float repeat = s.repeat_penalty, presence = s.presence_penalty, frequency = s.frequency_penalty;
   int first = blockIdx.x * SPAN, end = row.position + 1, bias_count = s.biases;
   int counted_from = presence != 0 || frequency != 0 ? s.reply_start : end;
   int lately_from = repeat != 1 ? MAX(end - s.repeat_last_n, 0) : end;
   FOR_THREADS(i, SPAN) uses[i] = 0, biases[i] = 0;
   __syncthreads();
-  FOR_THREADS(i, bias_count) if (u32 at = s.bias_token[i] - first; at < SPAN) biases[at] = s.bias[i];
+  FOR_THREADS(i, bias_count) if (u32 at = whole.bias_token[i] - first; at < SPAN) biases[at] = whole.bias[i];
   for (int p = MIN(counted_from, lately_from) + threadIdx.x; p < end; p += THREADS) {
     u32 at = a.history[row.slot * PAGES * PAGE_TOKENS + p] - first;
     if (at < SPAN && p >= counted_from) atomicAdd(&uses[at], 1u);
@@ -92,7 +92,7 @@ KERNEL void sample_choose(const Sample& a) {
   Output output = a.window->output[blockIdx.y];
   Row row = a.window->row[output.row];
   row.position += AHEAD;
-  const Sampling& s = a.host_sampling[row.slot];
+  const Sampling& s = a.sampling[row.slot];
   u64 seed = s.seed;
   float temperature = s.temperature, top_p = s.top_p, min_p = s.min_p;
   int top_k = temperature > 0 ? s.top_k : 1, logprobs = AHEAD ? 0 : s.logprobs;

@@ -2,12 +2,18 @@
 #include "dot.cuh"
 
 #ifdef BUILD_BEGIN
+constexpr int SAMPLING_WORDS = sizeof(Sampling) / 4 - 2 * MAX_BIASES;
+
 KERNEL void begin(const Begin& a) {
   int thread = blockIdx.x * THREADS + threadIdx.x;
   if (thread < PLACEMENT_WORDS / 4) ((uint4*)a.placement)[thread] = load_fresh((const uint4*)a.host_placement + thread);
   if (blockIdx.x) return;
   FOR_THREADS(i, sizeof(Window) / 8)((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
   __syncthreads();
+  if (int run = WARPS - 1 - WARP; run < a.window->runs && LANE < SAMPLING_WORDS) {
+    int slot = a.window->row[a.window->run[run].first].slot;
+    ((u32*)(a.sampling + slot))[LANE] = load_fresh((const u32*)(a.host_sampling + slot) + LANE);
+  }
   FOR_THREADS(i, a.window->rows) {
     Row row = a.window->row[i];
     a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = a.window->row[i].token = token_of(row, a.host_earlier);

@@ -16,7 +16,7 @@ def forward(w: Weights, limits: Limits) -> Program:
     )
     ops = Blocks(w, shape, limits, w.number("attention.layer_norm_rms_epsilon"), w.number("residual_scale", 1.0))
 
-    ops.embed(w.matrix("token_embd", width, shape.vocabulary), w.number("embedding_scale", 1.0))
+    ops.embed(w.embedding(width, shape.vocabulary), w.number("embedding_scale", 1.0))
     for layer in range(shape.layers):
         b = f"blk.{layer}."
         ops.attention(

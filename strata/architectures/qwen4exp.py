@@ -23,7 +23,7 @@ def forward(w: Weights, limits: Limits) -> Program:
     w.require(min(len(recurrent), len(ratios)) >= shape.layers, "a kind and a compression ratio for each layer")
     w.require(len(ngram_layers) <= 1, "at most one n-gram layer")
 
-    embedding = w.matrix("token_embd", shape.width, shape.vocabulary)
+    embedding = w.embedding(shape.width, shape.vocabulary)
     ops.embed(embedding)
     for layer in range(shape.layers):
         b = f"blk.{layer}."

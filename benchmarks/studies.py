@@ -1,7 +1,7 @@
-"""Studies a real model's routing on the CPU back end, with a simulated VRAM cache. Each file is a topic.
+"""Studies a real model on the CPU back end, with a simulated VRAM cache. Each file is a topic.
 
 `policies` replays the routing through the engine's cache policy and three others.
-`lossy` measures what the lossy routing options do to the next-token distributions.
+`lossy` measures what the lossy routing options do to the next-token distributions, and `kv` what the KV formats do.
 """
 
 import argparse
@@ -60,15 +60,15 @@ class SimulatedCache:
 
 
 def _windows(
-    blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None
+    blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None, scores: bool = False
 ) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
-    """Reads each topic, and yields each window's picks and logits. There are logits only with a cache."""
+    """Reads each topic, and yields each window's picks and logits. There are logits only if it `scores`."""
     sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
     with open_direct(blueprint) as model:
         for tokens in topics:
             for at in range(0, len(tokens), rows):
                 own, pages = tokens[at : at + rows], list(range(limits.pages))
-                run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * bool(cache), 0)
+                run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * scores, 0)
                 flight = model.placed_window([run], cache.placement.words if cache else None)
                 yield flight.trace().picks, model.backend.logits(run.scored)
 
@@ -122,38 +122,55 @@ def policies(blueprint: Blueprint, topics: list[list[int]]) -> None:
         print(f"{fraction:<8.0%}" + "".join(f"{1 - n / len(uses):9.1%}" for n in misses))
 
 
+def _with_limits(blueprint: Blueprint, **changes: Any) -> Blueprint:
+    limits = attrs.evolve(blueprint.program.limits, **changes)
+    return attrs.evolve(blueprint, program=architectures.trace(architectures.read_weights(blueprint.files), limits))
+
+
+def _divergence(logits: NDArray[np.float32], exact: NDArray[np.float32]) -> str:
+    """The mean KL from the exact distribution, and how often the likeliest token is the same."""
+    logits, exact = (rows - np.logaddexp.reduce(rows, axis=1, keepdims=True) for rows in (logits, exact))
+    kl, same = (np.exp(exact) * (exact - logits)).sum(axis=1).mean(), np.mean(exact.argmax(1) == logits.argmax(1))
+    return f"{kl:9.4f}{same:8.1%}"
+
+
 def lossy(blueprint: Blueprint, topics: list[list[int]]) -> None:
     shape, exact = blueprint.program.shape, None
     tail = shape.used * 7 // 10
     print(f"38% cached, {sum(map(len, topics))} tokens\n{'':28}{'misses':>8}{'KL':>9}{'top-1':>8}")
     options: list[dict[str, Any]] = [{}, {"route_tail_skip": tail}, {"route_resident": 0.25}, {"route_resident": 0.5}]
     for option in options:
-        program = architectures.trace(
-            architectures.read_weights(blueprint.files), attrs.evolve(blueprint.program.limits, **option)
-        )
         cache, misses, rows = SimulatedCache(shape, 0.38), 0, []
-        for picks, logits in _windows(attrs.evolve(blueprint, program=program), topics, 1, cache):
+        for picks, logits in _windows(_with_limits(blueprint, **option), topics, 1, cache, scores=True):
             rows.append(logits[0])
             misses += cache.misses(picks)
-        logprobs = np.array(rows) - np.logaddexp.reduce(rows, axis=1, keepdims=True)
-        exact = logprobs if exact is None else exact
-        kl, same = (
-            (np.exp(exact) * (exact - logprobs)).sum(axis=1).mean(),
-            np.mean(exact.argmax(1) == logprobs.argmax(1)),
-        )
-        print(f"{option or 'exact'!s:28}{misses / len(rows):8.1f}{kl:9.4f}{same:8.1%}")
+        exact = np.array(rows) if exact is None else exact
+        print(f"{option or 'exact'!s:28}{misses / len(rows):8.1f}{_divergence(np.array(rows), exact)}")
+
+
+def kv(blueprint: Blueprint, topics: list[list[int]]) -> None:
+    exact = None
+    print(f"{sum(map(len, topics))} tokens\n{'':8}{'KL':>9}{'top-1':>8}")
+    for name in ("fp16", "int8", "k8v4", "q4_0"):
+        windows = _windows(_with_limits(blueprint, kv=name), topics, C.MAX_ROWS, None, scores=True)
+        rows = np.concatenate([logits for _, logits in windows])
+        exact = rows if exact is None else exact
+        print(f"{name:8}{_divergence(rows, exact)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["policies", "lossy"])
+    parser.add_argument("study", choices=["policies", "lossy", "kv"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=512, help="from the start of each file")
     a = parser.parse_args()
-    with draw_up(hub.locate(a.model), Settings(device="cpu", spec=0, max_context=a.tokens + 1)) as blueprint:
+    with draw_up(
+        hub.locate(a.model),
+        Settings(device="cpu", spec=0, kv="fp16" if a.study == "kv" else "int8", max_context=a.tokens + 1),
+    ) as blueprint:
         topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: a.tokens] for file in a.files]
-        (policies if a.study == "policies" else lossy)(blueprint, topics)
+        {"policies": policies, "lossy": lossy, "kv": kv}[a.study](blueprint, topics)
 
 
 if __name__ == "__main__":
