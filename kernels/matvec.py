@@ -72,10 +72,10 @@ class Part:
         return ceil_div(own, ceil_div(own, min(11, _SLICED_BYTES // self._slices_pitch)))
 
     def cost(self, rows: int) -> int:
-        """Relative time. One row is bound by reading; more add the other work, counted per 32 weights."""
+        """Relative time. One row is bound by reading; more add decoding and multiplying, counted per 32 weights."""
         if rows == 1:
             return self.size_bytes
-        decoding = 8 * rows if self.format.is_float else 20 if self.format.codebook_bytes else 10
+        decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
         return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
 
     def shared_bytes(self, warps: int, rows: int, blocks: int) -> int:
