@@ -89,6 +89,26 @@ def test_tensor_core_products(format, cuda):
     assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
 
 
+def test_a_mixer_whose_rows_end_inside_a_slice(cuda):
+    streams, width, rank, results = 2, 352, 12, []
+    for where in (cuda, "cpu"):
+        arrays, random = Arrays(3), np.random.default_rng(0)
+
+        def matrix(rows, columns, arrays=arrays, random=random):
+            values = random.standard_normal((rows, columns)) / np.sqrt(columns)
+            return arrays.matrix(FORMATS["F16"], values.astype(np.float16), rows, columns)
+
+        x, gates = arrays.blank(3, width), arrays.blank(3, streams)
+        arrays.run(
+            where, "mix", C.Mix, residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
+            norm=arrays.add(random.random(streams * width, np.float32)), down=matrix(rank, streams * width),
+            inject=matrix(streams, streams * width), up=matrix(streams * width, rank), partial=arrays.blank(4, 64),
+            x=x, gates=gates, eps=1e-6, streams=streams, width=width, rank=rank,
+        )  # fmt: skip
+        results.append(np.concatenate([arrays[x], arrays[gates]], axis=1))
+    assert relative_error(*results) < 1e-5
+
+
 def packed(x):
     """dot.cuh's quantised Inputs, as the route kernel leaves them: low halves, high halves, then steps and sums."""
     groups = x.reshape(len(x), -1, 32)
