@@ -4,7 +4,9 @@ import ctypes
 from typing import Any, Generic, TypeVar
 
 import attrs
+import numpy as np
 import trio
+from numpy.typing import NDArray
 
 from strata.batching import Outcome, Reading, Run
 from strata.errors import EngineError
@@ -155,6 +157,15 @@ class Swaps:
 
 
 @attrs.frozen
+class Used:
+    """To the loader, with little RAM: the pool has read these experts, and this is the cache's table and its scores."""
+
+    experts: NDArray[np.intp]
+    table: NDArray[np.uint32]
+    expected: NDArray[np.float32]
+
+
+@attrs.frozen
 class Swapped:
     """To whoever sent the Swaps: these copies are complete."""
 
@@ -186,7 +197,7 @@ class Inboxes:
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
     sampler: Inbox[Open | Reads | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
     router: Inbox[Traced | Borrow | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
-    loader: Inbox[Swaps] = attrs.Factory(
+    loader: Inbox[Swaps | Used] = attrs.Factory(
         lambda: Inbox(2 * MAX_REFILLS)
     )  # more than can be in flight, so the router never blocks
     swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))

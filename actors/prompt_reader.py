@@ -14,10 +14,11 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from strata.actors.messages import Inboxes, Swaps
+from strata.actors.messages import Inboxes, Swaps, Used
 from strata.backend import Backend
 from strata.batching import Reading
 from strata.blueprint import Blueprint
+from strata.expert_cache import Placement
 from strata.kernels.abi import C
 from strata.kernels.driver import CudaError
 from strata.kernels.native import Pool
@@ -47,6 +48,7 @@ class PromptReader:
         self._inboxes, self._backend, self._pool, self._program = inboxes, backend, pool, blueprint.program
         self._layers, self._passes = blueprint.prompt.layers, PromptPasses(blueprint, backend, pool)
         self._split = MissSplit(blueprint.settings.prefill_cpu_share, len(blueprint.pool.cpus))
+        self._has_little_ram = blueprint.plan.cached_bytes is not None
         self._most_shared_rows = blueprint.settings.prefill_cpu_share_max
 
     def begin(self, reading: Reading, plan: PassPlan) -> Pass:
@@ -58,9 +60,10 @@ class PromptReader:
         if one.ahead:
             await self._arrived(one.ahead)
 
-    async def read_layer(self, one: Pass, table: NDArray[np.uint32], expected: NDArray[np.float32]) -> bool:
+    async def read_layer(self, one: Pass, placement: Placement) -> bool:
         """Returns, with the device idle, whether the pass is complete. Sets the back end's fault if a read fails."""
         layer, passes, staging = self._layers[one.layer], self._passes, None
+        table, expected = placement.table, placement.expected
         if layer.experts:
             staging, one.ahead = one.ahead or Staging(self._program, layer.experts.layer, one.plan.staging), None
             passes.set_places(0, staging.look_at(table))
@@ -74,6 +77,8 @@ class PromptReader:
                 await self._stage(staging, self._likeliest(one, staging, expected))
                 await self._experts(one, layer.experts, staging, span, table, expected)
         await self._idle()
+        if staging and self._has_little_ram:
+            await self._inboxes.loader.send(Used(staging.first + np.flatnonzero(staging.on_pool), table, expected))
         passes.read_clocks()
         one.layer += 1
         if one.layer == len(self._layers) and passes.stage_us:
@@ -127,6 +132,7 @@ class PromptReader:
             pool_span, pool_ns = passes.send_to_pool(experts, picks, on_pool), self._pool.totals()[1]
             await self._idle()
             passes.start_pool(experts.on_pool)
+            staging.on_pool[on_pool] = True
         passes.run(experts.products[0], span)
         if one.arrived_at and len(counts):
             one.spare_s += (time.perf_counter() - one.arrived_at - one.spare_s) / 2

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import trio
 
-from strata.actors.messages import Borrow, Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced
+from strata.actors.messages import Borrow, Inboxes, PoolSpeed, ReportSpeed, Swapped, Swaps, Traced, Used
 from strata.blueprint import Blueprint
 from strata.expert_cache import ExpertCache, Placement, Trace
 from strata.expert_profile import learned_path, write_profile
@@ -32,8 +32,9 @@ class Router:
             ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, lent) if blueprint.device else None
         )
         self._link_speed, self._pool_speed = _LINK_SPEED, _CORE_SPEED * len(blueprint.pool.cpus)
-        self._swap_cost = SwapCost()
+        self._swap_cost, self._has_little_ram = SwapCost(), blueprint.plan.cached_bytes is not None
         self._windows = self._last_swaps = 0
+        self._for_loader: list[Swaps | Used] = []
 
     @property
     def _share(self) -> float:
@@ -43,8 +44,7 @@ class Router:
         """Has started once the cache is full. Without a GPU there is nothing to place, and it only takes the traces."""
         inboxes, cache = self._inboxes, self._cache
         if cache:
-            await inboxes.loader.send(Swaps(cache.first_fill()))
-            self._handle(await inboxes.router.receive(), cache)
+            await self._fill(cache)
             log.info(
                 "expert cache filled; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
                 self._link_speed / 1e9,
@@ -58,8 +58,20 @@ class Router:
                 message = await inboxes.router.receive()
                 if cache:
                     self._handle(message, cache)
+                while self._for_loader:
+                    await inboxes.loader.send(self._for_loader.pop(0))
         finally:
             self._save_profile()
+
+    async def _fill(self, cache: ExpertCache) -> None:
+        """With little RAM, a batch at a time, so that each leaves RAM before the next comes."""
+        swaps = cache.first_fill()
+        size = self._blueprint.program.shape.experts if self._has_little_ram else max(len(swaps), 1)
+        for first in range(0, len(swaps), size):
+            await self._inboxes.loader.send(Swaps(swaps[first : first + size]))
+            self._handle(await self._inboxes.router.receive(), cache)
+            if self._has_little_ram:
+                await self._inboxes.loader.send(Used(np.zeros(0, np.intp), cache.table.copy(), cache.expected))
 
     def _save_profile(self) -> None:
         blueprint, wanted = self._blueprint, self._blueprint.settings.expert_profile_save
@@ -93,7 +105,10 @@ class Router:
         routes = np.bincount(trace.picks["route"].ravel(), minlength=C.BY_SKIP).tolist()
         self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
         if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
-            self._inboxes.loader.send_nowait(Swaps(swaps))
+            self._for_loader.append(Swaps(swaps))
+        if self._has_little_ram:
+            on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == C.BY_CPU]
+            self._for_loader.append(Used(on_cpu, cache.table.copy(), cache.expected))
         self._windows, self._last_swaps = self._windows + 1, len(swaps)
         if self._windows % _WINDOWS_PER_SAVE == 0:
             self._save_profile()

@@ -88,16 +88,16 @@ class Verifier:
 
     async def _read_layer(self, order: ReadLayer) -> LayerRead | Failed:
         assert self._reader and self._planner and self._placement
-        reading, began_at, at = order.reading, time.perf_counter(), self._program.shape.table_at
+        reading, began_at = order.reading, time.perf_counter()
         if not self._pass or self._pass.reading is not reading:
             await self._drop_pass()
             plan = self._planner.plan(
-                len(reading.tokens) - 1 - reading.position, self._placement.words[at:], self._arena_bytes
+                len(reading.tokens) - 1 - reading.position, self._placement.table, self._arena_bytes
             )
             self._pass_stretch = (range(self._program.stretches()[1].stop, plan.staging.stop),)
         await self._borrow(order.holding)
         one = self._pass = self._pass or self._reader.begin(reading, plan)
-        is_complete = await self._reader.read_layer(one, self._placement.words[at:], self._placement.expected)
+        is_complete = await self._reader.read_layer(one, self._placement)
         if self._backend.fault:
             return self._take_fault()
         if is_complete:

@@ -58,6 +58,6 @@ def open_direct(blueprint: Blueprint, instruction_set: str | None = None) -> Ite
         weights = owned.enter_context(contextlib.closing(HostWeights(blueprint.program)))
         if blueprint.device:
             owned.callback(blueprint.device.close)
-            weights.lock_experts(blueprint.device, blueprint.plan.lockable_bytes)
+            weights.lock_experts(blueprint.device)
         pool = native.Pool(instruction_set or native.instruction_sets()[0], blueprint.pool.cpus)
         yield Direct(blueprint, weights, owned.enter_context(contextlib.closing(pool)))

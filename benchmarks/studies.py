@@ -37,7 +37,7 @@ class SimulatedCache:
         slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
         self._shape, self._cache = (
             shape,
-            ExpertCache(shape, MemoryPlan(0, offsets.stop, (slots,), 0), [C.AT_LOCKED] * shape.layers),
+            ExpertCache(shape, MemoryPlan(0, offsets.stop, (slots,), None), [C.AT_LOCKED] * shape.layers),
         )
         self._cache.swapped(self._cache.first_fill())
         self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -169,7 +170,7 @@ def draw_up(model: Path, settings: Settings) -> Iterator[Blueprint]:
     context, name = settings.max_context or min(trained, DEFAULT_CONTEXT), str(files.path)
     if context > trained:
         raise SetupError(f"{name} has a context of {trained:,} tokens, but --max-context is {context:,}. Lower it.")
-    ram_bytes = machine.available_ram_bytes()
+    ram_bytes = int(min(machine.available_ram_bytes(), (settings.ram or math.inf) * memory_plan.GIB))
 
     limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, max(settings.spec - 1, 0), settings.spec_min_p)
     gpu_limits = attrs.evolve(

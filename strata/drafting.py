@@ -17,6 +17,7 @@ _LAYER, _NONE = "draft layer", "none"
 _MATCHES = {24: "long match", 8: "match", 3: "short match"}  # by the tokens that agree; each has its own record
 _PROBE_EVERY = (4, 32)  # windows between single drafts while the draft layer does not pay: at first, and then
 _EXPLORE_EVERY, _NEARLY = 48, 0.85  # windows between tries of the next best depth, if it seems nearly as good
+_CHECK_EVERY, _SAMPLES = 8, 6
 _ROW_COST, _STEP_COST = 0.2, 0.07  # until they are timed, a row's and a draft step's share of a plain window
 
 
@@ -81,7 +82,11 @@ class DepthTuner:
             for depth in range(self._most + 1)
         ]
         best, *others = sorted(range(len(rates)), key=lambda depth: -rates[depth])
-        # A try takes two windows: one to make the drafts, and one to carry them.
+        samples = [self._rows(sequences, sequences * (1 + depth))[1] for depth in range(best + 1)]
+        # A try takes two windows: one to make the drafts, and one to carry them. Drafts that seem to pay are checked
+        # against fewer until each cost is known.
+        if best and min(samples) < _SAMPLES and self.windows % _CHECK_EVERY < 2:
+            return min(range(best), key=samples.__getitem__)
         explores = self.windows % _EXPLORE_EVERY < 2 and others and rates[others[0]] > _NEARLY * rates[best]
         return others[0] if explores else best
 

@@ -31,6 +31,14 @@ class Trace(NamedTuple):
     picks: NDArray[Any]  # by row, layer and rank
     draft_picks: NDArray[Any]  # by drafted token and rank
 
+    def flat(self, field: str) -> NDArray[Any]:
+        return np.concatenate([picks[field] for picks in self], axis=None)
+
+    def experts(self, shape: Shape) -> NDArray[np.intp]:
+        """Each pick's number in the table, in the order of `flat`."""
+        first = np.arange(shape.layers + 1)[:, None] * shape.experts
+        return np.concatenate([self.picks["expert"] + first[:-1], self.draft_picks["expert"] + first[-1]], axis=None)
+
 
 @attrs.frozen(eq=False)
 class Placement:
@@ -38,8 +46,9 @@ class Placement:
 
     version: int
     words: NDArray[np.uint32]
+    table: NDArray[np.uint32]  # that part of the words
     offers: tuple[tuple[int, ...], ...]  # by class
-    expected: NDArray[np.float32]  # each expert's picks for each row, by its score and one pick more
+    expected: NDArray[np.float32]
     lent: tuple[range, ...]  # the stretches of the arena that no window, table or swap uses any more
 
 
@@ -69,7 +78,6 @@ class ExpertCache:
             odds = np.log(len(self.table) / np.arange(0.5, len(profile))) ** 2 / 2
             self._score[profile] = self._counts[0, profile] = odds * _HORIZON_ROWS * shape.used / shape.experts
             self._rows[0] = _HORIZON_ROWS
-        self._first = np.arange(shape.layers)[:, None] * shape.experts
         self._classes = [Slots(slot_class, shape) for slot_class in plan.classes]
         self._class_of = {
             layer: slots for slots, c in zip(self._classes, plan.classes, strict=True) for layer in c.layers
@@ -103,6 +111,11 @@ class ExpertCache:
 
     def first_fill(self) -> list[Swap]:
         return [swap for slots in self._classes for swap in self._fill(slots, len(slots.members))]
+
+    @property
+    def expected(self) -> NDArray[np.float32]:
+        """Each expert's picks for each row, by its score and one pick more."""
+        return np.divide(self._score + 1, _HORIZON_ROWS, dtype=np.float32)
 
     def ranking(self) -> Ranking:
         """Of the model's own experts, by the long memory."""
@@ -202,12 +215,7 @@ class ExpertCache:
         since the early layers use up the offers. Apart from the pick that just missed, a swap must promise to save
         `swap_cost` misses over the horizon, twice over.
         """
-        numbers = (
-            trace.picks["expert"] + self._first,
-            trace.draft_picks["expert"] + self._first.size * self._shape.experts,
-        )
-        experts = np.concatenate(numbers, axis=None)
-        routes, places = (np.concatenate([picks[field] for picks in trace], axis=None) for field in ("route", "landed"))
+        experts, routes, places = trace.experts(self._shape), trace.flat("route"), trace.flat("landed")
         self._count(experts, len(trace.picks))
         if placement:
             has_landed = places >= C.AT_VRAM
@@ -233,14 +241,13 @@ class ExpertCache:
         self._version += 1
         words = np.zeros(self._shape.placement_words, np.uint32)
         words[:1].view(np.float32)[0] = pcie_share
-        words[self._shape.table_at :][: len(self.table)] = self.table
+        table = words[self._shape.table_at :][: len(self.table)]
+        table[:] = self.table
         offers = tuple(slots.offer() for slots in self._classes)
         for i, places in enumerate(offers):
             words[LANDINGS_AT + i * LANDINGS_WORDS :][: 1 + len(places)] = len(places), *places
         lent = self._lent if all(s.has_let_go for s in self._classes) else ()
-        return Placement(
-            self._version, words, offers, np.divide(self._score + 1, _HORIZON_ROWS, dtype=np.float32), lent
-        )
+        return Placement(self._version, words, table, offers, self.expected, lent)
 
 
 def without_offers(words: NDArray[np.uint32], shape: Shape) -> NDArray[np.uint32]:

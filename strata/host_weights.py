@@ -50,6 +50,9 @@ class HostWeights:
         self._files: dict[tuple[Path, Kind], mmap.mmap] = {}
         self.host: dict[Buffer, int] = {}
         self.mapped: dict[Buffer, int] = {}
+        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in {t.path for t in program.tensors.values()}}
+        for descriptor in self._descriptors.values():
+            self._owned.callback(os.close, descriptor)
         for buffer, tensor in program.tensors.items():
             if buffer.kind is Kind.FILE:
                 self.host[buffer] = os.open(tensor.path, os.O_RDONLY)
@@ -57,8 +60,7 @@ class HostWeights:
                 os.posix_fadvise(self.host[buffer], 0, 0, os.POSIX_FADV_RANDOM)
                 continue
             if (tensor.path, buffer.kind) not in self._files:
-                with tensor.path.open("rb") as file:
-                    mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                mapping = mmap.mmap(self._descriptors[tensor.path], 0, prot=mmap.PROT_READ)
                 self._files[tensor.path, buffer.kind] = self._owned.enter_context(mapping)
             self.host[buffer] = address_of(self._files[tensor.path, buffer.kind]) + tensor.offset
 
@@ -66,12 +68,31 @@ class HostWeights:
         """Close the device first: that unlocks the pages."""
         self._owned.close()
 
+    def _pages(self, buffer: Buffer, offset: int, size_bytes: int) -> range:
+        start = self._tensors[buffer].offset + offset
+        return range(start - start % mmap.PAGESIZE, start + size_bytes)
+
     def read_ahead(self, buffer: Buffer, offset: int, size_bytes: int) -> None:
-        """Brings part of a tensor into RAM with large reads, rather than a page fault at a time."""
-        tensor = self._tensors[buffer]
-        start = tensor.offset + offset
-        skew = start % mmap.PAGESIZE
-        self._files[tensor.path, buffer.kind].madvise(mmap.MADV_WILLNEED, start - skew, size_bytes + skew)
+        """Starts to bring part of a tensor into RAM with large reads, rather than a page fault at a time."""
+        pages = self._pages(buffer, offset, size_bytes)
+        for at in pages[:: C.READ_AHEAD_BYTES]:
+            length = min(C.READ_AHEAD_BYTES, pages.stop - at)
+            os.posix_fadvise(self._descriptors[self._tensors[buffer].path], at, length, os.POSIX_FADV_WILLNEED)
+
+    def read_only_as_asked(self) -> None:
+        """A page fault in an expert then reads no neighbours."""
+        for (_, kind), mapping in self._files.items():
+            if kind is Kind.EXPERTS:
+                mapping.madvise(mmap.MADV_RANDOM)
+
+    def drop(self, buffer: Buffer, offset: int, size_bytes: int) -> None:
+        """Takes part of a tensor out of the file cache, with the pages that it shares with its neighbours."""
+        path, pages = self._tensors[buffer].path, self._pages(buffer, offset, size_bytes)
+        if mapping := self._files.get((path, buffer.kind)):
+            mapping.madvise(mmap.MADV_DONTNEED, pages.start, len(pages))
+        os.posix_fadvise(
+            self._descriptors[path], pages.start, round_up(len(pages), mmap.PAGESIZE), os.POSIX_FADV_DONTNEED
+        )
 
     def copies(self, swaps: Sequence[Swap], arena: int) -> list[tuple[int, int, int]]:
         """For Device.copy_ahead."""
@@ -109,7 +130,7 @@ class HostWeights:
             ranges[-1].buffers.append(buffer)
         return ranges
 
-    def lock_experts(self, device: Device, most_bytes: int) -> None:
+    def lock_experts(self, device: Device) -> None:
         """Locks the file's own pages, or a copy where the driver refuses those. What it refuses too stays unlocked."""
 
         def lock(pages: _Range) -> None:
@@ -129,7 +150,5 @@ class HostWeights:
                 self.host[buffer], self.mapped[buffer] = host + offset, mapped + offset
             return None
 
-        ranges = self._ranges()
-        totals = np.cumsum([pages.end - pages.start for pages in ranges])
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lock, ranges[: np.searchsorted(totals, most_bytes, "right")]))
+            list(threads.map(lock, self._ranges()))

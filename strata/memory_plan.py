@@ -32,7 +32,7 @@ class MemoryPlan:
     driver_bytes: int  # VRAM that no buffer accounts for
     arena_bytes: int  # the sequences' state and KV from its start on, and the slots of the classes up to its end
     classes: tuple[SlotClass, ...]
-    lockable_bytes: int  # RAM that may be page-locked
+    cached_bytes: int | None  # of experts in the file cache, if RAM cannot hold them all
     shared_stretch: range = range(0)  # of the arena, where the last class, the draft layer's, lies over the others
 
     @property
@@ -84,6 +84,13 @@ def _slot_classes(program: Program, start: int, end: int) -> tuple[tuple[SlotCla
     ), stretch if stretch.start < at else range(0)
 
 
+def _cached_bytes(program: Program, ram_bytes: int) -> int | None:
+    """A prompt pass reads up to a layer's experts before any is dropped."""
+    room = ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED)
+    layer_bytes = program.shape.experts * max(layer.slot_bytes for layer in program.layers[: program.shape.layers])
+    return None if bytes_of(program, Kind.EXPERTS) <= room else max(room - layer_bytes, 0)
+
+
 def plan_gpu(
     program: Program, settings: Settings, card: Card, ram_bytes: int, name: str, pass_bytes: int
 ) -> MemoryPlan:
@@ -91,8 +98,8 @@ def plan_gpu(
 
     Raises SetupError if the rest does not fit.
     """
-    lockable_bytes = max(0, ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED))
-    page_table_bytes = min(lockable_bytes, bytes_of(program, Kind.EXPERTS)) // 512  # 8 bytes for each locked page
+    cached_bytes = _cached_bytes(program, ram_bytes)
+    page_table_bytes = (cached_bytes is None) * bytes_of(program, Kind.EXPERTS) // 512  # 8 bytes for each locked page
     driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
     fixed_bytes, sequences_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS), program.stretches()[1].stop
     needed = fixed_bytes + sequences_bytes
@@ -118,7 +125,7 @@ def plan_gpu(
         wanted = min(wanted, settings.expert_cache * max(sizes[: shape.layers]))
     end = min(sequences_bytes + pass_bytes + wanted, (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
     classes, shared_stretch = _slot_classes(program, max(end - wanted, 0), end)
-    return MemoryPlan(driver_bytes, end, classes, lockable_bytes, shared_stretch)
+    return MemoryPlan(driver_bytes, end, classes, cached_bytes, shared_stretch)
 
 
 def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
@@ -129,7 +136,7 @@ def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
             f"{name} needs {needed / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
             "available. Lower --max-context or --parallel."
         )
-    return MemoryPlan(0, program.stretches()[1].stop, (), 0)
+    return MemoryPlan(0, program.stretches()[1].stop, (), None)
 
 
 def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:
@@ -147,5 +154,8 @@ def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[s
     in_ram = max(
         0, min(expert_bytes, ram_bytes - _SPARE_RAM_BYTES - sum(size for where, _, size in rows if where == "RAM"))
     )
-    rows += [("RAM", "experts", in_ram), ("drive", "experts that RAM cannot hold", expert_bytes - in_ram)]
+    on_drive = expert_bytes - in_ram
+    if plan.cached_bytes is not None:
+        in_ram, on_drive = plan.cached_bytes, max(expert_bytes - plan.cached_bytes - plan.arena_bytes + pages.stop, 0)
+    rows += [("RAM", "experts", in_ram), ("drive", "experts that RAM cannot hold", on_drive)]
     return [row for row in (*rows, ("drive", Kind.FILE.value, bytes_of(program, Kind.FILE))) if row[2]]

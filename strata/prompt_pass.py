@@ -29,7 +29,7 @@ class PromptPasses:
         self._bound: dict[int, dict[Step, Any]] = {}  # by capacity
         self._offsets: dict[Buffer, int] = {}
         self._start = backend.arena + blueprint.program.stretches()[1].stop
-        self._capacity = 0
+        self._capacity, self._home = 0, C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
         self._calls: Calls | None = None
         self._clock = new_clock(self._device, _CLOCKS * blueprint.settings.decode_timing)
         self._timed: list[str] = []
@@ -114,6 +114,7 @@ class PromptPasses:
         jobs = self._array(self._prompt.exchange.pool_jobs, np.dtype(C.Job))[: len(chosen) + 1]
         jobs["expert"][:-1], firsts, jobs["count"][:-1] = np.unique(picks[own], return_index=True, return_counts=True)
         jobs["pick"][:-1], jobs["count"][-1] = firsts[:, None] + np.arange(C.MAX_ROWS), 0
+        jobs["place"] = self._home
         span = C.Span(count=len(own))
         self.run([experts.to_host], span)
         return span

@@ -112,7 +112,7 @@ class Staging:
         offsets = self._size_bytes - self.slot_bytes - offsets if layer % 2 else offsets
         self._slots = C.AT_VRAM + (stretch.start + offsets) // C.SLOT_UNIT
         self.places = np.full(program.shape.experts, C.AT_DRIVE, np.uint32)  # of those staged, or on their way
-        self._absent = np.zeros(program.shape.experts, bool)
+        self._absent, self.on_pool = np.zeros((2, program.shape.experts), bool)
         self.used = self.in_flight = 0  # slots, and batches of copies
 
     def look_at(self, table: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -60,6 +60,13 @@ class Settings:
         lambda n: 0 < n < math.inf,
         "cap on the process's whole VRAM use, in GiB",
     )
+    ram: float | None = _setting(
+        None,
+        float,
+        "a number of GiB above 0",
+        lambda n: 0 < n < math.inf,
+        "cap on RAM beside a GPU, file cache included, in GiB",
+    )
     vram_reserve_mib: int = _integer(700, 0, 1 << 20, "VRAM to leave free on the card")
     expert_cache: int | None = _integer(None, 0, 1 << 30, "cap on the expert cache, in experts of the largest size")
     max_context: int | None = _integer(

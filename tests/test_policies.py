@@ -70,7 +70,7 @@ def simulate(slots, seed, drafting, lending=0):
         SlotClass(512, (1,), tuple(range(512, end, 1024))),
         SlotClass(768, (3,), tuple(stretch[::768])),
     )
-    cache = ExpertCache(shape, MemoryPlan(0, end, classes, 0, stretch), [C.AT_LOCKED] * 4)
+    cache = ExpertCache(shape, MemoryPlan(0, end, classes, None, stretch), [C.AT_LOCKED] * 4)
     popularity = [np.exp(2 * random.standard_normal(len(shape.numbers(layer)))) for layer in range(4)]
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
 

@@ -23,7 +23,8 @@ enum {
   MAX_FETCHES = 32,        // in one layer
   MOST_POOL_PICKS = 2048,  // of a prompt pass, in one layer
   MAX_DRAFTS = 7,
-  SLOT_UNIT = 256,  // slots of the expert arena are named by their offset in these units
+  SLOT_UNIT = 256,            // slots of the expert arena are named by their offset in these units
+  READ_AHEAD_BYTES = 131072,  // Linux may cut a longer request short
   TICKET_END = 1023,
   DEADLINE_S = 20,
 };

@@ -37,7 +37,7 @@ EXPORT void step_route(Pool* pool, const Moe* a) {
     FOR(rank, a->used) {
       int expert = pick_at(a, row, rank)->expert,
           runs = !a->skip_from || rank < a->skip_from || a->table[expert] >= AT_VRAM;
-      if (runs && !job_of[expert]) *(job_of[expert] = next++) = (Job){.expert = expert};
+      if (runs && !job_of[expert]) *(job_of[expert] = next++) = (Job){.expert = expert, .place = AT_RAM};
     }
   }
   FOR(pick, a->window->rows * a->used) {
@@ -66,6 +66,14 @@ static const u8* tile_of(const Matrix* m, u64 stride, const Job* job, int first,
   const u8* tile = m->data + job->expert * stride + first * m->row_bytes;
   for (int at = 0; at < MIN(rows * m->row_bytes, PREFETCH_BYTES); at += 64) __builtin_prefetch(tile + at, 0, 2);
   return tile;
+}
+
+// An item is one matrix of a job, so that the drive gets all the reads at once.
+static void read_expert(const void* context, int item) {
+  const Moe* a = context;
+  const Matrix* m = (const Matrix*[]){&a->gate, &a->up, &a->down}[item % 3];
+  u64 stride = (u64[]){a->gate_stride, a->up_stride, a->down_stride}[item % 3];
+  read_ahead(m->data + a->host_jobs[item / 3].expert * stride, m->rows * m->row_bytes);
 }
 
 static void experts_up(const void* context, int item) {
@@ -108,6 +116,7 @@ EXPORT void step_experts(Pool* pool, const Moe* a) {
     FOR(t, job->count) is_wanted[job->pick[t] / a->used] = 1;
     rows = MAX(rows, job->pick[job->count - 1] / a->used + 1);
   }
+  if (jobs && a->host_jobs->place == AT_DRIVE) parallel(pool, 3 * jobs, read_expert, a);
   Experts c = {a, first, prepare_inputs(pool, a->host_x, rows, a->width, is_wanted), float_scratch(pool, picks * ff)};
   parallel(pool, jobs * CEIL_DIV(ff, TILE_ROWS), experts_up, &c);
   c.inputs = prepare_inputs(pool, c.hidden, picks, ff, 0);

@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -61,6 +62,11 @@ static u64 now_ns(void) {
 
 static int read_at(int file, u8* out, u64 bytes, u64 offset) {
   return pread(file, out, bytes, offset) == (ssize_t)bytes;
+}
+
+static void read_ahead(const u8* mapped, u64 bytes) {
+  for (u64 at = (u64)mapped / 4096 * 4096, end = (u64)mapped + bytes; at < end; at += READ_AHEAD_BYTES)
+    madvise((void*)at, MIN(end - at, READ_AHEAD_BYTES), MADV_WILLNEED);
 }
 
 static void relax(u32 spin) {
