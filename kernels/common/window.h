@@ -2,7 +2,7 @@
 //
 // The protocol
 // 1. The verifier writes the Window, the Sampling of new slots and the placement into page-locked RAM, starts the pool
-//    and launches the graph. One window may be queued behind another, so those buffers and the results come in two
+//    and launches its graphs. One window may be queued behind another, so those buffers and the results come in two
 //    sets.
 // 2. Each piece of work for the pool has a ticket. Ticket 0 reads the n-gram rows and begins at once. The others
 //    are the layers' experts: when a layer has misses for the CPU, the GPU writes their jobs and inputs, fences,
@@ -11,7 +11,8 @@
 // 4. Each depth of the draft chain first stores stamp(window, depth) in `progress`: the choices before it are in RAM.
 //    The verifier can then queue the next window while the last draft is being made.
 // 5. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the verifier.
-// Every spin has a deadline and ends when `fault` is set. A window with a fault has no valid result.
+// Every spin has a deadline, and one between host and GPU also ends when `fault` is set. A window with a fault has no
+// valid result.
 #pragma once
 
 enum {

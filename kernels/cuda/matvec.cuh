@@ -1,8 +1,7 @@
 // A dense matrix times up to ROWS rows of the window, which blockIdx.y picks. Bound by reading the weights.
 //
-// An item is PLANES weight rows, `items` apart. `blocks` blocks share the items; in each, every warp stages and
-// computes 32 / LANES items at a time, with no barrier between warps. A result depends on LANES alone, and the
-// launcher picks that by type and length, so a row gives the same bits in a window of any size.
+// The order of a result's sums depends on LANES alone, and the launcher picks that by type and length, so a row gives
+// the same bits in a window of any size.
 #pragma once
 #include "dot.cuh"
 
@@ -15,6 +14,8 @@ struct Share {
   int unlisted;
 };
 
+// An item is PLANES weight rows, `items` apart. Every warp stages and computes 32 / LANES items at a time, with no
+// barrier between warps.
 // input(row, column) gives four floats, and output(row, matrix row, results) takes an item's PLANES results.
 template <int TYPE, int COLUMNS, int LANES, int PLANES, class Input, class Output>
 INLINE void multiply_rows(Share share, Input input, Output output) {
