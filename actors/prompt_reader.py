@@ -31,6 +31,14 @@ _ROW_S = 1e-6  # that the link has to spare in a layer, until that is timed
 _LEAST_EXPECTED = 0.4  # picks in a pass, of an expert that is fetched before its layer's routing
 
 
+async def until_idle(backend: Backend) -> None:
+    deadline = trio.current_time() + C.DEADLINE_S
+    while not backend.is_idle():
+        if trio.current_time() > deadline:
+            raise CudaError("a kernel that does not end")
+        await trio.lowlevel.checkpoint()
+
+
 @attrs.define
 class Pass:
     reading: Reading
@@ -69,14 +77,14 @@ class PromptReader:
             passes.set_places(0, staging.look_at(table))
         for span in one.spans:
             if layer.ngram_rows:
-                await self._idle()
+                await until_idle(self._backend)
                 passes.start_pool(layer.ngram_rows, span)
                 await self._pool_done()
             passes.run(layer.steps, span)
             if layer.experts and staging:
                 await self._stage(staging, self._likeliest(one, staging, expected))
-                await self._experts(one, layer.experts, staging, span, table, expected)
-        await self._idle()
+                await self._experts(one, layer.experts, staging, span, placement)
+        await until_idle(self._backend)
         if staging and self._has_little_ram:
             await self._inboxes.loader.send(Used(staging.first + np.flatnonzero(staging.on_pool), table, expected))
         passes.read_clocks()
@@ -102,13 +110,12 @@ class PromptReader:
             staging.in_flight += 1
         return experts[len(swaps) :]
 
-    async def _stage_ahead(
-        self, one: Pass, before: Staging, table: NDArray[np.uint32], expected: NDArray[np.float32]
-    ) -> None:
+    async def _stage_ahead(self, one: Pass, before: Staging, placement: Placement) -> None:
         if not one.ahead and before.layer + 1 < self._program.shape.layers:
             one.ahead = Staging(self._program, before.layer + 1, one.plan.staging)
-            one.ahead.look_at(table)
-            await self._stage(one.ahead, self._likeliest(one, one.ahead, expected)[: one.ahead.room_beside(before)])
+            one.ahead.look_at(placement.table)
+            likeliest = self._likeliest(one, one.ahead, placement.expected)
+            await self._stage(one.ahead, likeliest[: one.ahead.room_beside(before)])
 
     async def _experts(
         self,
@@ -116,13 +123,12 @@ class PromptReader:
         experts: PromptExperts,
         staging: Staging,
         span: Any,
-        table: NDArray[np.uint32],
-        expected: NDArray[np.float32],
+        placement: Placement,
     ) -> None:
         passes, wanted = self._passes, staging.unstaged
         counts = on_pool = wanted[:0]
         if len(wanted):
-            await self._idle()
+            await until_idle(self._backend)
             picks = passes.picks(span.count * self._program.shape.used)
             counts = np.bincount(picks, minlength=len(staging.places))
             wanted = wanted[counts[wanted] > 0]
@@ -130,7 +136,7 @@ class PromptReader:
             on_pool, wanted = wanted[is_shared], wanted[~is_shared]
         if len(on_pool):
             pool_span, pool_ns = passes.send_to_pool(experts, picks, on_pool), self._pool.totals()[1]
-            await self._idle()
+            await until_idle(self._backend)
             passes.start_pool(experts.on_pool)
             staging.on_pool[on_pool] = True
         passes.run(experts.products[0], span)
@@ -138,10 +144,10 @@ class PromptReader:
             one.spare_s += (time.perf_counter() - one.arrived_at - one.spare_s) / 2
         while len(wanted := await self._stage(staging, wanted)):  # in waves, if the staging is too small
             await self._multiply_staged(experts, staging, span)
-            await self._idle()
+            await until_idle(self._backend)
             staging.clear()
         if span is one.spans[-1] or not len(staging.unstaged):
-            await self._stage_ahead(one, staging, table, expected)
+            await self._stage_ahead(one, staging, placement)
         await self._multiply_staged(experts, staging, span)
         one.arrived_at = time.perf_counter()
         if len(on_pool):
@@ -163,13 +169,6 @@ class PromptReader:
             copied = await self._inboxes.staged.receive()
             self._split.link_took(copied.size_bytes, copied.seconds)
         return count > 0
-
-    async def _idle(self) -> None:
-        deadline = trio.current_time() + C.DEADLINE_S
-        while not self._backend.is_idle():
-            if trio.current_time() > deadline:
-                raise CudaError("a kernel that does not end")
-            await trio.lowlevel.checkpoint()
 
     async def _pool_done(self) -> None:
         while not self._pool.acknowledge():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import trio
 
 from strata.actors.messages import Borrow, Ended, Failed, Inboxes, Launched, LayerRead, ReadLayer, Traced
-from strata.actors.prompt_reader import Pass, PromptReader
+from strata.actors.prompt_reader import Pass, PromptReader, until_idle
 from strata.backend import Backend, Flight
 from strata.batching import Run, ahead_of, following
 from strata.blueprint import Blueprint
@@ -191,11 +191,7 @@ class Verifier:
         for _ in windows:
             await self._wait(is_urgent=False)
             self._has_ended = False
-        deadline = trio.current_time() + C.DEADLINE_S
-        while not self._backend.is_idle():
-            if trio.current_time() > deadline:
-                raise CudaError("a kernel that does not end")
-            await trio.sleep(0.001)
+        await until_idle(self._backend)
         self._traces += [Traced(None, window.placement, 0) for window in windows]
         self._inboxes.windows.send_nowait(self._take_fault())
 
