@@ -197,8 +197,6 @@ class Inboxes:
     placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
     sampler: Inbox[Open | Reads | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
     router: Inbox[Traced | Borrow | Swapped | PoolSpeed] = attrs.Factory(lambda: Inbox(16))
-    loader: Inbox[Swaps | Used] = attrs.Factory(
-        lambda: Inbox(2 * MAX_REFILLS)
-    )  # more than can be in flight, so the router never blocks
-    swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))
+    loader: Inbox[Swaps | Used] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))
+    swapper: Inbox[Swaps] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))  # more than can be in flight
     pool: Inbox[ReportSpeed] = attrs.Factory(lambda: Inbox(1))

@@ -13,13 +13,11 @@ from strata.blueprint import Blueprint
 from strata.expert_cache import ExpertCache, Placement, Trace
 from strata.expert_profile import learned_path, write_profile
 from strata.kernels.abi import C
-from strata.miss_costs import SwapCost, fetch_speed, pcie_share
+from strata.miss_costs import CORE_SPEED, LINK_SPEED, SwapCost, fetch_speed, pcie_share
 from strata.slots import PLACEMENTS
 
 log = logging.getLogger(__name__)
 _WINDOWS_PER_REPORT, _WINDOWS_PER_SAVE = 64, 1 << 14
-# Until they are measured, in bytes a second.
-_LINK_SPEED, _CORE_SPEED = 20e9, 2e9
 _TELLING_BYTES = 1 << 28  # smaller batches of swaps time the call more than the link
 
 
@@ -31,7 +29,7 @@ class Router:
         self._cache = (
             ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, lent) if blueprint.device else None
         )
-        self._link_speed, self._pool_speed = _LINK_SPEED, _CORE_SPEED * len(blueprint.pool.cpus)
+        self._link_speed, self._pool_speed = LINK_SPEED, CORE_SPEED * len(blueprint.pool.cpus)
         self._swap_cost, self._has_little_ram = SwapCost(), blueprint.plan.cached_bytes is not None
         self._windows = self._last_swaps = 0
         self._for_loader: list[Swaps | Used] = []

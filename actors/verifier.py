@@ -94,7 +94,7 @@ class Verifier:
             plan = self._planner.plan(
                 len(reading.tokens) - 1 - reading.position, self._placement.table, self._arena_bytes
             )
-            self._pass_stretch = (range(self._program.stretches()[1].stop, plan.staging.stop),)
+            self._pass_stretch = (range(self._program.sequences_bytes, plan.staging.stop),)
         await self._borrow(order.holding)
         one = self._pass = self._pass or self._reader.begin(reading, plan)
         is_complete = await self._reader.read_layer(one, self._placement)

@@ -104,7 +104,7 @@ def _plan_gpu(program: Program, settings: Settings, card: Card, ram_bytes: int, 
         )
         whole = attrs.evolve(program, buffers=[*program.buffers, *prompt.shared], limits=limits)
         plan = memory_plan.plan_gpu(whole, settings, card, ram_bytes, name, planner.most_bytes)
-        if plan.arena_bytes - program.stretches()[1].stop >= planner.least_bytes:
+        if plan.arena_bytes - program.sequences_bytes >= planner.least_bytes:
             return _Planned(whole, plan, prompt, f"in passes of up to {settings.pass_rows:,} rows")
         why = f"a pass needs {ceil_div(planner.least_bytes, memory_plan.MIB)} MiB beside the longest context"
     plan = memory_plan.plan_gpu(program, settings, card, ram_bytes, name, 0)

@@ -74,9 +74,7 @@ def _slot_classes(program: Program, start: int, end: int) -> tuple[tuple[SlotCla
     if not shape.draft_experts:
         return classes, range(0)
     size, count = program.layers[-1].slot_bytes, shape.draft_experts
-    count = min(
-        count * room // (one_in_each * shape.experts + size * count), (end - program.stretches()[1].stop) // size
-    )
+    count = min(count * room // (one_in_each * shape.experts + size * count), (end - program.sequences_bytes) // size)
     stretch = range(end - count * size, end)
     return (
         *classes,
@@ -101,7 +99,7 @@ def plan_gpu(
     cached_bytes = _cached_bytes(program, ram_bytes)
     page_table_bytes = (cached_bytes is None) * bytes_of(program, Kind.EXPERTS) // 512  # 8 bytes for each locked page
     driver_bytes = _context_bytes(card) + _CODE_BYTES + page_table_bytes
-    fixed_bytes, sequences_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS), program.stretches()[1].stop
+    fixed_bytes, sequences_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS), program.sequences_bytes
     needed = fixed_bytes + sequences_bytes
     on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
     budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
@@ -130,13 +128,13 @@ def plan_gpu(
 
 def plan_cpu(program: Program, ram_bytes: int, name: str) -> MemoryPlan:
     """Weights are read where the file is mapped, so only the rest must fit."""
-    needed = program.stretches()[1].stop + bytes_of(program, Kind.SCRATCH, Kind.SHARED)
+    needed = program.sequences_bytes + bytes_of(program, Kind.SCRATCH, Kind.SHARED)
     if needed > ram_bytes:
         raise SetupError(
             f"{name} needs {needed / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
             "available. Lower --max-context or --parallel."
         )
-    return MemoryPlan(0, program.stretches()[1].stop, (), None)
+    return MemoryPlan(0, program.sequences_bytes, (), None)
 
 
 def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:

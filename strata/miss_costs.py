@@ -2,6 +2,7 @@
 
 import numpy as np
 
+LINK_SPEED, CORE_SPEED = 20e9, 2e9  # bytes a second, until they are measured
 _FORGET = 0.995  # for each window
 _WINDOWS_PER_FIT = 64
 _COPY_GAP_S = 2.2e-6

@@ -151,6 +151,11 @@ class Program:
         )
         return range(holding.slots * self.slot_bytes), range(first_page, first_page + holding.pages * self.page_bytes)
 
+    @property
+    def sequences_bytes(self) -> int:
+        """Where in the arena the state and KV end at their largest."""
+        return self.stretches()[1].stop
+
     def window_steps(self, drafts: int) -> list[Step]:
         return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]
 

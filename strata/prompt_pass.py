@@ -28,7 +28,7 @@ class PromptPasses:
         self._backend, self._pool, self._limits = backend, pool, blueprint.program.limits
         self._bound: dict[int, dict[Step, Any]] = {}  # by capacity
         self._offsets: dict[Buffer, int] = {}
-        self._start = backend.arena + blueprint.program.stretches()[1].stop
+        self._start = backend.arena + blueprint.program.sequences_bytes
         self._capacity, self._home = 0, C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
         self._calls: Calls | None = None
         self._clock = new_clock(self._device, _CLOCKS * blueprint.settings.decode_timing)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.geometry import ceil_div, round_up
+from strata.miss_costs import CORE_SPEED, LINK_SPEED
 from strata.program import Program
 from strata.prompt_program import MOST_CHUNK_ROWS, PromptProgram
 
@@ -46,7 +47,7 @@ class PassPlan:
 
 class PassPlanner:
     def __init__(self, program: Program, prompt: PromptProgram, most_rows: int) -> None:
-        self._program, self._prompt, self._start = program, prompt, program.stretches()[1].stop
+        self._program, self._prompt, self._start = program, prompt, program.sequences_bytes
         self._most_rows = min(most_rows, program.limits.context)
         self._slot_bytes = np.array([layer.slot_bytes for layer in program.layers[: program.shape.layers]])
         self._working_bytes: dict[int, int] = {}
@@ -143,7 +144,7 @@ class MissSplit:
 
     def __init__(self, cpu_share: float | None, threads: int) -> None:
         self._cpu_share = cpu_share
-        self.link_speed, self._pool_speed = 20e9, 2e9 * threads  # bytes a second, the pool's for one row
+        self.link_speed, self._pool_speed = LINK_SPEED, CORE_SPEED * threads  # bytes a second, the pool's for one row
 
     def on_pool(self, counts: NDArray[np.intp]) -> NDArray[np.bool_]:
         """Given how many rows chose each expert, picks those with the fewest, so that both sides finish together."""

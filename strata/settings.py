@@ -34,6 +34,10 @@ def _integer(default: int | None, least: int, most: int, help: str) -> Any:
     return _setting(default, int, f"a whole number from {least} to {most}", lambda n: least <= n <= most, help)
 
 
+def _gib(help: str) -> Any:
+    return _setting(None, float, "a number of GiB above 0", lambda n: 0 < n < math.inf, f"{help}, in GiB")
+
+
 def _switch(default: bool, help: str) -> Any:
     return _setting(default, bool, "1 or 0", lambda _: True, f"{help}: 1 or 0")
 
@@ -53,20 +57,8 @@ class Settings:
     """None leaves the choice to the engine."""
 
     device: str = _choice("auto", "cuda", "cpu", help="where the model runs")
-    vram: float | None = _setting(
-        None,
-        float,
-        "a number of GiB above 0",
-        lambda n: 0 < n < math.inf,
-        "cap on the process's whole VRAM use, in GiB",
-    )
-    ram: float | None = _setting(
-        None,
-        float,
-        "a number of GiB above 0",
-        lambda n: 0 < n < math.inf,
-        "cap on RAM beside a GPU, file cache included, in GiB",
-    )
+    vram: float | None = _gib("cap on the process's whole VRAM use")
+    ram: float | None = _gib("cap on RAM beside a GPU, file cache included")
     vram_reserve_mib: int = _integer(700, 0, 1 << 20, "VRAM to leave free on the card")
     expert_cache: int | None = _integer(None, 0, 1 << 30, "cap on the expert cache, in experts of the largest size")
     max_context: int | None = _integer(

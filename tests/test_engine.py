@@ -62,7 +62,7 @@ async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda
     settings, resident = {"device": cuda, "max_context": 256, "spec": 0}, []
     with draw_up(models["qwen4exp"], Settings(**settings)) as blueprint:
         least_bytes = blueprint.plan.driver_bytes + bytes_of(blueprint.program, *VRAM_KINDS)
-        least_bytes += blueprint.program.stretches()[1].stop
+        least_bytes += blueprint.program.sequences_bytes
 
     def publish(cache, share, real=ExpertCache.publish):
         resident.append((cache.table >= C.AT_VRAM).sum())

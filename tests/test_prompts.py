@@ -75,7 +75,7 @@ async def test_with_the_least_vram_experts_come_in_waves(models, cuda, last_logi
     settings = {"device": cuda, "kv": "fp16", "prefill_cpu_share": 0}
     with draw_up(models["qwen4exp"], Settings(max_context=256, spec=0, **settings)) as blueprint:
         program, planner = blueprint.program, PassPlanner(blueprint.program, blueprint.prompt, 256)
-        least_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.stretches()[1].stop
+        least_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.sequences_bytes
     oracle, vram = np.load(DATA / "qwen4exp.npz"), (least_bytes + planner.least_bytes + 256) / GIB
     assert await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [80], vram=vram, **settings)
     assert not await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [20], vram=vram - 1e-6, **settings)
