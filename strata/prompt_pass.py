@@ -1,5 +1,6 @@
 """Binds the steps of a prompt pass to the memory that it has borrowed, and launches them."""
 
+import ctypes
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,35 @@ from strata.backend import Backend, array_at, new_clock
 from strata.batching import Reading
 from strata.blueprint import Blueprint
 from strata.kernels.abi import C
+from strata.kernels.geometry import ceil_div
 from strata.kernels.native import Calls, Pool
 from strata.kernels.steps import Buffer, Step
 from strata.prompt_plan import PassPlan
-from strata.prompt_program import PromptExperts
+from strata.prompt_program import ROW_UNIT, PromptExperts, PromptProgram
 
 _CLOCKS = 4096
+
+
+class _Arguments:
+    """Those of every step, packed beforehand, since that takes longer than a short pass. They lie in one array, so
+    that one sum moves all their pointers to the working buffers of another size."""
+
+    def __init__(self, prompt: PromptProgram, start: int, on_device: dict[Buffer, int]) -> None:
+        steps = prompt.device_steps()
+
+        def packed(rows: int) -> NDArray[np.uint64]:
+            addresses = on_device | {buffer: start + offset for buffer, offset in prompt.lay_out(rows)[0].items()}
+            return np.frombuffer(b"".join(step.pack(lambda b: addresses.get(b, 0)) for step in steps), np.uint64)
+
+        self._empty = packed(0)
+        self._growth, self._words = packed(ROW_UNIT) - self._empty, self._empty.copy()
+        starts = itertools.accumulate((ctypes.sizeof(step.struct) for step in steps), initial=0)
+        self.of: dict[Step, Any] = {
+            step: step.struct.from_buffer(self._words, at) for step, at in zip(steps, starts, strict=False)
+        }
+
+    def make_room(self, rows: int) -> None:
+        self._words[:] = self._empty + self._growth * ceil_div(rows, ROW_UNIT)
 
 
 class PromptPasses:
@@ -27,10 +51,9 @@ class PromptPasses:
         assert blueprint.device and blueprint.prompt
         self._device, self._prompt, self._launches = blueprint.device, blueprint.prompt, blueprint.prompt_launches
         self._backend, self._pool = backend, pool
-        self._bound: dict[int, dict[Step, Any]] = {}  # by capacity
-        self._offsets: dict[Buffer, int] = {}
         self._start = backend.arena + blueprint.program.sequences_bytes
-        self._capacity, self._home = 0, C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
+        self._arguments = _Arguments(self._prompt, self._start, backend.on_device)
+        self._home = C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
         self._calls: Calls | None = None
         self._clock = new_clock(self._device, _CLOCKS * blueprint.settings.decode_timing)
         self._timed: list[str] = []
@@ -40,15 +63,9 @@ class PromptPasses:
         values: NDArray[Any] = array_at(self._backend.host[buffer], buffer).view(kind)
         return values
 
-    def _address(self, buffer: Buffer) -> int:
-        return (
-            self._start + self._offsets[buffer] if buffer in self._offsets else self._backend.on_device.get(buffer, 0)
-        )
-
     def begin(self, reading: Reading, plan: PassPlan) -> list[Any]:
         """Returns the span of each chunk."""
-        if plan.capacity != self._capacity:
-            self._offsets, self._capacity = self._prompt.lay_out(plan.capacity)[0], plan.capacity
+        self._arguments.make_room(plan.chunk_rows)
         first = reading.position
         self._backend.take_up(reading, first, first + plan.rows + 1)
         whole = C.Span(self._backend.arena + plan.residual_at, reading.slot, first, plan.rows, reading.replay)
@@ -73,11 +90,8 @@ class PromptPasses:
             self._device.copy_in_turn(*copy)
 
     def run(self, steps: Sequence[Step], span: Any) -> None:
-        bound = self._bound.setdefault(self._capacity, {})
         for step in steps:
-            if step not in bound:
-                bound[step] = step.pack(self._address)
-            arguments, most = bound[step], self._prompt.score_rows if step.name == "index" else span.count
+            arguments, most = self._arguments.of[step], self._prompt.score_rows if step.name == "index" else span.count
             arguments.span = span
             for done in range(0, span.count, most):
                 arguments.span.done, arguments.span.count = done, (rows := min(most, span.count - done))
@@ -103,9 +117,7 @@ class PromptPasses:
     def set_places(self, table: int, places: NDArray[np.uint32]) -> None:
         mirror, at = self._prompt.exchange.places, table * places.nbytes
         self._array(mirror, np.uint32).reshape(2, -1)[table] = places
-        self._device.copy_in_turn(
-            self._address(self._prompt.places) + at, self._backend.host[mirror] + at, places.nbytes
-        )
+        self._device.copy_in_turn(self._start + at, self._backend.host[mirror] + at, places.nbytes)
 
     def picks(self, count: int) -> NDArray[np.int32]:
         """The expert of each, once the device has run the layer's steps."""

@@ -11,17 +11,12 @@ from strata.kernels.abi import C
 from strata.kernels.geometry import ceil_div, round_up
 from strata.miss_costs import CORE_SPEED, LINK_SPEED
 from strata.program import Program
-from strata.prompt_program import MOST_CHUNK_ROWS, PromptProgram
+from strata.prompt_program import MOST_CHUNK_ROWS, ROW_UNIT, PromptProgram
 
 _LEAST_ROWS = 256
 _AHEAD_ROWS = 1024  # a shorter pass leaves enough of its staging unused
 _MOST_POOL_ROWS = 16  # of one expert
 _ROW_COST = 0.3  # of each further row of an expert on the CPU, as a share of the first
-
-
-def _capacity(rows: int) -> int:
-    """Working buffers come in two sizes for each doubling, since binding the steps to a new size takes time."""
-    return round_up(rows, max(_LEAST_ROWS, 1 << max((rows - 1).bit_length() - 2, 0)))
 
 
 @attrs.frozen
@@ -36,10 +31,6 @@ class PassPlan:
     staging: range
     why: str
 
-    @property
-    def capacity(self) -> int:
-        return _capacity(self.chunk_rows)
-
     def __str__(self) -> str:
         chunks = ceil_div(self.rows, self.chunk_rows)
         return f"{self.rows} rows{f' in {chunks} chunks, by layer' * (chunks > 1)} ({self.why})"
@@ -53,7 +44,7 @@ class PassPlanner:
         self._working_bytes: dict[int, int] = {}
 
     def _unstaged(self, rows: int, chunk_rows: int, why: str = "") -> PassPlan:
-        capacity = _capacity(chunk_rows)
+        capacity = round_up(chunk_rows, ROW_UNIT)
         if capacity not in self._working_bytes:
             self._working_bytes[capacity] = self._prompt.lay_out(capacity)[1]
         residual_at = self._start + self._working_bytes[capacity]

@@ -11,6 +11,7 @@ from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program import Program
 
 MOST_CHUNK_ROWS = 8192
+ROW_UNIT = C.SLOT_UNIT  # working buffers have room for a multiple of it, so their offsets are linear in the rows
 _SCORES_BYTES = 128 << 20  # the indexer takes as many rows at a time as have their scores in this
 
 
@@ -48,7 +49,6 @@ class PromptProgram:
     layers: list[PromptLayer]
     exchange: PromptExchange
     shared: list[Buffer]
-    places: Buffer  # on the device
     kept: dict[Buffer, int]  # working buffers for the whole of a layer, with their bytes for each row
     frames: list[dict[Buffer, int]]  # and those that take turns with the same bytes
     score_rows: int
@@ -79,7 +79,7 @@ class _Deriver:
 
     def __init__(self, program: Program) -> None:
         shape, limits = self._shape, self._limits = program.shape, program.limits
-        self._rows = min(MOST_CHUNK_ROWS, round_up(limits.context, 256))
+        self._rows = min(MOST_CHUNK_ROWS, round_up(limits.context, ROW_UNIT))
         self.kept: dict[Buffer, int] = {}
         self.frames: list[dict[Buffer, int]] = [{}]
         self.shared: list[Buffer] = []
@@ -89,9 +89,9 @@ class _Deriver:
         self._ngram_rows: Step | None = None
         self._states = iter(program.layer_states)
         self._products: dict[Pointer, Matrix] = {}
+        self._places = self._new(0, self.kept, fixed_bytes=8 * shape.experts)  # first, so that it never moves
         self._input = self._y = self._x = self._new(2 * shape.width, self.kept)
         self._gates = self._new(4 * shape.streams, self.kept)
-        self.places = self._new(0, self.kept, fixed_bytes=8 * shape.experts)
         self.score_rows = self._rows
         sizes = [8 * shape.experts, 4 * self._rows * shape.used]
         self._pool_picks = min(C.MOST_POOL_PICKS, self._rows * shape.used)
@@ -286,7 +286,7 @@ class _Deriver:
             ),
         ]
         first, second = (
-            [s.with_fields(places=self.places + 4 * n * step["experts"]) for s in up_and_down] for n in (0, 1)
+            [s.with_fields(places=self._places + 4 * n * step["experts"]) for s in up_and_down] for n in (0, 1)
         )
         rows = {"host_list": self.exchange.pool_picks.at(), "width": width}
         experts = PromptExperts(
@@ -321,6 +321,6 @@ def derive_prompt_program(program: Program) -> PromptProgram:
             getattr(deriver, step.name)(step)
     deriver.end_layer()
     return PromptProgram(
-        deriver.layers, deriver.exchange, deriver.shared, deriver.places.buffer,
-        deriver.kept, deriver.frames, deriver.score_rows, 4 * program.shape.streams * program.shape.width,
+        deriver.layers, deriver.exchange, deriver.shared, deriver.kept, deriver.frames, deriver.score_rows,
+        4 * program.shape.streams * program.shape.width,
     )  # fmt: skip
