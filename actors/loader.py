@@ -4,7 +4,6 @@ expert's bytes ready before the swapper copies them, and with little RAM it says
 import logging
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import trio
 
 from strata.actors.messages import Inboxes, Swaps, Used
@@ -37,7 +36,7 @@ class Loader:
             match await self._inboxes.loader.receive():
                 case Swaps(swaps) as message:
                     if self._tier:
-                        self._tier.add(experts := np.array([swap.expert for swap in swaps], np.intp))
+                        self._tier.add(experts := swaps[:, 0])
                         await trio.to_thread.run_sync(self._each_part, self._weights.read_ahead, experts.tolist())
                     await self._inboxes.swapper.send(message)
                 case Used(experts, table, expected) if self._tier:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from strata.batching import Constraint, Move, Outcome, Reading, Run
 from strata.errors import EngineError, StrataError
 from strata.events import Event
-from strata.expert_cache import MAX_REFILLS, Placement, Swap, Trace
+from strata.expert_cache import MAX_REFILLS, Placement, Trace
 from strata.program import Holding
 from strata.prompt_plan import PassPlan
 from strata.sampling import Sampling
@@ -195,7 +195,7 @@ class Borrow:
 class Swaps:
     """From the router, or for a prompt pass from the verifier, to the loader, and on to the swapper."""
 
-    swaps: list[Swap]
+    swaps: NDArray[np.int64]  # rows of a Swap's fields
     for_pass: bool = False
 
 
@@ -212,9 +212,10 @@ class Used:
 class Swapped:
     """To whoever sent the Swaps: these copies are complete."""
 
-    swaps: list[Swap]
+    swaps: NDArray[np.int64]
     size_bytes: int
     seconds: float
+    ended_at: float
 
 
 @attrs.frozen

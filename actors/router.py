@@ -73,7 +73,7 @@ class Router:
         swaps = cache.first_fill()
         size = self._blueprint.program.shape.experts if self._has_little_ram else max(len(swaps), 1)
         for first in range(0, len(swaps), size):
-            await self._inboxes.loader.send(Swaps(swaps[first : first + size]))
+            await self._inboxes.loader.send(Swaps(np.array(swaps[first : first + size])))
             self._handle(await self._inboxes.router.receive(), cache)
             if self._has_little_ram:
                 await self._inboxes.loader.send(Used(np.zeros(0, np.intp), cache.table.copy(), cache.expected))
@@ -99,7 +99,7 @@ class Router:
             case Borrow(stretches):
                 cache.lend(stretches)
             case Swapped(swaps, size_bytes, seconds):
-                cache.swapped(swaps)
+                cache.swapped(swaps.tolist())
                 if size_bytes >= _TELLING_BYTES:
                     self._link_speed = fetch_speed(size_bytes, 3 * len(swaps), seconds)
             case PoolSpeed(bytes_per_s):
@@ -113,7 +113,7 @@ class Router:
         self._picks += routes
         self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
         if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
-            self._for_loader.append(Swaps(swaps))
+            self._for_loader.append(Swaps(np.array(swaps)))
         if self._has_little_ram:
             on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == C.BY_CPU]
             self._for_loader.append(Used(on_cpu, cache.table.copy(), cache.expected))

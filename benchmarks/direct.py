@@ -29,7 +29,8 @@ class Direct:
 
     def _swap(self, swaps: list[Swap]) -> None:
         assert self.blueprint.device
-        self.blueprint.device.copy_ahead(self._weights.copies(swaps, self.backend.arena))
+        rows = np.array(swaps, np.int64).reshape(-1, 2)
+        self.blueprint.device.copy_ahead(self._weights.copies(rows, self.backend.arena).tolist())
         self.blueprint.device.finish_copies()
         self.cache.swapped(swaps)
 

@@ -2,16 +2,21 @@
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
+from numpy.typing import NDArray
 
 from strata.kernels.compiler import Kernel, cubins
 from strata.kernels.geometry import STACK_BYTES, Card, Launch
 
 Graph = object
+Mark = object
+_MARKS = 16  # an event that is recorded again is only reached later
 BoundLaunch = tuple[Launch, ctypes.Structure]
 
 
@@ -32,10 +37,17 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def _is_ready(result: tuple[Any, ...]) -> bool:
+    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    _checked(result)
+    return True
+
+
 class Device:
     """The first visible GPU, with a compute stream and a copy stream. Any thread may call it.
 
-    While a graph is in flight, call only copy_ahead, has_copied, read, launch, is_idle and memory_bytes.
+    While a graph is in flight, call only copy_ahead, copy_batch, has_copied, read, launch, is_idle and memory_bytes.
     """
 
     def __init__(self) -> None:
@@ -62,6 +74,11 @@ class Device:
         self._enter()
         _checked(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES))
         self._compute, self._copies = (self._own(cu.cuStreamCreate(1), cu.cuStreamDestroy) for _ in range(2))
+        untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._marks = itertools.cycle([self._own(cu.cuEventCreate(untimed), cu.cuEventDestroy) for _ in range(_MARKS)])
+        # Without this, as under WSL2, a batch of copies faults on locked pages.
+        self._takes_batches = bool(attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
+        self._copy_batch = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2  # the bindings take no arrays
         self._is_open = True
         self._functions: dict[Kernel, Any] = {}
         self.card = Card(
@@ -118,18 +135,33 @@ class Device:
         self._owned.callback(cu.cuMemHostUnregister, host)
         return int(_checked(cu.cuMemHostGetDevicePointer(host, 0)))
 
-    def copy_ahead(self, copies: Sequence[tuple[int, int, int]]) -> None:
+    def copy_ahead(self, copies: Iterable[Sequence[int]]) -> Mark:
         """Queues (target, source, bytes) on the copy stream. Blocks for RAM that is not page-locked, and within RAM."""
         self._enter()
         for target, source, size_bytes in copies:
             _checked(cu.cuMemcpyAsync(target, source, size_bytes, self._copies))
+        _checked(cu.cuEventRecord(mark := next(self._marks), self._copies))
+        return mark
+
+    def copy_batch(self, copies: NDArray[np.int64]) -> Mark:
+        """The same but faster, for independent copies from locked pages."""
+        if not self._takes_batches:
+            return self.copy_ahead(copies.tolist())
+        self._enter()
+        columns, in_turn = np.ascontiguousarray(copies.T), cu.CUmemcpyAttributes()
+        in_turn.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        first = ctypes.c_size_t(0)
+        words = *(c.ctypes.data for c in columns), len(copies), in_turn.getPtr(), ctypes.addressof(first), 1
+        _checked((cu.CUresult(self._copy_batch(*map(ctypes.c_size_t, (*words, int(self._copies))))),))
+        return self.copy_ahead([])
 
     def finish_copies(self) -> None:
         self._enter()
         _checked(cu.cuStreamSynchronize(self._copies))
 
-    def has_copied(self) -> bool:
-        return self._has_finished(self._copies)
+    def has_copied(self, mark: Mark) -> bool:
+        self._enter()
+        return _is_ready(cu.cuEventQuery(mark))
 
     def read(self, address: int, size_bytes: int) -> bytearray:
         """Does not wait for the compute stream."""
@@ -205,12 +237,5 @@ class Device:
 
     def is_idle(self) -> bool:
         """Whether the compute stream has finished. Raises CudaError if a kernel failed."""
-        return self._has_finished(self._compute)
-
-    def _has_finished(self, stream: Any) -> bool:
         self._enter()
-        result = cu.cuStreamQuery(stream)
-        if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
-            return False
-        _checked(result)
-        return True
+        return _is_ready(cu.cuStreamQuery(self._compute))

@@ -35,12 +35,12 @@ class Calls:
     def __init__(self, instruction_set: str, steps: Sequence[Step | None], address: Addresses, serving: bool) -> None:
         self.serving, self.count = serving, len(steps)
         self.table = (_ADDRESS * (2 * self.count))()
-        self._arguments = []
+        self.arguments = []
         for i, step in enumerate(steps):
             if step is not None:
-                self._arguments.append(step.pack(address))
+                self.arguments.append(step.pack(address))
                 self.table[2 * i] = ctypes.cast(_library(instruction_set)[f"step_{step.name}"], _ADDRESS)
-                self.table[2 * i + 1] = ctypes.addressof(self._arguments[-1])
+                self.table[2 * i + 1] = ctypes.addressof(self.arguments[-1])
 
 
 class Pool:

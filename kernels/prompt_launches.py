@@ -64,6 +64,9 @@ class _PromptLauncher(Launcher):
     def keep_recent(self) -> list[RowLaunch]:
         return [self.once(self.launch("prompt_rows", "keep_recent", [self.step["kept"]], 1024))]
 
+    def set_places(self) -> list[RowLaunch]:
+        return [self.once(self.launch("prompt_rows", "set_places", [1], 512))]
+
     def far_pages(self) -> list[RowLaunch]:
         return [self.once(self.launch("prompt_rows", "far_pages", [16], 512))]
 

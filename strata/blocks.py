@@ -294,6 +294,7 @@ class Blocks:
             residual=self._rec.residual, eps=self._eps, streams=shape.streams, width=shape.width,
             taps=taps, dilation=order,
         )  # fmt: skip
+        self._rec.end_layer()
 
     def head(self, branch: Branch, output: Matrix, scale: float = 1.0) -> None:
         """Logits and sampling."""

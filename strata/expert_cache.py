@@ -52,8 +52,7 @@ class Placement:
     lent: tuple[range, ...]  # the stretches of the arena that no window, table or swap uses any more
 
 
-@attrs.frozen
-class Swap:
+class Swap(NamedTuple):
     expert: int
     place: int
 
@@ -186,12 +185,12 @@ class ExpertCache:
         self._lent = stretches
         self._settle()
 
-    def swapped(self, swaps: Sequence[Swap]) -> None:
+    def swapped(self, swaps: Sequence[Sequence[int]]) -> None:
         """These copies are complete."""
-        for swap in swaps:
-            self._inbound.remove(swap.expert)
-            self._slots_of(swap.expert).inbound -= 1
-            self._admit(swap.expert, swap.place)
+        for expert, place in swaps:
+            self._inbound.remove(expert)
+            self._slots_of(expert).inbound -= 1
+            self._admit(expert, place)
 
     def take_back(self, placement: Placement, landed: dict[int, int]) -> None:
         """`landed` has the expert in each offered place that was used. Every earlier window has ended."""

@@ -2,17 +2,16 @@
 
 import contextlib
 import ctypes
-import itertools
+import functools
 import mmap
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
-from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.driver import Device
 from strata.kernels.geometry import round_up
@@ -99,27 +98,30 @@ class HostWeights:
             self._descriptors[path], pages.start, round_up(len(pages), mmap.PAGESIZE), os.POSIX_FADV_DONTNEED
         )
 
-    def copies(self, swaps: Sequence[Swap], arena: int) -> list[tuple[int, int, int]]:
-        """For Device.copy_ahead."""
-        copies, shape = [], self._program.shape
-        for layer, own in itertools.groupby(swaps, lambda swap: shape.layer_of(swap.expert)):
-            first, at, parts = shape.numbers(layer).start, arena - C.AT_VRAM * C.SLOT_UNIT, []
-            for part in self._program.layers[layer].matrices:
-                source, size_bytes = self.host[part.first.data.buffer] + part.first.data.offset, part.first.size_bytes
-                parts.append((at, source - first * part.stride_bytes, part.stride_bytes, size_bytes))
-                at += size_bytes
-            copies += [
-                (at + swap.place * C.SLOT_UNIT, source + swap.expert * stride_bytes, size_bytes)
-                for swap in own
-                for at, source, stride_bytes, size_bytes in parts
-            ]
-        return copies
+    @functools.cached_property
+    def _parts(self) -> NDArray[np.int64]:
+        """By expert and matrix, its offset in a slot, its address and its bytes. Locking may move them."""
+        layers = []
+        for number, layer in enumerate(self._program.layers):
+            sizes = np.array([part.first.size_bytes for part in layer.matrices])
+            firsts = [self.host[part.first.data.buffer] + part.first.data.offset for part in layer.matrices]
+            experts, strides = range(len(self._program.shape.numbers(number))), [p.stride_bytes for p in layer.matrices]
+            sources = firsts + np.outer(experts, strides)
+            layers.append(np.stack(np.broadcast_arrays(sizes.cumsum() - sizes, sources, sizes), axis=-1))
+        return np.concatenate(layers)
+
+    def copies(self, swaps: NDArray[np.int64], arena: int) -> NDArray[np.int64]:
+        """From rows of a Swap's fields, the rows for Device.copy_batch. Lock the experts first."""
+        copies: NDArray[np.int64] = self._parts[swaps[:, 0]]
+        copies[:, :, 0] += arena + (swaps[:, 1:] - C.AT_VRAM) * C.SLOT_UNIT
+        return copies.reshape(-1, 3)
 
     def is_locked(self, layer: int) -> bool:
         return all(part.first.data.buffer in self.mapped for part in self._program.layers[layer].matrices)
 
-    def are_locked(self, swaps: Sequence[Swap]) -> bool:
-        return all(map(self.is_locked, {self._program.shape.layer_of(swap.expert) for swap in swaps}))
+    def are_locked(self, experts: NDArray[np.int64]) -> bool:
+        shape = self._program.shape
+        return all(map(self.is_locked, set(np.minimum(experts // shape.experts, shape.layers).tolist())))
 
     def _ranges(self) -> list[_Range]:
         ranges: list[_Range] = []

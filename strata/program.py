@@ -161,7 +161,7 @@ class Program:
     shape: Shape
     limits: Limits
     slot_bytes: int  # of one sequence's state
-    layer_states: list[range]  # each layer's part of that
+    layer_states: list[range]  # each layer's part of that; the n-grams count as a layer
     page_bytes: int
     index_bytes: int  # of a page's indexer keys
     far_pages: Buffer

@@ -37,7 +37,7 @@ class _Arguments:
         self._growth, self._words = packed(ROW_UNIT) - self._empty, self._empty.copy()
         starts = itertools.accumulate((ctypes.sizeof(step.struct) for step in steps), initial=0)
         self.of: dict[Step, Any] = {
-            step: step.struct.from_buffer(self._words, at) for step, at in zip(steps, starts, strict=False)
+            step: step.struct.from_buffer(self._words.data, at) for step, at in zip(steps, starts, strict=False)
         }
 
     def make_room(self, rows: int) -> None:
@@ -51,11 +51,18 @@ class PromptPasses:
         assert blueprint.device and blueprint.prompt
         self._device, self._prompt, self._launches = blueprint.device, blueprint.prompt, blueprint.prompt_launches
         self._backend, self._pool = backend, pool
-        self._start = backend.arena + blueprint.program.sequences_bytes
-        self._arguments = _Arguments(self._prompt, self._start, backend.on_device)
-        self._home = C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
-        self._calls: Calls | None = None
-        self._clock = new_clock(self._device, _CLOCKS * blueprint.settings.decode_timing)
+        self._arguments = _Arguments(self._prompt, backend.arena + blueprint.program.sequences_bytes, backend.on_device)
+        on_pool = [layer.experts.on_pool if layer.experts else layer.ngram_rows for layer in self._prompt.layers]
+        self._calls = {
+            step: Calls(pool.instruction_set, [step], lambda buffer: backend.host.get(buffer, 0), serving=False)
+            for step in filter(None, on_pool)
+        }
+        exchange = self._prompt.exchange
+        self._picks, self._pool_picks = self._array(exchange.picks), self._array(exchange.pool_picks)
+        self._jobs, self._places = self._array(exchange.pool_jobs, C.Job), self._array(exchange.places, np.uint32)
+        self._jobs["place"] = C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
+        self.is_timed = blueprint.settings.decode_timing
+        self._clock = new_clock(self._device, _CLOCKS * self.is_timed)
         self._timed: list[str] = []
         self.stage_us: Counter[str] = Counter()
 
@@ -101,7 +108,7 @@ class PromptPasses:
                     )
 
     def _next_clock(self, name: str) -> int:
-        if not self._clock[0] or len(self._timed) == _CLOCKS:
+        if not self.is_timed or len(self._timed) == _CLOCKS:
             return 0
         self._timed.append(name)
         return self._clock[0] + 8 * (len(self._timed) - 1)
@@ -115,29 +122,29 @@ class PromptPasses:
             self._timed.clear()
 
     def set_places(self, table: int, places: NDArray[np.uint32]) -> None:
-        mirror, at = self._prompt.exchange.places, table * places.nbytes
-        self._array(mirror, np.uint32).reshape(2, -1)[table] = places
-        self._device.copy_in_turn(self._start + at, self._backend.host[mirror] + at, places.nbytes)
+        self._places.reshape(2, -1)[table] = places
 
     def picks(self, count: int) -> NDArray[np.int32]:
         """The expert of each, once the device has run the layer's steps."""
-        return self._array(self._prompt.exchange.picks)[:count]
+        return self._picks[:count]
 
-    def send_to_pool(self, experts: PromptExperts, picks: NDArray[np.int32], chosen: NDArray[np.intp]) -> Any:
-        """Makes the jobs for the `chosen` experts and has their inputs copied. Returns the span of those."""
-        own = np.flatnonzero(np.isin(picks, chosen, kind="table"))
-        own = own[np.argsort(picks[own], kind="stable")]
-        self._array(self._prompt.exchange.pool_picks)[: len(own)] = own
-        jobs = self._array(self._prompt.exchange.pool_jobs, np.dtype(C.Job))[: len(chosen) + 1]
-        jobs["expert"][:-1], firsts, jobs["count"][:-1] = np.unique(picks[own], return_index=True, return_counts=True)
-        jobs["pick"][:-1], jobs["count"][-1] = firsts[:, None] + np.arange(C.MAX_ROWS), 0
-        jobs["place"] = self._home
-        span = C.Span(count=len(own))
-        self.run([experts.to_host], span)
+    def send_to_pool(
+        self, experts: PromptExperts, picks: NDArray[np.int32], counts: NDArray[np.intp], chosen: NDArray[np.intp]
+    ) -> Any:
+        """Has the inputs of the `chosen` experts, which ascend, copied, and makes their jobs. Returns their span."""
+        is_chosen = np.zeros(len(counts), bool)
+        is_chosen[chosen] = True
+        (own,) = is_chosen.take(picks).nonzero()
+        self._pool_picks[: len(own)] = own[picks[own].argsort(kind="stable")]
+        self.run([experts.to_host], span := C.Span(count=len(own)))
+        jobs, rows = self._jobs[: len(chosen)], counts[chosen]
+        jobs["expert"], jobs["count"] = chosen, rows
+        jobs["pick"] = (rows.cumsum() - rows)[:, None] + np.arange(C.MAX_ROWS)
+        self._jobs["count"][len(chosen)] = 0
         return span
 
     def start_pool(self, step: Step, span: Any = None) -> None:
         """With no window in flight. The pool's `done_fd` tells when it has finished."""
-        step = step if span is None else step.with_fields(span=span)
-        self._calls = Calls(self._pool.instruction_set, [step], lambda b: self._backend.host.get(b, 0), serving=False)
-        self._pool.start(self._calls, 0, self._backend.mailbox)
+        if span is not None:
+            self._calls[step].arguments[0].span = span
+        self._pool.start(self._calls[step], 0, self._backend.mailbox)

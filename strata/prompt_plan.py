@@ -6,7 +6,6 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.expert_cache import Swap
 from strata.kernels.abi import C
 from strata.kernels.geometry import ceil_div, round_up
 from strata.miss_costs import CORE_SPEED, LINK_SPEED
@@ -15,6 +14,7 @@ from strata.prompt_program import MOST_CHUNK_ROWS, ROW_UNIT, PromptProgram
 
 _LEAST_ROWS = 256
 _AHEAD_ROWS = 1024  # a shorter pass leaves enough of its staging unused
+_LINK_MEMORY_BYTES = 8e8
 _MOST_POOL_ROWS = 16  # of one expert
 _ROW_COST = 0.3  # of each further row of an expert on the CPU, as a share of the first
 
@@ -120,11 +120,11 @@ class Staging:
     def room_beside(self, other: "Staging") -> int:
         return int(self._size_bytes - other.used * other.slot_bytes) // self.slot_bytes
 
-    def take(self, experts: NDArray[np.intp]) -> list[Swap]:
-        """The first of them, as far as there is room."""
+    def take(self, experts: NDArray[np.intp]) -> NDArray[np.int64]:
+        """The swaps for the first of them, as far as there is room."""
         places = self._slots[self.used :][: len(experts)]
         self.places[experts[: len(places)]], self.used = places, self.used + len(places)
-        return list(map(Swap, (self.first + experts).tolist(), places.tolist()))
+        return np.array([self.first + experts[: len(places)], places]).T
 
     def clear(self) -> None:
         self.places[:], self.used = C.AT_DRIVE, 0
@@ -136,29 +136,39 @@ class MissSplit:
     def __init__(self, cpu_share: float | None, threads: int) -> None:
         self.cpu_share = cpu_share
         self.link_speed, self._pool_speed = LINK_SPEED, CORE_SPEED * threads  # bytes a second, the pool's for one row
-        self._link_lag_s = 0.0  # by which the link starts later than the pool, mostly for copies that are under way
+        self._pool_factors: dict[int, float] = {}  # by an expert's size, which stands for its weight types
+        self._tail_s = 0.0  # from the arrival of the last fetch until the GPU has finished
 
-    def on_pool(self, counts: NDArray[np.intp], slot_bytes: int) -> NDArray[np.bool_]:
+    def on_pool(self, counts: NDArray[np.intp], slot_bytes: int, backlog_s: float) -> NDArray[np.bool_]:
         """Given how many rows chose each expert, picks those with the fewest, so that both sides finish together."""
-        order = np.argsort(counts, kind="stable")
+        order = counts.argsort(kind="stable")
         rows, taken = counts[order], np.arange(1, len(counts) + 1)
         if self.cpu_share is None:
-            pool_s = np.cumsum(1 + _ROW_COST * (rows - 1)) * slot_bytes / self._pool_speed
-            pays = pool_s <= self._link_lag_s + (len(counts) - taken) * slot_bytes / self.link_speed
+            pool_speed = self._pool_speed * self._pool_factors.get(slot_bytes, 1)
+            pool_s = (1 + _ROW_COST * (rows - 1)).cumsum() * slot_bytes / pool_speed
+            pays = pool_s <= backlog_s + self._tail_s + (len(counts) - taken) * slot_bytes / self.link_speed
         else:
             pays = taken <= self.cpu_share * len(counts)
         chosen = np.zeros(len(counts), bool)
-        chosen[order] = pays & (rows <= _MOST_POOL_ROWS) & (np.cumsum(rows) <= C.MOST_POOL_PICKS)
+        chosen[order] = pays & (rows <= _MOST_POOL_ROWS) & (rows.cumsum() <= C.MOST_POOL_PICKS)
         return chosen
 
     def pool_took(self, counts: NDArray[np.intp], slot_bytes: int, seconds: float) -> None:
-        self._pool_speed += (float(np.sum(1 + _ROW_COST * (counts - 1))) * slot_bytes / seconds - self._pool_speed) / 4
+        speed = float(np.sum(1 + _ROW_COST * (counts - 1))) * slot_bytes / seconds
+        factor = self._pool_factors.get(slot_bytes, 1)
+        self._pool_speed += (speed / factor - self._pool_speed) / 4
+        self._pool_factors[slot_bytes] = factor + (speed / self._pool_speed - factor) / 8
 
-    def fetches_took(self, size_bytes: int, seconds: float) -> None:
-        """Of those that the link took beside the pool, from when that began. A stall says little."""
-        lag_s = min(max(seconds - size_bytes / self.link_speed, 0), 2 * self._link_lag_s + 1e-3)
-        self._link_lag_s += (lag_s - self._link_lag_s) / 4
+    def gpu_took(self, fetched_bytes: int, seconds: float) -> None:
+        """For its share, from the end of the link's backlog."""
+        self._tail_s = followed(self._tail_s, seconds - fetched_bytes / self.link_speed)
 
     def link_took(self, size_bytes: int, seconds: float) -> None:
-        """Small batches time the call more than the link, and count for less."""
-        self.link_speed += (size_bytes / seconds - self.link_speed) * min(size_bytes / 4e8, 0.25)
+        """Times are averaged, not speeds: when one batch's end is seen late, the next seems to take no time."""
+        weight = min(size_bytes / _LINK_MEMORY_BYTES, 0.5)
+        self.link_speed = 1 / ((1 - weight) / self.link_speed + weight * seconds / size_bytes)
+
+
+def followed(estimate_s: float, seen_s: float) -> float:
+    """The next estimate of a time. A stall says little."""
+    return estimate_s + (min(max(seen_s, 0), 2 * estimate_s + 1e-3) - estimate_s) / 3

@@ -12,13 +12,14 @@ from strata.program import Program
 
 MOST_CHUNK_ROWS = 8192
 ROW_UNIT = C.SLOT_UNIT  # working buffers have room for a multiple of it, so their offsets are linear in the rows
+NGRAM_ROWS = 1024  # read at a time; from a drive that takes about 0.1 s
 _SCORES_BYTES = 128 << 20  # the indexer takes as many rows at a time as have their scores in this
 
 
 @attrs.frozen
 class PromptExperts:
     layer: int
-    products: tuple[list[Step], list[Step]]  # up and down, by each of the two tables of places
+    products: tuple[list[Step], list[Step]]  # by each of the two tables of places; the first has the shared expert's
     to_host: Step
     on_pool: Step
     from_host: Step
@@ -27,6 +28,8 @@ class PromptExperts:
 
 @attrs.frozen
 class PromptLayer:
+    """The n-grams have one of their own, with only the first two parts."""
+
     ngram_rows: Step | None  # for the pool, before the others
     mixing: list[Step]  # those that look at earlier rows; they leave their result in the residual alone
     routing: list[Step]  # the rest, up to the choice of experts
@@ -89,9 +92,9 @@ class _Deriver:
         self._ngram_rows: Step | None = None
         self._states = iter(program.layer_states)
         self._products: dict[Pointer, Matrix] = {}
-        self._places = self._new(0, self.kept, fixed_bytes=8 * shape.experts)  # first, so that it never moves
         self._input = self._y = self._x = self._new(2 * shape.width, self.kept)
         self._gates = self._new(4 * shape.streams, self.kept)
+        self._places = self._new(0, self.kept, fixed_bytes=4 * shape.experts)
         self.score_rows = self._rows
         sizes = [8 * shape.experts, 4 * self._rows * shape.used]
         self._pool_picks = min(C.MOST_POOL_PICKS, self._rows * shape.used)
@@ -245,7 +248,7 @@ class _Deriver:
 
     def ngram_rows(self, step: Step) -> None:
         self.frames.append({})
-        rows, self._input = self._in_ram(4 * self._rows * step["width"]), self._new(2 * step["width"])
+        rows, self._input = self._in_ram(4 * NGRAM_ROWS * step["width"]), self._new(2 * step["width"])
         fields = {"step": step.with_fields(host_out=rows)}
         self._ngram_rows = Step("prompt_ngram_rows", C.PromptNgramRows, fields)
         self._step("from_host", C.HostRows, x=self._input, host_x=rows, width=step["width"], used=1)
@@ -255,6 +258,7 @@ class _Deriver:
         normed = self._new(2 * wide)
         self._step("ngram_mix", C.PromptNgramMix, step=step, normed=normed, **inputs, **_shapes(step, C.PromptNgramMix))
         self._keep(step, normed, "ring", wide, (step["taps"] - 1) * step["dilation"])
+        self.end_layer()
 
     def combine(self, step: Step) -> None:
         """With the route and experts steps before it, which have the same fields."""
@@ -266,7 +270,7 @@ class _Deriver:
             tiles=tiles, picks=self._new(4 * used), host_picks=self.exchange.picks.at(),
             **_same(step, "experts", "used"),
         )  # fmt: skip
-        shared = {}
+        shared, routing_end = {}, len(self._steps)
         if step["shared_ff"]:
             hidden = self._multiply(
                 "shared up", self._products[step["shared_x"]], self._x, up=self._products[step["shared_up"]]
@@ -274,7 +278,7 @@ class _Deriver:
             shared["y"] = self._multiply("shared down", step["shared_down"], hidden, floats=True)
             (shared["y_gate"],) = self._projected(step, "shared_gate", floats=True).values()
         hidden = self._new(2 * used * gate.rows)
-        alike = {"tiles": tiles, "order": order, "splits": 1, **_same(step, "arena", "used")}
+        alike = {"tiles": tiles, "order": order, "places": self._places, "splits": 1, **_same(step, "arena", "used")}
         up_and_down = [
             Step("product", C.Product, alike | {"matrix": gate, "up": up, "x": self._x, "out": hidden}, "experts up"),
             Step(
@@ -285,13 +289,15 @@ class _Deriver:
                 "experts down",
             ),
         ]
+        places = {"places": self._places, "experts": step["experts"]}
         first, second = (
-            [s.with_fields(places=self._places + 4 * n * step["experts"]) for s in up_and_down] for n in (0, 1)
+            [Step("set_places", C.SetPlaces, places | {"host_places": self.exchange.places.at(at)}), *up_and_down]
+            for at in (0, 4 * step["experts"])
         )
         rows = {"host_list": self.exchange.pool_picks.at(), "width": width}
         experts = PromptExperts(
             layer=step["ticket"] - 1,
-            products=(first, second),
+            products=([*self._steps[routing_end:], *first], second),
             to_host=Step("to_host", C.HostRows, rows | {"x": self._x, "host_x": self._pool_x, "used": used}),
             on_pool=attrs.evolve(step, name="experts").with_fields(
                 used=1, host_x=self._pool_x, host_out=self._pool_out, host_jobs=self.exchange.pool_jobs.at()
@@ -299,6 +305,7 @@ class _Deriver:
             from_host=Step("from_host", C.HostRows, rows | {"x": picked, "host_x": self._pool_out, "used": 1}),
             add=self._add(step, picked=picked, weights=weights, used=used, **shared),
         )
+        del self._steps[routing_end:]
         self.end_layer(experts)
 
     def sample(self, step: Step) -> None:
@@ -320,6 +327,7 @@ def derive_prompt_program(program: Program) -> PromptProgram:
         if step.name not in ("route", "experts", "draft_window"):
             getattr(deriver, step.name)(step)
     deriver.end_layer()
+    deriver.layers[-1] = attrs.evolve(deriver.layers[-1], routing=[], experts=None)  # only the head would read those
     return PromptProgram(
         deriver.layers, deriver.exchange, deriver.shared, deriver.kept, deriver.frames, deriver.score_rows,
         4 * program.shape.streams * program.shape.width,

@@ -58,7 +58,7 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
         kernels |= {
             one.launch.kernel.name: one.launch.kernel for one in prompt_launches(step, 512, CARDS[architecture])
         }
-    assert len(kernels) == 42
+    assert len(kernels) == 43
     compile_all(kernels.values(), architecture)
 
 

@@ -15,6 +15,7 @@ from strata.actors.prompt_reader import PromptReader
 from strata.blueprint import draw_up
 from strata.drafting import Drafting
 from strata.memory_plan import GIB, VRAM_KINDS, bytes_of
+from strata.prompt_pass import _Arguments
 from strata.prompt_plan import MissSplit, PassPlanner
 from strata.settings import Settings
 
@@ -101,17 +102,51 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
             greedy = await engine.complete(prompt, temperature=0, max_tokens=3)
             tokens += [event.token async for event in events if isinstance(event, strata.Text)]
     assert tuple(tokens) == alone.tokens and [token.id for token in greedy.tokens] == oracle["greedy"][:3].tolist()
-    assert order[-3:] == [0, 1, 2] and len(order) < 6
+    assert order[-4:] == [0, 1, 2, 3] and len(order) < 8
+
+
+async def test_a_slow_drive_gives_the_n_gram_rows_in_several_turns(models, cuda, last_logits, monkeypatch):
+    oracle, turns, real = np.load(DATA / "qwen4exp.npz"), [], PromptReader._ngrams
+
+    async def ngrams(*arguments):
+        turns.append(await real(*arguments))
+        return turns[-1]
+
+    monkeypatch.setattr(prompt_reader, "NGRAM_ROWS", 30)
+    monkeypatch.setattr(prompt_reader, "_TURN_S", 0)
+    monkeypatch.setattr(PromptReader, "_ngrams", ngrams)
+    await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [80], device=cuda, kv="fp16", expert_cache=10)
+    assert turns == [False, False, True]
+
+
+def test_arguments_that_were_moved_are_those_packed_for_that_size(models, emulated):
+    with draw_up(models["qwen4exp"], Settings(device=emulated, max_context=256, spec=0)) as blueprint:
+        prompt, start = blueprint.prompt, 1 << 40
+    arguments = _Arguments(prompt, start, {})
+    for rows, capacity in (700, 768), (1, 256), (8192, 8192):
+        arguments.make_room(rows)
+        addresses = {buffer: start + offset for buffer, offset in prompt.lay_out(capacity)[0].items()}
+        for step in prompt.device_steps():
+            assert bytes(arguments.of[step]) == bytes(step.pack(lambda buffer, own=addresses: own.get(buffer, 0)))
+
+
+def test_a_batch_whose_end_was_seen_late_leaves_the_link_s_speed_as_it_is():
+    split = MissSplit(None, threads=10)
+    speed, seconds = split.link_speed, 10**8 / split.link_speed
+    split.link_took(10**8, 1.99 * seconds)
+    split.link_took(10**8, 0.01 * seconds)
+    assert split.link_speed == pytest.approx(speed, rel=0.03)
 
 
 def test_the_pool_takes_the_experts_with_the_fewest_rows_until_both_sides_finish_together():
     split, counts = MissSplit(None, threads=10), np.array([30, 1, 2, 1, 9, 1, 17, 3])
-    assert counts[split.on_pool(counts, 10**6)].tolist() == [1, 1, 1]
-    split.fetches_took(5 * 10**6, 0.00075)
-    assert counts[split.on_pool(counts, 10**6)].tolist() == [1, 2, 1, 1]
+    assert counts[split.on_pool(counts, 10**6, 0)].tolist() == [1, 1, 1]
+    assert counts[split.on_pool(counts, 10**6, backlog_s=0.0001)].tolist() == [1, 2, 1, 1]
+    split.gpu_took(5 * 10**6, 0.0006)
+    assert counts[split.on_pool(counts, 10**6, 0)].tolist() == [1, 2, 1, 1]
     for _ in range(40):
         split.link_took(10**9, 1.0)
-    assert counts[split.on_pool(counts, 10**6)].tolist() == [1, 2, 1, 9, 1, 3]
+    assert counts[split.on_pool(counts, 10**6, 0)].tolist() == [1, 2, 1, 9, 1, 3]
 
 
 async def test_further_fixtures(further, cuda, last_logits):

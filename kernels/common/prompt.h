@@ -90,6 +90,14 @@ typedef struct {
   i32 width, used;
 } HostRows;
 
+// Brings a table of Product's places from RAM. A copy could wait behind those of the next layer's experts.
+typedef struct {
+  Span span;
+  const u32* host_places;
+  u32* places;
+  i32 experts;
+} SetPlaces;
+
 // DeltaNet takes a span in chunks of DELTA_ROWS. prompt_delta_net.cu has the formulas.
 enum { DELTA_ROWS = 32, DELTA_SQUARE = 1024 };
 

@@ -17,7 +17,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LINGER_NS = 2000000, SCRATCH_BYTES = 512 << 20 };  // scratch is address space until it is used
+enum { LINGER_NS = 5000000, SCRATCH_BYTES = 512 << 20 };  // scratch is address space until it is used
 
 typedef struct Pool Pool;
 typedef void (*Work)(const void* context, int item);

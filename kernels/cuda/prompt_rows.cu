@@ -110,6 +110,10 @@ KERNEL void from_host(const HostRows& a) {
 }
 #endif
 
+#ifdef BUILD_SET_PLACES
+KERNEL void set_places(const SetPlaces& a) { FOR_THREADS(expert, EXPERTS) a.places[expert] = a.host_places[expert]; }
+#endif
+
 #ifdef BUILD_FAR_PAGES
 // The blocks take turns with the pages. Bound by PCIe.
 KERNEL void far_pages(const FarPages& a) {

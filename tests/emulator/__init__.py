@@ -95,17 +95,24 @@ class Device:
     def copy_ahead(self, copies):
         for _, source, size_bytes in copies:
             assert not any(first <= source < end < source + size_bytes for first, end in self.locked), "partly locked"
-        self.queued += copies
+        self.queued.append(list(copies))
+        return self.queued[-1]
+
+    def copy_batch(self, copies):
+        assert all(any(first <= source < end for first, end in self.locked) for source in copies[:, 1]), "not locked"
+        return self.copy_ahead(copies.tolist())
 
     def finish_copies(self):
         while self.queued:
-            ctypes.memmove(*self.queued.pop())
+            self.has_copied(self.queued[-1])
 
-    def has_copied(self):
-        """Says no once, so that a swap is not done at once."""
-        done = not self.queued
-        self.finish_copies()
-        return done
+    def has_copied(self, mark):
+        """Says no until it has been asked once for each batch up to that one, so that a swap is not done at once."""
+        if not any(copies is mark for copies in self.queued):
+            return True
+        for copy in reversed(self.queued.pop(0)):
+            ctypes.memmove(*copy)
+        return False
 
     def read(self, address, size_bytes):
         return bytearray(ctypes.string_at(address, size_bytes))
