@@ -165,7 +165,7 @@ class PromptReader:
         passes, split, wanted, pool_ns = self._passes, self._split, staging.unstaged, self._pool.totals()[1]
         needs_picks, on_pool = len(wanted) > 0 or (len(one.spans) == 1 and staging.used > 0), wanted[:0]
         backlog_until = one.link_since + staging.used * staging.slot_bytes / split.link_speed
-        if needs_picks:
+        if needs_picks:  # a lone chunk waits even with all staged, or `spare_s` would not be timed again
             await until_idle(self._backend)
             picks = passes.picks(span.count * self._program.shape.used)
             counts = np.bincount(picks, minlength=len(staging.places))

@@ -23,7 +23,7 @@ _CLOCKS = 4096
 
 
 class _Arguments:
-    """Those of every step, packed beforehand, since that takes longer than a short pass. They lie in one array, so
+    """Those of every step, packed beforehand, since that takes tens of milliseconds. They lie in one array, so
     that one sum moves all their pointers to the working buffers of another size."""
 
     def __init__(self, prompt: PromptProgram, start: int, on_device: dict[Buffer, int]) -> None:
