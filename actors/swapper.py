@@ -1,5 +1,5 @@
 """The overlap swapper owns the copy stream. It lands swaps and the conversation store's moves while windows run, in
-turn, and reports each when complete. So that the link never waits for Python, it queues the next meanwhile."""
+turn, and reports each when complete. It queues the next meanwhile, so that no gap lies between them."""
 
 import time
 from collections import deque
