@@ -8,8 +8,8 @@ import contextlib
 import logging
 
 from strata.actors.messages import Inboxes, PoolSpeed
-from strata.kernels import native
-from strata.topology import PoolCpus
+from strata.kernels.devices import pool as native
+from strata.machine.topology import PoolCpus
 
 log = logging.getLogger(__name__)
 _TELLING_NS = 20_000_000

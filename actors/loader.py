@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 import trio
 
 from strata.actors.messages import Inboxes, Swaps, Used
-from strata.blueprint import Blueprint
 from strata.errors import EngineError
-from strata.host_weights import HostWeights
+from strata.experts.ram_tier import RamTier
 from strata.kernels.abi import C
+from strata.kernels.sizes import GIB
 from strata.kernels.steps import Buffer, Kind
-from strata.memory_plan import GIB, bytes_of
-from strata.ram_tier import RamTier
+from strata.planning.blueprint import Blueprint
+from strata.planning.memory import bytes_of
+from strata.runtime.host_weights import HostWeights
 
 log = logging.getLogger(__name__)
 _TRIMS_PER_SWEEP = 32

@@ -8,16 +8,16 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from strata.batching import Constraint, Move, Outcome, Reading, Run
 from strata.errors import EngineError, StrataError
 from strata.events import Event
-from strata.expert_cache import MAX_REFILLS, Placement, Trace
-from strata.program import Holding
-from strata.prompt_plan import PassPlan
-from strata.sampling import Sampling
-from strata.settings import Settings
-from strata.slots import PLACEMENTS
-from strata.store_memory import Copy
+from strata.experts.cache import MAX_REFILLS, Placement, Trace
+from strata.experts.slots import PLACEMENTS
+from strata.planning.passes import PassPlan
+from strata.program.program import Holding
+from strata.runtime.store_memory import Copy
+from strata.scheduling.runs import Constraint, Move, Outcome, Reading, Run
+from strata.settings.fields import Settings
+from strata.text.sampling import Sampling
 
 T = TypeVar("T")
 _MOST_MOVES = 256  # more than can be in flight, so that the swapper never waits for the scheduler

@@ -14,14 +14,14 @@ from strata.actors.sampler import Sampler
 from strata.actors.scheduler import Scheduler
 from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
-from strata.backend import Backend
-from strata.blueprint import Blueprint
-from strata.choices import describe_choices
-from strata.drafting import Drafter
 from strata.errors import SetupError
-from strata.host_weights import HostWeights
-from strata.kernels.driver import CudaError, Device
-from strata.topology import beside
+from strata.kernels.devices.cuda import CudaError, Device
+from strata.machine.topology import beside
+from strata.planning.blueprint import Blueprint
+from strata.planning.summary import describe_choices
+from strata.runtime.backend import Backend
+from strata.runtime.host_weights import HostWeights
+from strata.scheduling.drafting import Drafter
 
 log = logging.getLogger(__name__)
 _CLOSING_S = 10

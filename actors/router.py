@@ -9,14 +9,14 @@ import numpy as np
 import trio
 
 from strata.actors.messages import Borrow, Inboxes, PoolSpeed, Report, ReportSpeed, Swapped, Swaps, Traced, Tune, Used
-from strata.blueprint import Blueprint
-from strata.card import ReserveWatch
-from strata.expert_cache import ExpertCache, Placement, Trace
-from strata.expert_profile import learned_path, write_profile
+from strata.experts.cache import ExpertCache, Placement, Trace
+from strata.experts.costs import CORE_SPEED, LINK_SPEED, SwapCost, fetch_speed, pcie_share
+from strata.experts.profile import learned_path, write_profile
+from strata.experts.slots import PLACEMENTS
 from strata.kernels.abi import C
-from strata.miss_costs import CORE_SPEED, LINK_SPEED, SwapCost, fetch_speed, pcie_share
-from strata.reports import RouterStatistics
-from strata.slots import PLACEMENTS
+from strata.planning.blueprint import Blueprint
+from strata.planning.card import ReserveWatch
+from strata.scheduling.statistics import RouterStatistics
 
 log = logging.getLogger(__name__)
 _WINDOWS_PER_REPORT, _WINDOWS_PER_SAVE = 64, 1 << 14

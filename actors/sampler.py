@@ -4,11 +4,11 @@ that it chose into events and stop decisions."""
 import attrs
 
 from strata.actors.messages import Cancel, Ended, Inboxes, Judge, Open, Opened, Reads, Request, Verdicts
-from strata.batching import Outcome
 from strata.events import Event, Finish, Scored
-from strata.reply_parser import ReplyFormat
-from strata.reply_text import ReplyText
-from strata.tokenizer import Tokenizer
+from strata.scheduling.runs import Outcome
+from strata.text.detokenizer import ReplyText
+from strata.text.reply_parser import ReplyFormat
+from strata.text.tokenizer import Tokenizer
 
 
 @attrs.frozen(eq=False)

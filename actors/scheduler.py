@@ -22,13 +22,13 @@ from strata.actors.messages import (
     RunWindow,
     Tune,
 )
-from strata.batching import Reading
-from strata.blueprint import Blueprint
 from strata.errors import RequestError, StrataError
 from strata.events import Event, Finish
-from strata.reports import SchedulerStatistics
-from strata.scheduling import Batch, Sequence
-from strata.store import Store
+from strata.planning.blueprint import Blueprint
+from strata.scheduling.batch import Batch, Sequence
+from strata.scheduling.prefix_store import Store
+from strata.scheduling.runs import Reading
+from strata.scheduling.statistics import SchedulerStatistics
 
 _TURN_STARTS = ("<|im_start|>", "<|start_of_role|>")
 _WINDOWS_SHARE = 0.15  # after a layer of a pass, windows go on for this much of its time

@@ -10,10 +10,10 @@ import trio
 
 from strata.actors.messages import Copies, Inboxes, Moved, Swapped, Swaps
 from strata.errors import EngineError
-from strata.expert_cache import MAX_REFILLS
-from strata.host_weights import HostWeights
+from strata.experts.cache import MAX_REFILLS
 from strata.kernels.abi import C
-from strata.kernels.driver import CudaError, Device, Mark
+from strata.kernels.devices.cuda import CudaError, Device, Mark
+from strata.runtime.host_weights import HostWeights
 
 _MOST_QUEUED = 4
 

@@ -22,20 +22,20 @@ from strata.actors.messages import (
     Traced,
     Tune,
 )
-from strata.actors.prompt_reader import Pass, PromptReader, until_idle
-from strata.backend import Backend, Flight, copy_in_ram
-from strata.batching import Move, Run, ahead_of, following
-from strata.blueprint import Blueprint
-from strata.drafting import Drafter, Drafting
+from strata.actors.prefill import Pass, PromptReader, until_idle
 from strata.errors import EngineError
-from strata.expert_cache import Placement, without_offers
+from strata.experts.cache import Placement, without_offers
 from strata.kernels.abi import C
-from strata.kernels.driver import CudaError
-from strata.kernels.native import Pool
-from strata.program import Holding
-from strata.prompt_plan import PassPlanner
-from strata.settings import Settings
-from strata.window_timing import WindowTiming
+from strata.kernels.devices.cuda import CudaError
+from strata.kernels.devices.pool import Pool
+from strata.planning.blueprint import Blueprint
+from strata.planning.passes import PassPlanner
+from strata.program.program import Holding
+from strata.runtime.backend import Backend, Flight, copy_in_ram
+from strata.runtime.timing import WindowTiming
+from strata.scheduling.drafting import Drafter, Drafting
+from strata.scheduling.runs import Move, Run, ahead_of, following
+from strata.settings.fields import Settings
 
 log = logging.getLogger(__name__)
 _STALL_S = 120  # for a window or a layer, which from a slow drive can take far longer than a spin may

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.benchmarks.generate import block_pool
-from strata.kernels import native
 from strata.kernels.abi import C
+from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS, Format
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backend import Backend, Flight
-from strata.batching import Run
-from strata.blueprint import Blueprint
 from strata.errors import EngineError
-from strata.expert_cache import ExpertCache, Swap
-from strata.host_weights import HostWeights
-from strata.kernels import native
+from strata.experts.cache import ExpertCache, Swap
 from strata.kernels.abi import C
+from strata.kernels.devices import pool as native
+from strata.planning.blueprint import Blueprint
+from strata.runtime.backend import Backend, Flight
+from strata.runtime.host_weights import HostWeights
+from strata.scheduling.runs import Run
 
 
 class Direct:

@@ -12,8 +12,8 @@ from typing import Any
 
 import trio
 
-from strata.api.start import open_engine
-from strata.benchmarks.bench_client import REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
+from strata.api.embedded.start import open_engine
+from strata.benchmarks.bench.client import REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
 from strata.events import Reply
 
 

@@ -8,11 +8,11 @@ import string
 import attrs
 import numpy as np
 
-from strata import flash_next
-from strata.catalog import IQ3_XXS
-from strata.flash_next import VOCABULARY, Quant, Tensors
 from strata.kernels.formats import Format
-from strata.tokenizer import BYTE_SPELLINGS
+from strata.planning import flash_next
+from strata.planning.catalog import IQ3_XXS
+from strata.planning.flash_next import VOCABULARY, Quant, Tensors
+from strata.text.tokenizer import BYTE_SPELLINGS
 
 MERGES = 247587
 # The published MTP file that shares the model's embedding and head.

@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from strata.benchmarks import flash_next
 from strata.benchmarks.flash_next import Random
 from strata.benchmarks.gguf_layout import Layout, lay_out
-from strata.flash_next import USED, WIDTH
-from strata.gguf_header import Tensor
+from strata.files.gguf_header import Tensor
 from strata.kernels.formats import Format
-from strata.kernels.geometry import round_up
+from strata.kernels.sizes import round_up
+from strata.planning.flash_next import USED, WIDTH
 
 _JOB_BYTES = 16 << 20  # a pool of random blocks is twice this
 _MASK_BLOCKS = 64  # that one random mask covers

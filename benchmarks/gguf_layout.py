@@ -8,8 +8,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from strata.gguf_header import Entry, Tensor
-from strata.kernels.geometry import round_up
+from strata.files.gguf_header import Entry, Tensor
+from strata.kernels.sizes import round_up
 
 _TAGS = {"uint16": 2, "uint32": 4, "int32": 5, "float32": 6, "bool": 7, "uint64": 10}
 

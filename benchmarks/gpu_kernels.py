@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backend import Flight
-from strata.batching import Run
 from strata.benchmarks.direct import Direct, open_direct
-from strata.blueprint import CAPACITIES, draw_up
 from strata.kernels.abi import C
-from strata.kernels.driver import Device
-from strata.kernels.geometry import Launch
-from strata.kernels.launches import launches
-from strata.kernels.native import Calls
+from strata.kernels.devices.cuda import Device
+from strata.kernels.devices.pool import Calls
+from strata.kernels.launch.base import Launch
+from strata.kernels.launch.decode import launches
 from strata.kernels.steps import Buffer, Kind, Matrix, Step
-from strata.settings import Settings
-from strata.window_timing import launch_bytes, stage_name
+from strata.planning.blueprint import CAPACITIES, draw_up
+from strata.runtime.backend import Flight
+from strata.runtime.timing import launch_bytes, stage_name
+from strata.scheduling.runs import Run
+from strata.settings.fields import Settings
 
 _RESULTS = {  # the fields that hold each step's results
     "embed": ["residual"], "norm": ["x"], "mix": ["x", "gates"], "project": ["out"], "delta_net": ["out"],

@@ -15,16 +15,17 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata import architectures, hub
-from strata.batching import Run
+from strata import architectures
 from strata.benchmarks.direct import open_direct
-from strata.blueprint import Blueprint, draw_up
-from strata.expert_cache import ExpertCache, Placement, Trace
+from strata.experts.cache import ExpertCache, Placement, Trace
+from strata.experts.slots import PLACEMENTS
+from strata.files import hub
 from strata.kernels.abi import C
-from strata.memory_plan import MemoryPlan, SlotClass
-from strata.program import Shape
-from strata.settings import DEFAULT_MODEL, Settings
-from strata.slots import PLACEMENTS
+from strata.planning.blueprint import Blueprint, draw_up
+from strata.planning.memory import MemoryPlan, SlotClass
+from strata.program.program import Shape
+from strata.scheduling.runs import Run
+from strata.settings.fields import DEFAULT_MODEL, Settings
 
 _Picks = NDArray[Any]
 

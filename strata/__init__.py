@@ -21,9 +21,9 @@ from strata.events import (
 )
 
 if TYPE_CHECKING:
-    from strata.api.app import make_app
-    from strata.api.engine import Engine
-    from strata.api.start import open_engine
+    from strata.api.embedded.engine import Engine
+    from strata.api.embedded.start import open_engine
+    from strata.api.http.app import make_app
 
 __all__ = [
     "BusyError",
@@ -46,7 +46,7 @@ __all__ = [
     "make_app",
     "open_engine",
 ]
-_LAZY = {"Engine": "engine", "make_app": "app", "open_engine": "start"}
+_LAZY = {"Engine": "embedded.engine", "make_app": "http.app", "open_engine": "embedded.start"}
 
 
 def __getattr__(name: str) -> Any:

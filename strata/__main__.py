@@ -1,4 +1,4 @@
 import importlib
 import sys
 
-sys.exit(importlib.import_module("strata.api.cli").main())
+sys.exit(importlib.import_module("strata.api.cli.main").main())

@@ -4,25 +4,17 @@ import re
 from pathlib import Path
 
 import attrs
-import emulator
 import hypothesis
 import pytest
-import tiny_models
 
-from strata import scheduling
-from strata.backend import Backend
-from strata.kernels import compiler, driver
-from strata.kernels.geometry import Card
-from strata.model_files import open_model
+from strata.files.shards import open_model
+from strata.kernels.devices import cuda as driver
+from strata.kernels.devices import nvrtc as compiler
+from strata.runtime.backend import Backend
+from strata.scheduling import batch as scheduling
+from support import tiny_models
+from support.devices import CARDS, use
 
-DATA = Path(__file__).parent / "data"
-CARDS = {
-    75: Card("RTX 2080 Ti", 75, 68, 1024, 64 << 10, 0),
-    86: Card("RTX 3090", 86, 82, 1536, 99 << 10, 0),
-    89: Card("RTX 4090", 89, 128, 1536, 99 << 10, 0),
-    90: Card("H100", 90, 132, 2048, 227 << 10, 0),
-    120: Card("RTX 5090", 120, 170, 1536, 99 << 10, 0),
-}
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -45,29 +37,6 @@ def pytest_generate_tests(metafunc):
         paths = [p for p in sorted(folder.glob("*.gguf")) if not re.search(r"mtp|[2-9]-of-", p.name)] if folder else []
         known = [path for path in paths if open_model(path).metadata["general.architecture"] in tiny_models.MODELS]
         metafunc.parametrize("further", known, ids=[path.stem for path in known])
-
-
-def oracle_of(further):
-    oracles = (path for path in further.parent.glob("*.npz") if further.name.startswith(path.stem))
-    return max(oracles, key=lambda path: len(path.name))
-
-
-@functools.cache
-def has_gpu():
-    try:
-        driver.Device().close()
-    except driver.CudaError:
-        return False
-    return True
-
-
-def use(kind, monkeypatch):
-    """Returns the value of the `device` setting."""
-    if kind == "gpu" and not has_gpu():
-        pytest.skip("no GPU")
-    if kind == "emulator":
-        monkeypatch.setattr(driver, "Device", emulator.Device)
-    return "cpu" if kind == "cpu" else "cuda"
 
 
 @pytest.fixture(params=["cpu", "emulator", "gpu"])
@@ -99,6 +68,8 @@ def own_settings():
     """The developer's own variables and cache stay out of the tests."""
     for name in [name for name in os.environ if name.startswith("STRATA_")]:
         del os.environ[name]
+    import_paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]  # child processes import `support` too
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_paths))
     os.environ["STRATA_CACHE"] = str(Path(__file__).parents[1] / "build/cache")
     os.environ["STRATA_EXPERT_PROFILE_SAVE"] = "off"
     os.environ["STRATA_PREFILL"] = "0"  # their kernels take long to build, and test_prompts.py turns them on

@@ -2,9 +2,9 @@
 
 from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
 from strata.errors import SetupError
-from strata.model_files import ModelFiles
-from strata.program import Limits, Program
-from strata.weights import Weights
+from strata.files.shards import ModelFiles
+from strata.program.program import Limits, Program
+from strata.program.weights import Weights
 
 _FORWARD = {
     "granitemoe": granitemoe.forward,

@@ -1,8 +1,8 @@
 """Granite MoE: a pre-norm transformer with routed experts and four fixed scales."""
 
-from strata.blocks import Blocks, Rope
-from strata.program import Limits, Program
-from strata.weights import Weights
+from strata.program.blocks import Blocks, Rope
+from strata.program.program import Limits, Program
+from strata.program.weights import Weights
 
 
 def forward(w: Weights, limits: Limits) -> Program:

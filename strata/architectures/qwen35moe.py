@@ -1,9 +1,9 @@
 """Qwen3.5 MoE: Gated DeltaNet or gated attention, and routed experts beside a shared one."""
 
 from strata.architectures.qwen_layers import QwenLayers
-from strata.blocks import Blocks
-from strata.program import Limits, Program
-from strata.weights import Weights
+from strata.program.blocks import Blocks
+from strata.program.program import Limits, Program
+from strata.program.weights import Weights
 
 
 def forward(w: Weights, limits: Limits) -> Program:

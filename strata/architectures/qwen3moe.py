@@ -1,9 +1,9 @@
 """Qwen3 MoE: a pre-norm transformer with normalised queries and keys, and routed experts."""
 
 from strata.architectures.qwen_layers import QwenLayers
-from strata.blocks import Blocks
-from strata.program import Limits, Program
-from strata.weights import Weights
+from strata.program.blocks import Blocks
+from strata.program.program import Limits, Program
+from strata.program.weights import Weights
 
 
 def forward(w: Weights, limits: Limits) -> Program:

@@ -1,10 +1,10 @@
 """Qwen3.8-Flash-Next: hyper-connections around Gated DeltaNet or sparse attention, experts, and an n-gram table."""
 
 from strata.architectures.qwen_layers import QwenLayers
-from strata.blocks import Blocks, Branch, Indexer, NgramHash
 from strata.kernels.steps import Matrix
-from strata.program import Limits, Program
-from strata.weights import Weights
+from strata.program.blocks import Blocks, Branch, Indexer, NgramHash
+from strata.program.program import Limits, Program
+from strata.program.weights import Weights
 
 
 def forward(w: Weights, limits: Limits) -> Program:

@@ -6,9 +6,9 @@ so that head h uses key head h % key_heads.
 
 import attrs
 
-from strata.blocks import Blocks, Branch, Indexer, Rope, SharedExpert
-from strata.program import Shape
-from strata.weights import Weights
+from strata.program.blocks import Blocks, Branch, Indexer, Rope, SharedExpert
+from strata.program.program import Shape
+from strata.program.weights import Weights
 
 
 @attrs.frozen

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import tiny_models as tiny
 import torch
 import transformers
 from transformers.modeling_layers import MtpLayerHC
+
+from support import tiny_models as tiny
 
 PROMPT, GREEDY, DRAFTED_AFTER = 80, 8, [10, 63]
 GRANITE_NAMES = {

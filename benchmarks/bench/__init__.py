@@ -1,0 +1,1 @@
+"""`strata bench`, which measures a running server through HTTP."""

@@ -1,0 +1,1 @@
+"""Turns steps into GPU launches: which kernels, specialised how, on what grid."""

@@ -1,0 +1,1 @@
+"""Every call to the operating system that differs between systems."""

@@ -1,0 +1,1 @@
+"""Expert placement policy: which experts are in VRAM or RAM, and who computes the others."""

@@ -1,0 +1,1 @@
+"""Scheduling policy: which sequences run, their KV pages, the prefix store and speculative drafts."""

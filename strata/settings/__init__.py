@@ -1,0 +1,1 @@
+"""The settings: what each may hold, where a value can come from, and which value is in force."""

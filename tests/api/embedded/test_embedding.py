@@ -1,0 +1,91 @@
+"""The engine and its app inside other programs."""
+
+import asyncio
+import re
+import subprocess
+import sys
+
+import httpx
+import openai
+import pytest
+import trio
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+import strata
+from strata.kernels.devices.cuda import CudaError
+from strata.runtime.backend import Backend
+from support.expected import HELLO, ROOT, SEEDED
+
+
+def test_asyncio_gets_the_same_replies_and_can_cancel(models):
+    async def replies():
+        async with strata.open_engine(models["granitemoe"], device="cpu", parallel=1) as engine:
+            async with engine.stream_completion([1], ignore_eos=True) as events:
+                await anext(events)
+            with pytest.raises(strata.RequestError, match="temperature"):
+                await engine.chat(HELLO, temperature=-1)
+            schema = {"enum": ["yes", "no"]}
+            both = [(await engine.chat(HELLO, max_tokens=9, **SEEDED)).tokens]
+            both.append((await engine.chat(HELLO, json_schema=schema, seed=1)).text)
+        with pytest.raises(strata.EngineError, match="stopped"):
+            await engine.chat(HELLO)
+        return both, engine._totals.cancelled
+
+    assert asyncio.run(replies()) == (trio.run(replies)[0], 1)
+
+
+def test_asyncio_gets_the_errors_of_the_start_and_of_the_gpu(models, monkeypatch):
+    def fail(*_):
+        raise CudaError("CUDA_ERROR_LAUNCH_FAILED")
+
+    async def ask(model):
+        async with strata.open_engine(model, device="cpu") as engine:
+            with pytest.raises(strata.EngineError):
+                await asyncio.wait_for(engine.complete([1]), 20)
+
+    with pytest.raises(strata.SetupError, match=r"nothing\.gguf"):
+        asyncio.run(ask("./nothing.gguf"))
+    monkeypatch.setattr(Backend, "start", fail)
+    with pytest.raises(strata.EngineError, match="LAUNCH_FAILED"):
+        asyncio.run(ask(models["granitemoe"]))
+
+
+async def test_a_mounted_app_keeps_its_key_and_error_shapes(models):
+    async with strata.open_engine(models["granitemoe"], device="cpu") as engine:
+        outer = Starlette(routes=[Mount("/llm", strata.make_app(engine, api_key="k"))])
+        http = httpx.AsyncClient(transport=httpx.ASGITransport(outer), base_url="http://localhost/llm")
+        assert [(await http.get(path)).status_code for path in ("/", "/health", "/stats")] == [200, 200, 401]
+        assert (await http.post("/v1/messages", json={})).json()["type"] == "error"
+        body = {"prompt": [1], "max_tokens": 2}
+        assert (await http.post("/v1/completions", json=body, headers={"x-api-key": "k"})).status_code == 200
+    assert (await http.get("/health")).status_code == 503
+
+
+def test_the_manuals_example_runs(models):
+    code = re.search(r"## Embedded\s+```python(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
+    code = code.replace("model.gguf", str(models["granitemoe"])).replace("seed=1", "seed=1, max_tokens=9")
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120).strip()
+
+
+def test_the_asyncio_example_runs(models):
+    command = [sys.executable, ROOT / "examples/stream_with_asyncio.py", models["granitemoe"]]
+    assert b"\nMeanwhile: " in subprocess.check_output(command, timeout=120)
+
+
+def test_the_mounting_example_streams(models):
+    command = [sys.executable, ROOT / "examples/mount.py", models["granitemoe"], "127.0.0.1:0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line)))
+            assert httpx.get(url).text == "My own app"
+            client = openai.OpenAI(base_url=url + "/llm/v1", api_key="none")
+            asking = {"model": "any", "messages": HELLO, "stream": True, "extra_body": {"ignore_eos": True}}
+            with client.chat.completions.create(**asking) as left:
+                next(left)
+            assert [*client.chat.completions.create(**asking, max_tokens=5)][-1].choices[0].finish_reason == "length"
+            assert httpx.get(url + "/llm/stats").json()["totals"]["cancelled"] == 1
+            process.terminate()
+            assert process.wait(10) == 0
+        finally:
+            process.kill()

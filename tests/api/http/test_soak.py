@@ -1,0 +1,99 @@
+"""Mixed requests and disconnects against the real command. `--soak 10000` is the long form."""
+
+import collections
+import contextlib
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from support import tiny_models
+from support.serving import ROUTES, asking, serving
+
+CLIENTS = 8
+TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+
+
+def usage(model):
+    """Of the processes that have this model: open files, threads, and each one's kilobytes of private RAM."""
+    totals = collections.Counter()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if str(model).encode() in (command := (process / "cmdline").read_bytes()):
+                status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
+                totals["worker_kb" if b"strata.api.embedded.worker" in command else "server_kb"] = int(
+                    status["RssAnon"]
+                )
+                totals.update(threads=int(status["Threads"]), files=len(list((process / "fd").iterdir())), processes=1)
+    return totals
+
+
+def ask(http, draw, history):
+    """Returns what kind of request it was."""
+    kind = draw.choice(["new", "follow-up", "follow-up", "tool", "schema", "completion", "bad", "too long", "stats"])
+    route, text = draw.choice(ROUTES), "".join(draw.choices("the inner 12 é→", k=draw.randrange(1, 150)))
+    limits = {"max_tokens": draw.randrange(1, 40), "stream": draw.random() < 0.6}
+    body = asking(route, text, **limits)
+    if kind == "stats":
+        http.get(draw.choice(["/stats", "/metrics", "/slots", "/props"])).raise_for_status()
+        return kind
+    if kind in ("bad", "too long"):
+        body = asking(route, text * (3000 if kind == "too long" else 1), temperature=-(kind == "bad"), **limits)
+        assert http.post(route, json=body).status_code == 400
+        return kind
+    if kind == "follow-up":
+        history[:] = [*history[: draw.choice([0, 2, 4, 4])], {"role": "user", "content": text[:50]}]
+        route, body = ROUTES[0], {"messages": list(history), **limits}
+        history.append({"role": "assistant", "content": "the"})
+    elif kind == "tool":
+        route, body = ROUTES[0], asking("", text[:20], tools=[TOOL], tool_choice="required", **limits)
+    elif kind == "schema":
+        route, body = ROUTES[0], asking("", text, json_schema=TOOL["parameters"], **limits)
+    elif kind == "completion":
+        route, body = "/v1/completions", {"prompt": text, "logprobs": 2, "echo": draw.random() < 0.3, **limits}
+    if draw.random() < 0.25:
+        endless = body | {"max_tokens": 900, "ignore_eos": True}
+        with (
+            contextlib.suppress(httpx.ReadTimeout),
+            http.stream(
+                "POST", route, json=endless, timeout=httpx.Timeout(60, read=draw.random() / 30 + 1e-3)
+            ) as reply,
+        ):
+            next(reply.iter_lines())
+        return "disconnect"
+    reply = http.post(route, json=body)
+    assert reply.status_code == 200 and '"timings"' in reply.text, reply.text[-300:]
+    return kind
+
+
+def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request):
+    tiny_models.write_draft(tmp_path / "mtp-m.gguf")
+    (model,), kinds, log = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), collections.Counter(), []
+    each = request.config.getoption("--soak") // (2 * CLIENTS)
+
+    def client(seed):
+        with httpx.Client(base_url=url, timeout=60) as http:
+            draw, history = random.Random(seed), []
+            return [ask(http, draw, history) for _ in range(each)]
+
+    def half(first_seed):
+        with ThreadPoolExecutor(CLIENTS) as threads:
+            for done in threads.map(client, range(first_seed, first_seed + CLIENTS)):
+                kinds.update(done)
+        time.sleep(0.5)
+        return usage(model)
+
+    options = "--conversation-cache-mib", 4, "--pool-workers", 1, "--pool-affinity", "none"
+    with serving("-m", model, *options, log=log) as url:
+        before, after = half(0), half(CLIENTS)
+        stats = httpx.get(url + "/stats").json()
+    print(dict(kinds), stats["totals"], before, after, sep="\n")
+    assert len(kinds) == 9 and stats["totals"]["cancelled"] > 0 and stats["totals"]["cached_tokens"] > 0
+    assert (stats["totals"]["failed"], stats["waiting"], stats["kv_bytes"]) == (0, 0, 0)
+    assert not any(slot["is_processing"] for slot in stats["slots"])
+    assert before["processes"] == after["processes"] == 2 and after["files"] <= before["files"]
+    assert after["threads"] <= before["threads"] + CLIENTS
+    assert all(after[name] < before[name] + (4 << 10) for name in ("server_kb", "worker_kb"))

@@ -1,0 +1,96 @@
+"""Expert profiles, the cache's layout, and the lossy routing options."""
+
+import struct
+
+import attrs
+import numpy as np
+import pytest
+
+import strata
+from strata.experts.cache import ExpertCache
+from strata.experts.profile import read_profile, write_profile
+from strata.kernels.abi import C
+from strata.planning.blueprint import draw_up
+from strata.program.program import Shape
+from strata.runtime.backend import PICK
+from strata.settings.fields import Settings
+from support.direct import open_direct
+from support.single_steps import Arrays
+
+SHAPE = Shape(layers=2, width=96, streams=1, vocabulary=9, experts=12, used=3)
+# Format version 1, byte for byte: layer 1's expert 5, then layer 0's expert 11.
+VERSION_1 = b"STRP" + struct.pack(
+    "<5I4H24i", 1, 2, 12, 7, 2, 1, 5, 0, 11, *({17: 0, 11: 1}.get(n, -1) for n in range(24))
+)
+
+
+def test_the_profile_format(tmp_path):
+    (tmp_path / "old.bin").write_bytes(VERSION_1)
+    ranking = read_profile(tmp_path / "old.bin", SHAPE)
+    write_profile(tmp_path / "new.bin", SHAPE, ranking, slots=7)
+    assert ranking.tolist() == [17, 11] and (tmp_path / "new.bin").read_bytes() == VERSION_1
+
+
+@pytest.mark.parametrize(
+    "data, shape, says",
+    [
+        (b"<html>", SHAPE, "does not start with STRP"),
+        (VERSION_1[:30], SHAPE, "cut short"),
+        (VERSION_1, attrs.evolve(SHAPE, experts=256), "2 layers of 12 experts, not 2 of 256"),
+        (VERSION_1[:24] + b"\x09" + VERSION_1[25:], SHAPE, "does not exist"),
+    ],
+    ids=range(4),
+)
+def test_a_wrong_profile(tmp_path, data, shape, says):
+    (tmp_path / "p.bin").write_bytes(data)
+    with pytest.raises(strata.SetupError, match=says):
+        read_profile(tmp_path / "p.bin", shape)
+
+
+async def test_what_is_learned_fills_the_cache_at_the_next_start(models, emulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
+    async with strata.open_engine(
+        models["granitemoe"], device=emulated, expert_cache=8, expert_profile_save="auto", spec=0
+    ) as engine:
+        await engine.complete([7], max_tokens=80, logit_bias={7: 100})
+    with open_direct(models["granitemoe"], device=emulated, expert_cache=13) as model:
+        model.run([[7] * 16])
+        assert (model.traces[0]["route"] == C.BY_HIT).all()
+
+
+def test_per_layer_shares_hold_against_a_lopsided_profile(models, emulated, tmp_path):
+    write_profile(tmp_path / "p.bin", SHAPE, np.arange(12), slots=12)
+    for per_layer, expected in [(False, [8, 0]), (True, [5, 5])]:
+        settings = Settings(expert_cache=12, expert_profile=str(tmp_path / "p.bin"), expert_cache_per_layer=per_layer)
+        with draw_up(models["granitemoe"], settings) as blueprint:
+            filled = ExpertCache(SHAPE, blueprint.plan, [C.AT_LOCKED] * 2, blueprint.profile).first_fill()
+        assert np.bincount([swap.expert // 12 for swap in filled], minlength=2).tolist() == expected
+
+
+def route(where, logits, cached, **lossy):
+    rows, experts = np.shape(logits)
+    arrays, jobs = Arrays(rows), np.zeros(40, np.dtype(C.Job))
+    picks = arrays.add(np.zeros((rows, 4), PICK))
+    arrays.run(
+        where, "route", C.Moe, logits=arrays.add(np.float32(logits)), picks=picks, mailbox=arrays.mailbox, **lossy,
+        table=arrays.add(np.uint32([C.AT_VRAM if n in cached else C.AT_RAM for n in range(experts)])),
+        pcie_share=arrays.add(np.float32([0])), jobs=arrays.add(jobs), host_jobs=arrays.add(jobs),
+        x=arrays.add(np.ones((rows, 32), np.float32)), host_x=arrays.blank(rows, 32), packed_x=arrays.blank(rows, 32),
+        plan=arrays.add(bytes(C.Plan())), experts=experts, used=4, width=32, layers=1,
+    )  # fmt: skip
+    return arrays[picks]
+
+
+def test_tail_skip_drops_only_uncached_experts_that_no_row_ranks_high(device):
+    picks = route(device, [[9, 8, 7, 6, 0, 0], [9, 0, 8, 0, 7, 6]], cached={4}, skip_from=2)
+    assert picks["expert"].tolist() == [[0, 1, 2, 3], [0, 2, 4, 5]]
+    assert (picks["route"] == C.BY_SKIP).tolist() == [[False, False, False, True]] * 2
+    assert picks["weight"].sum(axis=1) == pytest.approx(1), "the others are not renormalised"
+
+
+def test_a_late_pick_gives_way_to_a_cached_expert_within_the_margin(device):
+    logits = np.array([5, 4, 3, 2.9, 2.8, 2.7, 2.2])
+    picks = route(device, [logits], cached={5, 6}, substitute_from=2, margin=0.5)[0]
+    assert picks["expert"].tolist() == [0, 1, 5, 3]
+    assert picks["weight"] == pytest.approx(np.exp(logits[[0, 1, 5, 3]]) / np.exp(logits[[0, 1, 5, 3]]).sum(), rel=1e-5)
+    assert route(device, [logits], cached=set(), substitute_from=2, margin=9.0)[0]["expert"].tolist() == [0, 1, 2, 3]

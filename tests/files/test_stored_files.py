@@ -1,0 +1,72 @@
+"""A full disk or a kill in the middle of a write leaves the old state usable, and no pile of partial files."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from strata.experts.profile import read_profile, write_profile
+from strata.kernels.abi import C
+from strata.kernels.devices.nvrtc import cubins
+from strata.kernels.launch.decode import launches
+from strata.kernels.steps import Step
+from strata.kernels.system.whole_file import write_whole
+from strata.program.program import Shape
+from support.devices import CARDS
+from support.file_limit import files_end_at
+
+KERNEL = launches(Step("norm", C.Norm, {"width": 1024}), 1, CARDS[86])[0].kernel
+# The kernel ends a process with SIGXFSZ when it writes past its limit, as abruptly as SIGKILL would.
+KILLED_WRITER = """
+import pathlib, resource, signal, sys
+from strata.kernels.system.whole_file import write_whole
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+write_whole(pathlib.Path(sys.argv[1]), bytes(5000))
+"""
+
+
+def test_kills_leave_the_old_file_and_one_partial_file_until_the_next_write(tmp_path):
+    write_whole(tmp_path / "a", b"old")
+    for name in "ab":
+        assert subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path / name]).returncode == -signal.SIGXFSZ
+    assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == [bytes(1000), b"old"]
+    write_whole(tmp_path / "c", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old", "c": b"new"}
+
+
+def test_writers_at_once_mix_nothing_up(tmp_path):
+    contents = {str(n): bytes([n]) * 50_000 for n in range(64)}
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: write_whole(tmp_path / name, contents[name]), contents))
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == contents
+
+
+def test_a_profile_outlives_a_full_disk(tmp_path):
+    shape, path = Shape(layers=4, width=32, streams=1, vocabulary=8, experts=50, used=2), tmp_path / "profile.bin"
+    write_profile(path, shape, np.arange(200), 10)
+    with pytest.raises(OSError), files_end_at(100):
+        write_profile(path, shape, np.arange(200)[::-1], 10)
+    assert read_profile(path, shape).tolist() == list(range(200)) and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_kernel_cache_is_used_and_survives_damage_and_other_versions(tmp_path):
+    first = cubins([KERNEL], 86, tmp_path)
+    (stored,) = tmp_path.iterdir()
+    written, whole = stored.stat().st_ino, stored.read_bytes()
+    assert cubins([KERNEL], 86, tmp_path) == first and stored.stat().st_ino == written
+    for content in (whole[:-100], b"", whole.replace(b"strata cubin 1", b"strata cubin 2")):
+        stored.write_bytes(content)
+        assert cubins([KERNEL], 86, tmp_path) == first and stored.read_bytes() == whole != content
+
+
+def test_a_kernel_cache_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with files_end_at(1000):
+        compiled = [cubins([KERNEL], 86, folder)[KERNEL] for folder in (tmp_path / "full", tmp_path / "file/kernels")]
+    assert all(cubin.startswith(b"\x7fELF") for cubin in compiled) and not list((tmp_path / "full").iterdir())
+    assert caplog.text.count("kernels cannot be kept") == 2

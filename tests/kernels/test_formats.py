@@ -1,0 +1,149 @@
+"""Each weight type against ggml's own decoding (data/blocks.npz), on each instruction set and on the GPU."""
+
+import gguf
+import numpy as np
+import pytest
+
+from strata.kernels.abi import C
+from strata.kernels.devices import pool as native
+from strata.kernels.formats import FORMATS
+from support.devices import use
+from support.expected import DATA
+from support.single_steps import Arrays
+
+BLOCKS = np.load(DATA / "blocks.npz")
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])
+def where(request, monkeypatch):
+    if request.param in ("emulator", "gpu"):
+        return use(request.param, monkeypatch)
+    if request.param not in native.instruction_sets():
+        pytest.skip("this CPU lacks it")
+    return request.param
+
+
+def weights(format, rows, columns, seed=0):
+    """Raw blocks and their values: ggml's blocks, every one of them, in random order."""
+    if format.is_float:
+        kind = gguf.GGMLQuantizationType(format.id)
+        raw = gguf.quantize(BLOCKS["source"], kind).view(np.uint8)
+        values = gguf.dequantize(raw, kind)
+    else:
+        name = "Q2_0_allcodes" if format.name == "Q2_0" else format.name
+        raw, values = BLOCKS[f"{name}_raw"], BLOCKS[f"{name}_f32"]
+    raw, values = raw.reshape(-1, format.block_bytes), values.reshape(-1, format.block_weights)
+    order = np.random.default_rng(seed).permutation(rows * columns // format.block_weights) % len(raw)
+    return raw[order], values[order].reshape(rows, columns)
+
+
+def awkward_columns(format):
+    """Neither a multiple of 256 nor of the lanes, where the format allows."""
+    return {1: 332, 32: 352, 64: 320, 256: 768}[format.block_weights]
+
+
+def as_the_kernels_see(x, format):
+    if format.is_float:
+        return x.astype(np.float64)
+    groups = x.reshape(-1, 32).astype(np.float64)
+    step = np.abs(groups).max(axis=1, keepdims=True) / 127
+    return (np.round(groups / step) * step).reshape(x.shape)
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@each_format
+def test_rows_decode_exactly_as_in_ggml(format, where):
+    columns, arrays = awkward_columns(format), Arrays(16)
+    raw, values = weights(format, 16, columns)
+    for row in range(16):
+        arrays.window.row[row].token = 15 - row
+    out = arrays.blank(16, columns)
+    arrays.run(
+        where, "embed", C.Embed, table=arrays.matrix(format, raw, 16, columns), residual=out, scale=1.0, streams=1
+    )
+    np.testing.assert_array_equal(arrays[out], values[::-1])
+
+
+@each_format
+def test_products(format, where):
+    columns, arrays = awkward_columns(format), Arrays(5)
+    raw, values = weights(format, 301, columns)
+    x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
+    out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
+    arrays.run(
+        where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, repeats=1, out=(out,), scale=1.0
+    )
+    assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
+
+
+@each_format
+def test_tensor_core_products(format, cuda):
+    columns, arrays = awkward_columns(format), Arrays(37)
+    raw, values = weights(format, 45, columns)
+    x, out = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16), arrays.blank(37, 45)
+    matrix = arrays.matrix(format, raw, 45, columns)
+    arrays.run(cuda, "product", C.Product, matrix=matrix, x=arrays.add(x), out=out, float_out=1, splits=1, repeats=1)
+    assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
+
+
+def test_a_mixer_whose_rows_end_inside_a_slice(cuda):
+    streams, width, rank, results = 2, 352, 12, []
+    for where in (cuda, "cpu"):
+        arrays, random = Arrays(3), np.random.default_rng(0)
+
+        def matrix(rows, columns, arrays=arrays, random=random):
+            values = random.standard_normal((rows, columns)) / np.sqrt(columns)
+            return arrays.matrix(FORMATS["F16"], values.astype(np.float16), rows, columns)
+
+        x, gates = arrays.blank(3, width), arrays.blank(3, streams)
+        arrays.run(
+            where, "mix", C.Mix, residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
+            norm=arrays.add(random.random(streams * width, np.float32)), down=matrix(rank, streams * width),
+            inject=matrix(streams, streams * width), up=matrix(streams * width, rank), partial=arrays.blank(4, 64),
+            x=x, gates=gates, eps=1e-6, streams=streams, width=width, rank=rank,
+        )  # fmt: skip
+        results.append(np.concatenate([arrays[x], arrays[gates]], axis=1))
+    assert relative_error(*results) < 1e-5
+
+
+def packed(x):
+    """dot.cuh's quantised Inputs, as the route kernel leaves them: low halves, high halves, then steps and sums."""
+    groups = x.reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=2, keepdims=True)
+    q = np.round(groups * (127 / largest).astype(np.float64)).astype(np.int8).reshape(len(x), -1, 2, 16)
+    steps = np.concatenate([largest * np.float32(1 / 127), q.sum(axis=3, dtype=np.int16).view(np.float32)], axis=2)
+    return np.concatenate([q.swapaxes(1, 2).reshape(len(x), -1), steps.view(np.int8).reshape(len(x), -1)], axis=1)
+
+
+def run_expert(format, where):
+    """Expert 1 of 2, for the second pick of rows 0 and 2. Returns the results and what they should be."""
+    width, ff = (512, 256) if format.block_weights == 256 else (320, 64 if format.block_weights > 1 else 40)
+    arrays, x = Arrays(3), np.random.default_rng(2).standard_normal((3, width), np.float32)
+    fields, values = {}, {}
+    for seed, (name, rows, columns) in enumerate([("gate", ff, width), ("up", ff, width), ("down", width, ff)]):
+        raw, both = weights(format, 2 * rows, columns, seed)
+        fields[name], fields[f"{name}_stride"], values[name] = (
+            arrays.matrix(format, raw, rows, columns),
+            raw.nbytes // 2,
+            both[rows:],
+        )
+    jobs = arrays.add(bytes((C.Job * 3)(C.Job(expert=1, count=2, place=C.AT_LOCKED, pick=(1, 5)))))
+    out, inputs = arrays.blank(6, width), arrays.add(x)
+    arrays.run(
+        where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
+        packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
+        plan=arrays.add(bytes(C.Plan(fetches=1))), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
+    )  # fmt: skip
+    gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
+    return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T
+
+
+@each_format
+def test_an_expert_gives_the_same_bits_everywhere(format, where):
+    found, expected = run_expert(format, where)
+    assert relative_error(found, expected) < 2e-3
+    assert found.tobytes() == run_expert(format, "portable")[0].tobytes()

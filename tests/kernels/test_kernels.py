@@ -1,0 +1,90 @@
+"""Kernels compile for every card, and the emulator's intrinsics are the hardware's."""
+
+import contextlib
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import numpy as np
+import pytest
+
+from strata import architectures
+from strata.kernels.abi import C
+from strata.kernels.devices import cuda as driver
+from strata.kernels.devices.nvrtc import Kernel, compile_cubin
+from strata.kernels.formats import FORMATS
+from strata.kernels.launch.base import Launch
+from strata.kernels.launch.decode import launches
+from strata.kernels.launch.prefill import prompt_launches
+from strata.kernels.steps import Step
+from strata.planning import catalog
+from strata.program.prefill import derive_prompt_program
+from strata.program.program import Limits
+from support import emulator
+from support.devices import CARDS, has_gpu
+
+
+@pytest.fixture(scope="module")
+def program():
+    """Of the real shapes, from a header alone."""
+    files = catalog.header("none", catalog.IQ3_XXS, layers=4)
+    return architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
+
+
+@pytest.fixture(scope="module")
+def steps(program):
+    """With those that it lacks."""
+    return [
+        *program.window_steps(0),
+        Step("draft_window", C.DraftWindow, {"pages": 4096}),
+        Step("draft_input", C.DraftInput, {"width": 2560, "streams": 4}),
+        Step("norm", C.Norm, {"width": 1024}),
+    ]
+
+
+def compile_all(kernels, architecture):
+    with ThreadPoolExecutor(2) as threads:
+        assert all(
+            cubin.startswith(b"\x7fELF") for cubin in threads.map(lambda k: compile_cubin(k, architecture), kernels)
+        )
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_every_kernel_compiles_and_fits(program, steps, architecture):
+    kernels = {
+        launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
+    }
+    for step in derive_prompt_program(program).device_steps():
+        kernels |= {
+            one.launch.kernel.name: one.launch.kernel for one in prompt_launches(step, 512, CARDS[architecture])
+        }
+    assert len(kernels) == 43
+    compile_all(kernels.values(), architecture)
+
+
+def test_every_weight_type_compiles_for_the_oldest_card(steps):
+    project = next(step for step in steps if step.name == "project")
+    matrices = [attrs.evolve(project["matrix"][0], format=format) for format in FORMATS.values()]
+    typed = [
+        attrs.evolve(project, fields={**project.fields, "matrix": (matrix,), "matrices": 1}) for matrix in matrices
+    ]
+    compile_all([launches(step, 1, CARDS[75])[0].kernel for step in typed], 75)
+
+
+def test_gpu_intrinsics_are_as_emulated():
+    if not has_gpu():
+        pytest.skip("no GPU")
+    kernel = Kernel(str(emulator.HERE / "probe.cu"), "probe", "Probe", (("THREADS", 64), ("REGISTERS", 64)))
+    launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
+    words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
+    for kind in (driver.Device, emulator.Device):
+        with contextlib.closing(kind()) as device:
+            address = device.allocate(words.nbytes)
+            device.copy_ahead([(address, words.ctypes.data, words.nbytes)])
+            device.finish_copies()
+            device.load([launch], emulator.BUILT)
+            device.launch(device.record([(launch, ctypes.c_uint64(address))], overlap=False))
+            while not device.is_idle():
+                pass
+            results.append(device.read(address, words.nbytes))
+    assert results[0] == results[1] != words.tobytes()

@@ -1,0 +1,30 @@
+"""The indexer's choice of blocks, at full length."""
+
+import numpy as np
+import pytest
+
+from strata.kernels.abi import C
+from support.single_steps import Arrays
+
+SCORES = {
+    "distinct": np.abs,
+    "many equal": lambda x: np.maximum(x, 0).round(1),
+    "mostly zero": lambda x: np.maximum(x - 3.5, 0),
+    "in rising runs": lambda x: np.sort(np.abs(x).reshape(4, 64, -1)).reshape(4, -1),
+}
+
+
+@pytest.mark.parametrize("kind", SCORES)
+def test_the_indexer_keeps_the_best_blocks_and_the_earliest_of_equals(cuda, kind):
+    arrays, blocks = Arrays(4), [200_000, 62_500, 9000, 513]
+    scores = SCORES[kind](np.random.default_rng(0).standard_normal((4, 1 << 18), np.float32))
+    for row, count in enumerate(blocks):
+        arrays.window.row[row].position = 4 * count
+    selected = arrays.add(np.zeros((4, 512), np.int32))
+    arrays.run(
+        cuda, "attention", C.Attention, only="index_select", q=selected, scores=arrays.add(scores), selected=selected,
+        pages=1 << 14, heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4,
+        index_budget=512,
+    )  # fmt: skip
+    for row, count in enumerate(blocks):
+        assert arrays[selected][row].tolist() == sorted(np.argsort(-scores[row, :count], kind="stable")[:512])

@@ -1,0 +1,70 @@
+"""`strata models`: its sizes are the published ones, and its plans are those of a start."""
+
+import pytest
+
+from strata import SetupError
+from strata.api.cli.catalog import show
+from strata.benchmarks.flash_next import metadata
+from strata.kernels.sizes import GIB
+from strata.machine import ram as machine
+from strata.planning import catalog, flash_next
+from strata.planning import memory as memory_plan
+from strata.planning.blueprint import draw_up
+from strata.settings.fields import Settings
+from support.tiny_models import write_sparse
+
+FILES = {file.name: file for file in catalog.PUBLISHED}
+HEADER_BYTES = 11_024_256 + 192  # of ISTA's two shards
+
+
+@pytest.fixture(autouse=True)
+def plenty_of_ram(monkeypatch):
+    monkeypatch.setattr(machine, "available_ram_bytes", lambda: 256 * GIB)
+
+
+def size_bytes(name, part=""):
+    tensors = catalog.header(name, FILES[name].quant).tensors.values()
+    return sum(tensor.size_bytes for tensor in tensors if part in tensor.name)
+
+
+def test_the_types_add_up_to_the_published_sizes():
+    experts = {"Q2_0": 33_973_862_400, "IQ2_XS": 35_454_976_000, "IQ3_XXS": 42_912_972_800, "IQ3_S": 50_292_326_400}
+    for name, expected in (experts | {"IQ1_M": experts["IQ3_S"] // 2}).items():
+        assert size_bytes(name, "_exps") == expected
+        assert abs(size_bytes(name) + HEADER_BYTES - FILES[name].size_bytes) < (1 if name == "IQ3_XXS" else 2e6)
+    assert round(size_bytes("UD-Q4_K_XL") / 1e9, 1) == 111.3
+
+
+@pytest.mark.parametrize(
+    "given", [{"vram": 7, "ram": 40, "kv": "k8v4", "max_context": 65536, "kv_resident": 8192}, {"device": "cpu"}]
+)
+def test_the_plan_is_that_of_a_start(tmp_path, emulated, given):
+    entries, settings = list(flash_next.Tensors(catalog.IQ3_XXS).model()), Settings(**given)
+    with draw_up(write_sparse(tmp_path / "m.gguf", metadata(48, 512, [7] * 16), entries), settings) as start:
+        fit = catalog.fit(FILES["IQ3_XXS"], settings, start.device and start.device.card, start.ram_bytes)
+        assert fit.placed.rows == memory_plan.describe(start.program, start.plan, start.ram_bytes)
+
+
+@pytest.mark.parametrize(
+    "given, says",
+    [
+        ({"vram": 24, "ram": 64}, "GSQ-RCO-GGUF:IQ3_S"),
+        ({"vram": 12, "ram": 44}, "GSQ-RCO-GGUF:IQ3_XXS"),
+        ({"vram": 12, "ram": 30}, "Coder-GGUF:IQ1_M"),
+        ({"ram": 16}, "GSQ-RCO-GGUF:Q2_0"),
+        ({"vram": 4}, "before any expert, but --vram is 4"),
+    ],
+)
+def test_the_recommendation_follows_the_machine(capsys, monkeypatch, given, says):
+    monkeypatch.setattr(catalog, "PUBLISHED", catalog.PUBLISHED[:6])
+    show(Settings(device="cpu", **given))
+    assert says in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_smaller_kv_format_gives_a_longer_context(capsys, monkeypatch):
+    monkeypatch.setattr(catalog, "PUBLISHED", [FILES["Q2_0"]])
+    for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
+        show(Settings(device="cpu", vram=7, kv=kv))
+        assert f"66.4 {longest:>8}" in capsys.readouterr().out
+    with pytest.raises(SetupError, match="has a context of 262,144 tokens"):
+        show(Settings(device="cpu", max_context=300_000))

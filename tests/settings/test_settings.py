@@ -1,0 +1,185 @@
+"""Flags, variables and configs: what each may hold, which wins, and what is said of the rest."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from strata import SetupError
+from strata.api.cli.main import main
+from strata.planning import catalog
+from strata.settings import upstream
+from strata.settings.configuration import Configuration
+from strata.settings.fields import FIELDS, flag
+from strata.settings.sources import FLAGS, KEYS, SAMPLING, VARIABLES, Layer, read_config, read_keywords
+from strata.text.sampling import Sampling
+
+DOCS = Path(__file__).parents[2] / "docs"
+SECRET = "sk-9f8e7d"
+
+
+def written(folder, config):
+    path = folder / "strata.json"
+    path.write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
+    return path
+
+
+@pytest.fixture
+def check(models, tmp_path, capsys, caplog):
+    """Runs `strata check`, and returns its status and all that it said."""
+
+    def run(*arguments, config=None, command="check"):
+        named = [] if config is None else ["--config", written(tmp_path, config)]
+        status = main(map(str, [command, "-m", models["granitemoe"], "--device", "cpu", *named, *arguments]))
+        return status, "".join(capsys.readouterr()) + "\n".join(caplog.messages)
+
+    return run
+
+
+def test_a_flag_beats_a_variable_and_that_the_file(check, monkeypatch):
+    monkeypatch.setenv("STRATA_MAX_CONTEXT", "150")
+    monkeypatch.setenv("STRATA_KV", "fp16")
+    config = {"args": ["--max-context", "100", "--kv", "q4_0", "--spec", 2], "parallel": 2, "env": {"STRATA_RAM": 9}}
+    status, said = check("--ctx-size", 200, config=config)
+    assert status == 0 and "context 200, fp16 KV, 2 at once" in said
+    for line in [
+        "max_context = 200 (flag --ctx-size)",
+        "kv = fp16 (variable STRATA_KV)",
+        "spec = 2 (config --spec)",
+        "parallel = 2 (config parallel)",
+        "ram = 9.0 (config STRATA_RAM)",
+        "prompt_cache = 6 (default)",
+        "kv = q4_0 (config --kv) has no effect: variable STRATA_KV beats it",
+    ]:
+        assert line in said
+
+
+def test_all_that_upstream_users_write_works_or_is_named_with_its_reason(check):
+    args = (
+        "--pool-workers 0 --kv-grow --kv k8v4 --vram-reserve-mib 300 --spec 4 --spec-min-p 0.5 --prefill auto:16384 "
+        "--expert-cache auto --expert-cache-per-layer --prompt-cache 3 --conversation-cache-mib 64 --pcie-frac 0.20 "
+        "--conversation-cache-slots 4 --adapt-async 1 --prefill-head-alias --kv-resident 32768 --vram 5.5 --mtp"
+    )
+    working = {"STRATA_DECODE_TIMING": 1, "STRATA_PREFILL_CPU_SHARE": "auto", "STRATA_PREFILL_CPU_SHARE_MAX": 4096}
+    working |= {"STRATA_ROUTE_TAIL_SKIP": "7", "STRATA_ROUTE_RESIDENT": 0.25, "STRAYDOG_LAYER_PREFILL_ROWS": 512}
+    unused = [name for name in upstream.UNUSED if name.startswith("STRA")]
+    config = {"args": args.split(), "env": working | dict.fromkeys(unused, "1"), "exe": "strata.exe", "api_key": ""}
+    status, said = check("--check-model", config=config | {"lib_dirs": ["a"], "later_key": 1}, command="serve")
+    assert status == 0 and "It will load" in said and "'later_key' is no key of Strata, and is unused" in said
+    for name in [*unused, "--kv-grow", "--adapt-async", "--prefill-head-alias", "exe", "lib_dirs"]:
+        assert said.count(f"{name} is not needed here: {upstream.UNUSED[name]}") == 1
+    for line in ["pool_workers = auto", "expert_cache_per_layer = 1", "route_resident = 0.25", "pcie_frac = 0.2"]:
+        assert f"{line} (config" in said
+
+
+def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def paths(config):
+        text = json.dumps(config, indent=2).replace("\n", "\r\n")
+        values = read_config(written(tmp_path, text.encode("utf-8-sig"))).values
+        return [values[name].value for name in ("model", "mtp")]
+
+    expected = [f"{tmp_path}/a/é.gguf", f"{tmp_path}/a/mtp"]
+    assert paths({"args": ["--native", "a/é.gguf", "--mtp", "~/a/mtp"]}) == expected
+    assert paths({"args": ["--native", "é.gguf", "--mtp=mtp"], "cwd": "~/a"}) == expected
+    assert paths({"model": "owner/repo:Q2_0", "mtp": "off"}) == ["owner/repo:Q2_0", "off"]
+
+
+@pytest.mark.parametrize(
+    "arguments, config, says",
+    [
+        (["--max-contxt", 9], None, "'--max-contxt' is no flag of strata check. Did you mean --max-context?"),
+        (["--kv", "int9"], None, "--kv must be int8 or fp16 or k8v4 or q4_0, not 'int9'. Did you mean int8?"),
+        (["--config", "~nobody-at-all/a.json"], None, "a.json cannot be read: No such file"),
+        ([], {"args": ["--spec-minp", "1"]}, "Did you mean --spec-min-p?"),
+        ([], {"args": ["--spec"]}, "--spec needs a value"),
+        ([], {"args": "--spec 4"}, "args must be a list"),
+        ([], {"samplng": {}}, "'samplng' is no key. Did you mean sampling?"),
+        ([], {"temperature": 1}, 'temperature belongs in "sampling"'),
+        ([], {"sampling": {"temprature": 1}}, "'sampling.temprature' is no key. Did you mean temperature?"),
+        ([], {"sampling": {"top_p": 2}}, "sampling.top_p must be a number from 0 to 1, not 2"),
+        ([], {"env": {"STRATA_SPEC": "four"}}, "STRATA_SPEC must be a whole number from 0 to 8, not 'four'"),
+        ([], {"port": 70000}, "strata.json: port must be a whole number"),
+        ([], b'{"env": {}, "env": {}}', "'env' is there twice"),
+        ([], b'{"port": 1,\n}', "is not valid JSON"),
+        ([], b"[]", "a config is a JSON object"),
+        (["--api-key", f"{SECRET} "], None, "whitespace"),
+        (["--apikey", SECRET], None, "Did you mean --api-key?"),
+        ([f"--apikey={SECRET}"], None, "Did you mean --api-key?"),
+        (["--api-key", "a", SECRET], None, "a value without a flag"),
+        ([], {"args": ["--api-key", "a", SECRET]}, "a value without a flag, after --api-key"),
+        ([], {"api_key": [SECRET]}, "api_key must be"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(check, arguments, config, says):
+    status, said = check(*arguments, config=config)
+    assert (status, said.count("\n")) == (1, 1) and says in said and SECRET not in said
+
+
+def test_a_misspelled_variable_or_keyword_gets_the_nearest(check, monkeypatch):
+    monkeypatch.setenv("STRATA_PCIE_FRACT", "1")
+    assert "'STRATA_PCIE_FRACT' is no variable of Strata, and is unused. Did you mean STRATA_PCIE_FRAC?" in check()[1]
+    with pytest.raises(SetupError, match="Did you mean parallel"):
+        read_keywords("m", {"paralel": 2})
+
+
+def test_check_hides_the_key_and_joins_lists(check):
+    status, said = check("--api-key", SECRET, "--allow-host", "a", "--allow-host=b,c", config={"api_key": SECRET * 2})
+    assert status == 0 and SECRET not in said and "api_key = (hidden) (flag --api-key)" in said
+    assert "allow_host = a,b,c (flag" in said
+
+
+def test_models_takes_the_settings_of_a_start(check, monkeypatch):
+    monkeypatch.setattr(catalog, "PUBLISHED", catalog.PUBLISHED[:1])
+    status, said = check("--vram", 12, config={"args": ["--kv", "q4_0"]}, command="models")
+    assert status == 0 and "within --vram 12" in said and "q4_0 KV" in said
+
+
+def test_fewer_drafts_apply_live_and_more_than_at_the_start_wait(tmp_path):
+    started = Configuration.load(Layer(), written(tmp_path, {"spec": 3}))
+    fewer, more = (started.edited(read_config(written(tmp_path, {"spec": spec}))) for spec in (0, 4))
+    assert (fewer.settings.spec, fewer.changes_from(started)) == (0, ["now spec = 0 (config spec)"])
+    assert (more.settings.spec, more.changes_from(started)) == (3, ["restart pending for spec = 4 (config spec)"])
+
+
+def test_the_docs_name_every_setting_and_all_that_is_unused():
+    own, theirs = ((DOCS / name).read_text() for name in ("settings.md", "upstream.md"))
+    assert [name for name in FIELDS if not re.search(f"`{flag(name)}[ `]", own)] == []
+    assert [name for name in {*upstream.UNUSED, *upstream.RENAMED} if f"`{name}`" not in theirs] == []
+
+
+_WORDS = st.sampled_from(["auto", "off", "on", "", "0", "1", "4", "0.5", "nan", "-1", "auto:8", "fp16", "~x/y", "a\nb"])
+_SCALARS = _WORDS | st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=6)
+_VALUES = _SCALARS | st.lists(_SCALARS, max_size=2) | st.dictionaries(_WORDS, _SCALARS, max_size=1)
+
+
+def _entries(names):
+    return st.dictionaries(st.sampled_from(list(names)) | st.text(max_size=4), _VALUES, max_size=2)
+
+
+_ARGS = st.lists(st.tuples(st.sampled_from(list(FLAGS)), _SCALARS), max_size=2).map(lambda pairs: sum(pairs, ()))
+_BLOCKS = {"args": _ARGS, "env": _entries(VARIABLES), "sampling": _entries(name[9:] for name in SAMPLING)}
+_CONFIGS = st.builds(
+    dict.__or__, _entries([*KEYS, *_BLOCKS, "cwd"]), st.fixed_dictionaries({}, optional=_BLOCKS)
+) | st.binary(max_size=12)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(config=_CONFIGS)
+def test_any_config_is_refused_in_one_line_or_gives_valid_settings(tmp_path_factory, config):
+    path, started = written(tmp_path_factory.getbasetemp(), config), Configuration.load(Layer())
+    try:
+        loaded = Configuration.load(Layer(), path)
+    except SetupError as error:
+        assert str(error).startswith(str(path)) and str(error).isprintable()
+        return
+    assert loaded.settings and loaded.service and Sampling().with_options(loaded.defaults.sampling)
+    assert json.loads(json.dumps(loaded.report(), allow_nan=False))["restart_pending"] == {}
+    edited = started.edited(read_config(path))
+    assert all(line.isprintable() for line in edited.changes_from(started))
+    for name in FIELDS:  # an edit either is in force or says that it is not
+        assert (edited.values | edited.pending)[name].value == loaded.values[name].value
