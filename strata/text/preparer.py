@@ -7,15 +7,14 @@ from typing import Any
 
 import attrs
 
-from strata.errors import ContextOverflowError, RequestError
+from strata.errors import ContextOverflowError
 from strata.files.shards import open_model
-from strata.text.grammar import answer_grammar
-from strata.text.messages import ChatRequest, Json, Message, field, tools_of
+from strata.text.messages import ChatRequest, Message, tools_of
 from strata.text.reply_parser import CALL_TAGS, ReplyFormat
+from strata.text.reply_rules import reply_rules
 from strata.text.sampling import Defaults, Sampling, model_sampling
 from strata.text.template import ChatFormat
 from strata.text.tokenizer import CachingEncoder, Tokenizer, checked_text
-from strata.text.tool_schemas import parameter_types
 
 _CACHED_BYTES = 256  # for each token of the context: about 30 conversations that fill it
 _COUNTED_TOKENS = 1 << 18  # a text of up to about twice this many can be counted, however small the context
@@ -37,17 +36,6 @@ def overflow(tokens: int, context: int) -> ContextOverflowError:
     """Agents recognise this wording, and then compact their conversation."""
     most = min(context, tokens - 1)  # a prompt that just fills the context leaves no room for a reply
     return ContextOverflowError(f"prompt is too long: {tokens} tokens > {most} maximum")
-
-
-def _callable(tools: list[Json], choice: object) -> list[Json]:
-    if choice == "none":
-        return []
-    if choice in (None, "auto") or (choice == "required" and tools):
-        return tools
-    name = field(choice, "function", dict, choice).get("name") if isinstance(choice, dict) else None
-    if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
-        raise RequestError("tool_choice must be auto or none, or with tools also required or one of those tools.")
-    return named
 
 
 class Preparer:
@@ -111,9 +99,8 @@ class Preparer:
 
     def chat(self, request: ChatRequest) -> Prepared:
         request = self._with_defaults(request)
-        tools, schema, budget = tools_of(request.tools), request.json_schema, request.reasoning_budget
+        tools, budget = tools_of(request.tools), request.reasoning_budget
         sampling = self._sampling_for(request.sampling)
-        callable, is_forced = _callable(tools, request.tool_choice), request.tool_choice not in (None, "auto", "none")
         if request.tool_choice == "none" and tools:  # they stay in the prompt, so that it is still the stored one
             bans = {self.tokenizer.special[tag]: -1e9 for tag in CALL_TAGS if tag in self.tokenizer.special}
             sampling = attrs.evolve(sampling, logit_bias={**(sampling.logit_bias or {}), **bans})
@@ -122,18 +109,5 @@ class Preparer:
         room = min(self._context - len(tokens), sampling.max_tokens or self._context)
         if not reasons or (budget is not None and not 0 < budget < room - 2):
             budget = None  # it could never act, and a constraint slows decoding
-        grammar = None
-        if is_forced or schema is not None:
-            if request.continue_final_message:
-                raise RequestError("A message cannot be continued under a JSON schema or a forced tool_choice.")
-            call_form = self._chat.habits.call_form
-            grammar = answer_grammar(None if is_forced else schema, callable, call_form, self.tokenizer, reasons)
-        form = ReplyFormat(
-            starts_reasoning=rendered.starts_reasoning,
-            may_reason=rendered.may_reason,
-            tools={tool["function"]["name"]: parameter_types(tool["function"]["parameters"]) for tool in callable},
-            one_call=request.parallel_tool_calls is False or isinstance(request.tool_choice, dict),
-            is_constrained=grammar is not None or budget is not None,
-            is_json=schema is not None,
-        )
+        form, grammar = reply_rules(request, tools, rendered, self._chat.habits.call_form, self.tokenizer, budget)
         return Prepared(tokens, sampling, False, form, grammar, budget)
