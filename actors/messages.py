@@ -150,7 +150,6 @@ class Ended:
 @attrs.frozen
 class Failed:
     error: EngineError
-    taints_store: bool = False  # whether what was saved before may be the cause
 
 
 @attrs.frozen

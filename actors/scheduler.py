@@ -22,7 +22,7 @@ from strata.actors.messages import (
     RunWindow,
     Tune,
 )
-from strata.errors import RequestError, StrataError
+from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Event, Finish
 from strata.planning.blueprint import Blueprint
 from strata.scheduling.batch import Batch, Sequence
@@ -31,6 +31,7 @@ from strata.scheduling.runs import Reading
 from strata.scheduling.statistics import SchedulerStatistics
 
 _TURN_STARTS = ("<|im_start|>", "<|start_of_role|>")
+_NOT_FINITE = "The request failed: the model's logits are not finite, so its file may be damaged."
 _WINDOWS_SHARE = 0.15  # after a layer of a pass, windows go on for this much of its time
 
 
@@ -92,8 +93,6 @@ class Scheduler:
         self._send_events()  # only now, so that what their readers do overlaps the window
         window = await self._inboxes.windows.receive()
         if isinstance(window, Failed):
-            if window.taints_store:
-                self._batch.store.clear()
             for sequence in sequences:
                 sequence.is_sound = False
                 await self._fail(sequence, window.error)
@@ -103,7 +102,11 @@ class Scheduler:
         for sequence, outcome in outcomes.items():
             sequence.commit(outcome)
             self._generated += len(outcome.chosen) * (sequence in self._requests)
-            if outcome.run.failure:
+            if not outcome.is_finite:
+                sequence.is_sound = False
+                self._batch.store.clear()  # a checkpoint may be the cause, or may hold the NaN by now
+                await self._fail(sequence, EngineError(_NOT_FINITE))
+            elif outcome.run.failure:
                 await self._fail(sequence, RequestError(outcome.run.failure))
         live = {sequence: self._requests[sequence] for sequence in sequences if sequence in self._requests}
         await self._inboxes.sampler.send(

@@ -43,7 +43,6 @@ _FAULTS = {
     C.FAULT_POOL_LATE: f"the GPU waited {C.DEADLINE_S} s for the CPU pool",
     C.FAULT_GPU_LATE: f"the GPU did not answer within {C.DEADLINE_S} s",
     C.FAULT_READ: "a row of the n-gram table could not be read from the drive",
-    C.FAULT_NAN: "the model's logits are not finite, so its file may be damaged",
 }
 
 
@@ -244,4 +243,4 @@ class Verifier:
 
     def _take_fault(self) -> Failed:
         fault, self._backend.fault = self._backend.fault, C.FAULT_NONE
-        return Failed(EngineError(f"The request failed: {_FAULTS[fault]}."), taints_store=fault == C.FAULT_NAN)
+        return Failed(EngineError(f"The request failed: {_FAULTS[fault]}."))

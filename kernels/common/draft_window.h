@@ -38,7 +38,7 @@ INLINE void next_draft_window(const DraftWindow* a, const i32* chosen, const flo
   for (int o = 0; o < window->outputs; o++) {
     Output output = window->output[o];
     Run run = window->run[output.choice];
-    if ((u32)run.drafts < a->depth || (a->depth > 1 && logprobs[o] < a->least_logprob)) continue;
+    if ((u32)run.drafts < a->depth || (a->depth > 1 && !(logprobs[o] >= a->least_logprob))) continue;
     Row row = window->row[output.row];
     row.earlier = 0, row.source = output.row;
     if (a->depth > 1) {

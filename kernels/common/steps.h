@@ -183,8 +183,7 @@ typedef struct {
   const Sampling *host_sampling, *sampling;  // as in Begin
   const u32* host_masks;                     // [output][CEIL_DIV(vocabulary, 32)], a bit for each token
   Choice* host_choices;                      // [output]
-  Mailbox* mailbox;
-  const i32* seen;  // if `common`, only the draft vocabulary is drawn from (DraftInput)
+  const i32* seen;                           // if `common`, only the draft vocabulary is drawn from (DraftInput)
   i32 vocabulary, pages, common;
   i32 ahead;  // 1 for the draft layer, which then draws with the noise of the row that will check it
 } Sample;

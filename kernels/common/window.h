@@ -30,7 +30,7 @@ enum {
   DEADLINE_S = 20,
 };
 
-enum { FAULT_NONE = 0, FAULT_ABORTED = 1, FAULT_POOL_LATE = 2, FAULT_GPU_LATE = 3, FAULT_READ = 4, FAULT_NAN = 5 };
+enum { FAULT_NONE = 0, FAULT_ABORTED = 1, FAULT_POOL_LATE = 2, FAULT_GPU_LATE = 3, FAULT_READ = 4 };
 
 // An entry of the expert table. AT_VRAM + n is slot n of the arena.
 enum { AT_DRIVE = 0, AT_RAM = 1, AT_LOCKED = 2, AT_VRAM = 3 };
@@ -84,7 +84,8 @@ typedef struct {
 } Sampling;
 
 // A window has one for each output, and then its drafts, by depth and run.
-// Log-probabilities are the model's own, before penalties and temperature.
+// Log-probabilities are the model's own, before penalties and temperature. If a row's logits are not finite, its token
+// is 0 and its logprob a NaN, and the other rows of the window stand.
 typedef struct {
   i32 token;
   float logprob;

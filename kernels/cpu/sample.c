@@ -72,13 +72,17 @@ static void sample_output(const void* context, int o) {
   FOR(i, vocabulary) top = MAX(top, logits[i]);
   FOR(i, vocabulary) adjusted[i] = exact_exp((logits[i] - top) * 0.5f);
   float log_total = top + logf(dot_floats(adjusted, adjusted, vocabulary));  // the sum of exp(logit - top)
-  if (!isfinite(log_total)) return set_fault(a->mailbox, FAULT_NAN);
+  Choice* choice = a->host_choices + output.choice;
+  if (!isfinite(log_total)) {
+    choice->token = 0;
+    choice->logprob = NAN;  // which fails this sequence alone (window.h)
+    return;
+  }
   memcpy(adjusted, logits, vocabulary * sizeof(float));
   adjust(adjusted, (u32*)keys, a, row);
   const u32* mask = a->host_masks + o * CEIL_DIV(vocabulary, 32);
   if (output.masked) FOR(i, vocabulary) if (!(mask[i / 32] >> i % 32 & 1)) adjusted[i] = MASKED;
 
-  Choice* choice = a->host_choices + output.choice;
   choice->token = output.given ? output.token : draw(keys, adjusted, vocabulary, s, row.position);
   choice->logprob = logits[choice->token] - log_total;
   if (s->logprobs) largest(keys, logits, vocabulary, s->logprobs);

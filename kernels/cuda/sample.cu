@@ -115,7 +115,11 @@ KERNEL void sample_choose(const Sample& a) {
   FOR_THREADS(c, CHUNKS) total += chunks[c].total * expf(chunks[c].top - top);
   float log_total = top + logf(block_sum(total));
   if (!(fabsf(log_total) < -NEVER)) {
-    a.mailbox->fault = FAULT_NAN;
+    if (threadIdx.x == 0) {
+      choice.token = 0;
+      choice.logprob = bits_float(0x7fc00000);  // a NaN, which fails this sequence alone (window.h)
+      __threadfence_system();
+    }
     return;
   }
 

@@ -307,7 +307,7 @@ class Blocks:
             "sample", C.Sample, **logits, **self._draft_vocabulary,
             adjusted=self._rec.per_row("adjusted", shape.vocabulary), history=self._rec.history,
             chunks=self._rec.per_row("chunks", ceil_div(shape.vocabulary, C.CHUNK_TOKENS) * sizeof(C.Chunk) // 4),
-            host_sampling=exchange.sampling.at(), host_choices=exchange.choices.at(), mailbox=self._rec.mailbox,
+            host_sampling=exchange.sampling.at(), host_choices=exchange.choices.at(),
             vocabulary=shape.vocabulary, pages=self._limits.pages, ahead=self._rec.is_drafting,
             sampling=self._rec.sampling, host_masks=exchange.masks.at(),
         )  # fmt: skip

@@ -1,6 +1,7 @@
 """What a window, a prompt pass and a move of the conversation store are made of."""
 
 import ctypes
+import math
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -81,6 +82,11 @@ class Outcome(NamedTuple):
     def kept(self) -> int:
         """The rows that stand."""
         return len(self.run.tokens) - self.run.sampled + len(self.chosen)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the logits of every row that stands were finite. Otherwise the chosen tokens mean nothing."""
+        return not any(math.isnan(choice.logprob) for choice in self.choices)
 
 
 def outcome(run: Run, choices: list[Any]) -> Outcome:

@@ -219,3 +219,22 @@ def test_a_server_that_loses_its_gpu_tells_its_clients_and_exits(models):
             assert process.wait(5) == 1 and "The GPU failed with CUDA_ERROR_LAUNCH_FAILED" in process.stderr.read()
         finally:
             process.kill()
+
+
+async def test_a_nan_fails_only_its_own_sequence(tmp_path, device):
+    poisoned = 77
+
+    def poison(tensors):
+        tensors["token_embd.weight"][poisoned] = np.nan
+        return tensors
+
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen3moe", change=poison)
+    options = {"max_tokens": 24, "logit_bias": {poisoned: -100}, **SEEDED}
+    async with strata.open_engine(path, device=device, max_context=256) as engine:
+        alone = await engine.complete([1, 2, 3], **options)
+        async with engine.stream_completion([1, 2, 3], **options) as events:
+            first = await anext(events)
+            with pytest.raises(strata.EngineError, match="not finite"):
+                await engine.complete([4, poisoned], max_tokens=2)
+            *rest, _ = [event async for event in events]
+    assert tuple(event.token for event in [first, *rest]) == alone.tokens

@@ -24,15 +24,15 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
     arrays.run(
         where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))),
         adjusted=arrays.blank(ROWS, VOCABULARY),
-        chunks=arrays.blank(ROWS, 20, 3), history=arrays.add(tokens), host_choices=choices, mailbox=arrays.mailbox,
+        chunks=arrays.blank(ROWS, 20, 3), history=arrays.add(tokens), host_choices=choices,
         host_sampling=sampling, sampling=sampling,
         vocabulary=VOCABULARY, pages=PAGES,
     )  # fmt: skip
-    return (C.Choice * ROWS).from_buffer(arrays[choices]), C.Mailbox.from_buffer(arrays[arrays.mailbox]).fault
+    return (C.Choice * ROWS).from_buffer(arrays[choices])
 
 
 def draws(where, windows=1, **options):
-    return [c.token for n in range(windows) for c in sample(where, first_position=n * ROWS, **options)[0]]
+    return [c.token for n in range(windows) for c in sample(where, first_position=n * ROWS, **options)]
 
 
 def distribution(temperature=1, top_k=0, top_p=1, min_p=0):
@@ -92,18 +92,18 @@ def test_the_seed_decides():
     ids=str,
 )
 def test_bias_and_penalties(device, options, history, token):
-    assert sample(device, history=history, **{"temperature": 0, **options})[0][0].token == token
+    assert sample(device, history=history, **{"temperature": 0, **options})[0].token == token
 
 
 def test_logprobs_are_the_models_own(device):
-    choice = sample(device, logprobs=8, temperature=0.3, logit_bias={9: 100})[0][0]
+    choice = sample(device, logprobs=8, temperature=0.3, logit_bias={9: 100})[0]
     expected, best = LOGITS - np.logaddexp.reduce(LOGITS.astype(np.float64)), np.argsort(-LOGITS)[:8]
     assert (choice.token, choice.top_token[:8]) == (9, best.tolist())
     np.testing.assert_allclose([choice.logprob, *choice.top_logprob[:8]], expected[[9, *best]], atol=1e-4)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_logits_that_are_not_finite_fail_the_window(device, bad):
+def test_logits_that_are_not_finite_give_a_nan_for_the_log_probability(device, bad):
     logits = LOGITS.copy()
     logits[1234] = bad
-    assert sample(device, logits)[1] == C.FAULT_NAN
+    assert all(choice.token == 0 and np.isnan(choice.logprob) for choice in sample(device, logits))
