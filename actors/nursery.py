@@ -16,7 +16,6 @@ from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
 from strata.errors import SetupError
 from strata.kernels.devices.cuda import CudaError, Device
-from strata.machine.topology import beside
 from strata.planning.blueprint import Blueprint
 from strata.planning.summary import describe_choices
 from strata.runtime.backend import Backend
@@ -78,6 +77,5 @@ async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIter
             nursery.start_soon(Verifier(inboxes, backend, pool, blueprint, drafter).run)
             nursery.start_soon(Sampler(inboxes, blueprint.tokenizer).run)
             nursery.start_soon(Scheduler(inboxes, blueprint).run)
-            with beside(blueprint.pool):
-                yield inboxes
+            yield inboxes
             nursery.cancel_scope.cancel()

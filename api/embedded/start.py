@@ -19,6 +19,7 @@ from strata.errors import SetupError, ungrouped
 from strata.files import hub
 from strata.kernels.devices.cuda import CardInUseError
 from strata.kernels.sizes import GIB
+from strata.machine.topology import beside
 from strata.planning.blueprint import Blueprint, draw_up
 from strata.planning.calibration import calibrated
 from strata.planning.memory import vram_bytes
@@ -92,7 +93,8 @@ async def _running(
             async with run_actors(blueprint, drafter) as inboxes:
                 engine = Engine(blueprint, configuration, inboxes, worker, index, portal)
                 try:
-                    yield engine
+                    with beside(blueprint.pool):
+                        yield engine
                 finally:
                     engine._stop()
             nursery.cancel_scope.cancel()

@@ -208,6 +208,11 @@ class Program:
     def window_steps(self, drafts: int) -> list[Step]:
         return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]
 
+    def ticket_steps(self, drafts: int) -> list[Step | None]:
+        """Returns the CPU pool's work beside a GPU: for each doorbell ticket, its step, or None if it has none."""
+        served = {step["ticket"]: step for step in self.window_steps(drafts) if step.name in ("ngram_rows", "experts")}
+        return [served.get(ticket) for ticket in range(1 + max(served))]
+
     def expert_parts(self, expert: int) -> list[tuple[Pointer, int]]:
         """The place and bytes of gate, up and down, for the expert of that number."""
         layer = self.shape.layer_of(expert)

@@ -11,11 +11,10 @@ from strata.experts.cache import Trace
 from strata.kernels.abi import C
 from strata.kernels.devices.cuda import Device, Graph
 from strata.kernels.devices.pool import Calls, Pool
-from strata.kernels.steps import Buffer, Kind, Step
+from strata.kernels.steps import Buffer, Kind
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import FINISH, Blueprint, GraphKey, capacity_for
 from strata.planning.memory import VRAM_KINDS, lay_out
-from strata.program.program import Program
 from strata.runtime.host_weights import HostWeights, address_of, anonymous_memory
 from strata.runtime.store_memory import Copy, StoreMemory
 from strata.scheduling.runs import Outcome, Proposal, Reading, Run, outcome
@@ -63,8 +62,9 @@ class Flight:
         )
         self._draft_picks = picks[: draft_rows * shape.used].reshape(-1, program.limits.slots, shape.used)
         self._picks = picks[draft_rows * shape.used :].reshape(-1, shape.layers, shape.used)
+        steps_for = program.ticket_steps if self._device else program.window_steps
         self._calls = [  # by the number of draft steps
-            Calls(pool.instruction_set, self._pool_steps(program, drafts), lambda b: host.get(b, 0), bool(self._device))
+            Calls(pool.instruction_set, steps_for(drafts), lambda b: host.get(b, 0), bool(self._device))
             for drafts in range(1 + len(program.draft_chain))
         ]
         self._graphs: dict[GraphKey, Graph] = {}
@@ -79,14 +79,6 @@ class Flight:
         self.runs: list[Run] = []
         self.depth = 0  # of its draft chain
         self.graphs: tuple[GraphKey, ...] = ()
-
-    def _pool_steps(self, program: Program, drafts: int) -> Sequence[Step | None]:
-        """Beside a GPU they are the work of each ticket."""
-        steps = program.window_steps(drafts)
-        if not self._device:
-            return steps
-        served = {step["ticket"]: step for step in steps if step.name in ("ngram_rows", "experts")}
-        return tuple(map(served.get, range(1 + max(served))))
 
     def start(self, serial: int, runs: list[Run], placement: NDArray[np.uint32] | None) -> None:
         window, rows, outputs, drafts = self._window, 0, 0, 0
