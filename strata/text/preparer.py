@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from strata.errors import ContextOverflowError
-from strata.files.shards import open_model
+from strata.files.shards import ModelFiles, open_model
 from strata.text.messages import ChatRequest, Message, tools_of
 from strata.text.reply_parser import CALL_TAGS, ReplyFormat
 from strata.text.reply_rules import reply_rules
@@ -41,8 +41,8 @@ def overflow(tokens: int, context: int) -> ContextOverflowError:
 class Preparer:
     """Slow and pure Python, so it lives in a process of its own (api/worker.py)."""
 
-    def __init__(self, model: Path, context: int) -> None:
-        files = open_model(model)
+    def __init__(self, model: Path | ModelFiles, context: int) -> None:
+        files = model if isinstance(model, ModelFiles) else open_model(model)
         self._name, self.tokenizer, self._context = files.name, Tokenizer(files), context
         self._chat, self._sampling, self._defaults = (
             ChatFormat(files, self.tokenizer),

@@ -25,7 +25,8 @@ RESULT = {"role": "tool", "tool_call_id": "a", "content": "x.c"}
 @pytest.fixture(scope="module")
 def preparer_for(tmp_path_factory):
     def make(template=QWEN, **metadata):
-        return Preparer(scripted.write_model(tmp_path_factory.mktemp("text"), template, **metadata), 1 << 16)
+        path = scripted.write_model(tmp_path_factory.mktemp("text"), template, **metadata)
+        return Preparer(open_model(path), 1 << 16)
 
     return make
 
@@ -157,7 +158,7 @@ def test_a_past_turn_renders_as_the_model_wrote_it(preparer_for, template):
 
 
 def test_tool_choice_none_hides_the_tools_where_the_calls_tag_is_no_token(models):
-    preparer = Preparer(models["granitemoe"], 4096)
+    preparer = Preparer(open_model(models["granitemoe"]), 4096)
     assert "Lists files" in prompt(preparer, USER, tools=[LS])
     assert tokens(preparer, USER, tools=[LS], tool_choice="none") == tokens(preparer, USER)
 
