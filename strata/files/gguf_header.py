@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from strata.errors import SetupError
+from strata.files.identity import FileIdentity
 from strata.kernels.formats import FORMATS, FORMATS_BY_ID, Format
 from strata.kernels.sizes import round_up
 
@@ -27,8 +28,9 @@ class Tensor:
     name: str
     shape: tuple[int, ...]  # the contiguous axis first
     format: Format
-    path: Path
+    path: Path  # as the user named it
     offset: int
+    file: FileIdentity | None = None  # None for a tensor that is only laid out, and was not read from a file
 
     @property
     def size_bytes(self) -> int:
@@ -42,7 +44,8 @@ class Header:
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, file: FileIdentity, data: mmap.mmap) -> None:
+        self.file = file
         self.path, self.data, self.at, self.items_left = path, data, 4, _MAX_ITEMS
 
     def damaged(self, how: str) -> SetupError:
@@ -95,7 +98,7 @@ class _Reader:
         format = FORMATS_BY_ID[kind]
         if not shape or not all(shape) or shape[0] % format.block_weights:
             raise self.damaged(f"tensor {name!r} of shape {shape} is not made of whole {format.name} blocks")
-        return Tensor(name, tuple(shape), format, self.path, offset)
+        return Tensor(name, tuple(shape), format, self.path, offset, self.file)
 
     def header(self) -> Header:
         (version,) = self.numbers("I")
@@ -131,11 +134,12 @@ def read_header(path: Path) -> Header:
     """Raises SetupError unless the file is a whole GGUF of known weight types."""
     try:
         with path.open("rb") as file:
+            identity = FileIdentity.of(file.fileno(), path)
             start = file.read(256)
             if not start.startswith(b"GGUF"):
                 raise SetupError(f"{path} is not a GGUF file: {_describe(start)}. Download the .gguf file itself.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(path, data).header()
+                return _Reader(path, identity, data).header()
     except struct.error:
         size = path.stat().st_size
         raise SetupError(f"{path} is cut short: its {size:,} bytes end inside the header. {_AGAIN}") from None
@@ -152,7 +156,9 @@ def _describe(start: bytes) -> str:
 
 
 def read_floats(tensor: Tensor) -> "np.ndarray[Any, np.dtype[np.float32]]":
-    """A small F32, F16 or BF16 tensor."""
+    """Reads a small F32, F16 or BF16 tensor. Raises SetupError if its file has changed since the header was read."""
+    assert tensor.file, "the tensor was only laid out"
     kind = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[tensor.format.name]
-    values = np.fromfile(tensor.path, kind, math.prod(tensor.shape), offset=tensor.offset)
+    with tensor.file.open() as file:
+        values = np.fromfile(file, kind, math.prod(tensor.shape), offset=tensor.offset)
     return (values.astype(np.uint32) << 16).view(np.float32) if kind == "<u2" else values.astype(np.float32)
