@@ -1,6 +1,7 @@
 """One module for each GGUF architecture. Its `forward` spells out the model in the operations of blocks.py."""
 
 from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
+from strata.architectures.unapplied import refuse_unapplied
 from strata.errors import SetupError
 from strata.files.shards import ModelFiles
 from strata.program.program import Limits, Program
@@ -38,4 +39,5 @@ def trace(weights: Weights, limits: Limits) -> Program:
     program = _FORWARD[weights.architecture](weights, limits)
     if weights.draft and len(program.layers) == program.shape.layers:
         raise SetupError(f"Strata does not draft from the MTP layer of {weights.architecture}, only by prompt lookup.")
+    refuse_unapplied(weights)
     return program

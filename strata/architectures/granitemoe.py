@@ -10,13 +10,11 @@ def forward(w: Weights, limits: Limits) -> Program:
     width, heads = shape.width, w.count("attention.head_count")
     kv_heads, size = w.count("attention.head_count_kv", heads), w.count("attention.key_length", width // heads)
     rope = Rope(w.count("rope.dimension_count", size), w.number("rope.freq_base", 1e4), adjacent_pairs=True)
-    w.require(
-        not w.has("blk.0.ffn_up_shexp") and not any(name.endswith(".bias") for name in w.files.tensors),
-        "a Granite without shared experts or biases",
-    )
-    ops = Blocks(w, shape, limits, w.number("attention.layer_norm_rms_epsilon"), w.number("residual_scale", 1.0))
+    if not w.flag("rope.scaling.finetuned", True):  # in a Granite, this key turns RoPE off
+        raise w.unapplied("sets granitemoe.rope.scaling.finetuned to False")
+    ops = Blocks(w, shape, limits, w.number("attention.layer_norm_rms_epsilon"), _scale(w, "residual_scale"))
 
-    ops.embed(w.embedding(shape), w.number("embedding_scale", 1.0))
+    ops.embed(w.embedding(shape), _scale(w, "embedding_scale"))
     for layer in range(shape.layers):
         b = f"blk.{layer}."
         q, k, v = w.stacked(b, "attn_qkv", width, attn_q=heads * size, attn_k=kv_heads * size, attn_v=kv_heads * size)
@@ -35,5 +33,10 @@ def forward(w: Weights, limits: Limits) -> Program:
             w.matrix(b + "ffn_gate_inp", width, shape.experts),
             w.experts(b, width, w.count("feed_forward_length", most=1 << 14), shape.experts),
         )
-    ops.head(ops.norm(w.floats("output_norm", width)), w.output(shape), 1 / (w.number("logit_scale", 1.0) or 1.0))
+    ops.head(ops.norm(w.floats("output_norm", width)), w.output(shape), 1 / _scale(w, "logit_scale"))
     return ops.program()
+
+
+def _scale(w: Weights, key: str) -> float:
+    """Returns one of the fixed scales. As in llama.cpp, 0 means that there is none."""
+    return w.number(key, 1.0) or 1.0

@@ -24,17 +24,21 @@ def forward(w: Weights, limits: Limits) -> Program:
         if is_recurrent:
             model.delta_net(b, model.mix(b + "hc_attn_"), silu_gate=False)
         else:
+            w.require(
+                ratios[layer] > 0 or not w.has(b + "indexer.k_proj"),
+                f"attention.compress_ratios above 0 for layer {layer}, which has an indexer",
+            )
             model.sparse_attention(b, model.mix(b + "hc_attn_"), ratios[layer])
         model.moe(b, model.mix(b + "hc_ffn_"), shared=True)
     output = w.output(shape)
     ops.head(model.mix("output_hc_", injects=False), output)
     if w.draft:
-        _Model(w.draft, w.draft.shape(shape.streams), ops).draft(embedding, output)
+        _Model(w.draft, w.draft.shape(shape.streams), ops).draft(embedding, output, max(ratios[: shape.layers]))
     return ops.program()
 
 
 class _Model(QwenLayers):
-    def draft(self, embedding: Matrix, output: Matrix) -> None:
+    def draft(self, embedding: Matrix, output: Matrix, trunk_ratio: int) -> None:
         """The MTP layer. It shares the model's embedding and head, so the copies that some files carry go unused."""
         w, layer, width = self.w, self.shape.layers, self.shape.width
         b, ratios = f"blk.{layer}.", w.counts("attention.compress_ratios", [])
@@ -44,7 +48,10 @@ class _Model(QwenLayers):
             w.floats(b + "nextn.hnorm", self.shape.streams * width),
             w.matrix(b + "nextn.eh_proj", 2 * width, width),
         )
-        self.sparse_attention(b, self.mix(b + "hc_attn_"), ratios[layer] if layer < len(ratios) else 0)
+        ratio = ratios[layer] if layer < len(ratios) else 0
+        if not ratio and w.has(b + "indexer.k_proj"):  # Unsloth's files give no ratio for this layer
+            ratio = trunk_ratio
+        self.sparse_attention(b, self.mix(b + "hc_attn_"), ratio)
         self.moe(b, self.mix(b + "hc_ffn_"), shared=True)
         self.ops.head(self.mix(b + "nextn.hc_head_", injects=False), output)
 

@@ -10,6 +10,8 @@ from strata.program.blocks import Blocks, Branch, Indexer, Rope, SharedExpert
 from strata.program.program import Shape
 from strata.program.weights import Weights
 
+_KV_HEADS = "attention.head_count_kv"
+
 
 @attrs.frozen
 class QwenLayers:
@@ -20,9 +22,27 @@ class QwenLayers:
     def recurrent(self) -> list[int]:
         """Whether each layer has DeltaNet in place of attention."""
         layers, interval = self.shape.layers, self.w.count("full_attention_interval", 4)
-        recurrent = self.w.counts("attention.recurrent_layers", [(i + 1) % interval for i in range(layers)])
+        implied = [(i + 1) % interval for i in range(layers)]
+        if self.w.is_per_layer(_KV_HEADS) and 0 in self.w.counts(_KV_HEADS):
+            implied = [heads == 0 for heads in self.w.counts(_KV_HEADS)]
+        recurrent = self.w.counts("attention.recurrent_layers", implied)
         self.w.require(len(recurrent) >= layers, "a kind for each layer")
         return recurrent[:layers]
+
+    def _kv_heads(self) -> int:
+        """Returns the KV heads of an attention layer. Ollama lists them by layer, with 0 for DeltaNet's layers."""
+        if not self.w.is_per_layer(_KV_HEADS):
+            return self.w.count(_KV_HEADS)
+        counts = set(self.w.counts(_KV_HEADS)) - {0}
+        self.w.require(len(counts) == 1 and min(counts) > 0, "the same number of KV heads in every attention layer")
+        return counts.pop()
+
+    def _rope(self, head_size: int) -> Rope:
+        """Text has the same position on M-RoPE's first three axes, so without a fourth that is plain RoPE."""
+        sections = self.w.counts("rope.dimension_sections", [])
+        if any(sections[3:]):
+            raise self.w.unapplied(f"sets {self.w.full_key('rope.dimension_sections')} to {sections[:4]}")
+        return Rope(self.w.count("rope.dimension_count", head_size), self.w.number("rope.freq_base"))
 
     def norm(self, name: str) -> Branch:
         return self.ops.norm(self.w.floats(name, self.shape.width))
@@ -33,6 +53,7 @@ class QwenLayers:
         channels, taps = 2 * key_heads * w.count("ssm.state_size") + values, w.count("ssm.conv_kernel")
         qkv, z = w.stacked(b, "attn_qkv_gate", width, attn_qkv=channels, attn_gate=values)
         beta, alpha = w.stacked(b, "ssm_beta_alpha", width, ssm_beta=heads, ssm_alpha=heads)
+        dt_bias = "ssm_dt" if b + "ssm_dt" in w.files.tensors else "ssm_dt.bias"  # the first is Ollama's name
         self.ops.delta_net(
             branch,
             qkv=qkv,
@@ -42,7 +63,7 @@ class QwenLayers:
             out=w.matrix(b + "ssm_out", values, width),
             conv=w.floats(b + "ssm_conv1d", taps, channels),
             a=w.floats(b + "ssm_a", heads),
-            dt_bias=w.floats(b + "ssm_dt.bias", heads),
+            dt_bias=w.floats(b + dt_bias, heads),
             norm=w.floats(b + "ssm_norm", values // heads),
             key_heads=key_heads,
             taps=taps,
@@ -50,9 +71,8 @@ class QwenLayers:
         )
 
     def attention(self, b: str, branch: Branch, gated: bool, indexer: Indexer | None = None) -> None:
-        """Text has the same position on each of M-RoPE's axes, so that is plain RoPE."""
         w, width, size = self.w, self.shape.width, self.w.count("attention.key_length")
-        queries, keys = size * w.count("attention.head_count"), size * w.count("attention.head_count_kv")
+        queries, keys = size * w.count("attention.head_count"), size * self._kv_heads()
         q, k, v = w.stacked(b, "attn_qkv", width, attn_q=(1 + gated) * queries, attn_k=keys, attn_v=keys)
         self.ops.attention(
             branch,
@@ -63,7 +83,8 @@ class QwenLayers:
             q_norm=w.floats(b + "attn_q_norm", size),
             k_norm=w.floats(b + "attn_k_norm", size),
             head_size=size,
-            rope=Rope(w.count("rope.dimension_count", size), w.number("rope.freq_base")),
+            rope=self._rope(size),
+            scale=w.number("attention.scale", 0.0),
             indexer=indexer,
         )
 

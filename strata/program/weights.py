@@ -29,12 +29,16 @@ class Weights:
         self.tensors: dict[Buffer, Tensor] = {}
         self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self._buffers: dict[Tensor | Format, Buffer] = {}
+        self._read_tensors: set[str] = set()
+        self._read_keys: set[str] = set()
         self.draft: Weights | None = None
 
     def add_draft(self, files: ModelFiles) -> None:
         """`draft` reads the draft layer's file into the same buffers."""
         draft = copy.copy(self)
         draft.files = files
+        draft._read_tensors = set()
+        draft._read_keys = set()
         same = all(
             files.metadata.get(key) == self.files.metadata.get(key)
             for key in ("general.architecture", "tokenizer.ggml.tokens")
@@ -49,16 +53,42 @@ class Weights:
         if not condition:
             raise self.files.unusable(f"Strata needs {what}")
 
+    def unapplied(self, what: str) -> SetupError:
+        """Returns the error for a part of the file that changes the arithmetic in a way that Strata lacks."""
+        return SetupError(
+            f"{self.files.path} {what}, which Strata does not apply, so its answers would be wrong. "
+            "Use another GGUF of this model."
+        )
+
+    def unread_tensors(self) -> list[str]:
+        return [name for name in self.files.tensors if name not in self._read_tensors]
+
+    def unread_keys(self) -> list[str]:
+        return [key for key in self.files.metadata if key not in self._read_keys]
+
+    def full_key(self, key: str) -> str:
+        return f"{self.architecture}.{key}"
+
+    def _read_key(self, key: str) -> str:
+        self._read_keys.add(self.full_key(key))
+        return self.full_key(key)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.files.value(self._read_key(key), bool, default)
+
+    def is_per_layer(self, key: str) -> bool:
+        return isinstance(self.files.metadata.get(self.full_key(key)), list)
+
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 24) -> int:
-        value = self.files.value(f"{self.architecture}.{key}", int, default)
+        value = self.files.value(self._read_key(key), int, default)
         self.require(least <= value <= most, f"{key} to be from {least} to {most}, and it is {value}")
         return value
 
     def counts(self, key: str, default: list[int] | None = None) -> list[int]:
-        return self.files.items(f"{self.architecture}.{key}", int, default)
+        return self.files.items(self._read_key(key), int, default)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.files.value(f"{self.architecture}.{key}", float, default)
+        value = self.files.value(self._read_key(key), float, default)
         self.require(0 <= value < math.inf, f"{key} to be finite and not negative, and it is {value}")
         return value
 
@@ -73,6 +103,7 @@ class Weights:
         found, wanted = ([n for n in axes if n != 1] for axes in (tensor.shape, shape))
         if len(found) != len(wanted) or any(b not in (a, None) for a, b in zip(found, wanted, strict=True)):
             raise self.files.unusable(f"its tensor {name} has the shape {list(tensor.shape)}, not {list(shape)}")
+        self._read_tensors.add(tensor.name)
         return tensor
 
     def constant(self, size_bytes: int, values: Callable[[], NDArray[Any]]) -> Pointer:
