@@ -13,7 +13,7 @@ from typing import Any
 import trio
 
 from strata.api.embedded.start import open_engine
-from strata.benchmarks.bench.client import REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
+from strata.benchmarks.bench.method import DRAFT_RUNS, MAX_CONTEXT, REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
 from strata.events import Reply
 
 
@@ -59,9 +59,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="with an MTP file beside it")
     parser.add_argument("--acceptance", type=float, nargs="+", default=[0.75, 0])
-    parser.add_argument("--runs", type=int, default=12, help="chance moves the speed of one reply by about 6%%")
+    parser.add_argument("--runs", type=int, default=DRAFT_RUNS, help="chance moves the speed of one reply by about 6%%")
     parser.add_argument("--vram", type=float)
-    parser.add_argument("--max-context", type=int, default=36864)
+    parser.add_argument("--max-context", type=int, default=MAX_CONTEXT)
     a = parser.parse_args()
     trio.run(lambda: compare(a.model, a.acceptance, a.runs, vram=a.vram, max_context=a.max_context))
 

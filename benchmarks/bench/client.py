@@ -1,5 +1,6 @@
 """Sends timed requests to an OpenAI-compatible server, and finds out what that server takes."""
 
+import contextlib
 import functools
 import json
 import random
@@ -13,18 +14,18 @@ from typing import Any
 import attrs
 import httpx
 
+from strata.benchmarks.bench.method import SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
 from strata.errors import StrataError
 
 Json = dict[str, Any]
 
-WARM_UP_TOKENS, REPLY_TOKENS, SHORT_PROMPT = 400, 192, 32
-# Greedy decoding could loop, and a loop always hits the cache.
-SAMPLING: Json = {"ignore_eos": True, "temperature": 1, "top_k": 20, "top_p": 1, "min_p": 0}
 _EXTENSIONS = ("ignore_eos", "top_k", "min_p", "chat_template_kwargs")
 # How a random prompt may be sent, best first.
 _IDS, _TEXT, _CHAT, _PLAIN_CHAT = "token ids", "text", "chat messages", "chat messages, with OpenAI's fields only"
 _WORDS = re.findall(r"[A-Za-z]+[.,]?", " ".join(topics.values()))  # Python's help texts
 _PROBE_WORDS = 300
+# What talking to a server raises when it is absent, or when its answers lack the shape of OpenAI's.
+PROTOCOL_ERRORS = (httpx.HTTPError, httpx.InvalidURL, AttributeError, LookupError, TypeError, ValueError)
 
 
 class ServerError(StrataError):
@@ -188,3 +189,24 @@ class Client:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         fresh = usage["prompt_tokens"] - (cached or 0)
         return Timed(text, fresh, cached, usage["completion_tokens"] - 1, None, None, *clock)
+
+
+@contextlib.contextmanager
+def connect(
+    url: str, *, api_key: str | None = None, model: str | None = None, context: int | None = None
+) -> Iterator[Client]:
+    """Yields a client of the server at `url`, which has been warmed up."""
+    with contextlib.ExitStack() as stack:
+        try:
+            http = httpx.Client(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+                timeout=httpx.Timeout(3600, connect=5),
+                # llama-server closes a connection just after a stream, under the next request.
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+                trust_env=False,
+            )
+            client = Client(stack.enter_context(http), model, context)
+        except PROTOCOL_ERRORS as error:
+            raise StrataError(f"{url} did not answer as an OpenAI server would ({error!r}). Check --url.") from None
+        yield client

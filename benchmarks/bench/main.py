@@ -4,37 +4,26 @@ import argparse
 import contextlib
 import importlib.metadata
 import os
-import platform
 import re
 import shlex
-import shutil
-import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import httpx
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from strata.benchmarks.bench import plot as bench_plot
 from strata.benchmarks.bench import report as bench_report
-from strata.benchmarks.bench.client import Client, ServerError
+from strata.benchmarks.bench.arguments import make_output_folder, positive_count
+from strata.benchmarks.bench.client import PROTOCOL_ERRORS, Client, ServerError, connect
+from strata.benchmarks.bench.hardware import describe_machine
 from strata.benchmarks.bench.report import Results, Row
+from strata.benchmarks.bench.server import exit_on_sigterm, run_server
 from strata.benchmarks.bench.workloads import SIZES, WORKLOADS, Plan, Skipped, by_default
 from strata.errors import StrataError
-from strata.machine.folders import cache_folder
-
-_NOT_OPENAI = (httpx.HTTPError, httpx.InvalidURL, AttributeError, LookupError, TypeError, ValueError)
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,7}", text) or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 to 9999999")
-    return int(text)
 
 
 def _workloads(text: str) -> list[str]:
@@ -56,51 +45,29 @@ def _parser() -> argparse.ArgumentParser:
     source("--results", type=Path, metavar="NEW", help="measure nothing, and report these saved results")
     add("--api-key", metavar="KEY")
     add("--served-model", metavar="NAME", help="which of the server's models (default: its first)")
-    add("--context", type=_count, metavar="N", help="most tokens of a request (default: what the server states)")
+    add(
+        "--context", type=positive_count, metavar="N", help="most tokens of a request (default: what the server states)"
+    )
     add("--only", type=_workloads, metavar="NAME[,NAME]", help=f"these workloads, in order: {', '.join(WORKLOADS)}")
     add("--long", action="store_true", help="add the 32K prompts, and lengthen alternating and interference")
-    add("--runs", type=_count, default=3, metavar="N", help="of each workload (default: %(default)s)")
-    add("--clients", type=_count, default=4, metavar="N", help="that run at once (default: %(default)s)")
-    add("--sizes", type=lambda text: {*map(_count, text.split(","))}, metavar="N[,N]", help="for the workload sizes")
+    add("--runs", type=positive_count, default=3, metavar="N", help="of each workload (default: %(default)s)")
+    add("--clients", type=positive_count, default=4, metavar="N", help="that run at once (default: %(default)s)")
+    add(
+        "--sizes",
+        type=lambda text: {*map(positive_count, text.split(","))},
+        metavar="N[,N]",
+        help="for the workload sizes",
+    )
     add("--compare", type=Path, metavar="OLD", help="an earlier results.json, or its folder")
     add("--out", type=Path, metavar="DIR", help="for results.json, report.md and plot.svg (default: in the cache)")
     return parser
-
-
-@contextlib.contextmanager
-def _serving(arguments: list[str], key: str | None, log: Path) -> Iterator[str]:
-    """Yields the URL of a `strata serve` that is ready."""
-    command = [sys.executable, "-m", "strata", "serve", *arguments, "--host", "127.0.0.1", "--port", "0"]
-    variables = os.environ | ({"STRATA_API_KEY": key} if key else {})
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the server is not left behind
-    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file, env=variables) as server:
-        try:
-            while not (ready := re.search(r"ready in .* at (http://[\d.:]+)\s", log.read_text(errors="replace"))):
-                if server.poll() is not None:
-                    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    raise StrataError(f"The server did not start. {log} ends: {last}")
-                time.sleep(0.02)
-            yield ready[1]
-        finally:
-            server.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                server.wait(10)
-            server.kill()
-
-
-def _machine() -> str:
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1] or [platform.machine()]
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True) if shutil.which(query[0]) else None
-    gpus = found.stdout.splitlines() if found and not found.returncode else []
-    return ", ".join([*gpus, *cpu, f"{len(os.sched_getaffinity(0))} CPUs"])
 
 
 def _about(client: Client, engine_options: list[str]) -> dict[str, str]:
     return {
         "Model": client.model,
         "Date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
-        "Client": f"strata {importlib.metadata.version('strata-moe')} on {_machine()}",
+        "Client": f"strata {importlib.metadata.version('strata-moe')} on {describe_machine()}",
         "Engine options": shlex.join(engine_options) or "none passed",
         "Context": f"{client.context:,} tokens" if client.context else "not stated, so every size is tried",
         "Random prompts": f"sent as {client.style}",
@@ -144,7 +111,7 @@ def _run_workloads(a: argparse.Namespace, client: Client, report: _Report, progr
 
     names, failed = a.only or by_default(a.long) + ["sizes"] * bool(a.sizes), []
     whole, steps = progress.add_task("workloads", total=len(names)), progress.add_task("")
-    plan = Plan(client, a.runs, a.long, a.clients, a.sizes or SIZES, track)
+    plan = Plan(client, a.runs, a.clients, a.long, a.sizes or SIZES, track)
     for name in names:
         progress.update(steps, description=name)
         try:
@@ -152,7 +119,7 @@ def _run_workloads(a: argparse.Namespace, client: Client, report: _Report, progr
                 report.add(row)
         except Skipped as reason:
             report.leave_out(name, f"skipped: {reason}")
-        except (ServerError, *_NOT_OPENAI) as error:
+        except (ServerError, *PROTOCOL_ERRORS) as error:
             report.leave_out(name, f"failed: {error if isinstance(error, ServerError) else repr(error)}")
             failed.append(name)
         progress.advance(whole)
@@ -172,24 +139,17 @@ def _measure(a: argparse.Namespace, engine_options: list[str], old: Results | No
             redirect_stdout=sys.stdout.isatty(),
         )
         starting = stack.enter_context(progress).add_task("starting", total=None)
-        url, key, began = a.url, a.api_key, time.perf_counter()
+        url, key, ready_s = a.url, a.api_key, []
         if a.model:
             key = key or os.environ.get("STRATA_API_KEY")
-            url = stack.enter_context(_serving(["-m", a.model, *engine_options], key, folder / "server.log"))
-        ready = Row("ready", "s", [time.perf_counter() - began] * bool(a.model))
+            command = [sys.executable, "-m", "strata", "serve", "-m", a.model, *engine_options]
+            environment = os.environ | ({"STRATA_API_KEY": key} if key else {})
+            exit_on_sigterm()
+            server = stack.enter_context(run_server(command, environment, folder / "server.log"))
+            url, ready_s = server.url, [server.ready_s]
+        ready = Row("ready", "s", ready_s)
         progress.update(starting, description="warming up")
-        try:
-            http = httpx.Client(
-                base_url=url.rstrip("/").removesuffix("/v1"),
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(3600, connect=5),
-                # llama-server closes a connection just after a stream, under the next request.
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-                trust_env=False,
-            )
-            client = Client(stack.enter_context(http), a.served_model, a.context)
-        except _NOT_OPENAI as error:
-            raise StrataError(f"{url} did not answer as an OpenAI server would ({error!r}). Check --url.") from None
+        client = stack.enter_context(connect(url, api_key=key, model=a.served_model, context=a.context))
         progress.remove_task(starting)
         report = stack.enter_context(contextlib.closing(_Report(_about(client, engine_options), old, folder)))
         report.add(ready)
@@ -204,11 +164,7 @@ def main(argv: list[str]) -> None:
     if a.api_key and not re.fullmatch("[!-~]+", a.api_key):
         parser.error("--api-key must be printable ASCII without spaces")
     old, saved = (bench_report.load(path) if path else None for path in (a.compare, a.results))
-    folder = a.out or cache_folder() / "bench" / time.strftime("%Y-%m-%d-%H%M%S")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StrataError(f"{folder} cannot be made: {error.strerror}. Pick another --out.") from None
+    folder = make_output_folder(a.out, "bench")
     if not saved:
         return _measure(a, engine_options, old, folder)
     with contextlib.closing(_Report(saved.about, old, folder)) as report:

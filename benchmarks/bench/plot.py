@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from strata.benchmarks.bench.report import Results, Row, number
+from strata.benchmarks.bench.report import Results, Row, format_number
 
 _WIDTH, _RIGHT, _LINE = 860, 790, 22
 _NEW, _OLD = "#1f6fd0", "#d9822b"
@@ -52,7 +52,7 @@ def _ranges(series: _Series, top: int, bottom: int) -> Iterator[str]:
     heights = {row.name: top + _LINE * (n + 0.5) for n, row in enumerate(series[_NEW])}
     for row in series[_NEW]:
         y = heights[row.name] + 4
-        yield _text(248, y, row.name, "end") + _text(_WIDTH - 16, y, number(row.median), "end")
+        yield _text(248, y, row.name, "end") + _text(_WIDTH - 16, y, format_number(row.median), "end")
     for colour, rows in series.items():
         for row in rows:
             y = heights[row.name] + 6 * (colour == _OLD)

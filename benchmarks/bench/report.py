@@ -60,7 +60,7 @@ def load(path: Path) -> Results:
         raise StrataError(f"{path} cannot be read as results of `strata bench`: {error}") from None
 
 
-def number(value: float, unit: str = "") -> str:
+def format_number(value: float, unit: str = "") -> str:
     return f"{value:,.{0 if value >= 1000 or unit == 'tokens' else 1 if value >= 10 else 2}f}"
 
 
@@ -69,13 +69,13 @@ def headings(old: Results | None) -> list[str]:
 
 
 def cells(row: Row, old: Results | None) -> list[str]:
-    shown = {name: number(value, row.unit) for name, value in row.summary.items()}
-    other = number(float(np.median(row.other_clock))) if row.other_clock else ""
+    shown = {name: format_number(value, row.unit) for name, value in row.summary.items()}
+    other = format_number(float(np.median(row.other_clock))) if row.other_clock else ""
     spread, p95 = f"{shown['min']} - {shown['max']}", shown["p95"] * (row.unit == "ms")
     own = [row.name, shown["median"], row.unit, spread, p95, str(len(row.values)), row.clock, other]
     if old and (before := old.rows.get(row.name)):
         change = f"{row.median / before.median - 1:+.1%}" if before.median else ""
-        return [*own, number(before.median, row.unit), change]
+        return [*own, format_number(before.median, row.unit), change]
     return own + ["", ""] * bool(old)
 
 

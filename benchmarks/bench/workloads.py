@@ -8,7 +8,8 @@ from typing import Any
 
 import attrs
 
-from strata.benchmarks.bench.client import REPLY_TOKENS, SHORT_PROMPT, Client, Json, Timed, tagged, user
+from strata.benchmarks.bench.client import Client, Json, Timed, tagged, user
+from strata.benchmarks.bench.method import REPLY_TOKENS, SHORT_PROMPT
 from strata.benchmarks.bench.report import Row
 
 # A prompt of more than 144 tokens is read by passes.
@@ -45,10 +46,10 @@ class Skipped(Exception):
 class Plan:
     client: Client
     runs: int
-    long: bool
     clients: int
-    sizes: Sequence[int]
-    track: Callable[[Sequence[Any]], Iterable[Any]]  # shows the progress through a loop
+    long: bool = False
+    sizes: Sequence[int] = SIZES
+    track: Callable[[Sequence[Any]], Iterable[Any]] = iter  # shows the progress through a loop
 
     def need(self, tokens: float) -> None:
         if self.client.context and tokens > self.client.context:
