@@ -1,0 +1,7 @@
+"""The entry point of `python -m strata.benchmarks.compare`."""
+
+import sys
+
+from strata.benchmarks.compare.main import main
+
+sys.exit(main(sys.argv[1:]))
