@@ -1,13 +1,13 @@
 """Anthropic's Messages API."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-from strata.api.http.exchange import Exchange, new_id, refuse, sampling_options, status_of, timings
-from strata.api.http.openai_format import schema_of
-from strata.errors import RequestError, StrataError
+from strata.api.http.anthropic_request import read_messages
+from strata.api.http.exchange import Exchange, new_id, skipped_tools_field, status_of, timings
+from strata.errors import StrataError
 from strata.events import Event, Finish, Reasoning, Text, ToolCall, ToolCallArguments, ToolCallStart
-from strata.text.messages import ChatRequest, Json, field, function_tool, objects, optional
+from strata.text.messages import Json
 from strata.text.preparer import Preparer
 
 _ERRORS = {
@@ -17,7 +17,6 @@ _ERRORS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 
@@ -27,76 +26,8 @@ def anthropic_error(status: int, error: Exception) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def _blocks(content: object) -> list[Json]:
-    """A document that is plain text becomes a text."""
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else objects(content, "content")
-    for n, block in enumerate(blocks):
-        if block.get("type") == "document" and field(block, "source", dict, {}).get("type") == "text":
-            blocks[n] = {"type": "text", "text": field(block["source"], "data", str)}
-    return blocks
-
-
-def _messages(message: Json, define: Callable[[Json], Json]) -> Iterator[Json]:
-    parts, thoughts, calls, has_results = [], [], [], False
-    for block in _blocks(message.get("content")):
-        match block.get("type"):
-            case "thinking":
-                thoughts.append(field(block, "thinking", str, ""))
-            case "redacted_thinking":
-                pass
-            case "tool_use":
-                calls.append({"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")})
-            case "tool_result":
-                has_results, content = True, [{"text": "Error:"}] * (block.get("is_error") is True)
-                content += map(define, _blocks(block.get("content")))
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
-            case _:
-                parts.append(define(block))
-    if parts or not has_results:
-        reasoning = "\n\n".join(thoughts)
-        yield {"role": message.get("role"), "content": parts, "reasoning_content": reasoning, "tool_calls": calls}
-
-
-def _request(body: Json) -> ChatRequest:
-    refuse(body, mcp_servers=[[]])
-    given, declared = objects(field(body, "messages", list), "messages"), objects(body.get("tools"), "tools")
-    tools = {  # those of other types are run by Anthropic's servers, or have schemas that only those know
-        field(tool, "name", str): function_tool(tool["name"], tool.get("description"), tool.get("input_schema"))
-        for tool in declared
-        if "input_schema" in tool or tool.get("type") in (None, "custom")
-    }
-    deferred, defined = [tool.get("name") for tool in declared if tool.get("defer_loading")], set[str]()
-
-    def define(block: Json) -> Json:
-        """A tool that a search has found is shown where it was found. Among the others, it would change the prefix."""
-        if block.get("type") != "tool_reference":
-            return block
-        name = field(block, "tool_name", str)
-        defined.update([name] * (name in deferred))
-        return {"text": json.dumps(tools.get(name, name), ensure_ascii=False)}
-
-    messages = [{"role": "system", "content": [block]} for block in _blocks(body.get("system"))]
-    messages += [one for message in given for one in _messages(message, define)]
-    thinking, output, choice = (field(body, name, dict, {}) for name in ("thinking", "output_config", "tool_choice"))
-    if (kind := field(choice, "type", str, "auto")) not in (*_CHOICES, "tool"):
-        raise RequestError("The type of tool_choice must be auto, any, tool or none.")
-    return ChatRequest(
-        messages=messages if given else [],
-        tools=list(tools.values()),
-        tools_in_messages=frozenset(defined),
-        tool_choice=_CHOICES.get(kind) or {"name": choice.get("name")},
-        parallel_tool_calls=not field(choice, "disable_parallel_tool_use", bool, False),
-        json_schema=schema_of(field(output, "format", dict, field(body, "output_format", dict, {}))),
-        reasoning_effort="none" if thinking.get("type") == "disabled" else output.get("effort"),
-        reasoning_budget=optional(thinking, "budget_tokens", int),
-        continue_final_message=bool(given) and given[-1].get("role") == "assistant",
-        chat_template_kwargs=body.get("chat_template_kwargs"),
-        sampling=sampling_options(body),
-    )
-
-
 def count_tokens(preparer: Preparer, body: Json) -> str:
-    return json.dumps({"input_tokens": preparer.count(_request(body))})
+    return json.dumps({"input_tokens": preparer.count(read_messages(body).request)})
 
 
 def _usage(prompt: int, cached: int, reply: int) -> Json:
@@ -108,10 +39,12 @@ def _usage(prompt: int, cached: int, reply: int) -> Json:
 class Messages(Exchange):
     def __init__(self, preparer: Preparer, body: Json) -> None:
         super().__init__(preparer, body)
-        self.prepared = preparer.chat(_request(body))
+        read = read_messages(body)
+        self.prepared = preparer.chat(read.request)
         self._content: list[Json] = []  # a block's text and input are kept only for `response`
         self._open = ""  # the type of the last block, until it is stopped
         self._message = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self._model}
+        self._message |= skipped_tools_field(read.skipped_tools)
 
     def opening(self) -> list[Json]:
         usage = _usage(len(self.prepared.tokens), 0, 0)  # message_delta corrects it

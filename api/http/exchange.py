@@ -8,25 +8,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import attrs
-
 from strata.errors import BusyError, ContextOverflowError, RequestError, StrataError
 from strata.events import Event, Finish
 from strata.text.messages import Json, field, parse_object
 from strata.text.preparer import Prepared, Preparer
-from strata.text.sampling import Sampling
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20
-_ALIASES = {
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "repetition_penalty": "repeat_penalty",
-    "stop_sequences": "stop",
-}
-# Fields that would change the answer, with the values that ask for nothing.
-_UNSUPPORTED = {"n": (1,), "grammar": ("",), "chat_template": ("",)}
 
 
 class BodyTooLargeError(RequestError):
@@ -45,25 +33,6 @@ def read_body(preparer: Preparer, reader: Callable[[Preparer, Json], T], raw: by
     except (ValueError, zlib.error) as error:
         raise RequestError(f"The request's body is not a valid JSON object: {error}.") from None
     return reader(preparer, body)
-
-
-def refuse(body: Json, **harmless: Sequence[object]) -> None:
-    for name, values in harmless.items():
-        if body.get(name) not in (None, *values):
-            raise RequestError(f"Strata cannot honour this value of {name}. Leave the field out.")
-
-
-def sampling_options(body: Json) -> Json:
-    refuse(body, **_UNSUPPORTED)
-    options = {name: body.get(name) for name in attrs.fields_dict(Sampling)} | {"logprobs": None}
-    options |= {name: body[alias] for alias, name in _ALIASES.items() if body.get(alias) is not None}
-    if options["max_tokens"] == -1:
-        options["max_tokens"] = None
-    try:
-        options["logit_bias"] = {int(token): bias for token, bias in field(body, "logit_bias", dict, {}).items()}
-    except ValueError:
-        raise RequestError("The keys of logit_bias must be token ids.") from None
-    return options
 
 
 def status_of(error: StrataError) -> int:
@@ -96,6 +65,11 @@ def timings(finish: Finish) -> Json:
         "draft_n_accepted": finish.drafts_accepted,
         "prompt_passes": finish.prompt_passes,
     }
+
+
+def skipped_tools_field(skipped: Sequence[str]) -> Json:
+    """Returns the field of a reply that tells the client which types of its tools the model was not offered."""
+    return {"skipped_tools": list(dict.fromkeys(skipped))} if skipped else {}
 
 
 def new_id(prefix: str) -> str:

@@ -5,10 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from strata.api.http.exchange import Exchange, new_id, openai_error, refuse, sampling_options, status_of, timings
+from strata.api.http.exchange import Exchange, new_id, openai_error, status_of, timings
+from strata.api.http.openai_request import read_chat_completions
+from strata.api.http.request_fields import custom_tool_input, refuse_unsupported, sampling_options
 from strata.errors import RequestError, StrataError
-from strata.events import Event, Finish, Reasoning, Scored, Text, Token, ToolCallArguments, ToolCallStart
-from strata.text.messages import ChatRequest, Json, field, optional
+from strata.events import Event, Finish, Reasoning, Scored, Text, Token, ToolCall, ToolCallArguments, ToolCallStart
+from strata.text.messages import Json, field
 from strata.text.preparer import Preparer
 
 
@@ -34,15 +36,6 @@ def tokenize(preparer: Preparer, body: Json) -> str:
 def detokenize(preparer: Preparer, body: Json) -> str:
     tokens = preparer.tokenizer.checked(_token_ids(field(body, "tokens", list, []), "tokens"))
     return json.dumps({"content": preparer.tokenizer.decode(tokens)})
-
-
-def schema_of(form: Json) -> Json | None:
-    """From the format of an answer, as any of the APIs spells it."""
-    kind = field(form, "type", str, "text")
-    if kind not in ("text", "json_object", "json_schema"):
-        raise RequestError(f"Strata cannot honour the format {kind[:40]!r}. Use text, json_object or json_schema.")
-    default = {"type": "object"} if kind == "json_object" else None
-    return None if kind == "text" else field(field(form, "json_schema", dict, form), "schema", dict, default)
 
 
 def _usage(finish: Finish) -> Json:
@@ -113,22 +106,9 @@ class Chat(_Choices):
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
         super().__init__(preparer, body)
-        goes_on, reasoning = field(body, "continue_final_message", bool, False), field(body, "reasoning", dict, {})
-        refuse(body, functions=[[]], modalities=[["text"]], add_generation_prompt=[True, not goes_on])
-        logprobs = field(body, "top_logprobs", int, 0) if field(body, "logprobs", bool, False) else None
-        request = ChatRequest(
-            messages=field(body, "messages", list),
-            tools=body.get("tools"),
-            tool_choice=body.get("tool_choice"),
-            parallel_tool_calls=body.get("parallel_tool_calls"),
-            json_schema=body.get("json_schema") or schema_of(field(body, "response_format", dict, {})),
-            reasoning_effort=body.get("reasoning_effort") or reasoning.get("effort"),
-            reasoning_budget=optional(body, "reasoning_budget_tokens", int),
-            continue_final_message=goes_on,
-            chat_template_kwargs=body.get("chat_template_kwargs"),
-            sampling=sampling_options(body) | {"logprobs": logprobs},
-        )
-        self.prepared, self._role, self._calls = preparer.chat(request), {"role": "assistant"}, 0
+        read = read_chat_completions(body)
+        self._custom_tools, self._is_in_custom_call = read.custom_tools, False
+        self.prepared, self._role, self._calls = preparer.chat(read.request), {"role": "assistant"}, 0
 
     def _entry(self, token: Token) -> Json:
         return {"token": self._name(token.id, token.data), "logprob": token.logprob, "bytes": list(token.data)}
@@ -137,6 +117,13 @@ class Chat(_Choices):
         calls: list[Json] = []
         for event in events:
             if isinstance(event, ToolCallStart):
+                self._is_in_custom_call = event.name in self._custom_tools
+            if self._is_in_custom_call:
+                if isinstance(event, ToolCall):
+                    custom = {"name": event.name, "input": custom_tool_input(json.loads(event.arguments))}
+                    calls.append({"id": event.id, "type": "custom", "custom": custom})
+                    self._calls += 1
+            elif isinstance(event, ToolCallStart):
                 calls.append({"id": event.id, "type": "function", "function": {"name": event.name, "arguments": ""}})
                 self._calls += 1
             elif isinstance(event, ToolCallArguments):
@@ -168,7 +155,7 @@ class Completion(_Choices):
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
         super().__init__(preparer, body)
-        refuse(body, best_of=[1], suffix=[""], json_schema=[], response_format=[{"type": "text"}])
+        refuse_unsupported(body, best_of=[1], suffix=[""], json_schema=[], response_format=[{"type": "text"}])
         prompt, logprobs, echo = body.get("prompt"), body.get("logprobs"), field(body, "echo", bool, False)
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
@@ -178,7 +165,7 @@ class Completion(_Choices):
             logprobs = 0 if logprobs else None
         self.prepared = preparer.completion(
             prompt if isinstance(prompt, str) else _token_ids(prompt, "A prompt that is no single text"),
-            sampling_options(body) | {"logprobs": logprobs},
+            sampling_options(body, logprobs=logprobs),
             score_prompt=echo and logprobs is not None,
         )
         echoed = self.prepared.tokens[: None if echo else 0]

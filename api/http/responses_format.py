@@ -1,17 +1,16 @@
 """OpenAI's Responses API. Nothing is stored, so each request carries its whole input."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from strata.api.http.exchange import Exchange, new_id, refuse, sampling_options, timings
-from strata.api.http.openai_format import schema_of
+from strata.api.http.exchange import Exchange, new_id, skipped_tools_field, timings
+from strata.api.http.responses_request import read_responses
+from strata.api.http.responses_tools import CUSTOM_CALL, FUNCTION_CALL
 from strata.errors import RequestError, StrataError
 from strata.events import Event, Finish, Reasoning, Text, ToolCall, ToolCallArguments, ToolCallStart
-from strata.text.messages import ChatRequest, Json, field, function_tool, objects, optional, text_of
+from strata.text.messages import Json
 from strata.text.preparer import Preparer
-
-_RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class _Prose(NamedTuple):
@@ -29,78 +28,14 @@ _THOUGHT = _Prose("content", "reasoning_text", "content_part", "reasoning_text",
 _SUMMARY = _Prose("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text", "summary_index")
 
 
-def _flat_name(named: Json) -> str:
-    """The model sees a namespace's tools as plain ones."""
-    namespace, name = field(named, "namespace", str, ""), field(named, "name", str)
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def _tools(tools: object, namespace: str | None = None) -> Iterator[tuple[Json, Json]]:
-    """Each tool as the model sees it, and the fields of a call to it. Tools that OpenAI's servers run are skipped."""
-    for tool in objects(tools, "tools"):
-        if (kind := tool.get("type")) == "namespace":
-            yield from _tools(tool.get("tools"), field(tool, "name", str))
-        elif kind in ("function", "custom"):
-            call = {"name": field(tool, "name", str)} | ({"namespace": namespace} if namespace else {})
-            description, parameters = field(tool, "description", str, ""), tool.get("parameters")
-            if kind == "custom":
-                grammar = field(field(tool, "format", dict, {}), "definition", str, "")
-                description += f"\n\nThe input follows this grammar:\n{grammar}" * bool(grammar)
-                parameters = _RAW_INPUT
-            call["type"] = "function_call" if kind == "function" else "custom_tool_call"
-            yield function_tool(_flat_name(call), description, parameters), call
-
-
-def _messages(items: list[Json]) -> list[Json]:
-    """The items of one reply become one assistant's turn again."""
-    messages: list[Json] = []
-
-    def assistant() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        return messages[-1]
-
-    for item in items:
-        match kind := field(item, "type", str, "message"):
-            case "message" if item.get("role") == "assistant":
-                assistant()["content"] += text_of(item.get("content"))
-            case "message":
-                messages.append({"role": item.get("role"), "content": item.get("content")})
-            case "reasoning":
-                assistant()["reasoning_content"] += text_of(item.get("content") or item.get("summary"))
-            case "function_call" | "custom_tool_call":
-                arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
-                call = {"id": item.get("call_id"), "name": _flat_name(item), "arguments": arguments}
-                assistant()["tool_calls"].append(call)
-            case "function_call_output" | "custom_tool_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-            case "item_reference":
-                raise RequestError("Strata stores no items, so it cannot honour an item_reference. Set store to false.")
-    return messages
-
-
 class Responses(Exchange):
     def __init__(self, preparer: Preparer, body: Json) -> None:
         super().__init__(preparer, body)
-        refuse(body, previous_response_id=[""], conversation=[], prompt=[], background=[False], top_logprobs=[0])
-        given, choice = body.get("input"), body.get("tool_choice") or "auto"
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given, "input")
-        lists = [body.get("tools"), *(item.get("tools") for item in items if item.get("type") == "additional_tools")]
-        tools = {tool["function"]["name"]: (tool, call) for one in lists for tool, call in _tools(one)}
-        instructions, reasoning = optional(body, "instructions", str), field(body, "reasoning", dict, {})
-        request = ChatRequest(
-            messages=[{"role": "system", "content": instructions}, *_messages(items)],
-            tools=[tool for tool, _ in tools.values()],
-            tool_choice={"name": _flat_name(choice)} if isinstance(choice, dict) and "name" in choice else choice,
-            parallel_tool_calls=body.get("parallel_tool_calls"),
-            json_schema=schema_of(field(field(body, "text", dict, {}), "format", dict, {})),
-            reasoning_effort=reasoning.get("effort"),
-            reasoning_budget=optional(body, "reasoning_budget_tokens", int),
-            chat_template_kwargs=body.get("chat_template_kwargs"),
-            sampling=sampling_options(body),
-        )
-        self.prepared, self._calls = preparer.chat(request), {name: call for name, (_, call) in tools.items()}
-        self._thought = _THOUGHT if reasoning.get("summary") in (None, "none") else _SUMMARY
+        read = read_responses(body)
+        request, reasoning, choice = read.request, body.get("reasoning"), body.get("tool_choice") or "auto"
+        self.prepared, self._tools, self._call_kind = preparer.chat(request), read.tools_by_name, FUNCTION_CALL
+        summary = reasoning.get("summary") if isinstance(reasoning, dict) else None
+        self._thought = _THOUGHT if summary in (None, "none") else _SUMMARY
         self._output: list[Json] = []
         self._prose: _Prose | None = None  # of the last item, while text is added to it
         self._frames = 0
@@ -116,6 +51,7 @@ class Responses(Exchange):
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "tool_choice": choice,
             "tools": body.get("tools") or [],
+            **skipped_tools_field(read.skipped_tools),
         }
 
     def opening(self) -> list[Json]:
@@ -166,9 +102,10 @@ class Responses(Exchange):
         if self._output[-1]["type"] == "function_call":
             done = self._event("function_call_arguments.done", name=self._output[-1]["name"], arguments=call.arguments)
             return [done, self._end("completed")]
-        arguments = json.loads(call.arguments)
-        text = arguments.get("input", next(iter(arguments.values()), ""))
-        text = text if isinstance(text, str) else json.dumps(text)
+        fields = self._call_kind.to_fields(json.loads(call.arguments))
+        if self._call_kind != CUSTOM_CALL:
+            return [self._end("completed", **fields)]
+        text = fields["input"]
         delta = self._event("custom_tool_call_input.delta", delta=text)
         return [delta, self._event("custom_tool_call_input.done", input=text), self._end("completed", input=text)]
 
@@ -193,9 +130,10 @@ class Responses(Exchange):
             case Text(text) if text:
                 return self._write(_ANSWER, text)
             case ToolCallStart(id, name):
-                call = self._calls.get(name, {"type": "function_call", "name": name})
-                prefix, empty = ("fc_", "arguments") if call["type"] == "function_call" else ("ctc_", "input")
-                return self._start(prefix, call | {"call_id": id, empty: ""})
+                tool = self._tools.get(name)
+                self._call_kind = kind = tool.kind if tool else FUNCTION_CALL
+                item = {"type": kind.item_type, "call_id": id, **(tool.naming_fields if tool else {"name": name})}
+                return self._start(kind.id_prefix, item | kind.to_fields({}))
             case ToolCallArguments(text) if self._output[-1]["type"] == "function_call":
                 self._output[-1]["arguments"] += text
                 return [self._event("function_call_arguments.delta", delta=text)]

@@ -134,7 +134,7 @@ class Client:
 
     def chat(self, messages: list[Json], reply_tokens: int, **fields: Any) -> Timed:
         """Greedy and without reasoning, unless `fields` say otherwise."""
-        body = {"messages": messages, "max_tokens": reply_tokens, "temperature": 0}
+        body = {"messages": messages, "max_tokens": reply_tokens, "temperature": 0, "presence_penalty": 0}
         return self._timed("/v1/chat/completions", body | {"chat_template_kwargs": {"enable_thinking": False}} | fields)
 
     def complete(self, prompt_tokens: int, reply_tokens: int) -> Timed:

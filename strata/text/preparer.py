@@ -67,6 +67,8 @@ class Preparer:
         effort, budget = request.reasoning_effort, request.reasoning_budget
         if effort is None and budget is None and "enable_thinking" not in (request.chat_template_kwargs or {}):
             effort = self._defaults.reasoning_effort
+            if request.enable_thinking and effort == "none":
+                effort = None
         budget = self._defaults.reasoning_budget if budget is None else budget
         return attrs.evolve(request, reasoning_effort=effort, reasoning_budget=budget)
 
@@ -100,11 +102,13 @@ class Preparer:
     def chat(self, request: ChatRequest) -> Prepared:
         request = self._with_defaults(request)
         tools, budget = tools_of(request.tools), request.reasoning_budget
-        sampling = self._sampling_for(request.sampling)
+        rendered = self._chat.prompt(request, tools)
+        advice = self._chat.sampling_without_reasoning if rendered.is_reasoning_off else {}
+        sampling = self._sampling.with_options(advice).with_options(self._defaults.sampling)
+        sampling = sampling.with_options(request.sampling)
         if request.tool_choice == "none" and tools:  # they stay in the prompt, so that it is still the stored one
             bans = {self.tokenizer.special[tag]: -1e9 for tag in CALL_TAGS if tag in self.tokenizer.special}
             sampling = attrs.evolve(sampling, logit_bias={**(sampling.logit_bias or {}), **bans})
-        rendered = self._chat.prompt(request, tools)
         tokens, reasons = self._encode(rendered.text, self._context), rendered.starts_reasoning or rendered.may_reason
         room = min(self._context - len(tokens), sampling.max_tokens or self._context)
         if not reasons or (budget is not None and not 0 < budget < room - 2):

@@ -10,15 +10,17 @@ import jinja2
 
 from strata.errors import RequestError
 from strata.files.shards import ModelFiles
-from strata.text.messages import MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool, turns_of
+from strata.text.messages import MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
 from strata.text.reply_parser import CALL, CALL_END, FUNCTION, GRANITE_CALL, THINK, THINK_END
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer
+from strata.text.turns import turns_of, with_user_query
 
 CallForm = Literal["xml", "hermes", "granite"]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _NO_CHOICE = (None, "auto", "default")
 _CLOSE_REASONING = f"\n{THINK_END}\n\n"
+_QWEN_SAMPLING_WITHOUT_REASONING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
 _TOOLS_NOTE = (
     "You can call these tools:\n{}\n\nTo call one, write\n"
     f'{CALL}\n{{{{"name": NAME, "arguments": OBJECT}}}}\n{CALL_END}'
@@ -32,6 +34,7 @@ class Habits:
     call_form: CallForm
     shows_tools: bool
     shows_calls: bool
+    needs_user: bool
     forgets_reasoning: bool  # of the turns before the last user's message
     efforts: tuple[str, ...]  # the levels that it tells apart
 
@@ -41,6 +44,7 @@ class Rendered:
     text: str  # for Tokenizer.encode
     starts_reasoning: bool
     may_reason: bool
+    is_reasoning_off: bool = False
 
 
 class ChatFormat:
@@ -49,6 +53,8 @@ class ChatFormat:
         for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             self._sandbox.globals[name] = "" if token is None else tokenizer.decode([token])
         self.source = files.value("tokenizer.chat_template", str, "")
+        is_qwen = files.value("general.architecture", str, "").startswith("qwen")
+        self.sampling_without_reasoning = _QWEN_SAMPLING_WITHOUT_REASONING if is_qwen else {}
         try:
             self._sandbox.parse(self.source)
         except (jinja2.TemplateError, RecursionError) as error:
@@ -82,7 +88,12 @@ class ChatFormat:
         text, by_effort = tried(called, result), {level: tried(reasoning_effort=level) for level in EFFORTS}
         # Of levels that render alike the highest is the real one, and the others are its aliases.
         distinct = {rendered: level for level, rendered in by_effort.items() if rendered}
+        try:
+            needs_user = not self._render([{"role": "system", "content": "?"}], [], {})
+        except RequestError:
+            needs_user = True
         return Habits(
+            needs_user=needs_user,
             call_form="xml" if FUNCTION in self.source else "granite" if GRANITE_CALL in self.source else "hermes",
             shows_tools="a tool" in tried(),
             shows_calls="a_call" in text,
@@ -91,21 +102,21 @@ class ChatFormat:
         )
 
     def _nearest_effort(self, level: object) -> str:
-        """Between two it takes the lower: `high` is what clients send by default, and must not be the slowest."""
+        """Between two it takes the higher, as Flash-Next's template does with `high`."""
         if level not in EFFORTS:
             raise RequestError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}.")
         wanted = EFFORTS.index(str(level))
-        known = sorted(map(EFFORTS.index, self.habits.efforts))
+        known = sorted(map(EFFORTS.index, self.habits.efforts), reverse=True)
         return EFFORTS[min(known, key=lambda n: abs(n - wanted), default=wanted)]
 
     def _variables(self, request: ChatRequest) -> Json:
         variables: Json = self._guarded(dict(request.chat_template_kwargs or {}))
         effort = variables.pop("reasoning_effort", request.reasoning_effort)
-        if effort == "none" or request.reasoning_budget == 0:
+        if request.enable_thinking is False or effort == "none" or request.reasoning_budget == 0:
             return variables | {"enable_thinking": False}
         if effort not in _NO_CHOICE:
             variables["reasoning_effort"] = self._nearest_effort(effort)
-        is_wanted = "reasoning_effort" in variables or request.reasoning_budget  # some templates start with it off
+        is_wanted = request.enable_thinking or "reasoning_effort" in variables or request.reasoning_budget
         return {"enable_thinking": True} | variables if is_wanted else variables
 
     def _guarded(self, value: Any, depth: int = 0) -> Any:
@@ -144,13 +155,17 @@ class ChatFormat:
 
     def prompt(self, request: ChatRequest, tools: list[Json]) -> Rendered:
         """The text up to where the model goes on. Nothing in the request can make a special token in it."""
-        turns = list(map(self._adapted, turns_of(request.messages, self.habits.forgets_reasoning)))
+        turns = turns_of(request.messages, system_joins_results=self.habits.forgets_reasoning)
+        turns = list(map(self._adapted, turns))
         begun = turns.pop() if request.continue_final_message and turns[-1]["role"] == "assistant" else {}
         if "tool_calls" in begun:
             raise RequestError("A final message with tool calls cannot be continued. Add their results.")
+        if self.habits.needs_user:
+            turns = with_user_query(turns)
         if request.tool_choice == "none" and CALL not in self._tokenizer.special:
             tools = []  # there is no token to ban: Granite, denied its own, spells this tag out
-        tools = self._guarded([tool for tool in tools if tool["function"]["name"] not in request.tools_in_messages])
+        listed = [tool for tool in tools if tool["function"]["name"] not in request.tools_in_messages]
+        tools = self._guarded(listed or tools)
         variables = self._variables(request)
         if tools and not self.habits.shows_tools:
             note = _TOOLS_NOTE.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
@@ -161,9 +176,11 @@ class ChatFormat:
 
         reasons = THINK_END in self._tokenizer.special
         is_open, is_off = reasons and text[-64:].rstrip().endswith(THINK), variables.get("enable_thinking") is False
+        is_closed = text[-64:].rstrip().endswith(THINK_END)
         if is_open:
             text += begun.get("reasoning_content", "")
             if is_off or begun.get("content"):
                 text, is_open = text + _CLOSE_REASONING, False
         may_reason = reasons and THINK in self.source and not (is_open or is_off or begun)
-        return Rendered(text + begun.get("content", ""), is_open, may_reason)
+        is_reasoning_off = reasons and THINK in self.source and (is_off or is_closed)
+        return Rendered(text + begun.get("content", ""), is_open, may_reason, is_reasoning_off)

@@ -16,7 +16,8 @@ from support import tiny_models
 from support.serving import strata
 
 MODEL = "a<b>|c"
-OPENAI_FIELDS = {"model", "messages", "max_tokens", "stream", "stream_options", "temperature", "top_p", "tools"}
+OPENAI_FIELDS = {"model", "messages", "max_tokens", "stream", "stream_options", "tools"}
+OPENAI_FIELDS |= {"temperature", "top_p", "presence_penalty"}
 
 
 class Plain(BaseHTTPRequestHandler):

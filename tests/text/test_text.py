@@ -214,10 +214,10 @@ def test_the_billing_line_is_dropped(qwen, values, rest):
 )
 def test_every_effort_maps_to_one_that_the_template_takes(preparer_for, template):
     preparer = preparer_for(template)
-    levels = dict(minimal="low", low="low", medium="medium", high="medium", xhigh="xhigh", max="xhigh", auto="xhigh")
+    levels = dict(minimal="low", low="low", medium="medium", high="xhigh", xhigh="xhigh", max="xhigh", auto="xhigh")
     for level, taken in levels.items():
         assert f"Effort: {taken}." in prompt(preparer, USER, reasoning_effort=level)
-    assert "Effort: medium." in prompt(preparer, USER, chat_template_kwargs={"reasoning_effort": "high"})
+    assert "Effort: xhigh." in prompt(preparer, USER, chat_template_kwargs={"reasoning_effort": "high"})
 
 
 @pytest.mark.parametrize("template", [QWEN, CHATML + "<think>\n\n"], ids=["switch", "none"])
@@ -234,6 +234,44 @@ def test_an_effort_or_a_budget_turns_on_reasoning_that_a_template_leaves_off(pre
     for on in ({"reasoning_effort": "low"}, {"reasoning_budget": 9}):
         assert prompt(preparer, USER, **on).endswith("<think>\n")
         assert prompt(preparer, USER, **on, chat_template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize("template", [QWEN, FORGETFUL], ids=["qwen", "forgetful"])
+def test_a_history_without_a_users_message_is_served_and_later_turns_extend_it(preparer_for, template):
+    preparer = preparer_for(template)
+    system = said("system", "S")
+    compacted = [system, called("a", "ls", {}), RESULT]
+    first = prompt(preparer, *compacted)
+    assert "x.c" in first
+    assert prompt(preparer, *compacted, called("b", "ls", {}), RESULT).startswith(first)
+    assert prompt(preparer, *compacted, USER).startswith(first.partition("<|im_start|>assistant")[0])
+    assert prompt(preparer, system).endswith("<think>\n")
+    assert prompt(preparer, said("assistant", "Once"), continue_final_message=True).endswith("Once")
+
+
+def test_the_embedded_api_reads_parts_and_the_reasoning_switch_as_the_routes_do(qwen):
+    parts = [{"type": "text", "text": "price is 12"}, {"type": "text", "text": "3"}, {"type": "image_url"}]
+    text = prompt(qwen, said("user", parts), USER, enable_thinking=False)
+    assert "price is 12\n3\n[image_url left out" in text
+    assert text.endswith("<think>\n\n</think>\n\n")
+    with pytest.raises(RequestError, match="image_url"):
+        prompt(qwen, said("user", parts))
+
+
+def test_a_users_message_is_made_up_only_where_the_template_needs_one(preparer_for, qwen):
+    assert "user" not in prompt(preparer_for(CHATML), said("system", "S"))
+    assert prompt(qwen, said("assistant", "Welcome."), USER).count("<|im_start|>user") == 1
+
+
+def test_qwens_advice_follows_the_prompt_and_leaves_other_models_alone(preparer_for, models):
+    def presence_penalty(preparer, **options):
+        return preparer.chat(ChatRequest(messages=[USER], **options)).sampling.presence_penalty
+
+    off_by_default = preparer_for(QWEN.replace("enable_thinking is false", "enable_thinking is not true"))
+    assert presence_penalty(off_by_default) == 1.5
+    assert presence_penalty(off_by_default, enable_thinking=True) == 0
+    assert presence_penalty(preparer_for(CHATML), reasoning_effort="none") == 0
+    assert presence_penalty(Preparer(open_model(models["granitemoe"]), 4096), reasoning_effort="none") == 0
 
 
 def test_a_final_message_can_be_continued(qwen):

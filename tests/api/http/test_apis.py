@@ -17,6 +17,7 @@ from support.serving import ROUTES, asking
 
 USER = said("user", "Hi")
 CONTEXT = 30000
+THINKING = {"type": "adaptive"}
 CALLS = f"Hm.\n</think>\n\nLook.\n\n{call('ls', dir='é', all='true')}\n{call('ls', dir='007')}"
 ARGUMENTS = [{"dir": "é", "all": True}, {"dir": "007"}]
 DONE = "Good.\n</think>\n\nTwo files."
@@ -87,6 +88,7 @@ def test_a_tool_round_trip_in_chat_completions(server, gpt, streamed):
 def test_a_tool_round_trip_in_messages(server, claude, streamed):
     def ask(*messages):
         options = {"model": "any", "max_tokens": 999, "messages": messages, "tools": MESSAGES_TOOLS}
+        options["thinking"] = THINKING
         if not streamed:
             return claude.messages.create(**options)
         with claude.messages.stream(**options) as stream:
@@ -107,7 +109,8 @@ def test_a_tool_round_trip_in_messages(server, claude, streamed):
     assert (second.content[1].text, second.stop_reason) == ("Two files.", "end_turn")
     first_tokens = first.usage.input_tokens + first.usage.cache_read_input_tokens + first.usage.output_tokens
     assert_second_turn_reuses_the_first(server, first_tokens, second.usage.cache_read_input_tokens)
-    usage, counted = second.usage, claude.messages.count_tokens(model="any", messages=messages, tools=MESSAGES_TOOLS)
+    usage = second.usage
+    counted = claude.messages.count_tokens(model="any", messages=messages, tools=MESSAGES_TOOLS, thinking=THINKING)
     assert (
         usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens == counted.input_tokens
     )
@@ -175,18 +178,18 @@ def test_all_three_render_alike_and_ignore_unknown_fields(server):
         200
     ] * 3
     (prompt,) = set(server.prompts[-3:])
-    assert "Effort: medium." in prompt and "Lists files" in prompt
+    assert "Effort: xhigh." in prompt and "Lists files" in prompt
 
 
 def test_a_tool_that_claude_code_finds_later_leaves_the_prefix_alone(server):
     server.says("</think>" + call("ls", all="true"))
     search = {"name": "search", "input_schema": {}}
-    post(server, "/v1/messages", {"messages": [USER], "tools": [search]})
+    post(server, "/v1/messages", {"messages": [USER], "tools": [search], "thinking": THINKING})
     found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "ls"}]}
     use = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
     messages = [USER, said("assistant", [use]), said("user", [found])]
     tools = [MESSAGES_TOOLS[0] | {"defer_loading": True}, search]
-    reply = post(server, "/v1/messages", {"messages": messages, "tools": tools}).json()
+    reply = post(server, "/v1/messages", {"messages": messages, "tools": tools, "thinking": THINKING}).json()
     assert server.prompts[-1].startswith(server.prompts[-2]) and server.prompts[-1].count("Lists files") == 1
     assert reply["content"][0]["input"] == {"all": True}
 
@@ -207,6 +210,84 @@ def test_codexs_namespaces_and_custom_tools_come_back_as_they_went(server):
     assert "web_search" not in server.prompts[-1]
 
 
+SEARCH_TOOL = {"type": "tool_search", "execution": "client"}
+CLIENT_RUN_TOOLS = {
+    "shell": (
+        {"type": "shell", "environment": {"type": "local"}},
+        call("shell", commands='["ls", "pwd"]', timeout_ms=5),
+        {"action": {"commands": ["ls", "pwd"], "timeout_ms": 5}},
+        {"output": [{"stdout": "x.c", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}]},
+    ),
+    "local_shell": (
+        {"type": "local_shell"},
+        call("local_shell", command='["ls", "-l"]'),
+        {"action": {"type": "exec", "command": ["ls", "-l"], "env": {}}},
+        {"output": "x.c"},
+    ),
+    "apply_patch": (
+        {"type": "apply_patch"},
+        call("apply_patch", type="update_file", path="a", diff="@@\n-1\n+2\n"),
+        {"operation": {"type": "update_file", "path": "a", "diff": "@@\n-1\n+2\n"}},
+        {"status": "failed", "output": "x.c"},
+    ),
+    "tool_search": (
+        SEARCH_TOOL,
+        call("tool_search", query="files"),
+        {"execution": "client", "arguments": {"query": "files"}},
+        {"type": "tool_search_output", "tools": [{"type": "function", "name": "x.c"}]},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CLIENT_RUN_TOOLS)
+def test_a_client_run_tool_comes_back_as_its_own_item_and_replays_as_it_was_written(server, gpt, kind):
+    tool, written, fields, result = CLIENT_RUN_TOOLS[kind]
+    server.says(written, after={"x.c": "Done."})
+    options = {"model": "any", "tools": [tool], "reasoning": {"effort": "none"}}
+    with gpt.responses.stream(input=[USER], **options) as stream:
+        (item,) = stream.get_final_response().output
+    assert (item.type, item.status) == (f"{kind}_call", "completed")
+    assert item.model_dump(include=set(fields), exclude_none=True) == fields
+
+    result = {"type": f"{kind}_call_output", "call_id": item.call_id} | result
+    assert gpt.responses.create(input=[USER, item, result], **options).output_text == "Done."
+    first, second = server.prompts[-2:]
+    assert second.startswith(f"{first}{written}<|im_end|>")
+
+
+def test_a_tool_that_codex_finds_later_is_callable(server, gpt):
+    server.says("</think>" + call("fs__ls", all="true"))
+    found = [{"type": "namespace", "name": "fs", "description": "Files.", "tools": RESPONSES_TOOLS}]
+    search = {"type": "tool_search_call", "call_id": "a", "arguments": {"query": "files"}}
+    items = [USER, search, {"type": "tool_search_output", "call_id": "a", "tools": found}]
+    (item,) = gpt.responses.create(model="any", input=items, tools=[SEARCH_TOOL]).output
+    assert (item.namespace, item.name, item.arguments) == ("fs", "ls", '{"all": true}')
+    assert server.prompts[-1].count("Lists files") == 1
+
+
+def test_anthropics_text_editor_is_callable_with_typed_arguments(server, claude):
+    server.says(call("str_replace_based_edit_tool", command="view", path="1", view_range="[1, 9]"))
+    tool = {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"}
+    (block,) = claude.messages.create(model="any", max_tokens=999, messages=[USER], tools=[tool]).content
+    assert block.input == {"command": "view", "path": "1", "view_range": [1, 9]}
+
+
+def test_a_custom_tool_round_trip_in_chat_completions(server, gpt):
+    written = call("sql", input='SELECT "a"')
+    server.says(written, after={"x.c": "Done."})
+    tool = {"type": "custom", "custom": {"name": "sql"}}
+    options = {"model": "any", "tools": [tool], "reasoning_effort": "none"}
+    message = gpt.chat.completions.create(messages=[USER], tool_choice=tool, **options).choices[0].message
+    (made,) = message.tool_calls
+    assert (made.type, made.custom.name, made.custom.input) == ("custom", "sql", 'SELECT "a"')
+    gpt.chat.completions.create(messages=[USER, message, said("tool", "x.c") | {"tool_call_id": made.id}], **options)
+    assert server.prompts[-1].startswith(server.prompts[-2] + written)
+
+    chunks = events(post(server, ROUTES[0], {"messages": [USER], "stream": True, **options}))
+    (streamed,) = [one for chunk in chunks for one in chunk["choices"][0]["delta"].get("tool_calls", [])]
+    assert (streamed["index"], streamed["custom"]) == (0, {"name": "sql", "input": 'SELECT "a"'})
+
+
 def test_a_call_that_is_cut_off_never_looks_runnable_and_can_be_replayed(server, gpt, claude):
     server.says("</think>" + call("ls", dir="a" * 50))
     choice = gpt.chat.completions.create(model="any", messages=[USER], tools=CHAT_TOOLS, max_tokens=36).choices[0]
@@ -215,7 +296,9 @@ def test_a_call_that_is_cut_off_never_looks_runnable_and_can_be_replayed(server,
     replay = [USER, choice.message, said("tool", "bad arguments") | {"tool_call_id": cut.id}]
     assert gpt.chat.completions.create(model="any", messages=replay, tools=CHAT_TOOLS, max_tokens=1).choices
 
-    message = claude.messages.create(model="any", messages=[USER], tools=MESSAGES_TOOLS, max_tokens=36)
+    message = claude.messages.create(
+        model="any", messages=[USER], tools=MESSAGES_TOOLS, max_tokens=36, thinking=THINKING
+    )
     assert (message.content, message.stop_reason) == ([], "max_tokens")
     body = {"input": "Hi", "tools": RESPONSES_TOOLS, "max_output_tokens": 36, "stream": True}
     *streamed, last = events(post(server, "/v1/responses", body))
@@ -265,7 +348,7 @@ def test_each_api_can_force_a_call_or_a_schema(server, gpt, claude):
     schema["additionalProperties"] = False
     chat, messages = (
         {"model": "any", "messages": [USER], "max_tokens": 999},
-        {"model": "any", "messages": [USER], "max_tokens": 999},
+        {"model": "any", "messages": [USER], "max_tokens": 999, "thinking": THINKING},
     )
     choice = gpt.chat.completions.create(**chat, tools=CHAT_TOOLS, tool_choice={"type": "function", "function": named})
     message = claude.messages.create(**messages, tools=MESSAGES_TOOLS, tool_choice={"type": "tool", **named})
@@ -330,7 +413,7 @@ def test_no_url_is_fetched_and_an_image_in_a_tool_result_becomes_a_note(server):
         *[(route, {"n": 2}, "of n") for route in ROUTES],
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores no items"),
-        ("/v1/messages", {"messages": [said("assistant", "a"), said("assistant", "b")]}, "No user query"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ("/v1/messages", {"messages": [USER, said("assistant", [{"type": "tool_use", "name": "ls"}])]}, "results"),
         ("/v1/messages", {"tool_choice": {"type": "any"}}, "tool_choice"),
         ("/v1/chat/completions", {"tools": CHAT_TOOLS, "tool_choice": {"function": {"name": "rm"}}}, "tool_choice"),
@@ -378,7 +461,7 @@ def test_keep_alives_flow_while_a_request_waits_and_counting_does_not_wait(serve
 )
 def test_keep_alives_flow_during_a_long_prompt_and_a_value_that_is_held_back(server, prompt_length, reply_length):
     server.says("</think>" + call("ls", all="1" * reply_length))
-    body = asking(ROUTES[1], "z" * prompt_length, stream=True, tools=MESSAGES_TOOLS)
+    body = asking(ROUTES[1], "z" * prompt_length, stream=True, tools=MESSAGES_TOOLS, thinking=THINKING)
     with httpx.stream("POST", server.url + ROUTES[1], json=body, timeout=2) as response:
         lines = response.iter_lines()
         assert any(("tool_use" if reply_length else "message_start") in line for line in lines)

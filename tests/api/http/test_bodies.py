@@ -12,6 +12,7 @@ from strata import RequestError
 from strata.api.http import anthropic_format, openai_format
 from strata.api.http.exchange import read_body
 from strata.api.http.responses_format import Responses
+from strata.files.shards import open_model
 from strata.text.preparer import Preparer
 from support import scripted
 from support.scripted import LS, called, said
@@ -24,17 +25,19 @@ COMMON = {
     "stop": ["a"],
     "logit_bias": {"1": 1},
     "seed": 1,
+    "think": True,
     "chat_template_kwargs": {"reasoning_effort": "low"},
 }
 BODIES = {
     openai_format.Chat: {
         "messages": [
             said("system", TEXT),
-            said("user", "a"),
+            said("user", [{"type": "file", "file": {"filename": "a", "file_data": "YQ=="}}]),
+            {"role": "assistant", "refusal": "a", "tool_calls": [{"type": "custom", "custom": {"name": "c"}}]},
             called("a", "ls", "{}") | {"reasoning": "a"},
             said("tool", TEXT),
         ],
-        "tools": [{"type": "function", "function": TOOL}],
+        "tools": [{"type": "function", "function": TOOL}, {"type": "custom", "custom": {"name": "c", "format": {}}}],
         "tool_choice": {"function": {"name": "ls"}},
         "response_format": {"type": "json_schema", "json_schema": FORMAT},
         "reasoning_budget_tokens": 5,
@@ -60,8 +63,13 @@ BODIES = {
                     }
                 ],
             ),
+            said(
+                "system", [{"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "b"}}}]
+            ),
+            said("assistant", [{"type": "server_tool_use", "input": {"a": ["b"]}}]),
+            said("user", [{"type": "search_result", "title": "a", "content": TEXT}]),
         ],
-        "tools": [{"name": "ls", "input_schema": LS["parameters"]}],
+        "tools": [{"name": "ls", "input_schema": LS["parameters"]}, {"type": "bash_20250124", "name": "bash"}],
         "tool_choice": {"type": "tool", "name": "ls"},
         "thinking": {"type": "enabled", "budget_tokens": 5},
         "output_config": {"effort": "low", "format": FORMAT},
@@ -75,6 +83,12 @@ BODIES = {
             {"type": "function_call", "call_id": "a", "namespace": "n", "name": "ls", "arguments": "{}"},
             {"type": "custom_tool_call", "call_id": "b", "name": "c", "input": "a"},
             {"type": "function_call_output", "call_id": "a", "output": TEXT},
+            {"type": "shell_call", "call_id": "c", "action": {"commands": ["a"]}},
+            {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a", "outcome": {"type": "exit"}}]},
+            {"type": "tool_search_output", "tools": [{"type": "shell", "environment": {"type": "local"}}]},
+            {"type": "configuration_update", "tools": {"add": [{"reference": {"name": "a"}}], "remove": []}},
+            {"type": "web_search_call", "action": {"query": "a"}},
+            {"type": "agent_message", "author": "a", "content": [{"type": "encrypted_content"}]},
         ],
         "tools": [
             {
@@ -106,7 +120,7 @@ PARTS = [place for body in BODIES.values() for place in places(body)]
 
 @pytest.fixture(scope="module")
 def preparer(tmp_path_factory):
-    return Preparer(scripted.write_model(tmp_path_factory.mktemp("bodies")), 4096)
+    return Preparer(open_model(scripted.write_model(tmp_path_factory.mktemp("bodies"))), 1 << 14)
 
 
 def tokens(preparer, reader, body):
@@ -156,6 +170,6 @@ def test_a_conversation_has_the_same_tokens_in_each_api(preparer, steps):
         items += [{"type": "function_call", "name": "ls", "arguments": json.dumps(arguments)}]
         items += [{"type": "function_call_output", "output": result}, said("developer", text)]
     expected = tokens(preparer, openai_format.Chat, {"messages": chat})
-    assert tokens(preparer, anthropic_format.Messages, {"messages": messages}) == expected
+    assert tokens(preparer, anthropic_format.Messages, {"messages": messages, "thinking": True}) == expected
     assert tokens(preparer, Responses, {"input": items}) == expected
     assert expected.count(preparer.tokenizer.eos) == 2 + sum(2 + bool(text.strip()) for _, text, _, _ in steps)
