@@ -1,4 +1,8 @@
+"""Lets `python -m strata` run the `strata` command."""
+
 import importlib
 import sys
 
-sys.exit(importlib.import_module("strata.api.cli.main").main())
+# The import is by name, because the layering forbids the modules of strata/ to import those of api/.
+command_line = importlib.import_module("strata.api.cli.main")
+sys.exit(command_line.main())

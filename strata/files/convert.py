@@ -1,24 +1,34 @@
-"""Converts a Granite MoE checkpoint from safetensors to a standard Q8_0 GGUF."""
+"""Converts a Granite MoE checkpoint from safetensors to a standard Q8_0 GGUF.
+
+The default model is published as safetensors, so hub.py converts it once, after its download. The result is an
+ordinary GGUF file with llama.cpp's names for keys and tensors.
+"""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+# The files that a conversion needs beside the safetensors.
 SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_VERSION = 1
+_CONVERSION_VERSION = 1  # written into the file, so that a later converter can recognise this one's output
+_INDEX_LENGTH = struct.Struct("<Q")  # a safetensors file starts with the length of its JSON index
+
 _Floats = NDArray[np.float32]
+_Json = Mapping[str, Any]
 
 
-def can_convert(config: Mapping[str, Any]) -> bool:
-    return (
-        config.get("model_type") == "granitemoe" and not config.get("rope_scaling") and not config.get("attention_bias")
-    )
+def can_convert(config: _Json) -> bool:
+    """Tells from a checkpoint's config.json whether it is a model that `convert` writes in full."""
+    if config.get("model_type") != "granitemoe":
+        return False
+    return not config.get("rope_scaling") and not config.get("attention_bias")
 
 
 def publish(partial: Path, target: Path) -> None:
@@ -29,22 +39,23 @@ def publish(partial: Path, target: Path) -> None:
 
 
 def convert(sources: Mapping[str, Path], target: Path) -> None:
-    """`sources` gives the paths of SOURCE_FILES and of the safetensors files."""
-    config, tokenizer, tokenizer_config = (json.loads(sources[name].read_bytes()) for name in SOURCE_FILES)
+    """Writes the GGUF file `target`, which gets that name only when it is whole.
+
+    `sources` gives the path of each of SOURCE_FILES and of each safetensors file, by its name in the repo.
+    """
+    config = json.loads(sources["config.json"].read_bytes())
+    tokenizer = json.loads(sources["tokenizer.json"].read_bytes())
+    tokenizer_config = json.loads(sources["tokenizer_config.json"].read_bytes())
+    checkpoint = _Checkpoint(path for name, path in sources.items() if name.endswith(".safetensors"))
+
     partial = target.with_suffix(".part")
     writer = gguf.GGUFWriter(partial, "granitemoe")
     try:
         writer.add_name(target.stem.removesuffix("-Q8_0"))
-        _describe_model(writer, config)
-        _describe_tokenizer(writer, config, tokenizer, tokenizer_config)
-        for name, values in _tensors(
-            config, _Checkpoint([p for n, p in sources.items() if n.endswith(".safetensors")])
-        ):
-            if values.ndim == 1 or name.endswith("ffn_gate_inp"):
-                writer.add_tensor(f"{name}.weight", values)
-            else:
-                q8_0 = gguf.GGMLQuantizationType.Q8_0
-                writer.add_tensor(f"{name}.weight", gguf.quantize(values, q8_0), raw_dtype=q8_0)
+        _add_hyperparameters(writer, config)
+        _add_tokenizer(writer, config, tokenizer, tokenizer_config)
+        for name, values in _gguf_tensors(config, checkpoint):
+            _add_tensor(writer, name, values)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -55,48 +66,78 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
 
 
 class _Checkpoint:
-    """Maps the files and widens one tensor at a time. The safetensors package cannot give BF16 to NumPy."""
+    """The tensors of some safetensors files. It maps the files, and widens one tensor at a time to F32.
 
-    def __init__(self, paths: list[Path]) -> None:
-        self.entries: dict[str, tuple[NDArray[np.uint8], Any]] = {}
+    The safetensors package is not used, because it cannot give BF16 to NumPy.
+    """
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        # For each tensor, the data of its file and its entry in that file's index.
+        self._tensors: dict[str, tuple[NDArray[np.uint8], _Json]] = {}
         for path in paths:
-            data = np.memmap(path, np.uint8, "r")
-            start = 8 + int(data[:8].view("<u8")[0])
-            self.entries |= {name: (data[start:], entry) for name, entry in json.loads(bytes(data[8:start])).items()}
+            file = np.memmap(path, np.uint8, "r")
+            (index_bytes,) = _INDEX_LENGTH.unpack_from(file.data)
+            data_start = _INDEX_LENGTH.size + index_bytes
+            index = json.loads(bytes(file[_INDEX_LENGTH.size : data_start]))
+            for name, entry in index.items():
+                self._tensors[name] = (file[data_start:], entry)
 
-    def __getitem__(self, name: str) -> _Floats:
-        data, entry = self.entries[f"{name}.weight"]
-        raw = np.asarray(data[slice(*entry["data_offsets"])])
-        return np.array(gguf.dequantize(raw, gguf.GGMLQuantizationType[entry["dtype"]])).reshape(entry["shape"])
+    def weight(self, module: str) -> _Floats:
+        """Returns the weight of the PyTorch module of that name."""
+        data, entry = self._tensors[f"{module}.weight"]
+        start, end = entry["data_offsets"]
+        values = gguf.dequantize(np.asarray(data[start:end]), gguf.GGMLQuantizationType[entry["dtype"]])
+        return np.array(values).reshape(entry["shape"])
 
 
-def _adjacent_pairs(weights: _Floats, heads: int) -> _Floats:
-    """GGUF's Granite turns neighbouring dimensions, where the checkpoint turns the two halves of a head."""
-    return weights.reshape(heads, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
+def _interleave_rotary_halves(projection: _Floats, heads: int) -> _Floats:
+    """Reorders the rows of a query or key projection, head by head.
+
+    The checkpoint's RoPE pairs each dimension of a head's first half with one of its second half. GGUF's Granite pairs
+    neighbouring dimensions.
+    """
+    halves = projection.reshape(heads, 2, -1, projection.shape[1])
+    return halves.swapaxes(1, 2).reshape(projection.shape)
 
 
-def _tensors(config: Mapping[str, Any], checkpoint: _Checkpoint) -> Iterator[tuple[str, _Floats]]:
-    yield "token_embd", checkpoint["model.embed_tokens"]
-    yield "output_norm", checkpoint["model.norm"]
+def _gguf_tensors(config: _Json, checkpoint: _Checkpoint) -> Iterator[tuple[str, _Floats]]:
+    """Yields each tensor under its GGUF name, less the suffix `.weight`."""
+    yield "token_embd", checkpoint.weight("model.embed_tokens")
+    yield "output_norm", checkpoint.weight("model.norm")
     if not config.get("tie_word_embeddings"):
-        yield "output", checkpoint["lm_head"]
-    for i in range(config["num_hidden_layers"]):
-        source, block = f"model.layers.{i}.", f"blk.{i}."
-        yield block + "attn_norm", checkpoint[source + "input_layernorm"]
-        yield block + "attn_q", _adjacent_pairs(checkpoint[source + "self_attn.q_proj"], config["num_attention_heads"])
-        yield block + "attn_k", _adjacent_pairs(checkpoint[source + "self_attn.k_proj"], config["num_key_value_heads"])
-        yield block + "attn_v", checkpoint[source + "self_attn.v_proj"]
-        yield block + "attn_output", checkpoint[source + "self_attn.o_proj"]
-        yield block + "ffn_norm", checkpoint[source + "post_attention_layernorm"]
-        yield block + "ffn_gate_inp", checkpoint[source + "block_sparse_moe.router.layer"]
-        gate, up = np.split(checkpoint[source + "block_sparse_moe.input_linear"], 2, axis=1)
-        yield block + "ffn_gate_exps", gate
-        yield block + "ffn_up_exps", up
-        yield block + "ffn_down_exps", checkpoint[source + "block_sparse_moe.output_linear"]
+        yield "output", checkpoint.weight("lm_head")
+
+    for layer in range(config["num_hidden_layers"]):
+        source = f"model.layers.{layer}."
+        prefix = f"blk.{layer}."
+        queries = checkpoint.weight(source + "self_attn.q_proj")
+        keys = checkpoint.weight(source + "self_attn.k_proj")
+        yield prefix + "attn_norm", checkpoint.weight(source + "input_layernorm")
+        yield prefix + "attn_q", _interleave_rotary_halves(queries, config["num_attention_heads"])
+        yield prefix + "attn_k", _interleave_rotary_halves(keys, config["num_key_value_heads"])
+        yield prefix + "attn_v", checkpoint.weight(source + "self_attn.v_proj")
+        yield prefix + "attn_output", checkpoint.weight(source + "self_attn.o_proj")
+
+        gate, up = np.split(checkpoint.weight(source + "block_sparse_moe.input_linear"), 2, axis=1)
+        yield prefix + "ffn_norm", checkpoint.weight(source + "post_attention_layernorm")
+        yield prefix + "ffn_gate_inp", checkpoint.weight(source + "block_sparse_moe.router.layer")
+        yield prefix + "ffn_gate_exps", gate
+        yield prefix + "ffn_up_exps", up
+        yield prefix + "ffn_down_exps", checkpoint.weight(source + "block_sparse_moe.output_linear")
 
 
-def _describe_model(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
-    writer.add_uint32("strata.conversion.version", _VERSION)
+def _add_tensor(writer: gguf.GGUFWriter, name: str, values: _Floats) -> None:
+    """Adds a tensor as Q8_0. Norms and routers stay F32: they are small, and a router's error would change experts."""
+    if values.ndim == 1 or name.endswith("ffn_gate_inp"):
+        writer.add_tensor(f"{name}.weight", values)
+    else:
+        q8_0 = gguf.GGMLQuantizationType.Q8_0
+        writer.add_tensor(f"{name}.weight", gguf.quantize(values, q8_0), raw_dtype=q8_0)
+
+
+def _add_hyperparameters(writer: gguf.GGUFWriter, config: _Json) -> None:
+    rope = config.get("rope_parameters", config)  # the table is new in transformers 5
+    writer.add_uint32("strata.conversion.version", _CONVERSION_VERSION)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(config["num_hidden_layers"])
@@ -107,7 +148,7 @@ def _describe_model(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
-    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_expert_count(config["num_local_experts"])
     writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -117,26 +158,36 @@ def _describe_model(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     writer.add_logit_scale(config["logits_scaling"])
 
 
-def _describe_tokenizer(
-    writer: gguf.GGUFWriter, config: Mapping[str, Any], tokenizer: Mapping[str, Any], settings: Mapping[str, Any]
-) -> None:
-    tokens = {id: (text, gguf.TokenType.NORMAL) for text, id in tokenizer["model"]["vocab"].items()}
+class _Token(NamedTuple):
+    """One entry of the vocabulary, as GGUF stores it."""
+
+    text: str
+    type: gguf.TokenType
+
+
+def _vocabulary(tokenizer: _Json, size: int) -> list[_Token]:
+    """Lists the tokens by id, with padding for the rows of the embedding that have no token."""
+    by_id = {id: _Token(text, gguf.TokenType.NORMAL) for text, id in tokenizer["model"]["vocab"].items()}
     for added in tokenizer["added_tokens"]:
-        tokens[added["id"]] = (
-            added["content"],
-            gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED,
-        )
-    listed = [tokens.get(id, (f"[PAD{id}]", gguf.TokenType.UNUSED)) for id in range(config["vocab_size"])]
-    splitters = tokenizer["pre_tokenizer"].get("pretokenizers", [])
+        type = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        by_id[added["id"]] = _Token(added["content"], type)
+    return [by_id.get(id, _Token(f"[PAD{id}]", gguf.TokenType.UNUSED)) for id in range(size)]
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, config: _Json, tokenizer: _Json, tokenizer_config: _Json) -> None:
+    vocabulary = _vocabulary(tokenizer, config["vocab_size"])
+    pre_tokenizers = tokenizer["pre_tokenizer"].get("pretokenizers", [])
+    splits_digits = any(pre_tokenizer["type"] == "Digits" for pre_tokenizer in pre_tokenizers)
+    # tokenizer.json has a merge either as "a b" or as ["a", "b"].
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
+
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("refact" if any(splitter["type"] == "Digits" for splitter in splitters) else "gpt-2")
-    writer.add_token_list([text for text, _ in listed])
-    writer.add_token_types([kind for _, kind in listed])
-    writer.add_token_merges(
-        [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
-    )
+    writer.add_tokenizer_pre("refact" if splits_digits else "gpt-2")
+    writer.add_token_list([token.text for token in vocabulary])
+    writer.add_token_types([token.type for token in vocabulary])
+    writer.add_token_merges(merges)
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(settings.get("add_bos_token", False))
-    if "chat_template" in settings:
-        writer.add_chat_template(settings["chat_template"])
+    writer.add_add_bos_token(tokenizer_config.get("add_bos_token", False))
+    if "chat_template" in tokenizer_config:
+        writer.add_chat_template(tokenizer_config["chat_template"])
