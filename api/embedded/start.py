@@ -58,7 +58,8 @@ async def start_engine(
     """Under trio. `warm` starts the worker and indexes the vocabulary while the weights load, not at first use."""
     settings = configuration.settings
     with ungrouped():
-        path = await trio.to_thread.run_sync(hub.locate, configuration.service.model, abandon_on_cancel=True)
+        locate = functools.partial(hub.locate, configuration.service.model, trio.from_thread.check_cancelled)
+        path = await trio.to_thread.run_sync(locate, abandon_on_cancel=True)
         for cut in (*_CUTS, 0):
             async with contextlib.AsyncExitStack() as owned:
                 blueprint = await trio.to_thread.run_sync(owned.enter_context, draw_up(path, settings, starts=True))

@@ -5,15 +5,16 @@ ordinary GGUF file with llama.cpp's names for keys and tensors.
 """
 
 import json
-import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+from strata.files.download import publish
 
 # The files that a conversion needs beside the safetensors.
 SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -31,17 +32,11 @@ def can_convert(config: _Json) -> bool:
     return not config.get("rope_scaling") and not config.get("attention_bias")
 
 
-def publish(partial: Path, target: Path) -> None:
-    """Gives a finished file its name, so that the name never holds half of one."""
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(target)
-
-
-def convert(sources: Mapping[str, Path], target: Path) -> None:
+def convert(sources: Mapping[str, Path], target: Path, check_cancelled: Callable[[], None]) -> None:
     """Writes the GGUF file `target`, which gets that name only when it is whole.
 
     `sources` gives the path of each of SOURCE_FILES and of each safetensors file, by its name in the repo.
+    `check_cancelled` is called for each tensor, and stops the conversion by raising.
     """
     config = json.loads(sources["config.json"].read_bytes())
     tokenizer = json.loads(sources["tokenizer.json"].read_bytes())
@@ -55,6 +50,7 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
         _add_hyperparameters(writer, config)
         _add_tokenizer(writer, config, tokenizer, tokenizer_config)
         for name, values in _gguf_tensors(config, checkpoint):
+            check_cancelled()
             _add_tensor(writer, name, values)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -1,158 +1,240 @@
-"""Turns what a user calls a model into a local path, downloading and converting it once if need be."""
+"""Turns what a user calls a model into a local path, downloading and converting it once if need be.
 
+A model from Hugging Face lives in the cache, under models/OWNER/REPO/QUANT. That folder is judged by the headers and
+lengths of its files alone, so an ordinary start hashes nothing, writes nothing and needs no network. Checksums are
+compared when a file is fetched (download.py), and when a damaged model is repaired.
+"""
+
+import contextlib
 import fcntl
-import hashlib
+import functools
+import itertools
 import json
 import logging
-import os
 import re
 import shutil
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import httpx
 import huggingface_hub
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from strata.errors import SetupError
-from strata.files import convert
-from strata.files.shards import models_among, shard_names
+from strata.files.convert import SOURCE_FILES, can_convert, convert
+from strata.files.download import download, is_copy_of
+from strata.files.gguf_header import read_header
+from strata.files.gguf_parser import CutShortError, DamagedFileError
+from strata.files.repo import HUB_ERRORS, RemoteFile, Repo
+from strata.files.retries import POLL_S, first_line
+from strata.files.roles import Outline, Role, read_outline, role_by_name, role_of
+from strata.files.shards import files_in, first_shards, model_name, shard_names, shard_paths
 from strata.machine.folders import cache_folder
 
 log = logging.getLogger(__name__)
-_REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?")
-_SOURCES = "sources"  # the folder for a checkpoint until it is converted
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?")
+_SAFETENSORS_NAME = re.compile(r"model.*\.safetensors")
+_FETCH_ERRORS: tuple[type[Exception], ...] = (OSError, *HUB_ERRORS)
+_CONVERTED_QUANT = "Q8_0"
+_SOURCES = "sources"  # the subfolder that holds a checkpoint until it is converted
+
+# A look at a remote header reads this much first, which settles most files, and then doubles what it has.
+_FIRST_HEADER_READ_BYTES = 1 << 16
 
 
-def locate(model: str) -> Path:
-    """`model` is a path, or a Hugging Face `repo[:quant]`. A model that was fetched before needs no network."""
+class HubName(NamedTuple):
+    """A model on Hugging Face, as a user names it: `owner/repo`, or `owner/repo:QUANT`."""
+
+    repo: str
+    quant: str  # in capitals, and empty if none was named
+
+    @property
+    def folder(self) -> Path:
+        """The model's place in the cache."""
+        return cache_folder() / "models" / self.repo / (self.quant or "default")
+
+
+def parse_hub_name(model: str) -> HubName | None:
+    """Returns None if `model` cannot be the name of a model on Hugging Face."""
+    named = _HUB_NAME.fullmatch(model)
+    if not named or model.lower().endswith(".gguf"):
+        return None
+    return HubName(repo=named["repo"], quant=(named["quant"] or "").upper())
+
+
+def locate(model: str, check_cancelled: Callable[[], None] = lambda: None) -> Path:
+    """Returns the file or folder to open for `model`, which is a path or a Hugging Face `repo[:quant]`.
+
+    It blocks while it fetches the model, or the files of it that are missing or damaged, and calls `check_cancelled`
+    often meanwhile. Whatever that raises passes through, and the next call resumes. Failures raise SetupError.
+    """
     path = Path(model).expanduser()
     if path.exists():
         return path
-    named = _REPO.fullmatch(model)
-    if not named or model.lower().endswith(".gguf"):
+    name = parse_hub_name(model)
+    if name is None:
         raise SetupError(f"{model} does not exist. Name a GGUF file, its folder, or a Hugging Face repo[:quant].")
-    repo, quant = named[1], (named[2] or "").upper()
-    folder = cache_folder() / "models" / repo / (quant or "default")
+
     try:
-        if not _is_whole(folder):  # else nothing is written, so the cache may be full or read-only
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / ".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not _is_whole(folder):
-                    _fetch(repo, quant, folder)
-    except (OSError, httpx.HTTPError) as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not _holds_whole_model(name.folder):
+            _fill_cache(name, check_cancelled)
+    except _FETCH_ERRORS as error:
         raise SetupError(
-            f"{model} is no local path, and fetching it from Hugging Face into {folder} failed: {cause} "
-            "Check the name, the network and the free space, then run again: the download resumes."
+            f"{model} is no local path, and fetching it from Hugging Face into {name.folder} failed: "
+            f"{first_line(error)}. Check the name, the network and the free space, then run again: "
+            "the download resumes."
         ) from None
-    shutil.rmtree(folder / _SOURCES, ignore_errors=True)
-    return folder
+    shutil.rmtree(name.folder / _SOURCES, ignore_errors=True)
+    return name.folder
 
 
-def _is_whole(folder: Path) -> bool:
-    models = models_among(file.name for file in folder.glob("*"))
-    return bool(models) and all((folder / name).exists() for name in shard_names(models[0]))
+def _holds_whole_model(folder: Path) -> bool:
+    return any(_is_whole(model) for model in files_in(folder, Role.MODEL))
 
 
-def _fetch(repo: str, quant: str, folder: Path) -> None:
-    try:
-        files = huggingface_hub.list_repo_files(repo)
-    except Exception as error:  # the hub's errors derive from whichever HTTP library it uses
-        raise OSError(str(error)) from error
-    if models := models_among(files):
-        _download(repo, shard_names(_choose(repo, quant, models)), folder)
-        return
-    config, sources = "config.json", folder / _SOURCES
-    if (
-        config not in files
-        or quant not in ("", "Q8_0")
-        or not convert.can_convert(json.loads(_sources(repo, [config], sources)[config].read_bytes()))
-    ):
-        raise SetupError(f"{repo} holds no {quant or 'usable'} GGUF file. Name a repo that has the model as GGUF.")
-    wanted = [name for name in files if name in convert.SOURCE_FILES or re.fullmatch(r"model.*\.safetensors", name)]
-    paths = _sources(repo, wanted, sources)
-    log.info("converting %s to Q8_0, once", repo)
-    convert.convert(paths, folder / f"{PurePosixPath(repo).name}-Q8_0.gguf")
+def _is_whole(model: Path) -> bool:
+    """Tells whether all of a model's shards are there, without any damage that a new download would mend."""
+    for shard in shard_paths(model):
+        if not shard.exists():
+            return False
+        try:
+            read_header(shard)
+        except DamagedFileError:
+            return False
+        except SetupError:
+            continue  # such as an unknown weight type, which opening the model reports
+    return True
 
 
-def _choose(repo: str, quant: str, models: list[str]) -> str:
-    """The one model whose file name ends in the quant, or else has it as a word."""
-    names = {model: re.sub(r"(-00001-OF-\d+)?\.GGUF$", "", model.upper()) for model in models}
-    for pattern in (rf"(^|[-./]){re.escape(quant)}$", rf"(^|[-./]){re.escape(quant)}($|[-./])"):
-        matches = [model for model, name in names.items() if not quant or re.search(pattern, name)]
-        if len(matches) == 1:
-            return matches[0]
-    raise SetupError(f"{repo} holds {', '.join(models)}. Pick one by the end of its name, as {repo}:QUANT.")
-
-
-def _sources(repo: str, names: list[str], folder: Path) -> dict[str, Path]:
-    """Those that Hugging Face's own cache holds, or an earlier run fetched, are used where they are."""
-    cached = {name: huggingface_hub.try_to_load_from_cache(repo, name) for name in names}
-    paths = {name: Path(path) if isinstance(path, str) else folder / name for name, path in cached.items()}
-    if missing := [name for name, path in paths.items() if not path.exists()]:
-        _download(repo, missing, folder)
-    return paths
-
-
-class _Download(NamedTuple):
-    url: str
-    size_bytes: int  # 0 if the server does not say
-    partial: Path
-    target: Path
-
-    @property
-    def present_bytes(self) -> int:
-        return self.partial.stat().st_size if self.partial.exists() else 0
-
-
-def _download(repo: str, names: list[str], folder: Path) -> None:
-    """huggingface_hub drops a partial file when the process ends, which is too costly at tens of gigabytes.
-
-    The same name can hold other bytes in a later revision. So a partial file is tied to the ETag, and none gets its
-    name before all are whole.
-    """
+def _fill_cache(name: HubName, check_cancelled: Callable[[], None]) -> None:
+    """Fetches or repairs a model. Processes that want the same model take turns."""
+    folder = name.folder
     folder.mkdir(parents=True, exist_ok=True)
-    headers = {"Accept-Encoding": "identity"}
-    if token := huggingface_hub.get_token():
-        headers["Authorization"] = f"Bearer {token}"
-    with httpx.Client(headers=headers, follow_redirects=True, timeout=60) as client:
-        downloads = [_ask(client, huggingface_hub.hf_hub_url(repo, n), folder / PurePosixPath(n).name) for n in names]
-        for stale in set(folder.glob("*.part")) - {one.partial for one in downloads}:
-            stale.unlink()
-        needed, free = sum(one.size_bytes - one.present_bytes for one in downloads), shutil.disk_usage(folder).free
-        if needed > free:
-            raise OSError(f"it needs another {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")
-        for one in downloads:
-            if not one.size_bytes or one.present_bytes != one.size_bytes:
-                log.info("downloading %s from %s (%.2f GB)", one.target.name, repo, one.size_bytes / 1e9)
-                _complete(client, one)
-    for one in downloads:
-        convert.publish(one.partial, one.target)
+    with _locked(folder, check_cancelled):
+        if _holds_whole_model(folder):
+            return
+        broken_shards = {shard for model in files_in(folder, Role.MODEL) for shard in shard_paths(model)}
+        model = _fetch(Repo(name.repo, check_cancelled), name.quant, folder)
+        for renamed in broken_shards - set(shard_paths(model)):
+            renamed.unlink(missing_ok=True)
+        if not _is_whole(model):
+            raise SetupError(
+                f"{name.repo} itself holds a damaged file: {model} matches the hub's checksums, but is no whole GGUF. "
+                "Name another quant or repo."
+            )
 
 
-def _ask(client: httpx.Client, url: str, target: Path) -> _Download:
-    headers = client.head(url).raise_for_status().headers
-    size_bytes = int(headers.get("Content-Length", 0))
-    version = hashlib.sha256(f"{headers.get('ETag')} {size_bytes}".encode()).hexdigest()[:16]
-    return _Download(url, size_bytes, target.with_name(f"{target.name}.{version}.part"), target)
+@contextlib.contextmanager
+def _locked(folder: Path, check_cancelled: Callable[[], None]) -> Iterator[None]:
+    """Holds the lock of a model's folder. It polls for the lock, because a blocking wait could not be cancelled."""
+    with (folder / ".lock").open("w") as lock:
+        for tries in itertools.count():
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if tries == 0:
+                    log.info("waiting for another process that is fetching into %s", folder)
+                check_cancelled()
+                time.sleep(POLL_S)
+        yield
 
 
-def _complete(client: httpx.Client, one: _Download) -> None:
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    with (
-        one.partial.open("ab") as file,
-        Progress(*columns, console=Console(stderr=True)) as progress,
-        client.stream("GET", one.url, headers={"Range": f"bytes={file.tell()}-"}) as response,
-    ):
-        if response.raise_for_status().status_code != httpx.codes.PARTIAL_CONTENT:
-            file.truncate(file.seek(0))
-        task = progress.add_task(one.target.name, total=one.size_bytes or None, completed=file.tell())
-        for chunk in response.iter_bytes():
-            progress.advance(task, file.write(chunk))
-        if one.size_bytes and file.tell() != one.size_bytes:
-            raise OSError(f"{one.target.name} ended at {file.tell():,} of {one.size_bytes:,} bytes.")
-        file.flush()
-        os.fsync(file.fileno())  # now, so that the shards get their names at nearly one moment
+def _fetch(repo: Repo, quant: str, folder: Path) -> Path:
+    """Puts the repo's model into `folder`, and returns the path of its first shard."""
+    chosen = _choose_gguf(repo, quant)
+    if chosen is None:
+        return _convert_checkpoint(repo, quant, folder)
+    shards = [_shard_in(repo, shard) for shard in shard_names(chosen)]
+    return download(repo, shards, folder)[chosen]
+
+
+def _shard_in(repo: Repo, name: str) -> RemoteFile:
+    if name not in repo.files:
+        raise SetupError(f"{repo.name} lacks the shard {name}. Name another quant or repo.")
+    return repo.files[name]
+
+
+def _choose_gguf(repo: Repo, quant: str) -> str | None:
+    """Returns the first shard of the one model that `quant` names, or None if the repo has no model as GGUF.
+
+    A name that ends in the quant is preferred to a name that has it in the middle. Each look at a header costs a
+    request, so names narrow the choice first.
+    """
+    candidates = first_shards(repo.files)
+    known_roles: dict[str, Role] = {}
+
+    def is_model(name: str) -> bool:
+        if name not in known_roles:
+            known_roles[name] = role_of(shard_names(name), functools.partial(_remote_outline, repo))
+        return known_roles[name] is Role.MODEL
+
+    for matches in _matches_of(quant, candidates):
+        models = list(itertools.islice(filter(is_model, matches), 2))  # a second is enough to make the choice unclear
+        if len(models) == 1:
+            return models[0]
+    if not any(map(is_model, candidates)):
+        return None
+    choices = [name for name in candidates if known_roles.get(name, role_by_name(name)) is Role.MODEL]
+    raise SetupError(f"{repo.name} holds {', '.join(choices)}. Pick one by the end of its name, as {repo.name}:QUANT.")
+
+
+def _matches_of(quant: str, candidates: list[str]) -> list[list[str]]:
+    """Returns the candidates whose names end in the quant, and then those that have it as a word anywhere."""
+    if not quant:
+        return [candidates]
+    stems = {name: str(PurePosixPath(name).parent / model_name(Path(name))) for name in candidates}
+    at_end = re.compile(rf"(^|[-./]){re.escape(quant)}$", re.IGNORECASE)
+    as_word = re.compile(rf"(^|[-./]){re.escape(quant)}($|[-./])", re.IGNORECASE)
+    return [[name for name in candidates if pattern.search(stems[name])] for pattern in (at_end, as_word)]
+
+
+def _remote_outline(repo: Repo, name: str) -> Outline:
+    """Reads as much of the start of a file on the hub as its outline needs."""
+    file = _shard_in(repo, name)
+    start = b""
+    while True:
+        end = min(max(2 * len(start), _FIRST_HEADER_READ_BYTES), file.size_bytes)
+        start += b"".join(repo.read(file, len(start), end))
+        try:
+            return read_outline(PurePosixPath(name), start)
+        except CutShortError:
+            if end == file.size_bytes:
+                raise
+
+
+def _convert_checkpoint(repo: Repo, quant: str, folder: Path) -> Path:
+    """Makes a GGUF file in `folder` from the repo's safetensors, and returns its path."""
+    refusal = SetupError(f"{repo.name} holds no {quant or 'usable'} GGUF file. Name a repo that has the model as GGUF.")
+    weights = [name for name in repo.files if _SAFETENSORS_NAME.fullmatch(name)]
+    if quant not in ("", _CONVERTED_QUANT) or not weights or not repo.files.keys() >= set(SOURCE_FILES):
+        raise refusal
+    if not can_convert(_remote_config(repo)):
+        raise refusal
+
+    sources = _source_paths(repo, [*SOURCE_FILES, *weights], folder)
+    target = folder / f"{PurePosixPath(repo.name).name}-{_CONVERTED_QUANT}.gguf"
+    log.info("converting %s to %s, once", repo.name, _CONVERTED_QUANT)
+    convert(sources, target, repo.check_cancelled)
+    return target
+
+
+def _remote_config(repo: Repo) -> dict[str, Any]:
+    """Reads the repo's config.json, to decide on the download. It is empty if the file is no JSON object."""
+    file = repo.files["config.json"]
+    try:
+        config = json.loads(b"".join(repo.read(file, 0, file.size_bytes)))
+    except ValueError:
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def _source_paths(repo: Repo, names: list[str], folder: Path) -> dict[str, Path]:
+    """Returns a verified copy of each named file: the copy in Hugging Face's own cache, or else a download."""
+    paths = {}
+    for name in names:
+        cached = huggingface_hub.try_to_load_from_cache(repo.name, name)
+        if isinstance(cached, str) and is_copy_of(repo, repo.files[name], Path(cached)):
+            paths[name] = Path(cached)
+    missing = [repo.files[name] for name in names if name not in paths]
+    return paths | download(repo, missing, folder / _SOURCES)

@@ -1,97 +1,151 @@
-"""A model's GGUF files: finds the shards, and joins their metadata and tensors."""
+"""Opens a model's GGUF files: finds its shards, and joins their metadata and tensors.
+
+A large model is split into shards named NAME-00001-of-0000N.gguf. The first holds the metadata, and each holds some of
+the tensors. A model in one file is treated as a single shard.
+"""
 
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
 
 from strata.errors import SetupError
-from strata.files.gguf_header import Tensor, read_header
+from strata.files.gguf_header import Header, Tensor, mapped, read_header
+from strata.files.roles import Outline, Role, read_outline, role_of
 
 T = TypeVar("T")
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_DRAFT = r"^mtp[-_.]|[-_.]mtp\.gguf"
-_COMPANION = re.compile(rf"(^|[-_.])(mmproj|imatrix)[-_.]|{_DRAFT}", re.IGNORECASE)
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
 @attrs.frozen
 class ModelFiles:
-    path: Path  # of the first shard
+    """The joined headers of a model's shards. It is plain data, holds no file open, and can be pickled."""
+
+    path: Path  # of the first shard, as the user named it
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
     @property
     def name(self) -> str:
-        shard = _SHARD.fullmatch(self.path.name)
-        return shard[1] if shard else self.path.stem
+        """The model's name: that of its file, without the shard's number and the suffix."""
+        return model_name(self.path)
 
     def unusable(self, why: str) -> SetupError:
+        """Returns the error for a model whose keys or tensors are not what its architecture needs."""
         return SetupError(f"{self.path}: {why}. Download the model again, or convert it with a current llama.cpp.")
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Returns a key's value. Raises SetupError if it is of another type, or is missing and has no default."""
         value = self.metadata.get(key, default)
+        if value is None:
+            raise self.unusable(f"its key {key} is missing")
         if kind is float and isinstance(value, int):
             value = float(value)
         if not isinstance(value, kind):
-            raise self.unusable(f"its key {key} is {'missing' if value is None else f'not of type {kind.__name__}'}")
+            raise self.unusable(f"its key {key} is not of type {kind.__name__}")
         return value
 
     def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
-        """An array. GGUF arrays are of one type, so the first item speaks for all."""
+        """Returns a key's array, checked as in `value`. A GGUF array is of one type, so its first item shows that."""
         values = self.value(key, list, default)
         if values and not isinstance(values[0], kind):
             raise self.unusable(f"its key {key} is not an array of type {kind.__name__}")
         return values
 
 
+def model_name(path: Path) -> str:
+    """Returns a GGUF file's name without its shard's number and its suffix."""
+    shard = _SHARD_NAME.fullmatch(path.name)
+    return shard["stem"] if shard else path.stem
+
+
 def shard_names(name: str) -> list[str]:
-    """The names of all shards of the model that this file belongs to."""
-    shard = _SHARD.fullmatch(name)
-    if not shard or not int(shard[3]):
+    """Returns the names of all shards of the model that the file `name` belongs to, in their order."""
+    shard = _SHARD_NAME.fullmatch(name)
+    count = int(shard["count"]) if shard else 0
+    if not shard or count == 0:
         return [name]
-    return [f"{shard[1]}-{n:05}-of-{shard[3]}{shard[4]}" for n in range(1, int(shard[3]) + 1)]
+    return [f"{shard['stem']}-{number:05}-of-{count:05}{shard['suffix']}" for number in range(1, count + 1)]
 
 
-def models_among(names: Iterable[str]) -> list[str]:
-    """The first shard of each model. Vision towers and draft layers are no models."""
-    files = (name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(PurePath(name).name))
-    return sorted({shard_names(name)[0] for name in files})
+def shard_paths(path: Path) -> list[Path]:
+    """Returns the paths that the shards of `path`'s model should have, whether or not they exist."""
+    return [path.with_name(name) for name in shard_names(path.name)]
+
+
+def first_shards(names: Iterable[str]) -> list[str]:
+    """Picks the GGUF files from `names`, and returns the name of each one's first shard, once."""
+    return sorted({shard_names(name)[0] for name in names if name.lower().endswith(".gguf")})
+
+
+def files_in(folder: Path, role: Role) -> list[Path]:
+    """Returns the first shard of everything in a folder that has the given role."""
+
+    def outline_of(name: str) -> Outline:
+        with mapped(folder / name) as (_, data):
+            return read_outline(folder / name, data)
+
+    # A dangling link counts, so that opening it says what is wrong. A folder or a FIFO does not.
+    entries = (entry for entry in folder.glob("[!.]*.[Gg][Gg][Uu][Ff]") if entry.is_file() or not entry.exists())
+    names = first_shards(entry.name for entry in entries)
+    return [folder / name for name in names if role_of(shard_names(name), outline_of) is role]
 
 
 def draft_files(folder: Path) -> list[Path]:
-    """The files in a folder, or in its MTP folder, that are named as draft layers."""
-    files = [*folder.glob("*.gguf"), *folder.glob("[Mm][Tt][Pp]/*.gguf")]
-    return sorted(file for file in files if re.search(_DRAFT, file.name, re.IGNORECASE))
+    """Returns the files in a folder, or in its subfolder MTP, that hold only a draft layer."""
+    folders = [folder, *folder.glob("[Mm][Tt][Pp]")]
+    return sorted(file for searched in folders for file in files_in(searched, Role.DRAFT_LAYER))
 
 
 def open_model(path: Path) -> ModelFiles:
-    """`path` is a GGUF file, any of its shards, or their folder. Reads only the headers."""
+    """Reads and checks a model's headers. `path` is a GGUF file, any of its shards, or their folder.
+
+    Raises SetupError unless all shards are there, are whole, and belong together.
+    """
     if path.is_dir():
-        models = models_among(file.name for file in path.iterdir() if not file.name.startswith("."))
-        if len(models) != 1:
-            found = f"several models ({', '.join(models)})" if models else "no GGUF model"
-            raise SetupError(f"{path} holds {found}. Name one .gguf file.")
-        path /= models[0]
-    paths = [path.with_name(name) for name in shard_names(path.name)]
-    for n, shard in enumerate(paths):
+        path = _only_model_in(path)
+    paths = shard_paths(path)
+    for index, shard in enumerate(paths):
         if len(paths) > 1 and not shard.exists():
-            raise SetupError(f"{shard} is missing: it is shard {n + 1} of {len(paths)}. Download it into that folder.")
-    headers = [read_header(shard) for shard in paths]
-    for n, (shard, header) in enumerate(zip(paths, headers, strict=True)):
-        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
-        if (number, count) != (n, len(paths)):
             raise SetupError(
-                f"{shard} is shard {number + 1 if isinstance(number, int) else number} of {count} of a split model, "
-                "but is not named so. Keep the shards apart, under their original names (NAME-00001-of-0000N.gguf): "
-                "they cannot be joined with cat."
+                f"{shard} is missing: it is shard {index + 1} of {len(paths)}. Download it into that folder."
             )
+
+    headers = [read_header(shard) for shard in paths]
+    for index, header in enumerate(headers):
+        _check_shard_number(paths[index], header, index, len(paths))
+
+    metadata = headers[0].metadata
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
-    expected = headers[0].metadata.get("split.tensors.count", len(tensors))
+    expected = metadata.get("split.tensors.count", len(tensors))
     if len(tensors) != expected:
         raise SetupError(
             f"{paths[0]}: its shards hold {len(tensors)} tensors and should hold {expected}. "
             "Download all shards from the same revision."
         )
-    return ModelFiles(paths[0], headers[0].metadata, tensors)
+    return ModelFiles(path=paths[0], metadata=metadata, tensors=tensors)
+
+
+def _only_model_in(folder: Path) -> Path:
+    models = files_in(folder, Role.MODEL)
+    if not models:
+        raise SetupError(f"{folder} holds no GGUF model. Name one .gguf file.")
+    if len(models) > 1:
+        names = ", ".join(model.name for model in models)
+        raise SetupError(f"{folder} holds several models ({names}). Name one .gguf file.")
+    return models[0]
+
+
+def _check_shard_number(path: Path, header: Header, index: int, count: int) -> None:
+    """Checks that a shard's header agrees with its name, which makes it number `index` of `count`, from 0."""
+    stated_index = header.metadata.get("split.no", 0)
+    stated_count = header.metadata.get("split.count") or 1  # llama.cpp's tool writes 0 into a merged file
+    if (stated_index, stated_count) == (index, count):
+        return
+    stated_number = stated_index + 1 if isinstance(stated_index, int) else stated_index
+    raise SetupError(
+        f"{path} is shard {stated_number} of {stated_count} of a split model, but is not named so. Keep the shards "
+        "apart, under their original names (NAME-00001-of-0000N.gguf): they cannot be joined with cat."
+    )

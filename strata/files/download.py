@@ -1,0 +1,147 @@
+"""Downloads files from a repo into a folder, so that a name there only ever holds a whole and verified file.
+
+Bytes go to NAME.VERSION.part, which outlives the process and is resumed by the next run. The files get their names
+together, once each has matched the hub's checksum, so shards of two revisions are never mixed.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+import attrs
+from huggingface_hub.utils import tqdm
+
+from strata.files.repo import RemoteFile, Repo
+from strata.kernels.sizes import MIB
+
+log = logging.getLogger(__name__)
+_READ_BYTES = MIB  # of a stored file at a time; small enough that a cancellation is noticed at once
+_GB = 1e9  # downloads are counted in decimal units, as the hub shows them
+_ATTEMPTS = 2  # the second starts from nothing, in case the fault was in the part that an earlier run had left
+
+
+@attrs.frozen
+class _Download:
+    """One file that is to be fetched, and its two places on the drive."""
+
+    file: RemoteFile
+    commit: str | None
+    partial: Path
+    target: Path
+
+    @property
+    def missing_bytes(self) -> int:
+        present_bytes = self.partial.stat().st_size if self.partial.exists() else 0
+        return max(self.file.size_bytes - present_bytes, 0)
+
+
+def publish(partial: Path, target: Path) -> None:
+    """Gives a finished file its name, so that even after a power cut the name never holds half of one."""
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(target)
+
+
+def is_copy_of(repo: Repo, file: RemoteFile, path: Path) -> bool:
+    """Tells whether `path` holds exactly the bytes of a file in the repo. It hashes the file if the size is right."""
+    if not path.is_file() or path.stat().st_size != file.size_bytes:
+        return False
+    with path.open("rb") as stored:
+        return _digest_of(stored, repo, file).hexdigest() == file.checksum
+
+
+def download(repo: Repo, files: Sequence[RemoteFile], folder: Path) -> dict[str, Path]:
+    """Makes `folder` hold each of `files`, and returns their local paths by their paths in the repo.
+
+    A file that is there already is kept if it is intact. The caller holds the folder's lock. Raises OSError or one of
+    HUB_ERRORS, and then leaves what has come so far for the next run.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    targets = {file.path: folder / PurePosixPath(file.path).name for file in files}
+    downloads = [
+        _plan(repo, file, targets[file.path]) for file in files if not is_copy_of(repo, file, targets[file.path])
+    ]
+
+    # Files of another revision, and damaged ones, go first, since their room may be needed.
+    for stale in set(folder.glob("*.part")) - {planned.partial for planned in downloads}:
+        stale.unlink()
+    for planned in downloads:
+        planned.target.unlink(missing_ok=True)
+    _check_room(folder, sum(planned.missing_bytes for planned in downloads))
+
+    for planned in downloads:
+        _complete(repo, planned)
+    for planned in downloads:
+        publish(planned.partial, planned.target)
+    return targets
+
+
+def _plan(repo: Repo, file: RemoteFile, target: Path) -> _Download:
+    revision = repo.revision_of(file)
+    partial = target.with_name(f"{target.name}.{revision.version}.part")
+    return _Download(file=file, commit=revision.commit, partial=partial, target=target)
+
+
+def _check_room(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise OSError(f"it needs another {needed_bytes / _GB:.1f} GB, and {free_bytes / _GB:.1f} GB are free.")
+
+
+def _complete(repo: Repo, planned: _Download) -> None:
+    """Makes a partial file whole and right. Raises OSError, and leaves no partial file, if it keeps coming wrong."""
+    name = planned.target.name
+    log.info("downloading %s from %s (%.2f GB)", name, repo.name, planned.file.size_bytes / _GB)
+    for _ in range(_ATTEMPTS):
+        if _append_rest(repo, planned) == planned.file.checksum:
+            return
+        log.warning("%s does not match the hub's checksum, and is discarded", name)
+        planned.partial.unlink()
+    raise OSError(f"{name} came {_ATTEMPTS} times with bytes that do not match the hub's checksum.")
+
+
+def _append_rest(repo: Repo, planned: _Download) -> str:
+    """Appends the bytes that a partial file lacks, and returns the checksum of all that it then holds."""
+    file = planned.file
+    with planned.partial.open("a+b") as partial:
+        _drop_trailing_zeros(partial)
+        digest = _digest_of(partial, repo, file)
+        start = partial.tell()
+        # With disable=None, the bar is drawn only on a terminal.
+        with tqdm(total=file.size_bytes, initial=start, unit="B", unit_scale=True, disable=None) as progress:
+            for piece in repo.read(file, start, file.size_bytes, planned.commit):
+                partial.write(piece)
+                digest.update(piece)
+                progress.update(len(piece))
+        partial.flush()
+        os.fsync(partial.fileno())  # now and not in `publish`, so that the shards get their names at nearly one moment
+    return digest.hexdigest()
+
+
+def _drop_trailing_zeros(partial: BinaryIO) -> None:
+    """Cuts off the zeros that a power cut leaves where a file's length reached the drive before its bytes did.
+
+    The checksum would catch them, but only at the price of the whole download. Genuine zeros are just fetched again.
+    """
+    end = partial.seek(0, os.SEEK_END)
+    while end > 0:
+        start = partial.seek(max(end - _READ_BYTES, 0))
+        kept = partial.read(end - start).rstrip(b"\0")
+        end = start + len(kept)
+        if kept:
+            break
+    partial.truncate(end)
+
+
+def _digest_of(stored: BinaryIO, repo: Repo, file: RemoteFile) -> "hashlib._Hash":
+    """Hashes all of `stored` in the way that the hub hashes `file`, and leaves `stored` positioned at its end."""
+    digest = file.new_digest()
+    stored.seek(0)
+    while piece := stored.read(_READ_BYTES):
+        repo.check_cancelled()
+        digest.update(piece)
+    return digest

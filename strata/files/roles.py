@@ -1,0 +1,88 @@
+"""Tells a model from the other GGUF files that are published beside it, by their headers.
+
+Names are no guide: `X-mtp.gguf` is a draft layer from one publisher, and a whole model with its draft layer from
+another. The same rules serve for a local folder (shards.py) and for a repo on the hub (hub.py).
+"""
+
+import enum
+import re
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+
+import attrs
+
+from strata.errors import SetupError
+from strata.files.gguf_parser import FileBytes, HeaderParser
+
+_COMPANION_TYPES = ("mmproj", "imatrix", "adapter")  # values of general.type
+_TOWER_ARCHITECTURE = "clip"  # llama.cpp gives it to every vision and audio tower, also to those without a type
+_MAX_DRAFT_TENSORS = 256  # several times the 34 of Flash-Next's draft layer
+
+_DRAFT_NAME = re.compile(r"^mtp[-_.]|[-_.]mtp\.gguf", re.IGNORECASE)
+_COMPANION_NAME = re.compile(r"(^|[-_.])(mmproj|imatrix)[-_.]", re.IGNORECASE)
+
+
+class Role(enum.Enum):
+    """What a GGUF file is for, together with its further shards."""
+
+    MODEL = enum.auto()  # with or without a draft layer inside
+    DRAFT_LAYER = enum.auto()  # an MTP layer without the model that it drafts for
+    OTHER = enum.auto()  # a vision tower, an importance matrix, a LoRA adapter or a bare vocabulary
+
+
+@attrs.frozen
+class Outline:
+    """What one file's header shows of its role."""
+
+    is_companion: bool = False  # it calls itself a tower, an importance matrix or an adapter
+    has_trunk: bool = False  # it has tensors of a model's own layers
+    declares_draft_layer: bool = False
+
+
+def read_outline(path: PurePath, data: FileBytes) -> Outline:
+    """Parses as little of a header as settles the file's role. Raises what HeaderParser raises.
+
+    Weight types and the file's length are not checked, so a model that cannot be used is still found, and is then
+    refused for the true reason.
+    """
+    parser = HeaderParser(path, data)
+    declares_draft_layer = False
+    for key, value in parser.metadata():
+        if key == "general.type" and value in _COMPANION_TYPES:
+            return Outline(is_companion=True)
+        if key == "general.architecture" and value == _TOWER_ARCHITECTURE:
+            return Outline(is_companion=True)
+        if key.startswith("tokenizer.") and parser.tensor_count > _MAX_DRAFT_TENSORS:
+            return Outline(has_trunk=True)  # this spares the vocabulary, which is nearly all of a header
+        if key.endswith(".nextn_predict_layers"):
+            declares_draft_layer = bool(value)
+
+    # A draft layer is numbered after the trunk's layers, so only a model has a layer 0.
+    has_trunk = any(record.name.startswith("blk.0.") for record in parser.tensor_records())
+    return Outline(has_trunk=has_trunk, declares_draft_layer=declares_draft_layer)
+
+
+def role_of(shards: Sequence[str], outline_of: Callable[[str], Outline]) -> Role:
+    """Returns the role of the files named `shards`, asking for no more of their outlines than it needs.
+
+    `outline_of` raises SetupError for a file that is missing or has no readable header. The name then decides.
+    """
+    try:
+        first = outline_of(shards[0])
+        if first.is_companion:
+            return Role.OTHER
+        if first.has_trunk or any(outline_of(shard).has_trunk for shard in shards[1:]):
+            return Role.MODEL
+    except SetupError:
+        return role_by_name(shards[0])
+    return Role.DRAFT_LAYER if first.declares_draft_layer else Role.OTHER
+
+
+def role_by_name(name: str) -> Role:
+    """Returns the role that a file of this name usually has."""
+    file_name = PurePath(name).name
+    if _DRAFT_NAME.search(file_name):
+        return Role.DRAFT_LAYER
+    if _COMPANION_NAME.search(file_name):
+        return Role.OTHER
+    return Role.MODEL
