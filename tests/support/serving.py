@@ -15,7 +15,7 @@ def asking(route, content="Hi", **fields):
     return {"input" if route == "/v1/responses" else "messages": [{"role": "user", "content": content}], **fields}
 
 
-def strata(*arguments, stdin=None):
+def strata(*arguments, stdin=""):
     return subprocess.run([*STRATA, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=120)
 
 

@@ -1,0 +1,39 @@
+"""`strata check`: plans a start without loading the model, and shows where each byte would go."""
+
+from collections.abc import Sequence
+
+from strata.files import hub
+from strata.kernels.sizes import GIB
+from strata.planning import memory
+from strata.planning.blueprint import draw_up
+from strata.planning.calibration import calibrated
+from strata.planning.summary import describe_choices
+from strata.settings.configuration import Configuration, describe
+
+
+def check(configuration: Configuration) -> None:
+    """Prints the plan, or raises the SetupError that a start would. A model from the hub is downloaded first."""
+    with draw_up(hub.locate(configuration.service.model), configuration.settings) as blueprint:
+        blueprint, configuration = calibrated(blueprint, configuration)
+        print(*describe_choices(blueprint), sep="\n")
+        print("\nSettings")
+        for name, given in configuration.values.items():
+            print(f"  {describe(name, given)}")
+
+        _print_memory(memory.describe(blueprint.program, blueprint.plan, blueprint.ram_bytes))
+        if blueprint.budget_preview:
+            print(f"\nOn a GPU, --vram {blueprint.settings.vram:g} would be used like this:")
+            _print_memory(blueprint.budget_preview)
+        print("\nIt will load.")
+
+
+def _print_memory(uses: Sequence[tuple[str, str, int]]) -> None:
+    """Prints the total for each place, such as VRAM, and under it what takes how much of that place."""
+    by_place: dict[str, list[tuple[str, int]]] = {}
+    for place, purpose, size_bytes in uses:
+        by_place.setdefault(place, []).append((purpose, size_bytes))
+    for place, parts in by_place.items():
+        total_bytes = sum(size_bytes for _, size_bytes in parts)
+        print(f"\n{place:<50}{total_bytes / GIB:8.2f} GiB")
+        for purpose, size_bytes in parts:
+            print(f"  {purpose:<48}{size_bytes / GIB:8.2f}")
