@@ -1,6 +1,5 @@
 """Reads the text that is piped into `strata run`, as in `cat notes.txt | strata run "Summarise this"`."""
 
-import codecs
 import errno
 import logging
 import os
@@ -63,11 +62,9 @@ async def _read_to_end(descriptor: int) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    """Decodes UTF-8, or the UTF-16 with a byte order mark that Windows PowerShell writes."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise RequestError("Standard input holds binary data, and the model reads only text. Pipe in text.")
-    if unreadable := text.count("\N{REPLACEMENT CHARACTER}"):
-        log.warning("%d characters of standard input are unreadable; save it as UTF-8 to keep them", unreadable)
-    return text
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"Standard input is not UTF-8 text, from byte {error.start:,} on. If it is text, convert it with iconv."
+        ) from None

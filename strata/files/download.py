@@ -10,7 +10,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import attrs
 from huggingface_hub.utils import tqdm
@@ -19,6 +19,7 @@ from strata.files.repo import RemoteFile, Repo
 from strata.kernels.sizes import MIB
 
 log = logging.getLogger(__name__)
+_progress_bar: Any = tqdm  # it has no type annotations
 _READ_BYTES = MIB  # of a stored file at a time; small enough that a cancellation is noticed at once
 _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _ATTEMPTS = 2  # the second starts from nothing, in case the fault was in the part that an earlier run had left
@@ -112,7 +113,7 @@ def _append_rest(repo: Repo, planned: _Download) -> str:
         digest = _digest_of(partial, repo, file)
         start = partial.tell()
         # With disable=None, the bar is drawn only on a terminal.
-        with tqdm(total=file.size_bytes, initial=start, unit="B", unit_scale=True, disable=None) as progress:
+        with _progress_bar(total=file.size_bytes, initial=start, unit="B", unit_scale=True, disable=None) as progress:
             for piece in repo.read(file, start, file.size_bytes, planned.commit):
                 partial.write(piece)
                 digest.update(piece)

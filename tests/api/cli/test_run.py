@@ -36,10 +36,9 @@ def question_in(prompt):
     [
         ("one\ntwö\n".encode(), "one\ntwö\n\nHow many?"),
         ("one\ntwö\n".encode("utf-8-sig"), "one\ntwö\n\nHow many?"),
-        ("one\ntwö\n".encode("utf-16"), "one\ntwö\n\nHow many?"),
         (b"", "How many?"),
     ],
-    ids=["utf-8", "marked utf-8", "utf-16", "empty"],
+    ids=["utf-8", "marked utf-8", "empty"],
 )
 def test_piped_text_goes_before_the_prompt(script, piped, question):
     with start(script, "-m", script.folder, "How many?") as process:
@@ -78,7 +77,7 @@ def test_an_input_that_nohup_has_made_unreadable_counts_as_empty(script):
 
 
 @pytest.mark.parametrize(
-    "unit, count, complaint", [(b"\x89PNG\0\0", 1, b"binary data"), (b"y\n", 17 << 20, b"more than 32 MiB")]
+    "unit, count, complaint", [(b"\x89PNG\0\0", 1, b"not UTF-8 text"), (b"y\n", 17 << 20, b"more than 32 MiB")]
 )
 def test_an_input_that_is_no_prompt_is_one_message(script, unit, count, complaint):
     with start(script, "-m", script.folder, "What is this?") as process:
