@@ -10,8 +10,8 @@ import numpy as np
 
 from strata.kernels.formats import Format
 from strata.planning import flash_next
-from strata.planning.catalog import IQ3_XXS
 from strata.planning.flash_next import VOCABULARY, Quant, Tensors
+from strata.planning.published import IQ3_XXS
 from strata.text.tokenizer import BYTE_SPELLINGS
 
 MERGES = 247587
@@ -65,7 +65,7 @@ def _random(name: str, shape: tuple[int, ...], format: Format) -> Random:
 
 
 def model(layers: int, experts: int, table_rows: int) -> list[Random]:
-    return [_random(*entry) for entry in Tensors(Quant(IQ3_XXS.types, experts)).model(layers, table_rows)]
+    return [_random(*entry) for entry in Tensors(Quant(IQ3_XXS.formats, experts)).model(layers, table_rows)]
 
 
 def draft_layer(layers: int, experts: int) -> list[Random]:
@@ -109,6 +109,6 @@ def metadata(layers: int, experts: int, head_sizes: list[int], draft: bool = Fal
         "general.file_type": 23,
         "general.quantization_version": 2,
         "tokenizer.chat_template": CHATML,
-        **flash_next.metadata(layers, experts, head_sizes, draft),
+        **flash_next.metadata(layers, experts, head_sizes, draft=draft),
         **{f"tokenizer.ggml.{key}": value for key, value in _tokenizer().items()},
     }

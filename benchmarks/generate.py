@@ -23,7 +23,7 @@ from strata.benchmarks.gguf_layout import Layout, lay_out
 from strata.files.gguf_header import Tensor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
-from strata.planning.flash_next import USED, WIDTH
+from strata.planning.flash_next import EXPERTS_USED, WIDTH
 
 _JOB_BYTES = 16 << 20  # a pool of random blocks is twice this
 _MASK_BLOCKS = 64  # that one random mask covers
@@ -61,7 +61,7 @@ def _router(rng: np.random.Generator, experts: int, skew: float) -> NDArray[np.u
     """BF16 rows whose lengths give each expert its log-normal chance of beating a common threshold."""
     chance = np.exp(skew * rng.standard_normal(experts))
     for _ in range(4):
-        chance = np.clip(chance * min(USED, experts) / chance.sum(), 1e-6, 0.4)
+        chance = np.clip(chance * min(EXPERTS_USED, experts) / chance.sum(), 1e-6, 0.4)
     length = np.array([4 / NormalDist().inv_cdf(1 - c) for c in chance])
     return _bf16((rng.standard_normal((experts, WIDTH)) * length[:, None] / math.sqrt(WIDTH)).astype(np.float32))
 

@@ -1,17 +1,19 @@
-"""`strata models`."""
+"""`strata models`: prints a table of the published Flash-Next files, with how each would fit this machine."""
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from strata.kernels.sizes import GIB
-from strata.machine import ram as machine
+from strata.machine import ram
 from strata.planning import catalog
 from strata.planning.blueprint import _ANY_CARD
 from strata.planning.card import open_device
-from strata.planning.catalog import Fit, Placed
+from strata.planning.catalog import Fit, Placement
+from strata.planning.published import PUBLISHED, Published
 from strata.settings.fields import DEFAULT_CONTEXT, Settings
 
-_COLUMNS = "  {:<12}{:>9}{:>9}{:>8}{:>9}{:>8}{:>8}  {}"
+_GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _NOTES = """\
 Cached is the share of the experts that VRAM can hold. The drive holds the n-gram table and what RAM cannot.
 The longest context is the model's, halved until it fits. KL is the published divergence from Q8_0; lower is better.
@@ -19,31 +21,66 @@ These are estimates, made from each file's published weight types and without a 
 `strata check -m MODEL` downloads a file and gives its exact plan."""
 
 
-def _line(fit: Fit) -> str:
-    file, placed = fit.file, fit.placed
-    size = f"{'' if file.size_bytes else '~'}{fit.size_bytes / 1e9:.1f}"
-    longest = f"{fit.longest_context:,}" if fit.longest_context else "-"
-    if not isinstance(placed, Placed):
-        return _COLUMNS.format(file.name, size, longest, *"----", "does not load")
-    vram, ram, drive = (f"{placed.bytes_in(place) / GIB:.1f}" for place in ("VRAM", "RAM", "drive"))
-    remarks = file.remark, "short of RAM" * (not placed.fits_ram), "slow prompts" * placed.reads_prompts_slowly
-    cached, remark = f"{placed.cached_share:.0%}", "; ".join(filter(None, remarks))
-    return _COLUMNS.format(file.name, size, longest, vram, cached, ram, drive, remark).rstrip()
-
-
-def show(settings: Settings) -> None:
-    ram_bytes = int(min(machine.available_ram_bytes(), (settings.ram or math.inf) * GIB))
+def show(settings: Settings, files: Sequence[Published] = PUBLISHED) -> None:
+    """Prints the table and a recommendation. It needs no network. With --vram, it needs no GPU either."""
+    ram_bytes = int(min(ram.available_ram_bytes(), (settings.ram or math.inf) * GIB))
     with open_device(settings, waits=False) as (device, hardware):
         card = device.card if device else None
     if settings.vram is not None:
-        card, hardware = card or _ANY_CARD, f"{hardware if card else 'a GPU'} within --vram {settings.vram:g}"
-    fits = [catalog.fit(file, settings, card, ram_bytes) for file in catalog.PUBLISHED]
+        if card is None:
+            card = _ANY_CARD
+            hardware = "a GPU"
+        hardware += f" within --vram {settings.vram:g}"
+    fits = [catalog.fit(file, settings, card, ram_bytes) for file in files]
 
     print(f"Qwen3.8-Flash-Next on {hardware}, with {ram_bytes / GIB:.1f} GiB of RAM")
     print(f"context {settings.max_context or DEFAULT_CONTEXT:,}, {settings.kv} KV, {settings.parallel} at once\n")
-    print(_COLUMNS.format("", "download", "longest", "VRAM", "experts", "RAM", "drive", "").rstrip())
-    print(_COLUMNS.format("", "GB", "context", "GiB", "cached", "GiB", "GiB", "").rstrip())
-    for repo, own in itertools.groupby(fits, lambda fit: fit.file.repo):
-        print(repo, *map(_line, own), sep="\n")
+    print(_line(size="download", longest="longest", vram="VRAM", cached="experts", ram="RAM", drive="drive"))
+    print(_line(size="GB", longest="context", vram="GiB", cached="cached", ram="GiB", drive="GiB"))
+    for repo, fits_of_repo in itertools.groupby(fits, lambda fit: fit.file.repo):
+        print(repo)
+        for fit in fits_of_repo:
+            print(_line_for(fit))
     print(f"\n{_NOTES}\n")
     print(catalog.recommend(fits))
+
+
+def _line_for(fit: Fit) -> str:
+    size = f"{fit.size_bytes / _GB:.1f}"
+    if fit.file.size_bytes is None:
+        size = f"~{size}"
+    longest = f"{fit.longest_context:,}" if fit.longest_context else "-"
+    placement = fit.placement
+    if not isinstance(placement, Placement):
+        return _line(name=fit.file.name, size=size, longest=longest, remark="does not load")
+
+    remarks = [fit.file.remark] if fit.file.remark else []
+    if not placement.fits_ram:
+        remarks.append("short of RAM")
+    if placement.lacks_room_for_prefill:
+        remarks.append("slow prompts")
+    return _line(
+        name=fit.file.name,
+        size=size,
+        longest=longest,
+        vram=f"{placement.bytes_in('VRAM') / GIB:.1f}",
+        cached=f"{placement.cached_share:.0%}",
+        ram=f"{placement.bytes_in('RAM') / GIB:.1f}",
+        drive=f"{placement.bytes_in('drive') / GIB:.1f}",
+        remark="; ".join(remarks),
+    )
+
+
+def _line(
+    *,
+    name: str = "",
+    size: str,
+    longest: str,
+    vram: str = "-",
+    cached: str = "-",
+    ram: str = "-",
+    drive: str = "-",
+    remark: str = "",
+) -> str:
+    """Aligns the cells of one line of the table."""
+    return f"  {name:<12}{size:>9}{longest:>9}{vram:>8}{cached:>9}{ram:>8}{drive:>8}  {remark}".rstrip()

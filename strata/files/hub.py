@@ -5,8 +5,6 @@ lengths of its files alone, so an ordinary start hashes nothing, writes nothing 
 compared when a file is fetched (download.py), and when a damaged model is repaired.
 """
 
-import contextlib
-import fcntl
 import functools
 import itertools
 import json
@@ -14,7 +12,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -29,6 +27,7 @@ from strata.files.repo import HUB_ERRORS, RemoteFile, Repo
 from strata.files.retries import POLL_S, first_line
 from strata.files.roles import Outline, Role, read_outline, role_by_name, role_of
 from strata.files.shards import files_in, first_shards, model_name, shard_names, shard_paths
+from strata.kernels.system.file_lock import locked
 from strata.machine.folders import cache_folder
 
 log = logging.getLogger(__name__)
@@ -110,7 +109,17 @@ def _fill_cache(name: HubName, check_cancelled: Callable[[], None]) -> None:
     """Fetches or repairs a model. Processes that want the same model take turns."""
     folder = name.folder
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder, check_cancelled):
+    has_waited = False
+
+    def wait() -> None:
+        nonlocal has_waited
+        if not has_waited:
+            log.info("waiting for another process that is fetching into %s", folder)
+        has_waited = True
+        check_cancelled()
+        time.sleep(POLL_S)
+
+    with locked(folder / ".lock", wait):
         if _holds_whole_model(folder):
             return
         broken_shards = {shard for model in files_in(folder, Role.MODEL) for shard in shard_paths(model)}
@@ -122,22 +131,6 @@ def _fill_cache(name: HubName, check_cancelled: Callable[[], None]) -> None:
                 f"{name.repo} itself holds a damaged file: {model} matches the hub's checksums, but is no whole GGUF. "
                 "Name another quant or repo."
             )
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, check_cancelled: Callable[[], None]) -> Iterator[None]:
-    """Holds the lock of a model's folder. It polls for the lock, because a blocking wait could not be cancelled."""
-    with (folder / ".lock").open("w") as lock:
-        for tries in itertools.count():
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if tries == 0:
-                    log.info("waiting for another process that is fetching into %s", folder)
-                check_cancelled()
-                time.sleep(POLL_S)
-        yield
 
 
 def _fetch(repo: Repo, quant: str, folder: Path) -> Path:

@@ -1,4 +1,8 @@
-"""The header of a Qwen3.8-Flash-Next file, without the file: the model's shapes, in the weight types of a Quant."""
+"""Describes the header of a Qwen3.8-Flash-Next file without the file: its keys, and its tensors' shapes and formats.
+
+`strata models` plans with such headers before anything is downloaded, and the benchmarks generate models from them.
+Shapes are in GGUF's order, with the contiguous axis first, so a matrix is (inputs, outputs).
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,136 +13,205 @@ import numpy as np
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
 
-WIDTH, STREAMS, RANK, FF, VOCABULARY, USED, LAYERS, CONTEXT = 2560, 4, 320, 640, 248320, 10, 48, 262144
-WIDE = WIDTH * STREAMS
+LAYERS = 48
+WIDTH = 2560
+VOCABULARY = 248_320
+CONTEXT = 262_144
+EXPERTS = 512  # in each layer
+EXPERTS_USED = 10  # by one token in one layer
+_EXPERT_WIDTH = 640
+
+# The residual is several streams, which a low-rank mixer combines before each branch.
+_STREAMS = 4
+_RESIDUAL_WIDTH = _STREAMS * WIDTH
+_MIXER_RANK = 320
+
+# Every fourth layer has sparse attention, for which an indexer picks the tokens.
+_ATTENTION_INTERVAL = 4
+_HEADS = 24
+_KV_HEADS = 2
+_HEAD_SIZE = 256
+_INDEXER_HEADS = 4
+_INDEXER_HEAD_SIZE = 128
+_INDEXER_RATIO = 4
+
+# The other layers have DeltaNet.
+_DELTA_KEY_HEADS = 16
+_DELTA_VALUE_HEADS = 48
+_DELTA_HEAD_SIZE = 128
+_DELTA_VALUE_WIDTH = _DELTA_VALUE_HEADS * _DELTA_HEAD_SIZE
+_CONVOLUTION_TAPS = 4
+
+# One layer also adds the embeddings of n-grams, from a table of some 29 GB. GGUF calls this PLE.
+NGRAM_HEADS = 16
+_NGRAM_LAYER = 1
+_NGRAM_ROW_WIDTH = 160
+_NGRAM_TABLE_ROWS = 320_001_536
 
 
 def mix(**counts: int) -> list[str]:
-    """That many of each type, spread evenly."""
-    return [name for _, name in sorted((k / n, name) for name, n in counts.items() for k in range(n))]
+    """Returns a list with the given count of each format's name, in which each format is spread evenly."""
+    by_position = sorted((index / count, name) for name, count in counts.items() for index in range(count))
+    return [name for _, name in by_position]
 
 
 @attrs.frozen
 class Quant:
-    """The tensors of each role take its types in turn. A role that has none takes those of "dense"."""
+    """The weight formats of one published file, by the role of a tensor.
 
-    types: Mapping[str, Sequence[str]]
-    experts: int = 512
+    The tensors of a role take its formats in turn, and start over at the end. The roles are the names that `Tensors`
+    passes to `_by_role`, and "up" for the experts' gate and up matrices. A role that is missing uses "dense".
+    """
+
+    formats: Mapping[str, Sequence[str]]
+    experts: int = EXPERTS
 
 
 class Tensors:
+    """Lists the tensors of one file. Listing uses up the turns of the quant's formats, so an instance serves once."""
+
     def __init__(self, quant: Quant) -> None:
         self._experts = quant.experts
-        self._types = {role: itertools.cycle(types) for role, types in quant.types.items()}
+        self._formats = {role: itertools.cycle(formats) for role, formats in quant.formats.items()}
 
-    def _matrices(self, b: str, names: str, role: str, *shape: int) -> Iterator[Entry]:
-        """A role may also be a type."""
-        for name in names.split():
-            kind = role if role in FORMATS else next(self._types.get(role) or self._types["dense"])
-            yield f"{b}{name}.weight", shape, FORMATS[kind]
-
-    def _norms(self, b: str, names: str, size: int) -> Iterator[Entry]:
-        return self._matrices(b, names, "F32", size)
-
-    def _mixer(self, p: str, injects: bool = True) -> Iterator[Entry]:
-        yield from self._norms(p, "norm", WIDE)
-        yield from self._matrices(p, "down", "small", WIDE, RANK)
-        yield from self._matrices(p, "up", "small", RANK, WIDE)
-        yield from self._matrices(p, "inject" * injects, "small", WIDE, STREAMS)
-
-    def _attention(self, b: str) -> Iterator[Entry]:
-        yield from self._matrices(b, "attn_q", "q", WIDTH, 12288)
-        yield from self._matrices(b, "attn_k attn_v", "kv", WIDTH, 512)
-        yield from self._matrices(b, "attn_output", "o", 6144, WIDTH)
-        yield from self._norms(b, "attn_q_norm attn_k_norm", 256)
-        yield from self._matrices(b, "indexer.q_proj", "BF16", WIDTH, 512)
-        yield from self._matrices(b, "indexer.k_proj", "BF16", WIDTH, 128)
-        yield from self._norms(b, "indexer.q_norm indexer.k_norm", 128)
-
-    def _delta_net(self, b: str) -> Iterator[Entry]:
-        yield from self._matrices(b, "attn_qkv", "qkv", WIDTH, 10240)
-        yield from self._matrices(b, "attn_gate", "z", WIDTH, 6144)
-        yield from self._matrices(b, "ssm_alpha ssm_beta", "small", WIDTH, 48)
-        yield from ((b + name, (48,), FORMATS["F32"]) for name in ("ssm_a", "ssm_dt.bias"))
-        yield from self._matrices(b, "ssm_conv1d", "F32", 4, 10240)
-        yield from self._norms(b, "ssm_norm", 128)
-        yield from self._matrices(b, "ssm_out", "ssm_out", 6144, WIDTH)
-
-    def _ngrams(self, b: str) -> Iterator[Entry]:
-        yield from self._matrices(b, "ple_key", "ple_key", WIDTH, WIDE)
-        yield from self._matrices(b, "ple_value", "small", WIDTH, WIDTH)
-        yield from self._matrices(b, "ple_conv1d", "F16", 4, WIDE)
-        yield from self._norms(b, "ple_norm_key ple_norm_query ple_norm_conv", WIDE)
-
-    def _layer(self, b: str, attends: bool, has_ngrams: bool = False) -> Iterator[Entry]:
-        yield from (*self._mixer(b + "hc_attn_"), *self._mixer(b + "hc_ffn_"))
-        yield from self._attention(b) if attends else self._delta_net(b)
-        yield from self._ngrams(b) if has_ngrams else ()
-        yield from self._matrices(b, "ffn_gate_inp", "router", WIDTH, self._experts)
-        yield from self._matrices(b, "ffn_gate_inp_shexp", "router", WIDTH)
-        yield from self._matrices(b, "ffn_gate_shexp ffn_up_shexp", "shared", WIDTH, FF)
-        yield from self._matrices(b, "ffn_down_shexp", "shared_down", FF, WIDTH)
-        yield from self._matrices(b, "ffn_down_exps", "down", FF, WIDTH, self._experts)
-        yield from self._matrices(b, "ffn_gate_exps ffn_up_exps", next(self._types["up"]), WIDTH, FF, self._experts)
-
-    def model(self, layers: int = LAYERS, table_rows: int = 320_001_536) -> Iterator[Entry]:
-        """The n-gram table comes last."""
-        yield from self._matrices("", "output", "head", WIDTH, VOCABULARY)
-        yield from self._mixer("output_hc_", injects=False)
-        yield from self._matrices("", "token_embd", "embedding", WIDTH, VOCABULARY)
-        for i in range(layers):
-            yield from self._layer(f"blk.{i}.", attends=i % 4 == 3, has_ngrams=i == 1)
-        yield from self._matrices("", "per_layer_token_embd", "table", 160, table_rows)
+    def model(self, layers: int = LAYERS, table_rows: int = _NGRAM_TABLE_ROWS) -> Iterator[Entry]:
+        """Yields the model's tensors. The n-gram table comes last, so that it can be a shard of its own."""
+        yield self._by_role("output", "head", WIDTH, VOCABULARY)
+        yield from self._mixer("output_hc_")
+        yield self._by_role("token_embd", "embedding", WIDTH, VOCABULARY)
+        for layer in range(layers):
+            yield from self._layer(f"blk.{layer}.", attends=_attends(layer), has_ngrams=layer == _NGRAM_LAYER)
+        yield self._by_role("per_layer_token_embd", "table", _NGRAM_ROW_WIDTH, table_rows)
 
     def draft_layer(self, index: int) -> Iterator[Entry]:
-        b = f"blk.{index}."
-        yield from self._matrices(b, "nextn.eh_proj", "dense", 2 * WIDTH, WIDTH)
-        yield from (*self._norms(b, "nextn.enorm", WIDTH), *self._norms(b, "nextn.hnorm", WIDE))
-        yield from (*self._mixer(b + "nextn.hc_head_", injects=False), *self._layer(b, attends=True))
+        """Yields the tensors of the MTP layer, whose `index` is the number of the model's own layers."""
+        prefix = f"blk.{index}."
+        yield self._by_role(prefix + "nextn.eh_proj", "dense", 2 * WIDTH, WIDTH)
+        yield _weight(prefix + "nextn.enorm", "F32", WIDTH)
+        yield _weight(prefix + "nextn.hnorm", "F32", _RESIDUAL_WIDTH)
+        yield from self._mixer(prefix + "nextn.hc_head_")
+        yield from self._layer(prefix, attends=True, has_ngrams=False)
+
+    def _by_role(self, name: str, role: str, *shape: int) -> Entry:
+        formats = self._formats.get(role) or self._formats["dense"]
+        return _weight(name, next(formats), *shape)
+
+    def _layer(self, prefix: str, *, attends: bool, has_ngrams: bool) -> Iterator[Entry]:
+        for mixer in (prefix + "hc_attn_", prefix + "hc_ffn_"):
+            yield from self._mixer(mixer)
+            yield self._by_role(mixer + "inject", "small", _RESIDUAL_WIDTH, _STREAMS)
+        if attends:
+            yield from self._attention(prefix)
+        else:
+            yield from self._delta_net(prefix)
+        if has_ngrams:
+            yield from self._ngrams(prefix)
+        yield from self._moe(prefix)
+
+    def _mixer(self, prefix: str) -> Iterator[Entry]:
+        yield _weight(prefix + "norm", "F32", _RESIDUAL_WIDTH)
+        yield self._by_role(prefix + "down", "small", _RESIDUAL_WIDTH, _MIXER_RANK)
+        yield self._by_role(prefix + "up", "small", _MIXER_RANK, _RESIDUAL_WIDTH)
+
+    def _attention(self, prefix: str) -> Iterator[Entry]:
+        query_width = _HEADS * _HEAD_SIZE
+        yield self._by_role(prefix + "attn_q", "q", WIDTH, 2 * query_width)  # each query has a gate
+        yield self._by_role(prefix + "attn_k", "kv", WIDTH, _KV_HEADS * _HEAD_SIZE)
+        yield self._by_role(prefix + "attn_v", "kv", WIDTH, _KV_HEADS * _HEAD_SIZE)
+        yield self._by_role(prefix + "attn_output", "o", query_width, WIDTH)
+        yield _weight(prefix + "attn_q_norm", "F32", _HEAD_SIZE)
+        yield _weight(prefix + "attn_k_norm", "F32", _HEAD_SIZE)
+        yield _weight(prefix + "indexer.q_proj", "BF16", WIDTH, _INDEXER_HEADS * _INDEXER_HEAD_SIZE)
+        yield _weight(prefix + "indexer.k_proj", "BF16", WIDTH, _INDEXER_HEAD_SIZE)
+        yield _weight(prefix + "indexer.q_norm", "F32", _INDEXER_HEAD_SIZE)
+        yield _weight(prefix + "indexer.k_norm", "F32", _INDEXER_HEAD_SIZE)
+
+    def _delta_net(self, prefix: str) -> Iterator[Entry]:
+        qkv_width = 2 * _DELTA_KEY_HEADS * _DELTA_HEAD_SIZE + _DELTA_VALUE_WIDTH
+        yield self._by_role(prefix + "attn_qkv", "qkv", WIDTH, qkv_width)
+        yield self._by_role(prefix + "attn_gate", "z", WIDTH, _DELTA_VALUE_WIDTH)
+        yield self._by_role(prefix + "ssm_alpha", "small", WIDTH, _DELTA_VALUE_HEADS)
+        yield self._by_role(prefix + "ssm_beta", "small", WIDTH, _DELTA_VALUE_HEADS)
+        for name in ("ssm_a", "ssm_dt.bias"):  # these names do not end in .weight
+            yield prefix + name, (_DELTA_VALUE_HEADS,), FORMATS["F32"]
+        yield _weight(prefix + "ssm_conv1d", "F32", _CONVOLUTION_TAPS, qkv_width)
+        yield _weight(prefix + "ssm_norm", "F32", _DELTA_HEAD_SIZE)
+        yield self._by_role(prefix + "ssm_out", "ssm_out", _DELTA_VALUE_WIDTH, WIDTH)
+
+    def _ngrams(self, prefix: str) -> Iterator[Entry]:
+        yield self._by_role(prefix + "ple_key", "ple_key", WIDTH, _RESIDUAL_WIDTH)
+        yield self._by_role(prefix + "ple_value", "small", WIDTH, WIDTH)
+        yield _weight(prefix + "ple_conv1d", "F16", _CONVOLUTION_TAPS, _RESIDUAL_WIDTH)
+        for name in ("ple_norm_key", "ple_norm_query", "ple_norm_conv"):
+            yield _weight(prefix + name, "F32", _RESIDUAL_WIDTH)
+
+    def _moe(self, prefix: str) -> Iterator[Entry]:
+        yield self._by_role(prefix + "ffn_gate_inp", "router", WIDTH, self._experts)
+        yield self._by_role(prefix + "ffn_gate_inp_shexp", "router", WIDTH)
+        yield self._by_role(prefix + "ffn_gate_shexp", "shared", WIDTH, _EXPERT_WIDTH)
+        yield self._by_role(prefix + "ffn_up_shexp", "shared", WIDTH, _EXPERT_WIDTH)
+        yield self._by_role(prefix + "ffn_down_shexp", "shared_down", _EXPERT_WIDTH, WIDTH)
+        yield self._by_role(prefix + "ffn_down_exps", "down", _EXPERT_WIDTH, WIDTH, self._experts)
+        up_format = next(self._formats["up"])  # a layer's gate and up matrices always share a format
+        for name in ("ffn_gate_exps", "ffn_up_exps"):
+            yield _weight(prefix + name, up_format, WIDTH, _EXPERT_WIDTH, self._experts)
 
 
-def metadata(layers: int, experts: int, head_sizes: list[int], draft: bool = False) -> dict[str, object]:
-    """The architecture's keys. `head_sizes` are the n-gram heads' rows in the table."""
+def _weight(name: str, format_name: str, *shape: int) -> Entry:
+    return f"{name}.weight", shape, FORMATS[format_name]
+
+
+def _attends(layer: int) -> bool:
+    return (layer + 1) % _ATTENTION_INTERVAL == 0
+
+
+def metadata(layers: int, experts: int, head_sizes: list[int], *, draft: bool = False) -> dict[str, object]:
+    """Returns the architecture's keys, for a file that holds the model or, with `draft`, its MTP layer.
+
+    `head_sizes` gives each n-gram head's number of rows in the table.
+    """
+    indexer_ratios = [_INDEXER_RATIO if _attends(layer) else 0 for layer in range(layers)]
+    if draft:
+        indexer_ratios.append(_INDEXER_RATIO)
     architecture = {
-        "block_count": layers,
+        "block_count": len(indexer_ratios),
         "context_length": CONTEXT,
         "embedding_length": WIDTH,
-        "full_attention_interval": 4,
-        "attention.head_count": 24,
-        "attention.head_count_kv": 2,
-        "attention.key_length": 256,
-        "attention.value_length": 256,
+        "full_attention_interval": _ATTENTION_INTERVAL,
+        "attention.head_count": _HEADS,
+        "attention.head_count_kv": _KV_HEADS,
+        "attention.key_length": _HEAD_SIZE,
+        "attention.value_length": _HEAD_SIZE,
         "attention.layer_norm_rms_epsilon": 1e-6,
-        "attention.indexer.head_count": 4,
-        "attention.indexer.key_length": 128,
+        "attention.indexer.head_count": _INDEXER_HEADS,
+        "attention.indexer.key_length": _INDEXER_HEAD_SIZE,
         "attention.indexer.top_k": 2048,
-        "attention.compress_ratios": np.array([4 * (i % 4 == 3) for i in range(layers)], np.int32),
+        "attention.compress_ratios": np.array(indexer_ratios, np.int32),
         "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
         "rope.dimension_count": 64,
         "rope.freq_base": 1e7,
         "expert_count": experts,
-        "expert_used_count": min(USED, experts),
-        "expert_feed_forward_length": FF,
-        "expert_shared_feed_forward_length": FF,
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 128,
-        "ssm.group_count": 16,
-        "ssm.time_step_rank": 48,
-        "ssm.inner_size": 6144,
-        "hyper_connection.count": STREAMS,
-        "hyper_connection.low_rank": RANK,
-        "ple.layers": np.array([1], np.int32),
+        "expert_used_count": min(EXPERTS_USED, experts),
+        "expert_feed_forward_length": _EXPERT_WIDTH,
+        "expert_shared_feed_forward_length": _EXPERT_WIDTH,
+        "ssm.conv_kernel": _CONVOLUTION_TAPS,
+        "ssm.state_size": _DELTA_HEAD_SIZE,
+        "ssm.group_count": _DELTA_KEY_HEADS,
+        "ssm.time_step_rank": _DELTA_VALUE_HEADS,
+        "ssm.inner_size": _DELTA_VALUE_WIDTH,
+        "hyper_connection.count": _STREAMS,
+        "hyper_connection.low_rank": _MIXER_RANK,
+        "ple.layers": np.array([_NGRAM_LAYER], np.int32),
         "ple.ngram_size": 3,
         "ple.heads_per_ngram": 8,
-        "ple.conv_kernel": 4,
+        "ple.conv_kernel": _CONVOLUTION_TAPS,
         "ple.eos_token_id": 248044,
         "ple.image_token_id": 248056,
-        "embedding_length_per_layer_input": 160,
+        "embedding_length_per_layer_input": _NGRAM_ROW_WIDTH,
         "ple.layer_multipliers": np.array([23703573157769, 20109073645365, 8052911324071], np.uint64),
         "ple.head_offsets": np.cumsum([0, *head_sizes[:-1]]).astype(np.uint64),
         "ple.head_vocab_sizes": np.array(head_sizes, np.uint64),
     }
     if draft:
-        ratios = np.array([*(4 * (i % 4 == 3) for i in range(layers)), 4], np.int32)
-        architecture |= {"block_count": layers + 1, "nextn_predict_layers": 1, "attention.compress_ratios": ratios}
+        architecture["nextn_predict_layers"] = 1
     return {f"qwen4exp.{key}": value for key, value in architecture.items()}

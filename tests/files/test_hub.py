@@ -1,6 +1,5 @@
 """Choosing, downloading and converting a model from a mock hub on loopback, and what a rerun makes of the cache."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -20,6 +19,7 @@ from strata.benchmarks.gguf_layout import lay_out
 from strata.files.hub import locate
 from strata.files.shards import open_model
 from strata.kernels.formats import FORMATS
+from strata.kernels.system.file_lock import locked
 from support import tiny_models
 from support.direct import errors, open_direct
 from support.expected import DATA
@@ -427,8 +427,11 @@ async def test_a_cancelled_open_engine_leaves_no_download_running(hub, tmp_path)
     hub.requests = 0
     hub.closing.set()  # the stalled response breaks off, which a download that still ran would resume
 
-    with (tmp_path / "cache/models/own/model/default/.lock").open() as lock:
-        await trio.to_thread.run_sync(fcntl.flock, lock, fcntl.LOCK_EX)
+    def wait_for_the_download_to_end():
+        with locked(tmp_path / "cache/models/own/model/default/.lock", wait=os.sched_yield):
+            pass
+
+    await trio.to_thread.run_sync(wait_for_the_download_to_end)
     assert hub.requests == 0
     assert not list(tmp_path.rglob("*.gguf"))
 

@@ -17,7 +17,7 @@ from strata.kernels.launch.base import Launch
 from strata.kernels.launch.decode import launches
 from strata.kernels.launch.prefill import prompt_launches
 from strata.kernels.steps import Step
-from strata.planning import catalog
+from strata.planning import published
 from strata.program.prefill import derive_prompt_program
 from strata.program.program import Limits
 from support import emulator
@@ -27,7 +27,7 @@ from support.devices import CARDS, has_gpu
 @pytest.fixture(scope="module")
 def program():
     """Of the real shapes, from a header alone."""
-    files = catalog.header("none", catalog.IQ3_XXS, layers=4)
+    files = published.header("none", published.IQ3_XXS, layers=4)
     return architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
 
 

@@ -6,24 +6,23 @@ from strata import SetupError
 from strata.api.cli.catalog import show
 from strata.benchmarks.flash_next import metadata
 from strata.kernels.sizes import GIB
-from strata.machine import ram as machine
-from strata.planning import catalog, flash_next
-from strata.planning import memory as memory_plan
+from strata.machine import ram
+from strata.planning import catalog, flash_next, memory, published
 from strata.planning.blueprint import draw_up
 from strata.settings.fields import Settings
 from support.tiny_models import write_sparse
 
-FILES = {file.name: file for file in catalog.PUBLISHED}
+FILES = {file.name: file for file in published.PUBLISHED}
 HEADER_BYTES = 11_024_256 + 192  # of ISTA's two shards
 
 
 @pytest.fixture(autouse=True)
 def plenty_of_ram(monkeypatch):
-    monkeypatch.setattr(machine, "available_ram_bytes", lambda: 256 * GIB)
+    monkeypatch.setattr(ram, "available_ram_bytes", lambda: 256 * GIB)
 
 
 def size_bytes(name, part=""):
-    tensors = catalog.header(name, FILES[name].quant).tensors.values()
+    tensors = published.header(name, FILES[name].quant).tensors.values()
     return sum(tensor.size_bytes for tensor in tensors if part in tensor.name)
 
 
@@ -39,10 +38,11 @@ def test_the_types_add_up_to_the_published_sizes():
     "given", [{"vram": 7, "ram": 40, "kv": "k8v4", "max_context": 65536, "kv_resident": 8192}, {"device": "cpu"}]
 )
 def test_the_plan_is_that_of_a_start(tmp_path, emulated, given):
-    entries, settings = list(flash_next.Tensors(catalog.IQ3_XXS).model()), Settings(**given)
+    entries = list(flash_next.Tensors(published.IQ3_XXS).model())
+    settings = Settings(**given)
     with draw_up(write_sparse(tmp_path / "m.gguf", metadata(48, 512, [7] * 16), entries), settings) as start:
         fit = catalog.fit(FILES["IQ3_XXS"], settings, start.device and start.device.card, start.ram_bytes)
-        assert fit.placed.rows == memory_plan.describe(start.program, start.plan, start.ram_bytes)
+        assert fit.placement.uses == memory.describe(start.program, start.plan, start.ram_bytes)
 
 
 @pytest.mark.parametrize(
@@ -55,16 +55,17 @@ def test_the_plan_is_that_of_a_start(tmp_path, emulated, given):
         ({"vram": 4}, "before any expert, but --vram is 4"),
     ],
 )
-def test_the_recommendation_follows_the_machine(capsys, monkeypatch, given, says):
-    monkeypatch.setattr(catalog, "PUBLISHED", catalog.PUBLISHED[:6])
-    show(Settings(device="cpu", **given))
+def test_the_recommendation_follows_the_machine(capsys, given, says):
+    show(Settings(device="cpu", **given), [*published.RANKED, FILES["Q8_0"]])
     assert says in capsys.readouterr().out.splitlines()[-1]
 
 
-def test_a_smaller_kv_format_gives_a_longer_context(capsys, monkeypatch):
-    monkeypatch.setattr(catalog, "PUBLISHED", [FILES["Q2_0"]])
+def test_a_smaller_kv_format_gives_a_longer_context(capsys):
     for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
-        show(Settings(device="cpu", vram=7, kv=kv))
+        show(Settings(device="cpu", vram=7, kv=kv), [FILES["Q2_0"]])
         assert f"66.4 {longest:>8}" in capsys.readouterr().out
+
+
+def test_a_context_beyond_the_models_is_refused():
     with pytest.raises(SetupError, match="has a context of 262,144 tokens"):
         show(Settings(device="cpu", max_context=300_000))

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from strata import SetupError
 from strata.api.cli.main import main
-from strata.planning import catalog
 from strata.settings import upstream
 from strata.settings.configuration import Configuration
 from strata.settings.fields import FIELDS, flag
@@ -133,8 +132,7 @@ def test_check_hides_the_key_and_joins_lists(check):
     assert "allow_host = a,b,c (flag" in said
 
 
-def test_models_takes_the_settings_of_a_start(check, monkeypatch):
-    monkeypatch.setattr(catalog, "PUBLISHED", catalog.PUBLISHED[:1])
+def test_models_takes_the_settings_of_a_start(check):
     status, said = check("--vram", 12, config={"args": ["--kv", "q4_0"]}, command="models")
     assert status == 0 and "within --vram 12" in said and "q4_0 KV" in said
 

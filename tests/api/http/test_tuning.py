@@ -121,7 +121,7 @@ async def calibrate(engine, rounds):
 def slow_at_full_depth(monkeypatch, tmp_path):
     """Makes --spec 4 the slow choice, and returns the depths that the windows were allowed."""
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
-    monkeypatch.setattr(calibration, "_TRIED", {"spec": (Work(60, 12), (4, 2))})
+    monkeypatch.setattr(calibration, "_TRIED", {"spec": calibration.Trial(Work(60, 12), values=(4, 2))})
     monkeypatch.setattr(calibration, "_DECODING", Work(60, 12))
     depths, real = [], Drafting.observe
 

@@ -1,0 +1,23 @@
+"""An exclusive lock between processes, which the operating system releases even if its holder is killed."""
+
+import contextlib
+import fcntl
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: Callable[[], None]) -> Iterator[None]:
+    """Holds the lock of the file `path`, which is created if need be and is left in place. Raises OSError.
+
+    `wait` is called after each try that finds the lock taken. It should sleep a little, and can give up by raising.
+    The lock is polled because a blocking wait could not be cancelled.
+    """
+    with path.open("w") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                wait()
+        yield
