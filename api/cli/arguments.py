@@ -16,8 +16,9 @@ from strata.files.hub import parse_hub_name
 from strata.planning.calibration import DEFAULT_ROUNDS
 from strata.settings import upstream
 from strata.settings.configuration import spelled
-from strata.settings.fields import FIELDS, LISTS, flag
-from strata.settings.sources import ALONE, FLAGS, unknown_flag
+from strata.settings.fields import FIELDS, LISTS
+from strata.settings.rules import flag, rule_of
+from strata.settings.sources import BARE_FLAG_VALUES, FLAGS, unknown_flag
 
 _SERVER_SETTINGS = ("host", "port", "api_key", "model_name", *LISTS)
 _NOT_FLAGS = {"command", "flags", "words"}  # the attributes of the parsed arguments that no flag is named after
@@ -143,13 +144,13 @@ def _add_settings(parser: argparse.ArgumentParser, *, left_out: Collection[str] 
 def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
     field = FIELDS[name]
     spellings = ["-m", flag(name)] if name == "model" else [flag(name)]
-    help = field.metadata["help"]
+    help = rule_of(field).help
     if name in LISTS:
         help += "; repeat it, or use commas"
     if field.default is not None:
         help += f" (default: {spelled(name, field.default)})"
 
-    if flag(name) in ALONE:
-        parser.add_argument(*spellings, action=_CollectFlag, nargs="?", const=ALONE[flag(name)], help=help)
+    if flag(name) in BARE_FLAG_VALUES:
+        parser.add_argument(*spellings, action=_CollectFlag, nargs="?", const=BARE_FLAG_VALUES[flag(name)], help=help)
     else:
         parser.add_argument(*spellings, action=_CollectFlag, help=help)

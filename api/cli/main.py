@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = argv[0] if argv else ""
     logging.basicConfig(format=f"strata {command}: %(message)s")
     logging.getLogger("strata").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale's encoding may lack a character of a reply
     try:
         if command == "bench":
             # The import is by name, because the layering forbids api/ to import benchmarks/.

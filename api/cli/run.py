@@ -56,7 +56,10 @@ async def _read_line() -> str:
         return ""
     if sys.stdin.isatty():
         print("> ", end="", flush=True)
-    return await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
+    try:
+        return await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
+    except UnicodeDecodeError as error:
+        raise RequestError(f"Standard input is not {error.encoding} text. Convert it with iconv.") from None
 
 
 async def _print_reply(engine: Engine, messages: list[Message], sampling: Mapping[str, Any]) -> Message:

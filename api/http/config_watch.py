@@ -4,7 +4,8 @@ import trio
 
 from strata.api.embedded.engine import Engine
 from strata.errors import SetupError
-from strata.settings.sources import Layer, read_config
+from strata.settings.config_file import read_config
+from strata.settings.sources import Layer
 
 _LOOK_EVERY_S = 1
 

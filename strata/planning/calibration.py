@@ -22,7 +22,8 @@ from strata.kernels.system.whole_file import write_whole
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
 from strata.settings.configuration import Configuration
-from strata.settings.fields import FIELDS, Settings, check
+from strata.settings.fields import FIELDS, Settings
+from strata.settings.rules import check
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from strata.kernels.sizes import MIB, ceil_div
 from strata.planning.blueprint import Blueprint
-from strata.settings.fields import flag
+from strata.settings.rules import flag
 
 
 def _store(blueprint: Blueprint) -> str:

@@ -136,6 +136,7 @@ def test_absurd_sizes_are_refused_at_once_even_if_the_file_could_hold_them(tmp_p
     try:
         with pytest.raises(SetupError, match=r"is damaged|is cut short"):
             read_header(tmp_path / "m.gguf")
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20 and time.process_time() - began < 0.1
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        assert time.process_time() - began < 0.1
     finally:
         tracemalloc.stop()

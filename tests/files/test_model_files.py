@@ -26,7 +26,8 @@ def refusal(capsys):
     def refusal(model, *options):
         assert main(["check", "-m", str(model), *options]) == 1
         out, error = capsys.readouterr()
-        assert not out and error.count("\n") == 1
+        assert not out
+        assert error.count("\n") == 1
         return error
 
     return refusal
@@ -63,7 +64,8 @@ def test_shards_joined_with_cat(shards, tmp_path, refusal):
 def test_a_file_cut_short(shards, refusal, keep):
     shards[0].write_bytes(shards[0].read_bytes()[:keep])
     message = refusal(shards[2])
-    assert f"{shards[0]} is cut short" in message and f"{shards[0].stat().st_size:,} bytes" in message
+    assert f"{shards[0]} is cut short" in message
+    assert f"{shards[0].stat().st_size:,} bytes" in message
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,8 @@ def test_a_file_cut_short(shards, refusal, keep):
 def test_a_file_that_is_no_model(tmp_path, refusal, content, says):
     (tmp_path / "m.gguf").write_bytes(content)
     message = refusal(tmp_path / "m.gguf")
-    assert says in message and str(tmp_path / "m.gguf") in message
+    assert says in message
+    assert str(tmp_path / "m.gguf") in message
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,8 @@ def test_a_foreign_weight_type(tmp_path, refusal, kind, says):
     entry = b"token_embd.weight" + struct.pack("<IQQ", 2, 96, tiny_models.VOCABULARY)
     path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", kind)))
     message = refusal(path)
-    assert says in message and "token_embd.weight" in message
+    assert says in message
+    assert "token_embd.weight" in message
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,8 @@ def test_a_foreign_weight_type(tmp_path, refusal, kind, says):
 def test_a_model_that_does_not_add_up(tmp_path, refusal, metadata, says):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "granitemoe", metadata=metadata)
     message = refusal(path)
-    assert says in message and str(path) in message
+    assert says in message
+    assert str(path) in message
 
 
 @pytest.mark.parametrize(
@@ -150,13 +155,16 @@ def test_a_card_that_is_nearly_full(models, emulated, refusal):
 @pytest.mark.parametrize("command", [["serve", "--port", "0"], ["run", "Hello"]], ids=["serve", "run"])
 def test_the_commands_exit_with_the_one_message(tmp_path, command):
     result = strata(*command, "-m", tmp_path / "none.gguf")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1) and "none.gguf does not exist" in result.stderr
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "none.gguf does not exist" in result.stderr
 
 
 def test_run_answers_a_prompt_or_each_line(models):
     options = ["-m", models["granitemoe"], "--max-tokens", 9, "--seed", 1, "--device", "cpu"]
     one, chat = strata("run", *options, "Hello"), strata("run", *options, stdin="Hello\r\n\nAnd?\n")
-    assert chat.stdout.startswith(one.stdout) and one.stdout.strip() and chat.stderr.count(" tokens") == 2
+    assert chat.stdout.startswith(one.stdout)
+    assert one.stdout.strip()
+    assert chat.stderr.count(" tokens") == 2
 
 
 def test_the_generated_model_runs_from_its_shards(tmp_path):
@@ -165,4 +173,5 @@ def test_the_generated_model_runs_from_its_shards(tmp_path):
     result = strata("run", "-m", tmp_path, "--max-tokens", 4, "--device", "cpu", "hello")
     for layout in layouts:
         layout.path.unlink()
-    assert result.returncode == 0 and "[4 tokens" in result.stderr
+    assert result.returncode == 0
+    assert "[4 tokens" in result.stderr

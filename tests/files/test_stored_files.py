@@ -51,22 +51,26 @@ def test_a_profile_outlives_a_full_disk(tmp_path):
     write_profile(path, shape, np.arange(200), 10)
     with pytest.raises(OSError), files_end_at(100):
         write_profile(path, shape, np.arange(200)[::-1], 10)
-    assert read_profile(path, shape).tolist() == list(range(200)) and list(tmp_path.iterdir()) == [path]
+    assert read_profile(path, shape).tolist() == list(range(200))
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_the_kernel_cache_is_used_and_survives_damage_and_other_versions(tmp_path):
     first = cubins([KERNEL], 86, tmp_path)
     (stored,) = tmp_path.iterdir()
     written, whole = stored.stat().st_ino, stored.read_bytes()
-    assert cubins([KERNEL], 86, tmp_path) == first and stored.stat().st_ino == written
+    assert cubins([KERNEL], 86, tmp_path) == first
+    assert stored.stat().st_ino == written
     for content in (whole[:-100], b"", whole.replace(b"strata cubin 1", b"strata cubin 2")):
         stored.write_bytes(content)
-        assert cubins([KERNEL], 86, tmp_path) == first and stored.read_bytes() == whole != content
+        assert cubins([KERNEL], 86, tmp_path) == first
+        assert stored.read_bytes() == whole != content
 
 
 def test_a_kernel_cache_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     with files_end_at(1000):
         compiled = [cubins([KERNEL], 86, folder)[KERNEL] for folder in (tmp_path / "full", tmp_path / "file/kernels")]
-    assert all(cubin.startswith(b"\x7fELF") for cubin in compiled) and not list((tmp_path / "full").iterdir())
+    assert all(cubin.startswith(b"\x7fELF") for cubin in compiled)
+    assert not list((tmp_path / "full").iterdir())
     assert caplog.text.count("kernels cannot be kept") == 2

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from strata import SetupError
 from strata.api.cli.main import main
 from strata.settings import upstream
+from strata.settings.config_file import KEYS, SAMPLING_KEYS, read_config
 from strata.settings.configuration import Configuration
-from strata.settings.fields import FIELDS, flag
-from strata.settings.sources import FLAGS, KEYS, SAMPLING, VARIABLES, Layer, read_config, read_keywords
+from strata.settings.fields import FIELDS
+from strata.settings.rules import flag
+from strata.settings.sources import FLAGS, VARIABLES, Layer, read_keywords
 from strata.text.sampling import Sampling
+from support.serving import strata
 
 DOCS = Path(__file__).parents[2] / "docs"
 SECRET = "sk-9f8e7d"
@@ -38,12 +41,13 @@ def check(models, tmp_path, capsys, caplog):
     return run
 
 
-def test_a_flag_beats_a_variable_and_that_the_file(check, monkeypatch):
+def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(check, monkeypatch):
     monkeypatch.setenv("STRATA_MAX_CONTEXT", "150")
     monkeypatch.setenv("STRATA_KV", "fp16")
     config = {"args": ["--max-context", "100", "--kv", "q4_0", "--spec", 2], "parallel": 2, "env": {"STRATA_RAM": 9}}
     status, said = check("--ctx-size", 200, config=config)
-    assert status == 0 and "context 200, fp16 KV, 2 at once" in said
+    assert status == 0
+    assert "context 200, fp16 KV, 2 at once" in said
     for line in [
         "max_context = 200 (flag --ctx-size)",
         "kv = fp16 (variable STRATA_KV)",
@@ -67,7 +71,9 @@ def test_all_that_upstream_users_write_works_or_is_named_with_its_reason(check):
     unused = [name for name in upstream.UNUSED if name.startswith("STRA")]
     config = {"args": args.split(), "env": working | dict.fromkeys(unused, "1"), "exe": "strata.exe", "api_key": ""}
     status, said = check("--check-model", config=config | {"lib_dirs": ["a"], "later_key": 1}, command="serve")
-    assert status == 0 and "It will load" in said and "'later_key' is no key of Strata, and is unused" in said
+    assert status == 0
+    assert "It will load" in said
+    assert "'later_key' is no key of Strata, and is unused" in said
     for name in [*unused, "--kv-grow", "--adapt-async", "--prefill-head-alias", "exe", "lib_dirs"]:
         assert said.count(f"{name} is not needed here: {upstream.UNUSED[name]}") == 1
     for line in ["pool_workers = auto", "expert_cache_per_layer = 1", "route_resident = 0.25", "pcie_frac = 0.2"]:
@@ -88,6 +94,35 @@ def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monk
     assert paths({"model": "owner/repo:Q2_0", "mtp": "off"}) == ["owner/repo:Q2_0", "off"]
 
 
+def values_in(folder, config):
+    return {name: given.value for name, given in read_config(written(folder, config)).values.items()}
+
+
+@pytest.mark.parametrize("twenty", [20, 20.0, "20", "20.0"])
+def test_a_whole_number_may_have_a_point_or_quotes(tmp_path, twenty):
+    config = {"port": twenty, "args": ["--max-context", twenty], "sampling": {"top_k": twenty}}
+    values = values_in(tmp_path, config)
+    assert values == {"port": 20, "max_context": 20, "sampling.top_k": 20}
+    assert {type(value) for value in values.values()} == {int}
+
+
+def test_a_text_that_looks_like_a_number_stays_a_text(tmp_path):
+    config = {"model_name": "3.0", "sampling": {"stop": "20"}}
+    assert values_in(tmp_path, config) == {"model_name": "3.0", "sampling.stop": "20"}
+
+
+def test_a_config_may_be_in_the_utf16_that_powershell_writes(tmp_path):
+    assert values_in(tmp_path, '{"model_name": "Zoë"}'.encode("utf-16")) == {"model_name": "Zoë"}
+
+
+def test_check_prints_a_name_that_the_locale_cannot_encode(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    config = written(tmp_path, {"model_name": "Zoë"})
+    result = strata("check", "-m", models["granitemoe"], "--device", "cpu", "--config", config)
+    assert result.returncode == 0
+    assert r"model_name = Zo\xeb" in result.stdout
+
+
 @pytest.mark.parametrize(
     "arguments, config, says",
     [
@@ -105,6 +140,11 @@ def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monk
         ([], {"port": 70000}, "strata.json: port must be a whole number"),
         ([], b'{"env": {}, "env": {}}', "'env' is there twice"),
         ([], b'{"port": 1,\n}', "is not valid JSON"),
+        ([], b'// mine\n{"port": 1}', "JSON has no comments"),
+        ([], b"\r\n", "the file is empty"),
+        ([], '{"model_name": "Zoë"}'.encode("cp1252"), "Save it as UTF-8"),
+        ([], {"parallel": 2.5}, "parallel must be a whole number"),
+        ([], {"sampling": {"top_k": "many"}}, "sampling.top_k must be a whole number"),
         ([], b"[]", "a config is a JSON object"),
         (["--api-key", f"{SECRET} "], None, "whitespace"),
         (["--apikey", SECRET], None, "Did you mean --api-key?"),
@@ -116,7 +156,10 @@ def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monk
 )
 def test_a_mistake_is_one_line_that_names_it(check, arguments, config, says):
     status, said = check(*arguments, config=config)
-    assert (status, said.count("\n")) == (1, 1) and says in said and SECRET not in said
+    assert status == 1
+    assert said.count("\n") == 1
+    assert says in said
+    assert SECRET not in said
 
 
 def test_a_misspelled_variable_or_keyword_gets_the_nearest(check, monkeypatch):
@@ -128,24 +171,34 @@ def test_a_misspelled_variable_or_keyword_gets_the_nearest(check, monkeypatch):
 
 def test_check_hides_the_key_and_joins_lists(check):
     status, said = check("--api-key", SECRET, "--allow-host", "a", "--allow-host=b,c", config={"api_key": SECRET * 2})
-    assert status == 0 and SECRET not in said and "api_key = (hidden) (flag --api-key)" in said
+    assert status == 0
+    assert SECRET not in said
+    assert "api_key = (hidden) (flag --api-key)" in said
     assert "allow_host = a,b,c (flag" in said
 
 
 def test_models_takes_the_settings_of_a_start(check):
     status, said = check("--vram", 12, config={"args": ["--kv", "q4_0"]}, command="models")
-    assert status == 0 and "within --vram 12" in said and "q4_0 KV" in said
+    assert status == 0
+    assert "within --vram 12" in said
+    assert "q4_0 KV" in said
 
 
 def test_fewer_drafts_apply_live_and_more_than_at_the_start_wait(tmp_path):
     started = Configuration.load(Layer(), written(tmp_path, {"spec": 3}))
-    fewer, more = (started.edited(read_config(written(tmp_path, {"spec": spec}))) for spec in (0, 4))
-    assert (fewer.settings.spec, fewer.changes_from(started)) == (0, ["now spec = 0 (config spec)"])
-    assert (more.settings.spec, more.changes_from(started)) == (3, ["restart pending for spec = 4 (config spec)"])
+
+    fewer = started.edited(read_config(written(tmp_path, {"spec": 0})))
+    assert fewer.settings.spec == 0
+    assert fewer.changes_from(started) == ["now spec = 0 (config spec)"]
+
+    more = started.edited(read_config(written(tmp_path, {"spec": 4})))
+    assert more.settings.spec == 3
+    assert more.changes_from(started) == ["restart pending for spec = 4 (config spec)"]
 
 
 def test_the_docs_name_every_setting_and_all_that_is_unused():
-    own, theirs = ((DOCS / name).read_text() for name in ("settings.md", "upstream.md"))
+    own = (DOCS / "settings.md").read_text()
+    theirs = (DOCS / "upstream.md").read_text()
     assert [name for name in FIELDS if not re.search(f"`{flag(name)}[ `]", own)] == []
     assert [name for name in {*upstream.UNUSED, *upstream.RENAMED} if f"`{name}`" not in theirs] == []
 
@@ -160,7 +213,7 @@ def _entries(names):
 
 
 _ARGS = st.lists(st.tuples(st.sampled_from(list(FLAGS)), _SCALARS), max_size=2).map(lambda pairs: sum(pairs, ()))
-_BLOCKS = {"args": _ARGS, "env": _entries(VARIABLES), "sampling": _entries(name[9:] for name in SAMPLING)}
+_BLOCKS = {"args": _ARGS, "env": _entries(VARIABLES), "sampling": _entries(SAMPLING_KEYS)}
 _CONFIGS = st.builds(
     dict.__or__, _entries([*KEYS, *_BLOCKS, "cwd"]), st.fixed_dictionaries({}, optional=_BLOCKS)
 ) | st.binary(max_size=12)
@@ -169,13 +222,17 @@ _CONFIGS = st.builds(
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(config=_CONFIGS)
 def test_any_config_is_refused_in_one_line_or_gives_valid_settings(tmp_path_factory, config):
-    path, started = written(tmp_path_factory.getbasetemp(), config), Configuration.load(Layer())
+    path = written(tmp_path_factory.getbasetemp(), config)
+    started = Configuration.load(Layer())
     try:
         loaded = Configuration.load(Layer(), path)
     except SetupError as error:
-        assert str(error).startswith(str(path)) and str(error).isprintable()
+        assert str(error).startswith(str(path))
+        assert str(error).isprintable()
         return
-    assert loaded.settings and loaded.service and Sampling().with_options(loaded.defaults.sampling)
+    assert loaded.settings
+    assert loaded.service
+    assert Sampling().with_options(loaded.defaults.sampling)
     assert json.loads(json.dumps(loaded.report(), allow_nan=False))["restart_pending"] == {}
     edited = started.edited(read_config(path))
     assert all(line.isprintable() for line in edited.changes_from(started))

@@ -95,6 +95,14 @@ def test_a_model_in_place_of_the_prompt_starts_a_chat_with_it(script, monkeypatc
     assert [question_in(prompt) for prompt in script.prompts] == ["Hello"]
 
 
+def test_a_chat_line_in_another_encoding_is_one_message(script, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "utf-8:strict")
+    with start(script, "-m", script.folder) as process:
+        _, log = process.communicate("Zoë\n".encode("cp1252"), timeout=60)
+    assert process.returncode == 1
+    assert log.splitlines()[-1].startswith(b"strata: Standard input is not utf-8 text")
+
+
 def model_and_prompt(*words):
     arguments = parse_arguments(["run", *words])
     return dict(arguments.flags).get("-m"), arguments.prompt
