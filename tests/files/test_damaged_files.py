@@ -21,6 +21,7 @@ from strata.planning.blueprint import draw_up
 from strata.settings.fields import Settings
 from support import tiny_models
 
+Kind = gguf.GGUFValueType
 seeded = functools.partial(settings, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 architectures = st.sampled_from(list(tiny_models.MODELS))
 EDGES = [0, 1, 2, 3, 7, 8, 33, 255, 4096, 1 << 16, 1 << 24, (1 << 31) - 1, (1 << 32) - 1]
@@ -47,7 +48,8 @@ def plans_or_refuses(path, device):
     kind=st.sampled_from(["F32", "Q8_0", "Q4_K", "IQ2_S"]),
 )
 def test_a_header_is_read_as_the_gguf_package_wrote_it(tmp_path, metadata, shapes, kind):
-    writer, kind = gguf.GGUFWriter(tmp_path / "m.gguf", "any"), gguf.GGMLQuantizationType[kind]
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "any")
+    kind = gguf.GGMLQuantizationType[kind]
     weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     for key, value in metadata.items():
         kinds = {int: gguf.GGUFValueType.UINT32}
@@ -58,7 +60,9 @@ def test_a_header_is_read_as_the_gguf_package_wrote_it(tmp_path, metadata, shape
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    header, data = read_header(tmp_path / "m.gguf"), (tmp_path / "m.gguf").read_bytes()
+
+    header = read_header(tmp_path / "m.gguf")
+    data = (tmp_path / "m.gguf").read_bytes()
     assert header.metadata == {"general.architecture": "any", **metadata}
     assert [tensor.shape for tensor in header.tensors] == [(blocks * weights, *rest) for blocks, *rest in shapes]
     for n, tensor in enumerate(header.tensors):
@@ -68,12 +72,15 @@ def test_a_header_is_read_as_the_gguf_package_wrote_it(tmp_path, metadata, shape
 @seeded(max_examples=300)
 @given(architecture=architectures, data=st.data())
 def test_changed_or_missing_bytes(models, tmp_path, architecture, data):
-    content, path = bytearray(models[architecture].read_bytes()), tmp_path / "m.gguf"
+    content = bytearray(models[architecture].read_bytes())
+    path = tmp_path / "m.gguf"
     places = st.integers(4, read_header(models[architecture]).tensors[0].offset - 8)
     patches = st.binary(min_size=1, max_size=1) | words.map(lambda word: struct.pack("<Q", word))
     for at, patch in data.draw(st.lists(st.tuples(places, patches), min_size=1, max_size=3)):
         content[at : at + len(patch)] = patch
-    path.write_bytes(content[: data.draw(st.sampled_from([None, None, None, -1]) | st.just(None) | places)])
+    # Most files keep their length, since a cut would hide what the changed bytes do.
+    end = data.draw(st.sampled_from([None, None, None, -1]) | st.just(None) | places)
+    path.write_bytes(content[:end])
     with contextlib.suppress(SetupError):
         assert all(tensor.offset + tensor.size_bytes <= path.stat().st_size for tensor in read_header(path).tensors)
     plans_or_refuses(path, "cpu")
@@ -92,11 +99,8 @@ def test_any_value_under_any_key_and_any_tensor_changed(models, emulated, tmp_pa
         shape = tensors.pop(name)[1]
         shape = data.draw(st.sampled_from([None, shape, shape[:1], shape[::-1], (*shape, 2), (shape[0], 1)]))
         if shape:
-            tensors[name] = (
-                name,
-                shape,
-                data.draw(st.sampled_from([f for f in FORMATS.values() if not shape[0] % f.block_weights])),
-            )
+            formats = [format for format in FORMATS.values() if shape[0] % format.block_weights == 0]
+            tensors[name] = (name, shape, data.draw(st.sampled_from(formats)))
     tiny_models.write_sparse(
         tmp_path / "m.gguf",
         {key: value for key, value in metadata.items() if value is not None},
@@ -105,28 +109,38 @@ def test_any_value_under_any_key_and_any_tensor_changed(models, emulated, tmp_pa
     plans_or_refuses(tmp_path / "m.gguf", data.draw(st.sampled_from(["cpu", emulated])))
 
 
+def counts(*, tensors=0, keys=0):
+    return struct.pack("<QQ", tensors, keys)
+
+
+def one_key(kind):
+    """Returns the start of a header with one key of that type. The key's name is empty, and its value is to follow."""
+    return counts(keys=1) + struct.pack("<QI", 0, kind)
+
+
 def array(kind, count):
     return struct.pack("<IQ", kind, count)
 
 
-ONE_KEY = struct.pack("<QQQ", 0, 1, 0)
+def one_tensor(*, axes):
+    """Returns the start of a header with one tensor. Its name is empty, and its shape is to follow."""
+    return counts(tensors=1) + struct.pack("<QI", 0, axes)
 
 
-@pytest.mark.parametrize(
-    "claim",
-    [
-        struct.pack("<QQ", 1 << 40, 0),
-        struct.pack("<QQ", 0, 1 << 40),
-        ONE_KEY + struct.pack("<IQ", 8, 1 << 30),
-        ONE_KEY + struct.pack("<I", 9) + array(12, 1 << 27),
-        ONE_KEY + struct.pack("<I", 9) + array(8, 1 << 27),
-        ONE_KEY + struct.pack("<I", 9) + array(9, 1 << 21) + array(9, 1 << 21),
-        ONE_KEY + struct.pack("<I", 9) + array(9, 1) * 5000,
-        struct.pack("<QQQI", 1, 0, 0, 1 << 28),
-        struct.pack("<QQQI4QIQ", 1, 0, 0, 4, *[1 << 63] * 4, 0, 0),
-    ],
-    ids=["tensors", "keys", "text", "numbers", "texts", "arrays of arrays", "depth", "axes", "shape"],
-)
+ABSURD_CLAIMS = {
+    "tensors": counts(tensors=1 << 40),
+    "keys": counts(keys=1 << 40),
+    "text": one_key(Kind.STRING) + struct.pack("<Q", 1 << 30),
+    "numbers": one_key(Kind.ARRAY) + array(Kind.FLOAT64, 1 << 27),
+    "texts": one_key(Kind.ARRAY) + array(Kind.STRING, 1 << 27),
+    "arrays of arrays": one_key(Kind.ARRAY) + array(Kind.ARRAY, 1 << 21) * 2,
+    "depth": one_key(Kind.ARRAY) + array(Kind.ARRAY, 1) * 5000,
+    "axes": one_tensor(axes=1 << 28),
+    "shape": one_tensor(axes=4) + struct.pack("<4QIQ", *[1 << 63] * 4, 0, 0),
+}
+
+
+@pytest.mark.parametrize("claim", ABSURD_CLAIMS.values(), ids=ABSURD_CLAIMS)
 def test_absurd_sizes_are_refused_at_once_even_if_the_file_could_hold_them(tmp_path, claim):
     with (tmp_path / "m.gguf").open("wb") as file:
         file.write(b"GGUF" + struct.pack("<I", 3) + claim)

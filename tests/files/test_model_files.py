@@ -23,6 +23,8 @@ def shards(tmp_path):
 
 @pytest.fixture
 def refusal(capsys):
+    """Runs `strata check`, which must fail with one line, and returns that line."""
+
     def refusal(model, *options):
         assert main(["check", "-m", str(model), *options]) == 1
         out, error = capsys.readouterr()
@@ -38,7 +40,9 @@ def test_shards_are_found_from_any_of_them_or_their_folder(shards):
     (shards[0].parent / "mtp-m-Q8_0.gguf").touch()
     for path in [*shards, shards[0].parent]:
         files = open_model(path)
-        assert (files.path, files.name, files.tensors.keys()) == (shards[0], "m", tiny_models.qwen_tensors().keys())
+        assert files.path == shards[0]
+        assert files.name == "m"
+        assert files.tensors.keys() == tiny_models.qwen_tensors().keys()
 
 
 def test_the_real_header_is_read_in_under_a_second(tmp_path):
@@ -161,7 +165,8 @@ def test_the_commands_exit_with_the_one_message(tmp_path, command):
 
 def test_run_answers_a_prompt_or_each_line(models):
     options = ["-m", models["granitemoe"], "--max-tokens", 9, "--seed", 1, "--device", "cpu"]
-    one, chat = strata("run", *options, "Hello"), strata("run", *options, stdin="Hello\r\n\nAnd?\n")
+    one = strata("run", *options, "Hello")
+    chat = strata("run", *options, stdin="Hello\r\n\nAnd?\n")
     assert chat.stdout.startswith(one.stdout)
     assert one.stdout.strip()
     assert chat.stderr.count(" tokens") == 2

@@ -47,7 +47,8 @@ def test_writers_at_once_mix_nothing_up(tmp_path):
 
 
 def test_a_profile_outlives_a_full_disk(tmp_path):
-    shape, path = Shape(layers=4, width=32, streams=1, vocabulary=8, experts=50, used=2), tmp_path / "profile.bin"
+    shape = Shape(layers=4, width=32, streams=1, vocabulary=8, experts=50, used=2)
+    path = tmp_path / "profile.bin"
     write_profile(path, shape, np.arange(200), 10)
     with pytest.raises(OSError), files_end_at(100):
         write_profile(path, shape, np.arange(200)[::-1], 10)
@@ -58,9 +59,10 @@ def test_a_profile_outlives_a_full_disk(tmp_path):
 def test_the_kernel_cache_is_used_and_survives_damage_and_other_versions(tmp_path):
     first = cubins([KERNEL], 86, tmp_path)
     (stored,) = tmp_path.iterdir()
-    written, whole = stored.stat().st_ino, stored.read_bytes()
+    inode = stored.stat().st_ino
+    whole = stored.read_bytes()
     assert cubins([KERNEL], 86, tmp_path) == first
-    assert stored.stat().st_ino == written
+    assert stored.stat().st_ino == inode
     for content in (whole[:-100], b"", whole.replace(b"strata cubin 1", b"strata cubin 2")):
         stored.write_bytes(content)
         assert cubins([KERNEL], 86, tmp_path) == first
