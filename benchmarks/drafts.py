@@ -12,14 +12,21 @@ from typing import Any
 
 import trio
 
-from strata.api.embedded.start import open_engine
+from strata.api.embedded.start import Hooks, start_engine
 from strata.benchmarks.bench.method import DRAFT_RUNS, MAX_CONTEXT, REPLY_TOKENS, SAMPLING, SHORT_PROMPT, WARM_UP_TOKENS
 from strata.events import Reply
+from strata.scheduling.drafting import Drafter
+from strata.settings.configuration import Configuration
+from strata.settings.sources import read_keywords
 
 
-async def _replies(model: str, prompts: list[list[int]], **settings: Any) -> list[Reply]:
+async def _replies(
+    model: str, prompts: list[list[int]], drafter: Drafter | None = None, **settings: Any
+) -> list[Reply]:
     """The first is the warm-up."""
-    async with open_engine(model, expert_profile="off", expert_profile_save="off", **settings) as engine:
+    keywords = {"expert_profile": "off", "expert_profile_save": "off", **settings}
+    configuration = Configuration.load(read_keywords(model, keywords))
+    async with start_engine(configuration, Hooks(drafter=drafter)) as engine:  # pinned, as the server is
         lengths = [WARM_UP_TOKENS] + [REPLY_TOKENS] * (len(prompts) - 1)
         return [
             await engine.complete(prompt, max_tokens=n, seed=1, **SAMPLING)

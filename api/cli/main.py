@@ -16,6 +16,7 @@ from strata.api.cli.arguments import parse_arguments
 from strata.api.cli.calibrate import calibrate
 from strata.api.cli.check import check
 from strata.api.cli.run import run
+from strata.api.embedded.start import NO_HOOKS, Hooks
 from strata.api.http import server
 from strata.api.http.access import Access
 from strata.errors import StrataError
@@ -29,7 +30,7 @@ _EXIT_INTERRUPTED = 130
 _EXIT_BROKEN_PIPE = 141
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, hooks: Hooks = NO_HOOKS) -> int:
     """Runs the command with `argv`, or else with the process's arguments, and returns its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     command = argv[0] if argv else ""
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # The import is by name, because the layering forbids api/ to import benchmarks/.
             importlib.import_module("strata.benchmarks.bench.main").main(argv[1:])
         else:
-            _dispatch(parse_arguments(argv))
+            _dispatch(parse_arguments(argv), hooks)
     except StrataError as error:
         print(f"strata: {error}", file=sys.stderr)
         return _EXIT_ERROR
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(arguments: argparse.Namespace) -> None:
+def _dispatch(arguments: argparse.Namespace, hooks: Hooks) -> None:
     if arguments.command == "calibrate":
         calibrate(arguments.url, arguments.api_key or os.getenv("STRATA_API_KEY"), arguments.rounds)
         return
@@ -66,7 +67,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         return
     if arguments.command == "run":
         sampling = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
-        trio.run(run, configuration, arguments.prompt, sampling)
+        trio.run(run, configuration, arguments.prompt, sampling, hooks)
         return
 
     # `check` makes this too, so that it refuses whatever `serve` would.
@@ -75,7 +76,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
     if arguments.command == "check" or arguments.check_model:
         check(configuration)
     else:
-        trio.run(server.serve, configuration, access)
+        trio.run(server.serve, configuration, access, hooks)
 
 
 def _configure(arguments: argparse.Namespace) -> Configuration:

@@ -12,8 +12,7 @@ from rich.console import Console
 
 from strata.api.cli.piped_text import read_piped_text
 from strata.api.embedded.engine import Engine
-from strata.api.embedded.portal import Portal
-from strata.api.embedded.start import start_engine
+from strata.api.embedded.start import Hooks, start_engine
 from strata.errors import RequestError
 from strata.events import Finish, Reasoning, Text
 from strata.settings.configuration import Configuration
@@ -23,13 +22,13 @@ _MS_PER_S = 1000
 _REASONING_CONSOLE = Console(stderr=True, style="dim", highlight=False)
 
 
-async def run(configuration: Configuration, prompt: str | None, sampling: Mapping[str, Any]) -> None:
+async def run(configuration: Configuration, prompt: str | None, sampling: Mapping[str, Any], hooks: Hooks) -> None:
     """Answers `prompt`, with any piped text before it. Without a prompt, each line of standard input is a turn."""
     if prompt is not None:
         piped = await read_piped_text()
         prompt = "\n\n".join(text for text in (piped, prompt) if text)
 
-    async with start_engine(configuration, None, Portal(), warm=False) as engine:
+    async with start_engine(configuration, hooks) as engine:
         if prompt is None:
             await _chat(engine, sampling)
         else:

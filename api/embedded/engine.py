@@ -2,25 +2,24 @@
 
 import array
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import attrs
 import trio
-from llguidance import LLTokenizer
 
-from strata.actors.messages import Cancel, Inbox, Inboxes, Report, Request, Tune
-from strata.actors.sampler import FormattedRequest
-from strata.api.embedded.portal import STOPPED, Portal
+from strata.api.embedded.constraints import ConstraintMaker
+from strata.api.embedded.loaded_model import LoadedModel, ModelInfo
+from strata.api.embedded.portal import STOPPED, Mailbox, Portal
+from strata.api.embedded.request_queue import Admitted, RequestQueue, Submission, Totals, WhenFull
 from strata.api.embedded.worker_link import WorkerLink
-from strata.errors import BusyError, EngineError, RequestError, StrataError
+from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Event, Finish, Reasoning, Reply, Text, ToolCall
-from strata.planning.blueprint import Blueprint
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 from strata.settings.configuration import Configuration
 from strata.settings.fields import Settings
-from strata.text.constraint import ReplyConstraint, compile_grammar
 from strata.text.messages import ChatRequest, Message
 from strata.text.preparer import Prepared, Preparer, overflow
 from strata.text.sampling import Sampling
@@ -29,57 +28,49 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 P = ParamSpec("P")
 Prompt = str | Sequence[int]
-MAX_WAITING = 64  # requests, beyond those that run
 _CHAT_OPTIONS = attrs.fields_dict(ChatRequest).keys() - {"sampling", "tools_in_messages"}
 
 
-@attrs.define
-class Totals:
-    """Of the requests that have ended. Tokens and times are those of the ones that finished."""
+@attrs.frozen
+class EngineStatistics:
+    """The engine's state at one moment."""
 
-    requests: int = 0  # all that were admitted: finished, failed or cancelled
-    failed: int = 0
-    cancelled: int = 0
-    refused: int = 0  # by a full queue
-    prompt_tokens: int = 0  # the cached ones included
-    cached_tokens: int = 0
-    reply_tokens: int = 0
-    prompt_ms: float = 0
-    reply_ms: float = 0
-    drafts: int = 0
-    drafts_accepted: int = 0
+    scheduler: SchedulerStatistics
+    router: RouterStatistics
+    waiting: int  # requests that do not run yet, whether the scheduler has them or they wait for a place
+    totals: Totals
 
-    def add(self, end: Finish | StrataError | None) -> None:
-        self.requests += 1
-        self.failed += isinstance(end, StrataError)
-        self.cancelled += end is None
-        if isinstance(end, Finish):
-            for name in attrs.fields_dict(Totals).keys() & attrs.fields_dict(Finish).keys():
-                setattr(self, name, getattr(self, name) + getattr(end, name))
+
+@attrs.frozen
+class _Serving:
+    """The loaded model, and the nursery for the tasks of the requests that run on it."""
+
+    model: LoadedModel
+    nursery: trio.Nursery
 
 
 class _Events:
-    """A reply's events, which end with Finish or raise a StrataError."""
+    """Iterates over a reply's events for the caller who made the request. It ends with Finish, or raises the error."""
 
-    def __init__(self, inbox: Inbox[Any]) -> None:
-        self._inbox = inbox
-        self.end: Finish | StrataError | None = None
+    def __init__(self, mailbox: Mailbox[Any]) -> None:
+        self._mailbox = mailbox
+        self._has_ended = False
 
-    def __aiter__(self) -> "_Events":
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if self.end:
+        if self._has_ended:
             raise StopAsyncIteration
-        event: Event | StrataError = await self._inbox.receive()
-        if isinstance(event, Finish | StrataError):
-            self.end = event
+        event: Event | StrataError = await self._mailbox.get()
+        self._has_ended = isinstance(event, Finish | StrataError)
         if isinstance(event, StrataError):
-            raise type(event)(*event.args)
+            raise type(event)(*event.args)  # a copy, since one error can end several requests
         return event
 
 
 async def _gather(events: AsyncIterator[Event]) -> Reply:
+    """Reads all events of a reply, and joins them."""
     *parts, finish = [event async for event in events]
     assert isinstance(finish, Finish)
     texts = [event for event in parts if isinstance(event, Text)]
@@ -93,160 +84,224 @@ async def _gather(events: AsyncIterator[Event]) -> Reply:
 
 
 def _chat_request(messages: Sequence[Message], options: dict[str, Any]) -> ChatRequest:
-    own = {name: options.pop(name) for name in options.keys() & _CHAT_OPTIONS}
-    return ChatRequest(messages=messages, sampling=options, **own)
+    """Sorts a call's keywords into the chat's own options and those of sampling."""
+    chat_options = {name: value for name, value in options.items() if name in _CHAT_OPTIONS}
+    sampling_options = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+    return ChatRequest(messages=messages, sampling=sampling_options, **chat_options)
 
 
 class Engine:
-    """Made by `open_engine`. Any number of tasks may use it at once. `options` are those of docs/api.md."""
+    """Generates text with one model. `open_engine` makes it, and any number of tasks may use it at once.
+
+    The `options` of its methods are those of docs/api.md. A call that finds the queue full waits for its turn.
+
+    The engine owns what outlasts a load: the configuration, the request queue and its totals. The weights, the device
+    and the actors belong to a LoadedModel, which the engine holds only during `serving`.
+    """
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        info: ModelInfo,
         configuration: Configuration,
-        inboxes: Inboxes,
         worker: WorkerLink,
-        index: Callable[[], LLTokenizer],
+        constraints: ConstraintMaker,
         portal: Portal,
     ) -> None:
-        self._blueprint, self._inboxes, self._worker, self._portal = blueprint, inboxes, worker, portal
+        self._info = info
         self._configuration = configuration
-        self._index = index  # of the vocabulary, for grammars
-        self._open: set[Request] = set()
-        self._stopped = False
-        self._totals = Totals()
+        self._worker = worker
+        self._portal = portal
+        self._queue = RequestQueue(info.sequence_slots, constraints)
+        self._serving: _Serving | None = None
+
+    # The public API
 
     @property
     def name(self) -> str:
-        return self._configuration.defaults.name or self._blueprint.files.name
+        """The name under which the model is served."""
+        return self._configuration.defaults.name or self._info.name
 
     @property
     def max_context(self) -> int:
-        return self._blueprint.program.limits.context
+        """The most tokens that a prompt and its reply can have together."""
+        return self._info.max_context
 
     @property
     def vocabulary_size(self) -> int:
-        return self._blueprint.tokenizer.size
+        """The number of token ids."""
+        return self._info.tokenizer.size
 
     async def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        """`add_special` adds the start token of a model that wants one. `parse_special` recognises control tokens."""
-        return list(await self._prepare(Preparer.tokenize, text, add_special, parse_special))
+        """Returns the token ids of a text.
+
+        `add_special` adds the start token of a model that wants one. `parse_special` recognises control tokens.
+        """
+        return list(await self.prepare(Preparer.tokenize, text, add_special, parse_special))
 
     def token_bytes(self, token: int) -> bytes:
-        return self._blueprint.tokenizer.token_bytes(*self._blueprint.tokenizer.checked([token]))
+        """Returns the UTF-8 of one token, which may be only part of a character."""
+        (checked,) = self._info.tokenizer.checked([token])
+        return self._info.tokenizer.token_bytes(checked)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._blueprint.tokenizer.decode(self._blueprint.tokenizer.checked(tokens))
+        """Returns the text of these token ids."""
+        return self._info.tokenizer.decode(self._info.tokenizer.checked(tokens))
 
     async def count_tokens(self, messages: Sequence[Message], **options: Any) -> int:
-        """The length of the prompt that `chat` would read. It does not queue."""
-        return await self._prepare(Preparer.count, _chat_request(messages, options))
+        """Returns the length of the prompt that `chat` would make of these messages. It takes no place in the queue."""
+        return await self.prepare(Preparer.count, _chat_request(messages, options))
 
     async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
+        """Returns the assistant's next turn, whole."""
         async with self.stream(messages, **options) as events:
             return await _gather(events)
 
     async def complete(self, prompt: Prompt, **options: Any) -> Reply:
+        """Returns the continuation of a text or of token ids, whole."""
         async with self.stream_completion(prompt, **options) as events:
             return await _gather(events)
 
     @contextlib.asynccontextmanager
     async def stream(self, messages: Sequence[Message], **options: Any) -> AsyncIterator[AsyncIterator[Event]]:
-        """The events of the assistant's next turn. Entering raises RequestError or BusyError; leaving cancels."""
-        async with self._run(await self._prepare(Preparer.chat, _chat_request(messages, options))) as events:
+        """Yields the events of the assistant's next turn. Entering may raise RequestError, and leaving cancels."""
+        prepared = await self.prepare(Preparer.chat, _chat_request(messages, options))
+        async with self.run(prepared, WhenFull.WAIT) as events:
             yield events
 
     @contextlib.asynccontextmanager
     async def stream_completion(
         self, prompt: Prompt, *, score_prompt: bool = False, **options: Any
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """As `stream`, for a text or token ids that are continued as they stand."""
+        """Yields events as `stream` does, for a text or token ids that are continued as they stand."""
         if isinstance(prompt, str):
-            prepared = await self._prepare(Preparer.completion, prompt, options, score_prompt)
-        else:
-            sampling = self._sampling.with_options(options)
-            prepared = Prepared(array.array("i", self._blueprint.tokenizer.checked(prompt)), sampling, score_prompt)
-        async with self._run(prepared) as events:
+            prepared = await self.prepare(Preparer.completion, prompt, options, score_prompt)
+        else:  # token ids need no worker, so a program that has only those never starts one
+            sampling = self.default_sampling.with_options(options)
+            tokens = array.array("i", self._info.tokenizer.checked(prompt))
+            prepared = Prepared(tokens=tokens, sampling=sampling, score_prompt=score_prompt)
+        async with self.run(prepared, WhenFull.WAIT) as events:
             yield events
 
+    # The interface for Strata's own server, command line and benchmarks. It is not public, and may change.
+
     @property
-    def _sampling(self) -> Sampling:
-        return self._blueprint.sampling.with_options(self._configuration.defaults.sampling)
+    def info(self) -> ModelInfo:
+        """The facts about the model and its plan."""
+        return self._info
 
-    async def _configure(self, configuration: Configuration) -> None:
-        """Puts it in force for the requests that come next, and logs what changes."""
-        old, self._configuration = self._configuration, configuration
-        for line in configuration.changes_from(old):
-            log.info("%s", line)
-        if configuration.settings != old.settings:
-            await self._tune(configuration.settings)
+    @property
+    def configuration(self) -> Configuration:
+        """The settings in force, with their sources."""
+        return self._configuration
 
-    async def _tune(self, settings: Settings) -> None:
-        if not self._stopped:
-            await self._portal.post(self._inboxes.router, Tune(settings))
-            await self._portal.post(self._inboxes.scheduler, Tune(settings))
+    @property
+    def default_sampling(self) -> Sampling:
+        """The sampling of a request that sets no option."""
+        return self._info.sampling.with_options(self._configuration.defaults.sampling)
 
-    async def _prepare(self, function: Callable[Concatenate[Preparer, P], T], *arguments: P.args, **_: P.kwargs) -> T:
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the engine has a model, and so can generate."""
+        return self._serving is not None
+
+    @property
+    def loaded_model(self) -> LoadedModel:
+        """The model in memory. Without one, this raises EngineError."""
+        if serving := self._serving:
+            return serving.model
+        raise EngineError(STOPPED)
+
+    @property
+    def open_requests(self) -> int:
+        """How many requests wait or run."""
+        return self._queue.open_requests
+
+    @property
+    def totals(self) -> Totals:
+        """A copy of the sums over the requests that have ended."""
+        return attrs.evolve(self._queue.totals)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, model: LoadedModel) -> AsyncIterator[None]:
+        """Runs requests on `model` during the block, on the engine's loop. Leaving fails those that are still open."""
+        async with trio.open_nursery() as nursery:
+            self._serving = _Serving(model, nursery)
+            try:
+                yield
+            finally:
+                self._serving = None
+            nursery.cancel_scope.cancel()
+
+    async def prepare(self, function: Callable[Concatenate[Preparer, P], T], *arguments: P.args, **_: P.kwargs) -> T:
+        """Returns `function(preparer, *arguments)` as the worker computes it under the configuration's defaults.
+
+        Cancellation drops the job, unless the worker has begun it.
+        """
         defaults = self._configuration.defaults
         return await self._portal.call(self._worker.call, Preparer.under, defaults, function, *arguments)
 
     @contextlib.asynccontextmanager
-    async def _run(self, prepared: Prepared) -> AsyncIterator[AsyncIterator[Event]]:
-        request = await self._request(prepared)
-        if len(self._open) >= self._blueprint.program.limits.slots + MAX_WAITING:
-            self._totals.refused += 1
-            raise BusyError(f"{MAX_WAITING} requests are waiting already. Try again later.")
-        self._open.add(request)
-        events = _Events(request.events)
+    async def run(self, prepared: Prepared, when_full: WhenFull) -> AsyncIterator[AsyncIterator[Event]]:
+        """Yields the events of a prepared request, once it has a place in the queue. Leaving cancels the request."""
+        submission = Submission(
+            prepared=prepared,
+            max_tokens=self._checked_max_tokens(prepared),
+            when_full=when_full,
+            mailbox=self._portal.new_mailbox(),  # `max_tokens` bounds what it holds
+        )
+        self._portal.call_soon(functools.partial(self._submit, submission))
         try:
-            if self._stopped:  # only now, since under asyncio another thread stops the engine
-                events.end = EngineError(STOPPED)
-                raise events.end
-            await self._portal.post(self._inboxes.scheduler, request)
-            yield events
+            answer = await submission.mailbox.get()
+            if isinstance(answer, StrataError):
+                raise answer
+            assert isinstance(answer, Admitted)
+            yield _Events(submission.mailbox)
         finally:
-            self._open.remove(request)
-            self._totals.add(events.end)
-            if not events.end and not self._stopped:
-                await self._portal.post(self._inboxes.scheduler, Cancel(request))
+            with contextlib.suppress(EngineError):  # an engine whose loop has ended has no requests left
+                self._portal.call_soon(functools.partial(self._queue.withdraw, submission))
 
-    async def _request(self, prepared: Prepared) -> Request:
-        sampling, room = prepared.sampling, self.max_context - len(prepared.tokens)
+    def configure(self, configuration: Configuration) -> None:
+        """Puts a configuration in force for the requests that come next, and logs what changes."""
+        old = self._configuration
+        self._configuration = configuration
+        for line in configuration.changes_from(old):
+            log.info("%s", line)
+        if configuration.settings != old.settings:
+            self.tune(configuration.settings)
+
+    def tune(self, settings: Settings) -> None:
+        """Has the actors use the live ones of these settings, without changing the configuration."""
+        if serving := self._serving:
+            self._portal.call_soon(functools.partial(serving.model.tune, settings))
+
+    async def statistics(self) -> EngineStatistics:
+        """Returns the engine's present state. Raises EngineError if no model is loaded."""
+        return await self._portal.call(self._collect_statistics)
+
+    def _checked_max_tokens(self, prepared: Prepared) -> int:
+        """Returns the most tokens that the reply may have. Raises RequestError if the request cannot run at all."""
+        room = self.max_context - len(prepared.tokens)
         if room <= 0:
             raise overflow(len(prepared.tokens), self.max_context)
         if not prepared.tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
-        self._blueprint.tokenizer.checked(sampling.logit_bias or ())
-        return FormattedRequest(
-            prompt=prepared.tokens,  # type: ignore[arg-type]
-            sampling=sampling,
-            max_tokens=room if sampling.max_tokens is None else min(room, sampling.max_tokens),
-            score_prompt=prepared.score_prompt,
-            events=self._portal.new_inbox(),  # max_tokens bounds it
-            constraint=await self._constraint(prepared),
-            reply_format=prepared.reply_format,
-            is_stored=prepared.is_stored,
+        self._info.tokenizer.checked(prepared.sampling.logit_bias or ())
+        wanted = prepared.sampling.max_tokens
+        return room if wanted is None else min(room, wanted)
+
+    # These run on the engine's loop, where no other thread can take the model away meanwhile.
+
+    def _submit(self, submission: Submission) -> None:
+        if serving := self._serving:
+            self._queue.submit(submission, serving.model, serving.nursery)
+        else:
+            submission.mailbox.put(EngineError(STOPPED))
+
+    async def _collect_statistics(self) -> EngineStatistics:
+        of_model = await self.loaded_model.statistics()
+        return EngineStatistics(
+            scheduler=of_model.scheduler,
+            router=of_model.router,
+            waiting=of_model.scheduler.waiting + self._queue.waiting_for_a_place,
+            totals=self.totals,
         )
-
-    async def _constraint(self, prepared: Prepared) -> ReplyConstraint | None:
-        if not prepared.reply_format.is_constrained:
-            return None
-        tokenizer, matcher = self._blueprint.tokenizer, None
-        if prepared.grammar:
-            index = await self._portal.call(trio.to_thread.run_sync, self._index)
-            matcher = await self._portal.call(trio.to_thread.run_sync, compile_grammar, index, prepared.grammar)
-        return ReplyConstraint(tokenizer, prepared.reply_format, matcher, prepared.reasoning_budget)
-
-    async def _statistics(self) -> tuple[SchedulerStatistics, RouterStatistics]:
-        async def ask() -> tuple[SchedulerStatistics, RouterStatistics]:
-            of_scheduler, of_router = Report(), Report()
-            await self._inboxes.scheduler.send(of_scheduler)
-            await self._inboxes.router.send(of_router)
-            return await of_scheduler.answer.receive(), await of_router.answer.receive()
-
-        return await self._portal.call(ask)
-
-    def _stop(self) -> None:
-        self._stopped = True
-        for request in list(self._open):
-            request.events.send_nowait(EngineError(STOPPED))

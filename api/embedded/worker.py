@@ -1,60 +1,118 @@
-"""The process that parses, renders and tokenizes requests.
+"""The worker: the process that parses, renders and tokenizes requests. worker_link.py is the engine's end.
 
-A thread would hold the GIL against the decode loop, and could not be stopped when a template runs away. Jobs and their
-results cross the standard streams as pickles, each after its length. The process ends when its input does.
+A thread would hold the GIL against the decode loop, and could not be stopped when a template or a schema runs away.
+
+Messages cross the standard streams as pickles, each after its length. The first is a `Setup`, and gets no answer. Each
+further one is a job, a function with its arguments, and is answered with the function's result or a StrataError. The
+process ends when its input does, or when a job goes over a limit.
 """
 
+import functools
 import gc
 import os
 import pickle
-import resource
-import signal
 import struct
 import sys
 import traceback
-from pathlib import Path
+from typing import BinaryIO
+
+import attrs
 
 from strata.errors import EngineError, RequestError, StrataError
+from strata.files.shards import ModelFiles
+from strata.kernels.sizes import GIB
+from strata.kernels.system import linux_host
+from strata.text.constraint import compile_grammar, index_vocabulary
 from strata.text.messages import TOO_DEEP
-from strata.text.preparer import Preparer
+from strata.text.preparer import Prepared, Preparer
 
 LENGTH = struct.Struct("<Q")
-MAX_CPU_S, MAX_EXTRA_BYTES = 5, 2 << 30  # for one job
-TOO_COSTLY = f"Rendering and tokenizing this request takes more than {MAX_CPU_S} s or {MAX_EXTRA_BYTES >> 30} GiB."
+MAX_CPU_S = 5  # for one job
+MAX_EXTRA_BYTES = 2 * GIB  # beyond what the idle worker maps
+TOO_COSTLY = (
+    "Rendering and tokenizing this request, or compiling its schemas, "
+    f"takes more than {MAX_CPU_S} s or {MAX_EXTRA_BYTES // GIB} GiB."
+)
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a long conversation is tens of thousands of objects, and no garbage
+
+_cached_index = functools.cache(index_vocabulary)
+
+
+@attrs.frozen
+class Setup:
+    """All that a worker knows of the model. It opens no file, so what happens to the model's files cannot affect it."""
+
+    files: ModelFiles
+    max_context: int
+    cpus: set[int]  # for the worker to run on
+
+
+def start_up(preparer: Preparer) -> None:
+    """This job does nothing, and so returns once the worker is ready for others."""
+
+
+def _try_grammar(preparer: Preparer, result: object) -> None:
+    """Compiles the grammar of a job's result, if it has one. Raises RequestError if the grammar cannot be enforced.
+
+    A compiled grammar cannot be sent to another process, so the engine compiles it again, in a thread that nothing can
+    stop. This trial, as part of the job, makes sure that it is cheap enough for that.
+    """
+    prepared = getattr(result, "prepared", result)  # an HTTP exchange carries its request
+    if isinstance(prepared, Prepared) and prepared.grammar:
+        with linux_host.cpu_time_not_counted():  # indexing happens once, and is not this request's cost
+            index = _cached_index(preparer.tokenizer)
+        compile_grammar(index, prepared.grammar)
+
+
+def _read_message(stream: BinaryIO) -> bytes | None:
+    """Returns the next pickle, or None at the end of the stream."""
+    head = stream.read(LENGTH.size)
+    if len(head) < LENGTH.size:
+        return None
+    (size_bytes,) = LENGTH.unpack(head)
+    message = stream.read(size_bytes)
+    return message if len(message) == size_bytes else None
 
 
 def _answer(preparer: Preparer, job: bytes) -> bytes:
+    """Runs a pickled job, and returns the pickle of its result or of the error that its caller is to raise."""
     try:
         function, arguments = pickle.loads(job)
-        return pickle.dumps(function(preparer, *arguments))
+        result = function(preparer, *arguments)
+        _try_grammar(preparer, result)
+        return pickle.dumps(result)
     except StrataError as error:
         return pickle.dumps(error)
-    except (RecursionError, MemoryError) as error:
-        return pickle.dumps(RequestError(TOO_DEEP if isinstance(error, RecursionError) else TOO_COSTLY))
+    except RecursionError:
+        return pickle.dumps(RequestError(TOO_DEEP))
+    except MemoryError:
+        return pickle.dumps(RequestError(TOO_COSTLY))
     except Exception as error:
         traceback.print_tb(error.__traceback__)  # without its message, which may quote the prompt
         return pickle.dumps(EngineError(f"The request could not be prepared: {type(error).__name__}."))
 
 
-def main(model: str, context: str) -> None:
-    os.nice(5)
-    jobs, results = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not get among the results
-    preparer = Preparer(Path(model), int(context))
-    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    if (hard := resource.getrlimit(resource.RLIMIT_AS)[1]) == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (mapped_bytes + MAX_EXTRA_BYTES, hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+def main() -> None:
+    jobs = sys.stdin.buffer
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints must not get among the results
+
+    if (message := _read_message(jobs)) is None:
+        return
+    setup: Setup = pickle.loads(message)
+    linux_host.become_helper(setup.cpus)
+    preparer = Preparer(setup.files, setup.max_context)
+    del message, setup  # the header's vocabulary is large, and the tokenizer has its own copy
+    linux_host.limit_memory_growth(MAX_EXTRA_BYTES)
     gc.freeze()
-    gc.set_threshold(100_000)  # a long conversation is tens of thousands of objects, and no garbage
-    while head := jobs.read(LENGTH.size):
-        job = jobs.read(*LENGTH.unpack(head))
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)  # its signal ends the process, even inside a C function
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+    while (job := _read_message(jobs)) is not None:
+        linux_host.end_after_cpu_time(MAX_CPU_S)
         result = _answer(preparer, job)
         results.write(LENGTH.pack(len(result)) + result)
         results.flush()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

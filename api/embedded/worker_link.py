@@ -1,12 +1,10 @@
-"""The engine's end of worker.py."""
+"""The engine's end of the worker process (worker.py): it starts the process, sends it jobs and replaces it."""
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import attrs
@@ -14,99 +12,124 @@ import trio
 
 from strata.api.embedded import worker
 from strata.api.embedded.portal import STOPPED
-from strata.errors import BusyError, EngineError, RequestError, StrataError
+from strata.errors import EngineError, RequestError, StrataError
+from strata.kernels.system import linux_host
 from strata.text.messages import TOO_DEEP
 from strata.text.preparer import Preparer
 
 T = TypeVar("T")
 P = ParamSpec("P")
-_MAX_JOBS = 256
+_READ_BYTES = 1 << 18  # at a time, so that a large result does not hold up the decode loop
 
 
 @attrs.define
 class _Job:
-    pickled: bytes | None  # None once its caller has left
+    """One call of a function in the worker. Its caller waits for `is_done`, and then reads `result`."""
+
+    pickled: bytes
     result: Any = attrs.Factory(lambda: EngineError(STOPPED))
     is_done: trio.Event = attrs.Factory(trio.Event)
 
 
-async def _read(stream: trio.abc.ReceiveStream, size_bytes: int) -> bytearray:
+async def _send_message(stream: trio.abc.SendStream, message: bytes) -> None:
+    await stream.send_all(worker.LENGTH.pack(len(message)))
+    await stream.send_all(message)
+
+
+async def _receive_exactly(stream: trio.abc.ReceiveStream, size_bytes: int) -> bytearray:
     data = bytearray()
     while len(data) < size_bytes:
-        if not (more := await stream.receive_some(min(size_bytes - len(data), 1 << 18))):
+        more = await stream.receive_some(min(size_bytes - len(data), _READ_BYTES))
+        if not more:
             raise trio.BrokenResourceError
         data += more
     return data
 
 
-class WorkerLink:
-    """Runs jobs in order. The first starts the process, and so does the next after one that ended it."""
+async def _receive_message(stream: trio.abc.ReceiveStream) -> bytearray:
+    (size_bytes,) = worker.LENGTH.unpack(await _receive_exactly(stream, worker.LENGTH.size))
+    return await _receive_exactly(stream, size_bytes)
 
-    def __init__(self, model: Path, context: int) -> None:
-        self._command = [sys.executable, "-P", "-m", worker.__name__, str(model.absolute()), str(context)]
-        self._sender, self._jobs = trio.open_memory_channel[_Job](_MAX_JOBS)
+
+class WorkerLink:
+    """Runs jobs in the worker, one at a time and in the order of their calls. It is used on the engine's loop only.
+
+    The task in `run` owns the process. The first job starts one, and so does the first after a process has ended.
+    """
+
+    def __init__(self, setup: worker.Setup) -> None:
+        self._pickled_setup = pickle.dumps(setup)  # now, since with a large vocabulary this would stall a window
+        # The channel holds nothing, so a job whose caller stops waiting is never seen by the worker.
+        self._sender, self._jobs = trio.open_memory_channel[_Job](0)
         self._process: trio.Process | None = None
 
     async def call(self, function: Callable[Concatenate[Preparer, P], T], *arguments: P.args, **_: P.kwargs) -> T:
-        """`function(preparer, *arguments)` in the worker. If it is cancelled, a job that has begun still runs out."""
+        """Returns `function(preparer, *arguments)` as the worker computes it, or raises the job's StrataError.
+
+        Cancellation drops a job that still waits. One that has begun runs out, within the worker's time limit.
+        """
         try:
             job = _Job(pickle.dumps((function, arguments)))
-            self._sender.send_nowait(job)
         except RecursionError:
             raise RequestError(TOO_DEEP) from None
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise RequestError(f"A request may hold only what JSON can: {error}.") from None
-        except trio.WouldBlock:
-            raise BusyError(f"{_MAX_JOBS} requests wait to be tokenized already. Try again later.") from None
-        except trio.ClosedResourceError:
-            raise EngineError(STOPPED) from None
         try:
-            await job.is_done.wait()
-        finally:
-            job.pickled = None
+            await self._sender.send(job)
+        except trio.BrokenResourceError:
+            raise EngineError(STOPPED) from None
+        await job.is_done.wait()
         if isinstance(job.result, StrataError):
             raise job.result
         result: T = job.result
         return result
 
     async def run(self) -> None:
-        """Cancellation ends the process, and fails the jobs that are left."""
+        """Serves the calls until it is cancelled. That ends the process, and fails the calls that are left."""
         try:
-            async for job in self._jobs:
-                try:
-                    job.result = job.pickled and await self._exchange(job.pickled)
-                finally:
-                    job.is_done.set()
+            with self._jobs:
+                while True:
+                    await self._complete(await self._jobs.receive())
         finally:
-            self._sender.close()
             with trio.CancelScope(shield=True):
-                async for job in self._jobs:
-                    job.is_done.set()
                 await self._end_process()
 
-    async def _exchange(self, job: bytes) -> Any:
-        if not self._process or self._process.returncode is not None:
+    async def _complete(self, job: _Job) -> None:
+        """Gives the job its result. Whatever goes wrong with the process fails this job alone."""
+        try:
+            job.result = await self._exchange(job.pickled)
+        except Exception as error:  # such as a lack of file descriptors or of memory for a new process
+            job.result = EngineError(f"The process that prepares requests could not be used: {error}. Try again.")
             await self._end_process()
-            variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-            self._process = await trio.lowlevel.open_process(  # in its own session, where Ctrl-C does not reach it
-                self._command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | variables,
-                start_new_session=True,
-            )
+        finally:
+            job.is_done.set()
+
+    async def _exchange(self, job: bytes) -> Any:
+        """Sends a job to a living process, and returns the answer, which is a StrataError if the process ends."""
         process = self._process
+        messages = [job]
+        if process is None or process.returncode is not None:
+            process = await self._start_process()
+            messages = [self._pickled_setup, job]
         assert process.stdin and process.stdout
         try:
-            os.sched_setaffinity(process.pid, os.sched_getaffinity(0))  # off the pool's CPUs, as this thread is
-            await process.stdin.send_all(worker.LENGTH.pack(len(job)))
-            await process.stdin.send_all(job)
-            (size_bytes,) = worker.LENGTH.unpack(await _read(process.stdout, worker.LENGTH.size))
-            return pickle.loads(await _read(process.stdout, size_bytes))
-        except (trio.BrokenResourceError, ProcessLookupError):
-            if (status := await process.wait()) in (-signal.SIGPROF, -signal.SIGABRT):  # Rust aborts without memory
-                return RequestError(worker.TOO_COSTLY)
-            return EngineError(f"The process that prepares requests ended with status {status}. Try again.")
+            for message in messages:
+                await _send_message(process.stdin, message)
+            return pickle.loads(await _receive_message(process.stdout))
+        except trio.BrokenResourceError:
+            status = await process.wait()
+        if linux_host.ended_at_a_limit(status):
+            return RequestError(worker.TOO_COSTLY)
+        return EngineError(f"The process that prepares requests ended with status {status}. Try again.")
+
+    async def _start_process(self) -> trio.Process:
+        await self._end_process()
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        options: dict[str, Any] = {**linux_host.DETACHED_PROCESS_OPTIONS, "env": os.environ | variables}
+        self._process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-m", worker.__name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
+        )
+        return self._process
 
     async def _end_process(self) -> None:
         if process := self._process:
@@ -114,3 +137,4 @@ class WorkerLink:
             process.kill()
             await process.stdio.aclose()
             await process.wait()
+            self._process = None

@@ -1,8 +1,7 @@
-"""The ASGI app: routes over an engine that may still be loading."""
+"""The ASGI app: its routes, its checks of access and the shape of its errors, over an engine that may still load."""
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import attrs
 from starlette.applications import Starlette
@@ -18,106 +17,112 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from strata.api.embedded.engine import Engine
 from strata.api.http import anthropic_format, monitoring, openai_format
 from strata.api.http.access import Access
-from strata.api.http.exchange import MAX_BODY_BYTES, BodyTooLargeError, Exchange, openai_error, read_body, status_of
-from strata.api.http.generation import Generation, engine_of, json_response
+from strata.api.http.asgi import engine_of, json_response
+from strata.api.http.bodies import BodyReader
+from strata.api.http.exchange import Exchange, openai_error, status_of
+from strata.api.http.generation import Generation
 from strata.api.http.responses_format import Responses
 from strata.errors import StrataError
 from strata.settings.fields import items
 from strata.text.messages import Json
 from strata.text.preparer import Preparer
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
+_RETRY_STATUSES = (429, 503)  # the same request may succeed a moment later
+_LOGGED_PATH_LENGTH = 100
 
 
 def _own_path(scope: Scope) -> str:
-    """Without the prefix that the app is mounted at."""
+    """Returns the request's path without the prefix at which the app is mounted."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
-def _failure(request: Request, error: Exception) -> Response:
-    path, headers = _own_path(request.scope), {}
+def _error_response(request: Request, error: Exception) -> Response:
+    """Returns the reply for an error, in the shape of the API that the request's path belongs to."""
+    headers = {}
     if isinstance(error, HTTPException):
-        status, headers, error = error.status_code, dict(error.headers or {}), StrataError(error.detail)
+        status = error.status_code
+        headers = dict(error.headers or {})
+        error = StrataError(error.detail)
     elif isinstance(error, StrataError):
         status = status_of(error)
     else:
-        return Response(status_code=400)  # the client left while it sent the body
-    if request.method == "POST":  # without the message, which may quote the prompt
-        log.info("%d for POST %a", status, path[:100])
+        return Response(status_code=400)  # the client has left, so nobody reads this
+    if status in _RETRY_STATUSES:
+        headers["Retry-After"] = "1"
+
+    path = _own_path(request.scope)
+    if request.method == "POST":
+        log.info("%d for POST %a", status, path[:_LOGGED_PATH_LENGTH])  # without the message, which may quote a prompt
     shape = anthropic_format.anthropic_error if path.startswith("/v1/messages") else openai_error
-    return json_response(shape(status, error), status, headers | ({"Retry-After": "1"} if status in (429, 503) else {}))
+    return json_response(shape(status, error), status, headers)
 
 
 def _checking(app: ASGIApp, check: Callable[[Headers, str], None]) -> ASGIApp:
-    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["type"] == "http":
+    """Returns a middleware that gives each request's headers and path to `check`, which raises to refuse it."""
+
+    async def checked_app(scope: Scope, receive: Receive, send: Send) -> None:
+        responder = app
+        if scope["type"] == "http":
+            try:
                 check(Headers(scope=scope), _own_path(scope))
-        except HTTPException as error:
-            return await _failure(Request(scope), error)(scope, receive, send)
-        return await app(scope, receive, send)
+            except HTTPException as error:
+                responder = _error_response(Request(scope), error)
+        await responder(scope, receive, send)
 
-    return checked
-
-
-async def _read(request: Request, reader: Callable[[Preparer, Json], T]) -> T:
-    """Even the JSON is parsed in the worker: that of a long conversation takes longer than a window."""
-    engine, encoding = engine_of(request), request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise HTTPException(415, f"Strata cannot read the content encoding {encoding[:40]!r}. Use gzip, or none.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise BodyTooLargeError
-    chunks, size_bytes = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size_bytes := size_bytes + len(chunk)) > MAX_BODY_BYTES:
-            raise BodyTooLargeError
-    return await engine._prepare(read_body, reader, b"".join(chunks), encoding != "identity")
+    return checked_app
 
 
-def _answering(path: str, reader: Callable[[Preparer, Json], str]) -> Route:
+def _answering_route(path: str, reader: Callable[[Preparer, Json], str], bodies: BodyReader) -> Route:
+    """Returns a route that the worker answers by itself: `reader` makes the reply's JSON from the body."""
+
     async def route(request: Request) -> Response:
-        return Response(await _read(request, reader), media_type="application/json")
+        return Response(await bodies.read(request, reader), media_type="application/json")
 
     return Route(path, route, methods=["POST"])
 
 
-def _generating(path: str, kind: type[Exchange]) -> Route:
+def _generating_route(path: str, api: type[Exchange], bodies: BodyReader) -> Route:
+    """Returns a route that generates: `api` reads the body in the worker, and later writes the reply."""
+
     async def route(request: Request) -> Response:
-        return Generation(engine_of(request), await _read(request, kind))
+        return Generation(engine_of(request), await bodies.read(request, api))
 
     return Route(path, route, methods=["POST"])
 
 
 async def _health(request: Request) -> Response:
-    engine_of(request)
+    engine_of(request)  # raises the 503
     return json_response({"status": "ok"})
 
 
 async def _models(request: Request) -> Response:
-    """One list that suits OpenAI's and Anthropic's clients. Codex also wants `models`, its catalogue."""
+    """Lists the model under each of its names, with the fields of OpenAI's, Anthropic's and llama-server's lists."""
     engine = engine_of(request)
-    model = {"object": "model", "created": 0, "owned_by": "strata"}
-    model |= {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    model |= {"meta": {"n_ctx": engine.max_context, "n_vocab": engine.vocabulary_size}}
-    names = dict.fromkeys([engine.name, *items(engine._configuration.service.aliases)])
-    listed = [{"id": name, "display_name": name} | model for name in names]
+    openai_fields = {"object": "model", "created": 0, "owned_by": "strata"}
+    anthropic_fields = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    meta = {"n_ctx": engine.max_context, "n_vocab": engine.vocabulary_size}
+    names = dict.fromkeys([engine.name, *items(engine.configuration.service.aliases)])
+    listed = [{"id": name, "display_name": name, **openai_fields, **anthropic_fields, "meta": meta} for name in names]
+    # Codex wants `models`, its catalogue, even if that is empty.
     return json_response({"object": "list", "data": listed, "has_more": False, "models": []})
 
 
 async def _props(request: Request) -> Response:
+    """Describes the server under llama-server's names, and adds each setting with its source."""
     engine = engine_of(request)
-    blueprint = engine._blueprint
     return json_response(
         {
-            "default_generation_settings": {"n_ctx": engine.max_context, "params": attrs.asdict(engine._sampling)},
-            "total_slots": blueprint.program.limits.slots,
+            "default_generation_settings": {
+                "n_ctx": engine.max_context,
+                "params": attrs.asdict(engine.default_sampling),
+            },
+            "total_slots": engine.info.sequence_slots,
             "model_alias": engine.name,
-            "model_path": blueprint.files.path.name,
-            "chat_template": blueprint.chat.source,
+            "model_path": engine.info.file_name,
+            "chat_template": engine.info.chat_template,
             "modalities": {"vision": False, "audio": False},
-            **engine._configuration.report(),
+            **engine.configuration.report(),
         }
     )
 
@@ -125,34 +130,35 @@ async def _props(request: Request) -> Response:
 def make_app(
     engine: Engine, *, api_key: str | None = None, allow_hosts: Sequence[str] = (), allow_origins: Sequence[str] = ()
 ) -> ASGIApp:
-    """The routes of `strata serve`, for a server or another app on the event loop that opened the engine."""
-    app = build_app(Access(api_key, allow_hosts, allow_origins))
+    """Returns the routes of `strata serve` as an app, to serve or mount on the event loop that opened the engine."""
+    app = build_app(Access(api_key=api_key, hosts=allow_hosts, origins=allow_origins))
     app.state.engine = engine
     return app
 
 
-def build_app(access: Access) -> Starlette:
-    """Every route that needs the model answers 503 until `app.state.engine` is set."""
+def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
+    """Returns an app without an engine. Every route that needs one answers 503 until `app.state.engine` is set."""
+    bodies = bodies or BodyReader()
     app = Starlette(
         routes=[
             Route("/health", _health),
             Route("/v1/models", _models),
             Route("/props", _props),
-            _answering("/tokenize", openai_format.tokenize),
-            _answering("/detokenize", openai_format.detokenize),
-            _generating("/v1/chat/completions", openai_format.Chat),
-            _generating("/v1/completions", openai_format.Completion),
-            _generating("/v1/responses", Responses),
-            _generating("/v1/messages", anthropic_format.Messages),
-            _answering("/v1/messages/count_tokens", anthropic_format.count_tokens),
+            _answering_route("/tokenize", openai_format.tokenize, bodies),
+            _answering_route("/detokenize", openai_format.detokenize, bodies),
+            _generating_route("/v1/chat/completions", openai_format.Chat, bodies),
+            _generating_route("/v1/completions", openai_format.Completion, bodies),
+            _generating_route("/v1/responses", Responses, bodies),
+            _generating_route("/v1/messages", anthropic_format.Messages, bodies),
+            _answering_route("/v1/messages/count_tokens", anthropic_format.count_tokens, bodies),
             *monitoring.ROUTES,
         ],
-        middleware=[  # a browser's preflight carries no key
+        middleware=[  # the key is checked last, because a browser's preflight carries none
             Middleware(_checking, lambda headers, _: access.check_site(headers)),
             Middleware(CORSMiddleware, sorted(access.origins), allow_methods=["*"], allow_headers=["*"]),
             Middleware(_checking, access.check_key),
         ],
-        exception_handlers=dict.fromkeys((HTTPException, StrataError, ClientDisconnect), _failure),
+        exception_handlers=dict.fromkeys((HTTPException, StrataError, ClientDisconnect), _error_response),
     )
     app.state.engine = None
     return app

@@ -1,6 +1,11 @@
-"""POST /calibrate: the server times the arms of strata/calibration.py on itself, and keeps the winners."""
+"""POST /calibrate: the server times itself under other settings, and keeps those that are faster.
+
+strata/planning/calibration.py says what to try, and what counts as a gain. Its terms are used here: an arm is the
+server's own settings with one changed, and its work is the size of the request on which it is timed.
+"""
 
 import array
+import contextlib
 import json
 import random
 from collections.abc import Awaitable, Callable
@@ -9,133 +14,187 @@ from pydoc_data.topics import topics
 import attrs
 import trio
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from strata.api.embedded.engine import Engine
-from strata.api.http.generation import client_leaves, engine_of
-from strata.errors import EngineError, RequestError, StrataError, ungrouped
+from strata.api.embedded.request_queue import WhenFull
+from strata.api.http.asgi import StreamWriter, engine_of, while_connected
+from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Finish
 from strata.planning import calibration
-from strata.planning.calibration import DEFAULT_ROUNDS, MOST_ROUNDS, Arm, Work
+from strata.planning.calibration import DEFAULT_ROUNDS, MOST_ROUNDS, Arm, Verdict, Work
 from strata.settings.configuration import spelled
-from strata.settings.fields import FIELDS
+from strata.settings.fields import FIELDS, Settings
 from strata.text.preparer import Prepared
 from strata.text.sampling import Sampling
 
-_TEXT_LENGTH, _IDLE_POLL_S = 100_000, 0.2
+_LEAST_ROUNDS = 2  # one would say nothing about the noise
+_TEXT_LENGTH = 100_000  # characters, from which each round cuts its prompts anew
+_IDLE_POLL_S = 0.2
 _SAMPLING = Sampling(temperature=1, top_k=20, top_p=1, ignore_eos=True)  # a greedy reply could loop, and always hit
 
 
-class _Calibration:
+def _times_prefill(work: Work) -> bool:
+    """Returns whether this work's prompt is what is timed, and not its reply."""
+    return work.reply_tokens == 1
+
+
+def _verdict_line(arm: Arm, verdict: Verdict) -> str:
+    setting = f"{arm.name} {spelled(arm.name, arm.value)}"
+    work = f"{arm.work.prompt_tokens:,}-token prompts" if _times_prefill(arm.work) else "decoding"
+    kept = "  kept" if verdict.wins else ""
+    return f"{setting:28}{verdict.gain:+7.1%} on {work:21} p = {verdict.p:.3f}{kept}"
+
+
+class Calibration:
+    """One calibration of a running engine, which reports its progress through `say`. Its request owns it."""
+
     def __init__(self, engine: Engine, say: Callable[[str], Awaitable[None]]) -> None:
-        self._engine, self._say, self._settings = engine, say, engine._configuration.settings
+        self._engine = engine
+        self._say = say
+        self._own_settings = engine.configuration.settings
 
     async def run(self, rounds: int) -> None:
-        """Cancellation leaves the server's settings as they were."""
-        arms, skipped = calibration.plan(self._engine._blueprint, self._engine._configuration)
+        """Times every arm, and puts the winners in force. Cancellation leaves the server's settings as they were."""
+        arms, skipped = self._engine.loaded_model.plan_calibration(self._engine.configuration)
         for name, why in skipped.items():
             await self._say(f"{name} is left alone: {why}")
-        won, verdicts = dict[str, object](), calibration.judge(arms, await self._measure(arms, rounds) if arms else [])
-        for (name, value, work), (gain, p, wins) in zip(arms, verdicts, strict=True):
-            setting, what = f"{name} {spelled(name, value)}", "decoding"
-            what = f"{work.prompt_tokens:,}-token prompts" if work.reply_tokens == 1 else what
-            await self._say(f"{setting:28}{gain:+7.1%} on {what:21} p = {p:.3f}{'  kept' * wins}")
-            won |= {name: value} if wins else {}
-        await self._say(await self._keep(won) if won else "Nothing is stored: no gain is above the noise.")
+        ratios = await self._measure(arms, rounds) if arms else []
+        winners: dict[str, object] = {}
+        for arm, verdict in zip(arms, calibration.judge(arms, ratios), strict=True):
+            await self._say(_verdict_line(arm, verdict))
+            if verdict.wins:
+                winners[arm.name] = arm.value
+        if winners:
+            await self._keep(winners)
+        else:
+            await self._say("Nothing is stored: no gain is above the noise.")
 
     async def _measure(self, arms: list[Arm], rounds: int) -> list[list[float]]:
-        """Each round runs the server's own values and every arm once, in a new order, so that drift favours none.
+        """Returns, for each arm and round, the arm's speed divided by that of the server's own settings.
 
-        The prompts are running text, Python's help, since random tokens are routed and drafted unlike any real one.
+        Each round runs the server's own settings and every arm once, in a new order, so that drift favours none. The
+        prompts are running text, Python's help, since random tokens are routed and drafted unlike any real text.
         """
-        text = await self._engine.tokenize(" ".join(" ".join(topics.values()).split())[:_TEXT_LENGTH])
-        ratios = {arm: list[float]() for arm in arms}
-        for done in range(rounds):
-            await self._say(f"round {done + 1} of {rounds}")
+        words = " ".join(topics.values()).split()
+        tokens = await self._engine.tokenize(" ".join(words)[:_TEXT_LENGTH])
+        ratios: dict[Arm, list[float]] = {arm: [] for arm in arms}
+        for round_number in range(1, rounds + 1):
+            await self._say(f"round {round_number} of {rounds}")
             for work in dict.fromkeys(arm.work for arm in arms):
-                first, group = random.randrange(len(text) - work.prompt_tokens), [a for a in arms if a.work == work]
-                prompt = text[first : first + work.prompt_tokens]
-                if not done:
-                    await self._speed(None, prompt, work)  # the first of its size is slow
-                order = random.sample([None, *group], 1 + len(group))
-                speeds = {arm: await self._speed(arm, prompt, work) for arm in order}
+                start = random.randrange(len(tokens) - work.prompt_tokens)
+                prompt = tokens[start : start + work.prompt_tokens]
+                if round_number == 1:
+                    await self._speed(self._own_settings, prompt, work)  # the first request of its size is slow
+                group = [arm for arm in arms if arm.work == work]
+                order = [None, *group]
+                random.shuffle(order)
+                speeds = {arm: await self._speed(self._settings_of(arm), prompt, work) for arm in order}
                 for arm in group:
                     ratios[arm].append(speeds[arm] / speeds[None])
         return list(ratios.values())
 
-    async def _speed(self, arm: Arm | None, prompt: list[int], work: Work) -> float:
-        """Clients come first: a timing that one overlaps is made again, once they have left."""
-        engine, sampling = self._engine, attrs.evolve(_SAMPLING, max_tokens=work.reply_tokens)
-        while True:
-            if engine._open:
-                await self._say("waiting for other requests to end")
-            while engine._open:
-                await trio.sleep(_IDLE_POLL_S)
-            ended = engine._totals.requests
-            try:
-                await engine._tune(attrs.evolve(self._settings, **{arm.name: arm.value} if arm else {}))
-                async with engine._run(Prepared(array.array("i", prompt), sampling, is_stored=False)) as events:
-                    finish = [event async for event in events][-1]
-            finally:
-                await engine._tune(engine._configuration.settings)
-            if engine._configuration.settings != self._settings:
-                raise EngineError("The config was edited meanwhile. Calibrate again.")
-            if not engine._open and engine._totals.requests == ended + 1:
-                assert isinstance(finish, Finish)
-                return 1 / (finish.prompt_ms if work.reply_tokens == 1 else finish.reply_ms)
+    def _settings_of(self, arm: Arm | None) -> Settings:
+        """Returns an arm's settings, or for None the server's own."""
+        if arm is None:
+            return self._own_settings
+        return attrs.evolve(self._own_settings, **{arm.name: arm.value})
 
-    async def _keep(self, won: dict[str, object]) -> str:
+    async def _speed(self, settings: Settings, prompt: list[int], work: Work) -> float:
+        """Returns the inverse of the work's time. Clients come first: a timing that one overlaps is made again."""
         engine = self._engine
-        path, values = calibration.stored_path(engine._blueprint, self._settings), {**engine._configuration.calibrated}
-        values = {name: value for name, value in (values | won).items() if value != FIELDS[name].default}
+        while True:
+            await self._wait_until_idle()
+            ended_before = engine.totals.requests
+            finish = await self._generate(settings, prompt, work)
+            if engine.configuration.settings != self._own_settings:
+                raise EngineError("The config was edited meanwhile. Calibrate again.")
+            ran_alone = not engine.open_requests and engine.totals.requests == ended_before + 1
+            if ran_alone:
+                return 1 / (finish.prompt_ms if _times_prefill(work) else finish.reply_ms)
+
+    async def _wait_until_idle(self) -> None:
+        if self._engine.open_requests:
+            await self._say("waiting for other requests to end")
+        while self._engine.open_requests:
+            await trio.sleep(_IDLE_POLL_S)
+
+    async def _generate(self, settings: Settings, prompt: list[int], work: Work) -> Finish:
+        """Runs one request under `settings`, and then puts the configuration's settings back in force."""
+        sampling = attrs.evolve(_SAMPLING, max_tokens=work.reply_tokens)
+        prepared = Prepared(tokens=array.array("i", prompt), sampling=sampling, is_stored=False)
+        try:
+            self._engine.tune(settings)
+            async with self._engine.run(prepared, WhenFull.WAIT) as events:
+                *_, finish = [event async for event in events]
+        finally:
+            self._engine.tune(self._engine.configuration.settings)
+        assert isinstance(finish, Finish)
+        return finish
+
+    async def _keep(self, winners: dict[str, object]) -> None:
+        """Stores the winners beside those of earlier calibrations, and puts them in force."""
+        engine = self._engine
+        path = engine.loaded_model.calibration_path(self._own_settings)
+        merged = {**engine.configuration.calibrated, **winners}
+        values = {name: value for name, value in merged.items() if value != FIELDS[name].default}
         try:
             calibration.store(path, values)
         except OSError as error:
             raise EngineError(f"The calibration could not be stored in {path}: {error.strerror}.") from None
-        await engine._configure(attrs.evolve(engine._configuration, calibrated=values))
-        return f"In force now, and stored for later starts in {path}"
+        engine.configure(attrs.evolve(engine.configuration, calibrated=values))
+        await self._say(f"In force now, and stored for later starts in {path}")
+
+
+def _json_line(**fields: object) -> str:
+    return json.dumps(fields) + "\n"
 
 
 class _Progress(Response):
-    """Lines of JSON: {"say": ...}, and last {"done": true} or {"error": ...}. A client that leaves cancels it."""
+    """The response that runs a calibration. A client that leaves cancels it.
 
-    def __init__(self, engine: Engine, rounds: int, turn: trio.Lock) -> None:
-        self._engine, self._rounds, self._turn = engine, rounds, turn
+    It is made of lines of JSON: any number of {"say": ...}, and last {"done": true} or {"error": ...}.
+    """
+
+    def __init__(self, engine: Engine, rounds: int, one_at_a_time: trio.Lock) -> None:
+        self._engine = engine
+        self._rounds = rounds
+        self._one_at_a_time = one_at_a_time
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(**line: object) -> None:
-            body = f"{json.dumps(line)}\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": "say" in line})
-
-        async def cancel_on_leaving() -> None:
-            await client_leaves(receive)
-            nursery.cancel_scope.cancel()
-
-        if self._turn.locked():
+        if self._one_at_a_time.locked():
             raise HTTPException(409, "Another calibration is running. Wait for it to end.")
-        with ungrouped():
-            async with self._turn, trio.open_nursery() as nursery:
-                nursery.start_soon(cancel_on_leaving)
-                headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                try:
-                    await _Calibration(self._engine, lambda text: write(say=text)).run(self._rounds)
-                    await write(done=True)
-                except StrataError as error:
-                    await write(error={"message": str(error)})
-                nursery.cancel_scope.cancel()
+        writer = StreamWriter(send, "application/x-ndjson")
+        with contextlib.suppress(ClientDisconnect):
+            async with self._one_at_a_time:
+                last_line = await while_connected(receive, self._calibrate, writer)
+            await writer.end(last_line)
+
+    async def _calibrate(self, writer: StreamWriter) -> str:
+        """Writes all lines but the last, which it returns."""
+
+        async def say(text: str) -> None:
+            await writer.write(_json_line(say=text))
+
+        await writer.start()
+        try:
+            await Calibration(self._engine, say).run(self._rounds)
+        except StrataError as error:
+            return _json_line(error={"message": str(error)})
+        return _json_line(done=True)
 
 
 def calibration_route() -> Route:
-    turn = trio.Lock()
+    """Returns the route, which is for an app on the engine's own trio loop."""
+    one_at_a_time = trio.Lock()
 
     async def route(request: Request) -> Response:
         rounds = request.query_params.get("rounds", str(DEFAULT_ROUNDS))
-        if rounds not in map(str, range(2, MOST_ROUNDS + 1)):
-            raise RequestError(f"rounds must be a whole number from 2 to {MOST_ROUNDS}.")
-        return _Progress(engine_of(request), int(rounds), turn)
+        if rounds not in map(str, range(_LEAST_ROUNDS, MOST_ROUNDS + 1)):
+            raise RequestError(f"rounds must be a whole number from {_LEAST_ROUNDS} to {MOST_ROUNDS}.")
+        return _Progress(engine_of(request), int(rounds), one_at_a_time)
 
     return Route("/calibrate", route, methods=["POST"])

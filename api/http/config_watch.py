@@ -1,4 +1,6 @@
-"""Applies edits of the config to a running server."""
+"""Applies edits of the config file to a running server."""
+
+from pathlib import Path
 
 import trio
 
@@ -7,24 +9,36 @@ from strata.errors import SetupError
 from strata.settings.config_file import read_config
 from strata.settings.sources import Layer
 
-_LOOK_EVERY_S = 1
+_POLL_INTERVAL_S = 1
+
+
+async def _version_of(path: Path) -> object:
+    """Returns a value that changes whenever the file is written, replaced, removed or made readable."""
+    try:
+        status = await trio.Path(path).stat()
+    except OSError as error:
+        return error.errno
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+async def _read(path: Path) -> Layer | SetupError:
+    """Returns the file's settings, or the error that says why it has none."""
+    try:
+        return await trio.to_thread.run_sync(read_config, path, abandon_on_cancel=True)
+    except SetupError as error:
+        return error
 
 
 async def follow_config(engine: Engine) -> None:
-    """Until it is cancelled. A pipe cannot be read twice, and is left alone."""
-    path, seen = engine._configuration.path, None
-    while path and not path.is_fifo():
-        try:
-            status = await trio.Path(path).stat()
-            stamp: object = status.st_ino, status.st_size, status.st_ctime_ns
-        except OSError as error:
-            stamp = error.errno
-        if stamp != seen:
-            try:
-                file: Layer | SetupError = await trio.to_thread.run_sync(read_config, path, abandon_on_cancel=True)
-            except SetupError as error:
-                file = error
-            await engine._configure(engine._configuration.edited(file))
-        seen = stamp
-        await trio.sleep(_LOOK_EVERY_S)
-    await trio.sleep_forever()
+    """Gives the engine each new version of its config file, until it is cancelled."""
+    path = engine.configuration.path
+    if path is None or path.is_fifo():  # a pipe cannot be read twice
+        await trio.sleep_forever()
+    applied_version = None
+    while True:
+        version = await _version_of(path)
+        if version != applied_version:
+            file = await _read(path)
+            engine.configure(engine.configuration.edited(file))
+            applied_version = version
+        await trio.sleep(_POLL_INTERVAL_S)

@@ -1,114 +1,105 @@
 """Answers a generating route: runs its request, writes the reply whole or as a stream, and logs one line."""
 
-import json
 import logging
 from collections.abc import AsyncIterator
 
 import anyio
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from strata.api.embedded.engine import Engine
-from strata.api.embedded.portal import STOPPED
+from strata.api.embedded.request_queue import WhenFull
+from strata.api.http.asgi import StreamWriter, json_response, while_connected
 from strata.api.http.exchange import Exchange
-from strata.errors import StrataError, ungrouped
+from strata.errors import StrataError
 from strata.events import Event, Finish, Text
 
 log = logging.getLogger(__name__)
-KEEP_ALIVE_S = 1.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+KEEP_ALIVE_S = 1.0  # of silence, after which a stream shows clients and proxies that it is still there
 
 
-def engine_of(request: Request) -> Engine:
-    engine: Engine | None = request.app.state.engine
-    if engine is None or engine._stopped:
-        raise HTTPException(503, STOPPED if engine else "The model is not loaded yet.")
-    return engine
-
-
-async def client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, which even half of a surrogate pair survives."""
-    return Response(json.dumps(body), status, headers, "application/json")
+def _took(tokens: int, ms: float) -> str:
+    tokens_per_s = 1000 * tokens / ms if ms else 0
+    return f"in {ms:.0f} ms ({tokens_per_s:.1f} tok/s)"
 
 
 def _summary(finish: Finish) -> str:
-    """Users' scripts parse this form, which is the original Strata's."""
-
-    def took(tokens: int, ms: float) -> str:
-        return f"in {ms:.0f} ms ({1000 * tokens / ms if ms else 0:.1f} tok/s)"
-
-    fresh, generated = finish.prompt_tokens - finish.cached_tokens, finish.reply_tokens
-    parted = f", parted from a stored conversation at token {finish.parted_at}" if finish.parted_at else ""
-    return (
-        f"prompt {finish.prompt_tokens} tokens = {finish.cached_tokens} reused + {fresh} read "
-        f"{took(fresh, finish.prompt_ms)}, {generated} generated {took(generated, finish.reply_ms)}, "
-        f"drafts accepted {finish.drafts_accepted} of {finish.drafts}"
-    ) + ("" if finish.checkpoints is None else f", {finish.checkpoints} checkpoints{parted}")
+    """Returns the log's line for a finished request. Users' scripts parse this form, which is the C++ Strata's."""
+    fresh_tokens = finish.prompt_tokens - finish.cached_tokens
+    parts = [
+        f"prompt {finish.prompt_tokens} tokens = {finish.cached_tokens} reused + {fresh_tokens} read "
+        + _took(fresh_tokens, finish.prompt_ms),
+        f"{finish.reply_tokens} generated {_took(finish.reply_tokens, finish.reply_ms)}",
+        f"drafts accepted {finish.drafts_accepted} of {finish.drafts}",
+    ]
+    if finish.checkpoints is not None:
+        parts.append(f"{finish.checkpoints} checkpoints")
+        if finish.parted_at:
+            parts.append(f"parted from a stored conversation at token {finish.parted_at}")
+    return ", ".join(parts)
 
 
 class Generation(Response):
-    """Runs the request while it is being answered, so that a client who leaves cancels it, streamed or not."""
+    """The response to one request, which runs while it is answered. So a client that leaves cancels it."""
 
     def __init__(self, engine: Engine, exchange: Exchange) -> None:
-        self._engine, self._exchange = engine, exchange
-        self._generated, self._has_ended = 0, False
+        self._engine = engine
+        self._exchange = exchange
+        self._generated_tokens = 0
+        self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_leaving() -> None:
-            await client_leaves(receive)
+        try:
+            if self._exchange.is_streamed:
+                writer = StreamWriter(send, "text/event-stream; charset=utf-8")
+                last_text = await while_connected(receive, self._stream, writer)
+                await writer.end(last_text)
+            else:
+                events = await while_connected(receive, self._collect)
+                await json_response(self._exchange.response(events))(scope, receive, send)
+        except ClientDisconnect:
             if not self._has_ended:
-                self._log_end("cancelled")
-            nursery.cancel_scope.cancel()
+                self._log_early_end("cancelled")
 
-        with ungrouped():
-            async with anyio.create_task_group() as nursery, self._engine._run(self._exchange.prepared) as events:
-                nursery.start_soon(cancel_on_leaving)
-                if self._exchange.is_streamed:
-                    await self._stream(events, send)
-                else:
-                    whole = [self._noted(event) async for event in events]
-                    await json_response(self._exchange.response(whole))(scope, receive, send)
-                nursery.cancel_scope.cancel()
+    async def _collect(self) -> list[Event]:
+        """Runs the request, and returns all of its events."""
+        async with self._engine.run(self._exchange.prepared, WhenFull.REFUSE) as events:
+            return [self._noted(event) async for event in events]
+
+    async def _stream(self, writer: StreamWriter) -> str:
+        """Runs the request and writes its stream, except for the last piece, which it returns."""
+        exchange = self._exchange
+        async with self._engine.run(exchange.prepared, WhenFull.REFUSE) as events:
+            await writer.start()
+            text = "".join(map(exchange.frame, exchange.opening()))
+            try:
+                while not self._has_ended:
+                    await writer.write(text)
+                    text = await self._next_text(events)
+            except StrataError as error:
+                self._log_early_end(f"failed with {type(error).__name__}")
+                return exchange.frame(exchange.failure(error))
+            return text + exchange.closing()
+
+    async def _next_text(self, events: AsyncIterator[Event]) -> str:
+        """Returns the frames of the next event that has any, or a keep-alive if none comes in time."""
+        exchange = self._exchange
+        with anyio.move_on_after(KEEP_ALIVE_S):
+            async for event in events:
+                if chunks := exchange.chunks(self._noted(event)):
+                    return "".join(map(exchange.frame, chunks))
+        return exchange.keep_alive()
 
     def _noted(self, event: Event) -> Event:
-        self._generated += isinstance(event, Text)
-        if isinstance(event, Finish):
+        """Takes note of an event for the log, and returns it."""
+        if isinstance(event, Text):
+            self._generated_tokens += 1
+        elif isinstance(event, Finish):
             self._has_ended = True
             log.info("%s", _summary(event))
         return event
 
-    def _log_end(self, how: str) -> None:
+    def _log_early_end(self, how: str) -> None:
         self._has_ended = True
-        log.info("prompt %d tokens, %d generated, %s", len(self._exchange.prepared.tokens), self._generated, how)
-
-    async def _stream(self, events: AsyncIterator[Event], send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        exchange = self._exchange
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        text = "".join(map(exchange.frame, exchange.opening()))
-        try:
-            while not self._has_ended:
-                await write(text)
-                text = ""
-                with anyio.move_on_after(KEEP_ALIVE_S):
-                    while not text:
-                        text = "".join(map(exchange.frame, exchange.chunks(self._noted(await anext(events)))))
-                text = text or exchange.keep_alive()
-            text += exchange.closing()
-        except StrataError as error:
-            self._log_end(f"failed with {type(error).__name__}")
-            text = exchange.frame(exchange.failure(error))
-        await write(text, more=False)
+        log.info("prompt %d tokens, %d generated, %s", len(self._exchange.prepared.tokens), self._generated_tokens, how)

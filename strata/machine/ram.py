@@ -1,42 +1,17 @@
-"""How much RAM Linux lets this process use, inside its cgroups."""
+"""How much RAM this process can give to a model."""
 
-import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 
-# The limit, the use and the file cache's part of it, in cgroup v2 and v1.
-_MEMORY_NAMES = (
-    ("memory.max", "memory.current", "file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-)
+from strata.kernels.system import linux_host
 
 
-def read(path: Path) -> str:
-    try:
-        return path.read_text().strip("\n\0")  # some kernels end their CPU lists with a null
-    except OSError:
-        return ""
+def available_ram_bytes(model_sizes: Mapping[Path, int] | None = None, root: Path = linux_host.ROOT) -> int:
+    """Returns the room under the tightest of the machine's and the cgroups' bounds. The file cache counts as free.
 
-
-def _field(text: str, name: str) -> int:
-    found = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
-    return int(found[1]) if found else 0
-
-
-def cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroups and those above them, each of which may set a limit. Only v1 names its controllers."""
-    for names, own in re.findall(r"^\d+:(.*?):/(.*)", read(root / "proc/self/cgroup"), re.MULTILINE):
-        if not names or controller in names.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if names else "")
-            yield from (mount / folder for folder in (own, *Path(own).parents))
-
-
-def available_ram_bytes(root: Path = Path("/")) -> int:
-    """RAM that can hold a model. The file cache counts as free, and so do files in /dev/shm, which may be the model."""
-    info = read(root / "proc/meminfo")
-    room = [1024 * (_field(info, "MemAvailable") + _field(info, "Shmem"))]
-    for group, (most, used, cached) in itertools.product(cgroups(root, "memory"), _MEMORY_NAMES):
-        if (limit := read(group / most)).isdigit():
-            room.append(int(limit) - int(read(group / used)) + _field(read(group / "memory.stat"), cached))
-    return min(room)
+    Files on a tmpfs cannot be dropped from RAM, so they do not count as free. The model's own files are the exception,
+    because they are in the very RAM that the model would be read into. `model_sizes` gives their bytes by real path.
+    """
+    resident_bytes = sum(size for path, size in (model_sizes or {}).items() if linux_host.is_in_ram(path, root))
+    rooms = (bound.free_bytes + min(resident_bytes, bound.shared_bytes) for bound in linux_host.memory_bounds(root))
+    return max(min(rooms), 0)

@@ -1,75 +1,111 @@
-"""Which CPUs the pool's threads run on."""
+"""Chooses the CPUs on which the pool's threads run, and thereby those that are left for everything else."""
 
-import contextlib
 import math
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
 
-from strata.machine.ram import cgroups, read
+from strata.kernels.system import linux_host
+from strata.kernels.system.linux_host import Cpu
 
 _MOST_THREADS = 32  # more only contend for the same memory
+_FAST_CAPACITY_SHARE = 0.9  # the boost clocks of equal cores differ by less than this
+_FEW_CORES = 8  # with no more than these, a second core for Python's clients would cost the pool too much
 
 
 @attrs.frozen
 class PoolCpus:
+    """Where the CPU pool runs. The pool has one thread for each of `cpus`."""
+
     cpus: list[int]
     pinned: bool
-    why: str
+    why: str  # how they were chosen, for the log
 
 
-def _cpu_list(text: str) -> set[int]:
-    """Linux's form: 0-3,8."""
-    ranges = [[int(n) for n in part.split("-")] for part in text.split(",") if part]
-    return {cpu for bounds in ranges for cpu in range(bounds[0], bounds[-1] + 1)}
+def _slow_cpus(cpus: list[Cpu]) -> set[Cpu]:
+    """Returns the efficiency cores that the vendor names, or else the CPUs whose capacity is clearly the lower one."""
+    if named := {cpu for cpu in cpus if cpu.is_efficiency_core}:
+        return named
+    least = min(cpu.capacity for cpu in cpus)
+    most = max(cpu.capacity for cpu in cpus)
+    threshold = min(_FAST_CAPACITY_SHARE * most, (least + most) / 2)
+    return {cpu for cpu in cpus if cpu.capacity < threshold}
 
 
-def _slow_cpus(allowed: list[int], root: Path) -> set[int]:
-    """Intel's efficiency cores, else those with under 90% of the largest capacity and nearer to the smallest."""
-    capacity = {cpu: int(read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 1) for cpu in allowed}
-    atoms = _cpu_list(read(root / "sys/devices/cpu_atom/cpus"))
-    least, most = min(capacity.values()), max(capacity.values())
-    return atoms or {cpu for cpu in allowed if capacity[cpu] < min(0.9 * most, (least + most) / 2)}
+def _one_for_each_core(cpus: list[Cpu]) -> list[Cpu]:
+    """Returns the first hardware thread of each physical core."""
+    first_threads: dict[str, Cpu] = {}
+    for cpu in cpus:
+        first_threads.setdefault(cpu.core, cpu)
+    return list(first_threads.values())
 
 
-def _quota(root: Path) -> float:
-    names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # v2 has both numbers in one file
-    limits = (" ".join(read(group / name) for name in names).split() for group in cgroups(root, "cpu"))
-    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+def _preferred(fast: list[Cpu], efficient: list[Cpu], affinity: str, *, beside_gpu: bool) -> list[Cpu]:
+    """Returns the cores that the pool takes unless told a number of threads, the best first."""
+    if not fast or affinity == "all":
+        extra = efficient
+    elif affinity == "p-cores":
+        extra = []
+    else:
+        # Efficiency cores share a cache and a path to memory in fours, so half of them bring most of their gain.
+        extra = efficient[::2]
+
+    # Beside a GPU, Python needs a core and its clients another. They get the lowest, as CPU 0 takes most interrupts.
+    reserved = 0
+    if beside_gpu:
+        reserved = 1 if len(fast) + len(extra) <= _FEW_CORES else 2
+    if not fast:
+        return extra[reserved:]
+    return [*reversed(fast[reserved:]), *extra]
 
 
-def pool_cpus(workers: int | None, affinity: str, beside_gpu: bool, root: Path = Path("/")) -> PoolCpus:
-    """By default a thread for each physical core of one NUMA node, the fast cores first."""
-    allowed, system = sorted(os.sched_getaffinity(0)), root / "sys/devices/system"
-    slow, cores = _slow_cpus(allowed, root), dict[str, int]()
-    for cpu in allowed:
-        cores.setdefault(read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu), cpu)
-    node = {cpu: folder.name for folder in system.glob("node/node*") for cpu in _cpu_list(read(folder / "cpulist"))}
-    ((home, _),) = Counter(node.get(cpu) for cpu in cores.values()).most_common(1)
-    local = [cpu for cpu in cores.values() if affinity == "all" or node.get(cpu) == home]
-    fast, efficient = [cpu for cpu in local if cpu not in slow], [cpu for cpu in local if cpu in slow]
+def pool_cpus(
+    workers: int | None,
+    affinity: str,
+    *,
+    beside_gpu: bool,
+    allowed: Collection[int] | None = None,
+    root: Path = linux_host.ROOT,
+) -> PoolCpus:
+    """Chooses the pool's CPUs: by default one for each physical core of one NUMA node, the fast cores first.
 
-    # Efficiency cores share a cache and a path to memory in fours, so half of them bring most of their gain.
-    extra = {"all": efficient, "p-cores": []}.get(affinity, efficient[::2]) if fast else efficient
-    # Beside a GPU, Python needs a core and its clients another. CPU 0 takes the most interrupts.
-    left = beside_gpu * (2 if len(fast) + len(extra) > 8 else 1)
-    chosen = [*reversed(fast[left:]), *extra] if fast else extra[left:]
-    count = workers or max(1, int(min(len(chosen), _quota(root) - beside_gpu, _MOST_THREADS)))
-    spare = sorted(set(allowed) - set(chosen), key=lambda cpu: (cpu not in cores.values(), cpu in slow, cpu))
-    why = f"{len(fast)} fast and {len(efficient)} efficiency cores of {len(allowed)} allowed CPUs"
-    why += f", on {home}" * (len(local) < len(cores)) + f", a quota of {_quota(root):g}" * math.isfinite(_quota(root))
-    return PoolCpus([*chosen, *spare][:count], affinity != "none", why + ", --pool-workers" * bool(workers))
+    `workers` and `affinity` are the settings --pool-workers and --pool-affinity. The choice is made among `allowed`,
+    which defaults to the CPUs that this process may use.
+    """
+    cpus = linux_host.describe_cpus(allowed or linux_host.allowed_cpus(), root)
+    slow = _slow_cpus(cpus)
+    cores = _one_for_each_core(cpus)
+    ((home_node, _),) = Counter(cpu.node for cpu in cores).most_common(1)
+    local = [cpu for cpu in cores if affinity == "all" or cpu.node == home_node]
+    fast = [cpu for cpu in local if cpu not in slow]
+    efficient = [cpu for cpu in local if cpu in slow]
+    preferred = _preferred(fast, efficient, affinity, beside_gpu=beside_gpu)
+
+    quota = linux_host.cpu_quota(root)
+    pool_quota = quota - 1 if beside_gpu else quota  # Python's thread needs its part
+    count = workers or max(1, int(min(len(preferred), pool_quota, _MOST_THREADS)))
+    # Further threads get whole cores before second hardware threads, and fast cores before slow ones.
+    others = sorted(set(cpus) - set(preferred), key=lambda cpu: (cpu not in cores, cpu in slow, cpu.number))
+    chosen = [*preferred, *others][:count]
+
+    reasons = [f"{len(fast)} fast and {len(efficient)} efficiency cores of {len(cpus)} allowed CPUs"]
+    if len(local) < len(cores):
+        reasons.append(f"on {home_node}")
+    if math.isfinite(quota):
+        reasons.append(f"a quota of {quota:g}")
+    if workers:
+        reasons.append("--pool-workers")
+    return PoolCpus(cpus=[cpu.number for cpu in chosen], pinned=affinity != "none", why=", ".join(reasons))
 
 
-@contextlib.contextmanager
-def beside(pool: PoolCpus) -> Iterator[None]:
-    """Keeps this thread off the pool's CPUs. Woken beside a spinning thread, it would stall that and itself."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, (allowed - set(pool.cpus) if pool.pinned else None) or allowed)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
+def cpus_beside(pool: PoolCpus) -> set[int]:
+    """Returns the CPUs for Strata's other threads, one of which, woken beside a spinning thread, would stall both.
+
+    These are all allowed CPUs if the pool is not pinned, or if it leaves none.
+    """
+    allowed = linux_host.allowed_cpus()
+    if not pool.pinned:
+        return allowed
+    return allowed - set(pool.cpus) or allowed

@@ -164,7 +164,8 @@ def draw_up(model: Path, settings: Settings, starts: bool = False) -> Iterator[B
     context, name = settings.max_context or min(trained, DEFAULT_CONTEXT), str(files.path)
     if context > trained:
         raise SetupError(f"{name} has a context of {trained:,} tokens, but --max-context is {context:,}. Lower it.")
-    ram_bytes = int(min(machine.available_ram_bytes(), (settings.ram or math.inf) * GIB))
+    file_sizes = {tensor.file.path: tensor.file.size_bytes for tensor in files.tensors.values() if tensor.file}
+    ram_bytes = int(min(machine.available_ram_bytes(file_sizes), (settings.ram or math.inf) * GIB))
 
     limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, settings.drafts, settings.spec_min_p)
     gpu_limits = attrs.evolve(

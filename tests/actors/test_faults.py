@@ -125,12 +125,12 @@ async def test_vram_that_is_not_there_after_all_shrinks_the_cache(models, emulat
         return real(device, size_bytes)
 
     async with strata.open_engine(models["qwen4exp"], device=emulated, max_context=256, spec=0) as engine:
-        expected, slots = await engine.complete([1], max_tokens=2, **SEEDED), engine._blueprint.plan.slots
+        expected, slots = await engine.complete([1], max_tokens=2, **SEEDED), engine.loaded_model.blueprint.plan.slots
     monkeypatch.setattr(emulator.Device, "allocate", allocate)
     monkeypatch.setattr(emulator.Device, "allocate_shared", lambda device, size: (real(device, size),) * 2)
     async with strata.open_engine(models["qwen4exp"], device=emulated, max_context=256, spec=0) as engine:
         assert (await engine.complete([1], max_tokens=2, **SEEDED)).tokens == expected.tokens
-        assert 0 < engine._blueprint.plan.slots < slots and "smaller expert cache" in caplog.text
+        assert 0 < engine.loaded_model.blueprint.plan.slots < slots and "smaller expert cache" in caplog.text
 
 
 async def test_a_card_that_is_still_held_is_waited_for_briefly(models, emulated, monkeypatch):
@@ -148,7 +148,7 @@ async def test_a_card_that_is_still_held_is_waited_for_briefly(models, emulated,
     monkeypatch.setattr(emulator.Device, "__init__", busy_at_first)
     monkeypatch.setattr(emulator.Device, "memory_bytes", lambda _: (next(free), 8 * GIB))
     async with strata.open_engine(models["granitemoe"]) as engine:
-        assert engine._blueprint.plan.slots == 24
+        assert engine.loaded_model.blueprint.plan.slots == 24
     monkeypatch.setattr(card, "_WAIT_S", 0.3)
     free = itertools.repeat(MIB)
     with pytest.raises(strata.SetupError, match="Close what else uses the card"):
@@ -186,7 +186,7 @@ async def test_a_nan_in_a_stored_conversation_fails_one_request(models, device, 
     async with strata.open_engine(models["qwen4exp"], device=device, max_context=256, spec=0) as engine:
         expected = await engine.complete(LONG, max_tokens=2, **SEEDED)
         await engine.complete([1], max_tokens=1)
-        ctypes.memset(backends[0].store._store, 0xFF, 20 * engine._blueprint.program.page_bytes)
+        ctypes.memset(backends[0].store._store, 0xFF, 20 * engine.loaded_model.blueprint.program.page_bytes)
         with pytest.raises(strata.EngineError, match="not finite"):
             await engine.complete(LONG, max_tokens=2, **SEEDED)
         assert (await engine.complete(LONG, max_tokens=2, **SEEDED)).tokens == expected.tokens

@@ -5,7 +5,10 @@ import pytest
 import trio
 
 import strata
+from strata.api.embedded.start import Hooks, start_engine
 from strata.scheduling.drafting import DepthTuner
+from strata.settings.configuration import Configuration
+from strata.settings.sources import read_keywords
 from support import tiny_models
 
 SEEDED = {"seed": 3, "temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 14, "logit_bias": {41: 50, 99: 60}}
@@ -34,42 +37,43 @@ class Cycle:
         return masks
 
 
-@pytest.fixture
-def constraints(monkeypatch):
-    """By a prompt's first token."""
-    by_token = {}
+def open_constrained(model, constraint, drafter=None, **settings):
+    """Opens an engine in which `constraint` binds the requests whose prompt begins with the token 1."""
 
-    async def constraint(engine, prepared):
-        return by_token.get(prepared.tokens[0])
+    def constrain(prepared, own_constraint, tokenizer):
+        return constraint if prepared.tokens[0] == 1 else None
 
-    monkeypatch.setattr(strata.Engine, "_constraint", constraint)
-    return by_token
+    configuration = Configuration.load(read_keywords(str(model), settings))
+    return start_engine(configuration, Hooks(drafter=drafter, constrain=constrain))
 
 
-async def test_a_mask_beats_any_bias_with_drafts_or_without(tmp_path, device, constraints, monkeypatch):
+async def test_a_mask_beats_any_bias_with_drafts_or_without(tmp_path, device, monkeypatch):
     monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3)
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
-    constraints[1] = cycle = Cycle()
-    async with strata.open_engine(path, device=device, spec=0) as engine:
+    cycle = Cycle()
+    async with open_constrained(path, cycle, device=device, spec=0) as engine:
         plain = [token.id for token in (await engine.complete([1, 2], **SEEDED)).tokens]
     assert len(plain) == 14 and all(token in Cycle.allowed(n) for n, token in enumerate(plain))
 
     def one_in_five_is_forbidden(tokens, count):
         return [99 if n % 5 == 0 else token for n, token in enumerate(plain)][len(tokens) - 2 :][:3]
 
-    async with strata.open_engine(path, device=device, spec_min_p=0, drafter=one_in_five_is_forbidden) as engine:
+    async with open_constrained(path, cycle, device=device, spec_min_p=0, drafter=one_in_five_is_forbidden) as engine:
         drafted = await engine.complete([1, 2], **SEEDED)
     assert [token.id for token in drafted.tokens] == plain and drafted.finish.drafts_accepted > 5 and cycle.refused
 
 
-async def test_a_constraint_binds_and_fails_only_its_own_request(models, constraints):
-    constraints[1] = Cycle(fails_at=5)
+async def test_a_constraint_binds_and_fails_only_its_own_request(models):
+    cycle = Cycle(fails_at=5)
 
     async def fails():
         with pytest.raises(strata.RequestError, match="too complex"):
             await engine.complete([1, 2], **SEEDED)
 
-    async with strata.open_engine(models["qwen4exp"], device="cpu", spec=0) as engine, trio.open_nursery() as nursery:
+    async with (
+        open_constrained(models["qwen4exp"], cycle, device="cpu", spec=0) as engine,
+        trio.open_nursery() as nursery,
+    ):
         nursery.start_soon(fails)
         assert [token.id for token in (await engine.complete([2, 2], **SEEDED)).tokens] == [99] * 14

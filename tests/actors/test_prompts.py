@@ -164,5 +164,8 @@ async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
     for resident in (0, 64):
         async with strata.open_engine(path, device=cuda, kv_resident=resident, **settings) as engine:
             replies.append((await engine.complete(prompt, seed=1, max_tokens=10, logprobs=2, ignore_eos=True)).tokens)
-            arenas.append(len(engine._blueprint.program.stretches.kv) // engine._blueprint.program.page_bytes)
+            arenas.append(
+                len(engine.loaded_model.blueprint.program.stretches.kv)
+                // engine.loaded_model.blueprint.program.page_bytes
+            )
     assert replies[0] == replies[1] and arenas == [7, 1]

@@ -1,12 +1,12 @@
 """What is read of the machine: its CPUs and its RAM."""
 
-import os
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from strata.kernels.sizes import GIB
-from strata.machine import ram as machine
+from strata.machine import ram
 from strata.machine.topology import pool_cpus
 from support.expected import DATA
 
@@ -14,6 +14,7 @@ RECORDED = tomllib.loads((DATA / "machines.toml").read_text())
 
 
 def tree(root, files):
+    """Writes the files under `root`. A name with {} stands for one file for each word of its value, numbered from 0."""
     for name, value in files.items():
         for n, text in enumerate(value.split() if "{}" in name else [value]):
             path = root / name.format(n)
@@ -22,25 +23,49 @@ def tree(root, files):
     return root
 
 
+def cgroup(name, files):
+    return {f"sys/fs/cgroup/{name}/{file}": text for file, text in files.items()}
+
+
+def available(root, files, model_sizes=None):
+    return ram.available_ram_bytes(model_sizes, tree(root, files))
+
+
+HOST = {"proc/meminfo": f"MemAvailable:  {100 * GIB // 1024} kB", "proc/self/cgroup": "0::/a/b"}
+MOUNTS = {
+    "proc/self/mounts": "/dev/sda1 / ext4 rw 0 0\ntmpfs /dev/shm tmpfs rw 0 0\n"
+    "tmpfs /mnt/ram\\040disk tmpfs rw 0 0\n/dev/sdb1 /dev/shm/drive ext4 rw 0 0"
+}
+
+
 def test_ram_is_the_tightest_limit_with_the_file_cache_as_free(tmp_path):
+    assert available(tmp_path, HOST | cgroup("a", {"memory.max": "max"})) == 100 * GIB
     own = {"memory.max": 32 * GIB, "memory.current": 30 * GIB, "memory.stat": f"anon 1\nfile {28 * GIB}\nfile_dirty 5"}
-    files = {
-        "proc/meminfo": f"MemAvailable:  {100 << 20} kB",
-        "proc/self/cgroup": "0::/a/b",
-        "sys/fs/cgroup/a/memory.max": "max",
-    }
-    assert machine.available_ram_bytes(tree(tmp_path, files)) == 100 * GIB
-    assert (
-        machine.available_ram_bytes(tree(tmp_path, {f"sys/fs/cgroup/a/b/{k}": v for k, v in own.items()})) == 30 * GIB
-    )
-    parent = {"sys/fs/cgroup/a/memory.max": 8 * GIB, "sys/fs/cgroup/a/memory.current": GIB}
-    assert machine.available_ram_bytes(tree(tmp_path, parent)) == 7 * GIB
+    assert available(tmp_path, cgroup("a/b", own)) == 30 * GIB
+    assert available(tmp_path, cgroup("a", {"memory.max": 8 * GIB, "memory.current": GIB})) == 7 * GIB
+
+
+@pytest.mark.parametrize("most", ["max", 32 * GIB])
+def test_memory_high_is_a_limit_too(tmp_path, most):
+    own = {"memory.max": most, "memory.high": 16 * GIB, "memory.current": GIB}
+    assert available(tmp_path, HOST | cgroup("a/b", own)) == 15 * GIB
+
+
+@pytest.mark.parametrize(
+    "folder, model_gib", [("/home", 0), ("/dev/shm/drive", 0), ("/dev/shm/models", 12), ("/mnt/ram disk", 12)]
+)
+def test_of_shared_memory_only_the_models_own_files_count_as_free(tmp_path, folder, model_gib):
+    sizes = {Path(folder, "1.gguf"): 10 * GIB, Path(folder, "2.gguf"): 2 * GIB}
+    info = {"proc/meminfo": f"MemAvailable: {50 * GIB // 1024} kB\nShmem: {20 * GIB // 1024} kB"}
+    assert available(tmp_path, HOST | MOUNTS | info, sizes) == (50 + model_gib) * GIB
+    own = {"memory.max": 32 * GIB, "memory.current": 25 * GIB, "memory.stat": f"file {24 * GIB}\nshmem {20 * GIB}"}
+    assert available(tmp_path, cgroup("a/b", own), sizes) == (11 + model_gib) * GIB
 
 
 def test_ram_under_cgroup_v1(tmp_path):
-    assert machine.available_ram_bytes(tree(tmp_path, RECORDED["vm"])) == 1024 * (22670268 + 1428260)
-    limit = {"sys/fs/cgroup/memory/a/memory.limit_in_bytes": 8 * GIB}
-    assert machine.available_ram_bytes(tree(tmp_path, limit)) == 8 * GIB - (4256174080 - 3923910656)
+    assert available(tmp_path, RECORDED["vm"]) == 1024 * 22670268
+    limit = cgroup("memory/a", {"memory.limit_in_bytes": 8 * GIB})
+    assert available(tmp_path, limit) == 8 * GIB - (4256174080 - 3923910656)
 
 
 def siblings(*groups):
@@ -87,6 +112,6 @@ QUOTA_V2 = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "350000 100000"
     ],
     ids=range(20),
 )
-def test_the_pools_cpus(tmp_path, monkeypatch, files, allowed, workers, affinity, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
-    assert pool_cpus(workers, affinity, True, tree(tmp_path, files)).cpus == expected
+def test_the_pools_cpus(tmp_path, files, allowed, workers, affinity, expected):
+    chosen = pool_cpus(workers, affinity, beside_gpu=True, allowed=allowed, root=tree(tmp_path, files))
+    assert chosen.cpus == expected

@@ -1,19 +1,22 @@
 """A tiny model with a chat format like Qwen's, whose replies a test can dictate.
 
-Run as a program, this is the `strata` command with one change: a constraint forces each reply's tokens. So the real
-engine runs, with its prompt reuse.
+Run as a program, this is the `strata` command with a hook passed in: a constraint forces each reply's tokens. So the
+real engine runs, with its prefix cache. The test and that program share a folder, which holds the script of replies and
+the record of prompts.
 """
 
 import contextlib
+import functools
 import json
 import sys
 from pathlib import Path
 
 import attrs
 import numpy as np
+from gguf import TokenType
 
 from strata.api.cli import main as cli
-from strata.api.embedded import engine
+from strata.api.embedded.start import Hooks
 from strata.text.constraint import mask_of
 from support import tiny_models
 from support.serving import serving
@@ -64,7 +67,14 @@ QWEN = r"""
 FORGETFUL = QWEN.replace("preserve_thinking is not false or ", "")  # as Qwen3.5's
 # Like Granite 3.1's, it shows the tools, and of a message only its role and content.
 GRANITE = "{{ 'Use <|tool_call|> for ' + tools | tojson if tools }}" + tiny_models.CHATML
+# Rendering takes all of the worker's time limit if the request says `slow`.
+SLOW = "{% if slow %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}a"
 
+CALL_TAGS = {
+    "<tool_call>": TokenType.USER_DEFINED,
+    "</tool_call>": TokenType.USER_DEFINED,
+    "<|tool_call|>": TokenType.CONTROL,
+}
 LS = {
     "name": "ls",
     "description": "Lists files",
@@ -77,88 +87,114 @@ LS = {
 
 
 def said(role, content):
+    """Returns a message."""
     return {"role": role, "content": content}
 
 
 def called(id, name, arguments):
+    """Returns the assistant's message that makes one tool call, in OpenAI's shape."""
     call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def call(name, /, **values):
-    """As Qwen writes it."""
+    """Returns the text of a tool call, as Qwen writes it."""
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def write_model(folder, template=QWEN):
-    """The tiny hybrid model, with the tags of tool calls in place of its last three merges."""
-    tags = {"<tool_call>": 4, "</tool_call>": 4, "<|tool_call|>": 3} | tiny_models.SPECIAL
+    """Writes the tiny hybrid model, with the tags of tool calls in place of its last merges, and returns its path."""
+    tags = CALL_TAGS | tiny_models.SPECIAL
     tokens = [*tiny_models.TOKENS[: -len(tags)], *tags]
     metadata = {
         "qwen4exp.context_length": 1 << 18,
         "tokenizer.chat_template": template,
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": np.array([tags.get(token, 1) for token in tokens], np.int32),
-        "tokenizer.ggml.merges": tiny_models.MERGES[:-3],
+        "tokenizer.ggml.token_type": np.array([tags.get(token, TokenType.NORMAL) for token in tokens], np.int32),
+        "tokenizer.ggml.merges": tiny_models.MERGES[: -len(CALL_TAGS)],
     }
     return tiny_models.write(folder / "tiny.gguf", "qwen4exp", metadata=metadata)[0]
 
 
 @attrs.frozen
 class Server:
+    """A running scripted server, as its test sees it."""
+
     url: str
     folder: Path
     log: list
 
     def says(self, reply, after=()):
-        """From now on. `after` maps a text to the reply to any prompt that holds it. None leaves the model free."""
-        (self.folder / "script.json").write_text(json.dumps([*dict(after).items(), ("", reply)]))
+        """Sets the reply to later prompts, or with None leaves the model free.
+
+        `after` maps a text to another reply, for the prompts that hold the text.
+        """
+        rules = [*dict(after).items(), ("", reply)]
+        (self.folder / "script.json").write_text(json.dumps(rules))
 
     @property
     def prompts(self):
+        """The text of each prompt so far."""
         return [json.loads(line) for line in (self.folder / "prompts.jsonl").read_text().splitlines()]
 
 
 @contextlib.contextmanager
 def scripted_server(folder, *arguments):
-    log, threads = [], ["--pool-workers", 1, "--pool-affinity", "none"]
-    program = [*PROGRAM, str(folder)]
-    with serving("-m", write_model(folder), *threads, *arguments, program=program, log=log) as url:
+    """Yields a Server whose model is free until the test says otherwise. `arguments` go to `strata serve`."""
+    log = []
+    one_thread = ["--pool-workers", 1, "--pool-affinity", "none"]
+    with serving("-m", write_model(folder), *one_thread, *arguments, program=[*PROGRAM, str(folder)], log=log) as url:
         server = Server(url, folder, log)
         server.says(None)
         yield server
 
 
 class Script:
-    """Forces `tokens` for as long as the request's own constraint allows them, and then leaves the reply to that."""
+    """A constraint that forces `tokens` while the request's own constraint allows them, and then leaves it to that."""
 
     def __init__(self, tokens, own):
-        self._tokens, self._own = tokens, own
+        self._tokens = tokens
+        self._own = own
 
     def masks(self, reply, drafts):
-        masks, tokens = [], list(reply)
-        for n, own in enumerate(self._own.masks(reply, drafts) if self._own else [None] * (1 + len(drafts))):
-            follows = len(tokens) < len(self._tokens) and tokens == self._tokens[: len(tokens)]
-            forced = mask_of([self._tokens[len(tokens)]], tiny_models.VOCABULARY) if follows else None
-            follows = follows and (own is None or (own[: len(forced)] & forced).any())
-            masks.append(forced if follows else own)
-            if follows and list(drafts[n : n + 1]) != [self._tokens[len(tokens)]]:
+        own_masks = self._own.masks(reply, drafts) if self._own else [None] * (1 + len(drafts))
+        masks = []
+        for taken, own_mask in enumerate(own_masks):
+            forced = self._forced_token([*reply, *drafts[:taken]], own_mask)
+            if forced is None:
+                masks.append(own_mask)
+                continue
+            masks.append(mask_of([forced], tiny_models.VOCABULARY))
+            if taken == len(drafts) or drafts[taken] != forced:
                 break
-            tokens += drafts[n : n + 1]
         return masks
+
+    def _forced_token(self, reply, own_mask):
+        """Returns the script's next token, or None if the reply has left the script or `own_mask` forbids the token."""
+        if len(reply) >= len(self._tokens) or reply != self._tokens[: len(reply)]:
+            return None
+        token = self._tokens[len(reply)]
+        mask = mask_of([token], tiny_models.VOCABULARY)
+        if own_mask is not None and not (own_mask[: len(mask)] & mask).any():
+            return None
+        return token
+
+
+def follow_script(folder, prepared, own_constraint, tokenizer):
+    """The hook: it records the request's prompt, and returns the constraint for the reply that the script gives it."""
+    prompt = tokenizer.decode(list(prepared.tokens))
+    with Path(folder, "prompts.jsonl").open("a") as prompts:
+        print(json.dumps(prompt), file=prompts)
+    rules = json.loads(Path(folder, "script.json").read_text())
+    reply = next(reply for text, reply in rules if text in prompt)
+    if reply is None:
+        return own_constraint
+    return Script(tokenizer.encode(reply + "<|im_end|>"), own_constraint)
 
 
 def main(folder, *arguments):
-    async def constraint(self, prepared, real=engine.Engine._constraint):
-        own, prompt = await real(self, prepared), self.detokenize(prepared.tokens)
-        with Path(folder, "prompts.jsonl").open("a") as prompts:
-            print(json.dumps(prompt), file=prompts)
-        reply = next(reply for text, reply in json.loads(Path(folder, "script.json").read_text()) if text in prompt)
-        return own if reply is None else Script(self._blueprint.tokenizer.encode(reply + "<|im_end|>"), own)
-
-    engine.Engine._constraint = constraint
-    return cli.main(arguments)
+    return cli.main(arguments, Hooks(constrain=functools.partial(follow_script, folder)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The engine and its app inside other programs."""
 
 import asyncio
+import os
 import re
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def test_asyncio_gets_the_same_replies_and_can_cancel(models):
             both.append((await engine.chat(HELLO, json_schema=schema, seed=1)).text)
         with pytest.raises(strata.EngineError, match="stopped"):
             await engine.chat(HELLO)
-        return both, engine._totals.cancelled
+        return both, engine.totals.cancelled
 
     assert asyncio.run(replies()) == (trio.run(replies)[0], 1)
 
@@ -49,6 +50,22 @@ def test_asyncio_gets_the_errors_of_the_start_and_of_the_gpu(models, monkeypatch
     monkeypatch.setattr(Backend, "start", fail)
     with pytest.raises(strata.EngineError, match="LAUNCH_FAILED"):
         asyncio.run(ask(models["granitemoe"]))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="with one CPU nothing can be narrowed")
+@pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())], ids=["trio", "asyncio"])
+def test_pinning_leaves_the_hosts_thread_alone_and_a_reopened_engine_its_cpus(models, caplog, run):
+    allowed = os.sched_getaffinity(0)
+    caplog.set_level("INFO")
+
+    async def open_twice():
+        for _ in range(2):
+            async with strata.open_engine(models["granitemoe"], device="cpu", pool_workers=1) as engine:
+                await engine.chat(HELLO, max_tokens=1)
+                assert os.sched_getaffinity(0) == allowed
+
+    run(open_twice)
+    assert re.findall(r"of (\d+) allowed CPUs", caplog.text) == [str(len(allowed))] * 2
 
 
 async def test_a_mounted_app_keeps_its_key_and_error_shapes(models):

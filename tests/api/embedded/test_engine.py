@@ -5,7 +5,6 @@ import pytest
 import trio
 
 import strata
-from strata.actors import messages
 from strata.experts.cache import ExpertCache
 from strata.kernels.abi import C
 from strata.kernels.devices import cuda as driver
@@ -112,20 +111,6 @@ async def test_clients_together_get_what_they_get_alone_even_when_pages_run_out(
             for n in alone:
                 nursery.start_soon(ask, n)
     assert together == alone
-
-
-async def test_leaving_a_stream_frees_its_place(models, monkeypatch):
-    windows = []
-    monkeypatch.setattr(
-        messages.RunWindow,
-        "__init__",
-        lambda m, *fields, real=messages.RunWindow.__init__: (windows.append(m), real(m, *fields))[1],
-    )
-    async with strata.open_engine(models["granitemoe"], device="cpu", parallel=1) as engine:
-        async with engine.stream(HELLO, ignore_eos=True) as events:
-            await anext(events)
-        assert len((await engine.chat(HELLO, max_tokens=2, ignore_eos=True)).tokens) == 2
-    assert len(windows) < 20
 
 
 async def test_the_default_is_the_models_own_sampling_and_never_greedy(tmp_path, models):

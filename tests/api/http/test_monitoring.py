@@ -54,7 +54,7 @@ async def test_the_experts_are_counted_by_place_and_route(models, cuda):
     async with strata.open_engine(models["granitemoe"], **settings) as engine, watching(engine) as http:
         await engine.complete([5, 6, 7], **SHORT)
         cache = (await http.get("/stats")).json()["cache"]
-        counted, expert_bytes = await metrics(http), engine._blueprint.program.layers[0].slot_bytes
+        counted, expert_bytes = await metrics(http), engine.loaded_model.blueprint.program.layers[0].slot_bytes
     assert len(cache["places"]) == 2 * 12 and 0 < cache["places"].count("3") == cache["counts"]["vram"] <= 10
     assert cache["vram_bytes"] == cache["counts"]["vram"] * expert_bytes
     hits, on_cpu = counted["strata_expert_picks_total hit"], counted["strata_expert_picks_total cpu"]

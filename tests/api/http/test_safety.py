@@ -2,18 +2,11 @@
 
 import gzip
 import json
-import os
-import signal
-import time
-from pathlib import Path
 
 import httpx
 import pytest
-import trio
 
-import strata
 from strata.api.http.exchange import MAX_BODY_BYTES
-from support import scripted
 from support.serving import ROUTES, asking, serving
 
 KEY = {"authorization": "Bearer k3y"}
@@ -86,39 +79,3 @@ def test_nesting_is_bounded(http, depth, status):
 def test_listening_beyond_loopback_without_a_key_is_warned_of(models):
     with serving("-m", models["granitemoe"], "--host", "0.0.0.0", log=(log := [])):
         assert "Pass --api-key" in "".join(log)
-
-
-def children():
-    return {int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
-
-
-async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp_path):
-    template = (
-        "{% if slow %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
-        "{% if large %}{{ ('x' * large) | length }}{% endif %}a"
-    )
-    others, hello = children(), [scripted.said("user", "Hi")]
-
-    async def decode():
-        await trio.sleep(0.3)
-        await engine.complete([1], max_tokens=50, ignore_eos=True)
-        ended.append("decoding")
-
-    async with strata.open_engine(scripted.write_model(tmp_path, template), device="cpu", pool_workers=1) as engine:
-        with pytest.raises(strata.RequestError, match="MemoryError"):
-            await engine.chat(hello, chat_template_kwargs={"large": 3 << 30})
-        async with trio.open_nursery() as nursery:
-            ended = []
-            nursery.start_soon(decode)
-            with pytest.raises(strata.RequestError, match="more than 5 s"):
-                await engine.chat(hello, chat_template_kwargs={"slow": True})
-            assert ended == ["decoding"]
-        assert await engine.count_tokens(hello) == 1
-        (worker,) = children() - others
-        os.kill(worker, signal.SIGKILL)
-        await trio.sleep(0.2)
-        assert await engine.count_tokens(hello) == 1
-        with trio.move_on_after(0.2):
-            await engine.chat(hello, chat_template_kwargs={"slow": True})
-        leaving = time.monotonic()
-    assert children() == others and time.monotonic() - leaving < 2

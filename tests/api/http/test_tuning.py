@@ -11,7 +11,7 @@ import trio
 
 import strata
 from strata.api.cli.main import main
-from strata.api.http.calibrator import _Calibration
+from strata.api.http.calibrator import Calibration
 from strata.experts.profile import write_profile
 from strata.kernels.abi import C
 from strata.planning import calibration
@@ -113,7 +113,7 @@ async def calibrate(engine, rounds):
     async def say(line):
         lines.append(line)
 
-    await _Calibration(engine, say).run(rounds)
+    await Calibration(engine, say).run(rounds)
     return lines
 
 
@@ -141,11 +141,11 @@ async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slo
     async def source(model="qwen4exp", **settings):
         async with strata.open_engine(models[model], **CPU, **settings) as engine:
             await engine.complete([7], max_tokens=2)
-            return slow_at_full_depth[-1], engine._configuration.values["spec"].source
+            return slow_at_full_depth[-1], engine.configuration.values["spec"].source
 
     async with strata.open_engine(models["qwen4exp"], **CPU) as engine:
         assert (await calibrate(engine, 8))[-2].endswith("kept")
-        assert (await engine._statistics())[0].conversations == 0
+        assert (await engine.statistics()).scheduler.conversations == 0
         await engine.complete([7], max_tokens=2)
         assert slow_at_full_depth[-1] == 1
     (path,) = (tmp_path / "calibrations").iterdir()
@@ -165,10 +165,10 @@ async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(mod
             while 1 not in slow_at_full_depth:
                 await trio.sleep(0)
             async with engine.stream_completion([7], max_tokens=150, ignore_eos=True) as events:
-                ended = engine._totals.requests
+                ended = engine.totals.requests
                 for _ in range(40):
                     await anext(events)
-                assert engine._totals.requests <= ended + 1
+                assert engine.totals.requests <= ended + 1
             slow_at_full_depth.clear()
             while 1 not in slow_at_full_depth:
                 await trio.sleep(0)
@@ -181,9 +181,9 @@ async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(model
     async with strata.open_engine(models["granitemoe"], device=emulated, expert_cache=8, spec=0) as engine:
         replies, by_cpu = [], []
         for share in (0.0, 0.0, 1.0, 1.0):  # a few placements are made ahead
-            await engine._tune(attrs.evolve(engine._configuration.settings, pcie_frac=share))
+            engine.tune(attrs.evolve(engine.configuration.settings, pcie_frac=share))
             replies.append((await engine.complete([7], max_tokens=6, seed=1, ignore_eos=True)).tokens)
-            by_cpu.append((await engine._statistics())[1].picks[C.BY_CPU])
+            by_cpu.append((await engine.statistics()).router.picks[C.BY_CPU])
     assert by_cpu[0] < by_cpu[1] and by_cpu[2] == by_cpu[3] and len(set(replies)) == 1
 
 

@@ -1,0 +1,176 @@
+"""A model that is in memory, with its actors running.
+
+The engine reaches the actors and the Blueprint only through this file.
+"""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import trio
+
+from strata.actors.messages import Cancel, Inbox, Inboxes, Report, Tune
+from strata.actors.nursery import run_actors
+from strata.actors.sampler import FormattedRequest
+from strata.errors import StrataError
+from strata.events import Event
+from strata.planning import calibration
+from strata.planning import memory as memory_plan
+from strata.planning.blueprint import Blueprint
+from strata.scheduling.drafting import Drafter
+from strata.scheduling.runs import Constraint
+from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
+from strata.settings.configuration import Configuration
+from strata.settings.fields import Settings
+from strata.text.preparer import Prepared
+from strata.text.sampling import Sampling
+from strata.text.tokenizer import Tokenizer
+
+
+@attrs.frozen
+class PlannedBytes:
+    """One row of the memory plan."""
+
+    tier: str  # VRAM, RAM or the drive
+    use: str
+    bytes: int
+
+
+@attrs.frozen
+class ModelInfo:
+    """What is known of a model and of how it was planned. It holds no weights or device, so it can outlive the load."""
+
+    name: str
+    file_name: str
+    tokenizer: Tokenizer
+    chat_template: str
+    sampling: Sampling  # the model's own advice
+    max_context: int
+    sequence_slots: int
+    has_drafts: bool
+    gpu_name: str | None
+    layers: int
+    experts_per_layer: int
+    expert_slot_bytes: tuple[int, ...]  # for each layer
+    memory_plan: tuple[PlannedBytes, ...]
+
+
+def describe_model(blueprint: Blueprint) -> ModelInfo:
+    """Returns the facts of a blueprint that the engine's callers need."""
+    program = blueprint.program
+    rows = memory_plan.describe(program, blueprint.plan, blueprint.ram_bytes)
+    return ModelInfo(
+        name=blueprint.files.name,
+        file_name=blueprint.files.path.name,
+        tokenizer=blueprint.tokenizer,
+        chat_template=blueprint.chat.source,
+        sampling=blueprint.sampling,
+        max_context=program.limits.context,
+        sequence_slots=program.limits.slots,
+        has_drafts=program.limits.drafts > 0,
+        gpu_name=blueprint.device.card.name if blueprint.device else None,
+        layers=program.shape.layers,
+        experts_per_layer=program.shape.experts,
+        expert_slot_bytes=tuple(layer.slot_bytes for layer in program.layers),
+        memory_plan=tuple(PlannedBytes(tier=tier, use=use, bytes=size) for tier, use, size in rows),
+    )
+
+
+@attrs.frozen
+class ModelStatistics:
+    """What the actors report of themselves at one moment."""
+
+    scheduler: SchedulerStatistics
+    router: RouterStatistics
+
+
+class _Forwarding(Inbox[Any]):
+    """An inbox that hands each message to a function at once, so that events reach their reader without a detour."""
+
+    def __init__(self, deliver: Callable[[Any], None]) -> None:
+        super().__init__(sys.maxsize)
+        self.send_nowait = deliver  # type: ignore[assignment]
+
+
+class LoadedModel:
+    """The way to a loaded model's actors. `load_model` owns it, and it is used on the engine's loop only.
+
+    Its messages reach the actors in the order of the calls. They go through an outbox, so that a caller which is being
+    cancelled can still send them, and never waits for an actor.
+    """
+
+    def __init__(self, blueprint: Blueprint, inboxes: Inboxes) -> None:
+        self.blueprint = blueprint
+        self._inboxes = inboxes
+        self._outbox, self._unsent = trio.open_memory_channel[tuple[Inbox[Any], object]](math.inf)
+
+    async def send_messages(self) -> None:
+        """Empties the outbox into the actors' inboxes, until it is cancelled."""
+        async for inbox, message in self._unsent:
+            await inbox.send(message)
+
+    def _post(self, inbox: Inbox[Any], message: object) -> None:
+        self._outbox.send_nowait((inbox, message))
+
+    def submit(
+        self,
+        prepared: Prepared,
+        max_tokens: int,
+        constraint: Constraint | None,
+        deliver: Callable[[Event | StrataError], None],
+    ) -> Callable[[], None]:
+        """Hands a request to the scheduler, and returns the function that cancels it.
+
+        `deliver` gets each event of the reply, of which the last is a Finish or a StrataError. It must not block.
+        """
+        request = FormattedRequest(
+            prompt=prepared.tokens,  # type: ignore[arg-type]
+            sampling=prepared.sampling,
+            max_tokens=max_tokens,
+            score_prompt=prepared.score_prompt,
+            events=_Forwarding(deliver),
+            constraint=constraint,
+            reply_format=prepared.reply_format,
+            is_stored=prepared.is_stored,
+        )
+        self._post(self._inboxes.scheduler, request)
+        return functools.partial(self._post, self._inboxes.scheduler, Cancel(request))
+
+    def tune(self, settings: Settings) -> None:
+        """Puts the live ones of these settings in force for later requests."""
+        self._post(self._inboxes.router, Tune(settings))
+        self._post(self._inboxes.scheduler, Tune(settings))
+
+    async def statistics(self) -> ModelStatistics:
+        """Asks the scheduler and the router for their figures."""
+        scheduler_report = Report()
+        router_report = Report()
+        self._post(self._inboxes.scheduler, scheduler_report)
+        self._post(self._inboxes.router, router_report)
+        return ModelStatistics(
+            scheduler=await scheduler_report.answer.receive(),
+            router=await router_report.answer.receive(),
+        )
+
+    def plan_calibration(self, configuration: Configuration) -> tuple[list[calibration.Arm], dict[str, str]]:
+        """Returns the arms that a calibration is to time, and for each setting that it leaves alone the reason."""
+        return calibration.plan(self.blueprint, configuration)
+
+    def calibration_path(self, settings: Settings) -> Path:
+        """Returns where this model's calibration on this machine is stored."""
+        return calibration.stored_path(self.blueprint, settings)
+
+
+@contextlib.asynccontextmanager
+async def load_model(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIterator[LoadedModel]:
+    """Loads the weights and runs the actors. An actor's failure cancels the block. Leaving frees the memory."""
+    async with run_actors(blueprint, drafter) as inboxes, trio.open_nursery() as nursery:
+        model = LoadedModel(blueprint, inboxes)
+        nursery.start_soon(model.send_messages)
+        yield model
+        nursery.cancel_scope.cancel()

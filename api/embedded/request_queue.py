@@ -1,0 +1,173 @@
+"""The requests between their callers and the scheduler: who gets a place, who waits for one, and how each has ended.
+
+There is a place for each sequence slot, and MAX_WAITING more. A request holds its place only for as long as the
+scheduler has it. So a reply that is complete but not yet read keeps nobody out.
+"""
+
+import enum
+import functools
+import logging
+from collections.abc import Callable
+
+import attrs
+import trio
+
+from strata.api.embedded.constraints import ConstraintMaker
+from strata.api.embedded.loaded_model import LoadedModel
+from strata.api.embedded.portal import STOPPED, Mailbox
+from strata.errors import BusyError, EngineError, StrataError
+from strata.events import Event, Finish
+from strata.text.preparer import Prepared
+
+log = logging.getLogger(__name__)
+MAX_WAITING = 64  # the scheduler looks at all of them between windows
+
+
+class WhenFull(enum.Enum):
+    """What becomes of a request that finds every place taken."""
+
+    WAIT = enum.auto()
+    REFUSE = enum.auto()  # with BusyError
+
+
+@attrs.define
+class Totals:
+    """Sums over the requests that have ended. Tokens and times are those of the requests that finished."""
+
+    requests: int = 0  # all that were admitted: finished, failed or cancelled
+    failed: int = 0
+    cancelled: int = 0
+    refused: int = 0  # by a full queue
+    prompt_tokens: int = 0  # the cached ones included
+    cached_tokens: int = 0
+    reply_tokens: int = 0
+    prompt_ms: float = 0
+    reply_ms: float = 0
+    drafts: int = 0
+    drafts_accepted: int = 0
+
+    def add(self, end: Finish | StrataError | None) -> None:
+        """Counts an admitted request by its last event, which is None if its caller left."""
+        self.requests += 1
+        if end is None:
+            self.cancelled += 1
+        elif isinstance(end, StrataError):
+            self.failed += 1
+        else:
+            self.prompt_tokens += end.prompt_tokens
+            self.cached_tokens += end.cached_tokens
+            self.reply_tokens += end.reply_tokens
+            self.prompt_ms += end.prompt_ms
+            self.reply_ms += end.reply_ms
+            self.drafts += end.drafts
+            self.drafts_accepted += end.drafts_accepted
+
+
+@attrs.frozen
+class Admitted:
+    """Tells a caller that its request has a place and goes to the scheduler."""
+
+
+@attrs.frozen(eq=False)
+class Submission:
+    """A request as its caller hands it to the queue.
+
+    The mailbox gets either a StrataError alone, or Admitted and then the events, which end with Finish or an error.
+    """
+
+    prepared: Prepared
+    max_tokens: int
+    when_full: WhenFull
+    mailbox: Mailbox[Admitted | Event | StrataError]
+
+
+@attrs.define
+class _Progress:
+    """How far an open submission has come."""
+
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # of its task, and cancelled when it ends
+    cancel_request: Callable[[], None] | None = None  # once it is admitted
+
+
+class RequestQueue:
+    """Sees each submission to its end, in a task of its own. The engine owns it, and uses it on its loop only."""
+
+    def __init__(self, sequence_slots: int, constraints: ConstraintMaker) -> None:
+        self.totals = Totals()
+        self._constraints = constraints
+        self._places = trio.CapacityLimiter(sequence_slots + MAX_WAITING)
+        self._open: dict[Submission, _Progress] = {}
+
+    @property
+    def open_requests(self) -> int:
+        """How many submissions have not ended, with a place or without."""
+        return len(self._open)
+
+    @property
+    def waiting_for_a_place(self) -> int:
+        """How many submissions the scheduler does not know of yet, because the queue is full."""
+        return self._places.statistics().tasks_waiting
+
+    def submit(self, submission: Submission, model: LoadedModel, nursery: trio.Nursery) -> None:
+        """Starts the submission's task in `nursery`. Cancelling the nursery ends the submission with EngineError."""
+        progress = _Progress()
+        self._open[submission] = progress
+        nursery.start_soon(self._serve, submission, progress, model)
+
+    def withdraw(self, submission: Submission) -> None:
+        """Cancels a submission whose caller has left, unless it has ended already."""
+        if progress := self._open.get(submission):
+            if progress.cancel_request:
+                progress.cancel_request()
+            self._end(submission, None)
+
+    async def _serve(self, submission: Submission, progress: _Progress, model: LoadedModel) -> None:
+        """Takes a place for the submission, hands it to the model, and holds the place until it has ended."""
+        has_place = False
+        try:
+            with progress.scope:
+                await self._take_place(submission.when_full)
+                has_place = True
+                constraint = await self._constraints.make(submission.prepared)
+                await trio.lowlevel.checkpoint_if_cancelled()  # the caller may have left meanwhile
+                deliver = functools.partial(self._deliver, submission)
+                progress.cancel_request = model.submit(submission.prepared, submission.max_tokens, constraint, deliver)
+                submission.mailbox.put(Admitted())
+                await trio.sleep_forever()
+        except StrataError as error:
+            self._end(submission, error)
+        except Exception as error:  # such as a lack of threads, which is no reason to end other requests
+            log.error("a request could not be started: %s", type(error).__name__)
+            self._end(submission, EngineError(f"The request could not be started: {error!r}."))
+        finally:
+            self._end(submission, EngineError(STOPPED))
+            if has_place:
+                self._places.release()
+
+    async def _take_place(self, when_full: WhenFull) -> None:
+        if when_full is WhenFull.WAIT:
+            await self._places.acquire()
+            return
+        try:
+            self._places.acquire_nowait()
+        except trio.WouldBlock:
+            self.totals.refused += 1
+            raise BusyError(f"{MAX_WAITING} requests are waiting already. Try again later.") from None
+
+    def _deliver(self, submission: Submission, event: Event | StrataError) -> None:
+        if isinstance(event, Finish | StrataError):
+            self._end(submission, event)
+        elif submission in self._open:
+            submission.mailbox.put(event)
+
+    def _end(self, submission: Submission, end: Finish | StrataError | None) -> None:
+        """Counts the submission, stops its task and tells its caller. Only the first call for each has an effect."""
+        progress = self._open.pop(submission, None)
+        if progress is None:
+            return
+        progress.scope.cancel()
+        was_admitted = progress.cancel_request is not None
+        if was_admitted:
+            self.totals.add(end)
+        if end is not None:
+            submission.mailbox.put(end)

@@ -1,0 +1,112 @@
+"""The process that prepares requests: its limits, its restarts, and what it knows of the model."""
+
+import asyncio
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import attrs
+import pytest
+import trio
+
+import strata
+from strata.api.embedded.worker import MAX_CPU_S
+from support import scripted
+from support.expected import HELLO
+
+CPU = {"device": "cpu", "pool_workers": 1}
+
+
+def children():
+    return {int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+
+
+async def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    await trio.sleep(0.2)
+
+
+async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp_path):
+    template = "{% if large %}{{ ('x' * large) | length }}{% endif %}" + scripted.SLOW
+    others = children()
+    ended = []
+
+    async def decode():
+        await trio.sleep(0.3)
+        await engine.complete([1], max_tokens=50, ignore_eos=True)
+        ended.append("decoding")
+
+    async with strata.open_engine(scripted.write_model(tmp_path, template), **CPU) as engine:
+        with pytest.raises(strata.RequestError, match="MemoryError"):
+            await engine.chat(HELLO, chat_template_kwargs={"large": 3 << 30})
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(decode)
+            with pytest.raises(strata.RequestError, match="more than 5 s"):
+                await engine.chat(HELLO, chat_template_kwargs={"slow": True})
+            assert ended == ["decoding"]
+        assert await engine.count_tokens(HELLO) == 1
+        with trio.move_on_after(0.2):
+            await engine.chat(HELLO, chat_template_kwargs={"slow": True})
+        leaving = time.monotonic()
+    assert children() == others and time.monotonic() - leaving < 2
+
+
+def prepare_in_nearly_all_the_time(preparer):
+    """This job gives a request whose schema takes llguidance seconds, with little of the time limit left."""
+    began_s = time.process_time()
+    while time.process_time() - began_s < MAX_CPU_S - 0.2:
+        pass
+    schema = {"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(12_000)}}
+    return attrs.evolve(preparer.completion([1], {}, score_prompt=False), grammar=f"start: %json {json.dumps(schema)}")
+
+
+async def test_compiling_a_schema_counts_against_the_time_limit(models):
+    async with strata.open_engine(models["granitemoe"], **CPU) as engine:
+        with pytest.raises(strata.RequestError, match="more than 5 s"):
+            await engine.prepare(prepare_in_nearly_all_the_time)
+
+
+async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models, tmp_path):
+    model = shutil.copy(models["granitemoe"], tmp_path / "first.gguf")
+    link = tmp_path / "link.gguf"
+    link.symlink_to(model)
+    text = "<tool_call>"  # one token in the other model only
+    others = children()
+    async with strata.open_engine(link, **CPU) as engine:
+        link.unlink()
+        link.symlink_to(scripted.write_model(tmp_path))
+        tokens = await engine.tokenize(text)
+        assert engine.detokenize(tokens) == text
+
+        link.unlink()
+        model.unlink()
+        (worker,) = children() - others
+        await kill(worker)
+        assert await engine.tokenize(text) == tokens
+
+
+async def test_a_worker_that_cannot_be_spawned_fails_only_that_request(models):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with strata.open_engine(models["granitemoe"], **CPU) as engine:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            with pytest.raises(strata.EngineError, match="Too many open files"):
+                await engine.count_tokens(HELLO)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert await engine.count_tokens(HELLO) > 0
+
+
+def test_calls_that_asyncio_has_cancelled_are_not_rendered(tmp_path):
+    async def count_after_ten_have_left():
+        async with strata.open_engine(scripted.write_model(tmp_path, scripted.SLOW), **CPU) as engine:
+            for _ in range(10):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(engine.count_tokens(HELLO, chat_template_kwargs={"slow": True}), 0.05)
+            return await asyncio.wait_for(engine.count_tokens(HELLO), 25)  # rendering all ten would take 50 s
+
+    assert asyncio.run(count_after_ten_have_left()) == 1
