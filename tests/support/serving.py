@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 STRATA = [sys.executable, "-m", "strata"]
@@ -45,6 +46,12 @@ def serving(*arguments, program=STRATA, log=None):
             assert process.returncode == 0 and "Traceback" not in "".join(log), "".join(log)
         finally:
             process.kill()
+
+
+def child_processes(process=Path("/proc/self")):
+    """Returns the folders in /proc of a process's children. The name of each is its process id."""
+    lists = (path.read_text() for path in process.glob("task/*/children"))
+    return {Path("/proc", pid) for pids in lists for pid in pids.split()}
 
 
 def connect(url):

@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import attrs
 import pytest
@@ -17,22 +16,19 @@ import strata
 from strata.api.embedded.worker import MAX_CPU_S
 from support import scripted
 from support.expected import HELLO
+from support.serving import child_processes
 
 CPU = {"device": "cpu", "pool_workers": 1}
 
 
-def children():
-    return {int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
-
-
-async def kill(pid):
-    os.kill(pid, signal.SIGKILL)
+async def kill(process):
+    os.kill(int(process.name), signal.SIGKILL)
     await trio.sleep(0.2)
 
 
 async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp_path):
     template = "{% if large %}{{ ('x' * large) | length }}{% endif %}" + scripted.SLOW
-    others = children()
+    others = child_processes()
     ended = []
 
     async def decode():
@@ -52,7 +48,7 @@ async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp
         with trio.move_on_after(0.2):
             await engine.chat(HELLO, chat_template_kwargs={"slow": True})
         leaving = time.monotonic()
-    assert children() == others and time.monotonic() - leaving < 2
+    assert child_processes() == others and time.monotonic() - leaving < 2
 
 
 def prepare_in_nearly_all_the_time(preparer):
@@ -75,7 +71,7 @@ async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models
     link = tmp_path / "link.gguf"
     link.symlink_to(model)
     text = "<tool_call>"  # one token in the other model only
-    others = children()
+    others = child_processes()
     async with strata.open_engine(link, **CPU) as engine:
         link.unlink()
         link.symlink_to(scripted.write_model(tmp_path))
@@ -84,7 +80,7 @@ async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models
 
         link.unlink()
         model.unlink()
-        (worker,) = children() - others
+        (worker,) = child_processes() - others
         await kill(worker)
         assert await engine.tokenize(text) == tokens
 

@@ -6,28 +6,26 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 
 from support import tiny_models
-from support.serving import ROUTES, asking, serving
+from support.serving import ROUTES, asking, child_processes, serving
 
 CLIENTS = 8
 TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 
 
 def usage(model):
-    """Of the processes that have this model: open files, threads, and each one's kilobytes of private RAM."""
+    """Returns the open files and threads of this model's server and its worker, and each one's private RAM in kB."""
+    (server,) = [process for process in child_processes() if str(model) in (process / "cmdline").read_text()]
+    (worker,) = child_processes(server)
     totals = collections.Counter()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if str(model).encode() in (command := (process / "cmdline").read_bytes()):
-                status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
-                totals["worker_kb" if b"strata.api.embedded.worker" in command else "server_kb"] = int(
-                    status["RssAnon"]
-                )
-                totals.update(threads=int(status["Threads"]), files=len(list((process / "fd").iterdir())), processes=1)
+    for name, process in {"server_kb": server, "worker_kb": worker}.items():
+        status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
+        totals[name] = int(status["RssAnon"])
+        totals["threads"] += int(status["Threads"])
+        totals["files"] += len(list((process / "fd").iterdir()))
     return totals
 
 
@@ -94,6 +92,6 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
     assert len(kinds) == 9 and stats["totals"]["cancelled"] > 0 and stats["totals"]["cached_tokens"] > 0
     assert (stats["totals"]["failed"], stats["waiting"], stats["kv_bytes"]) == (0, 0, 0)
     assert not any(slot["is_processing"] for slot in stats["slots"])
-    assert before["processes"] == after["processes"] == 2 and after["files"] <= before["files"]
+    assert after["files"] <= before["files"]
     assert after["threads"] <= before["threads"] + CLIENTS
     assert all(after[name] < before[name] + (4 << 10) for name in ("server_kb", "worker_kb"))
