@@ -1,4 +1,7 @@
-"""Strata's routes under /llm of another app, on asyncio: python mount.py MODEL 127.0.0.1:8000"""
+"""Serves Strata's routes under /llm of another app, on asyncio.
+
+Usage: python mount.py MODEL 127.0.0.1:8000
+"""
 
 import asyncio
 import sys
@@ -14,8 +17,9 @@ import strata
 
 async def main(model: str, address: str) -> None:
     async with strata.open_engine(model) as engine:
-        routes = [Route("/", PlainTextResponse("My own app")), Mount("/llm", strata.make_app(engine))]
-        await hypercorn.asyncio.serve(cast(Any, Starlette(routes=routes)), hypercorn.Config.from_mapping(bind=address))
+        app = Starlette(routes=[Route("/", PlainTextResponse("My own app")), Mount("/llm", strata.make_app(engine))])
+        config = hypercorn.Config.from_mapping(bind=address)
+        await hypercorn.asyncio.serve(cast(Any, app), config)  # the two libraries spell an app's type differently
 
 
 asyncio.run(main(*sys.argv[1:]))

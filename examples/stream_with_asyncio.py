@@ -1,4 +1,7 @@
-"""Two replies at once, from an asyncio program: python stream_with_asyncio.py MODEL"""
+"""Streams one reply while another is generated, from an asyncio program.
+
+Usage: python stream_with_asyncio.py MODEL
+"""
 
 import asyncio
 import sys
@@ -8,12 +11,13 @@ import strata
 
 async def main(model: str) -> None:
     async with strata.open_engine(model) as engine:
-        title = asyncio.create_task(engine.chat([{"role": "user", "content": "Name a river."}], max_tokens=8))
+        river = asyncio.create_task(engine.chat([{"role": "user", "content": "Name a river."}], max_tokens=8))
         async with engine.stream([{"role": "user", "content": "Why is the sky blue?"}], max_tokens=64) as events:
             async for event in events:
                 if isinstance(event, strata.Text):
                     print(event.text, end="", flush=True)
-        print(f"\nMeanwhile: {(await title).text}")
+        reply = await river
+        print(f"\nMeanwhile: {reply.text}")
 
 
 asyncio.run(main(sys.argv[1]))

@@ -46,10 +46,17 @@ __all__ = [
     "make_app",
     "open_engine",
 ]
-_LAZY = {"Engine": "embedded.engine", "make_app": "http.app", "open_engine": "embedded.start"}
+
+# These are imported at first use, so that the worker process and the lower layers do not load the whole engine.
+_MODULES_OF_LAZY_NAMES = {
+    "Engine": "strata.api.embedded.engine",
+    "make_app": "strata.api.http.app",
+    "open_engine": "strata.api.embedded.start",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    """Imports a lazy name of the public API."""
+    if name not in _MODULES_OF_LAZY_NAMES:
         raise AttributeError(f"module 'strata' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"strata.api.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(_MODULES_OF_LAZY_NAMES[name]), name)

@@ -10,11 +10,16 @@ from starlette.exceptions import HTTPException
 
 from strata.errors import SetupError
 
+_ANY = "*"
+_QUOTED_LENGTH = 100  # of a refused header, in the error
+
 
 def _host_name(host: str) -> str:
-    """Without its port."""
+    """Returns the name or address in a Host header, in lower case and without its port."""
     host = host.strip().lower()
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].removesuffix(".")
+    if host.startswith("["):  # an IPv6 address
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0].removesuffix(".")
 
 
 def _host_names(hosts: Iterable[str]) -> frozenset[str]:
@@ -27,37 +32,64 @@ def _origins(origins: Iterable[str]) -> frozenset[str]:
 
 def _is_address(name: str) -> bool:
     try:
-        return bool(ipaddress.ip_address(name))
+        ipaddress.ip_address(name)
     except ValueError:
         return False
+    return True
+
+
+def _needs_no_key(path: str) -> bool:
+    """Returns whether anybody may ask for this path: a probe of health has no key, and the page asks for it later."""
+    return path in ("/", "/health") or path.startswith("/page/")
+
+
+def _offered_keys(headers: Headers) -> list[str]:
+    """Returns the keys that a request carries, in Anthropic's way or in OpenAI's."""
+    keys = [headers.get("x-api-key", "")]
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(credentials.strip())
+    return keys
 
 
 @attrs.frozen
 class Access:
+    """The rules by which an app admits requests. Its checks raise the HTTPException that refuses one."""
+
     api_key: str | None = attrs.field(default=None, repr=False)
-    hosts: frozenset[str] = attrs.field(default=(), converter=_host_names)
-    origins: frozenset[str] = attrs.field(default=(), converter=_origins)
+    hosts: frozenset[str] = attrs.field(default=(), converter=_host_names)  # beside localhost and addresses
+    origins: frozenset[str] = attrs.field(default=(), converter=_origins)  # beside the server's own
 
     def __attrs_post_init__(self) -> None:
         if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
             raise SetupError("The API key is empty, or has whitespace at an end. Give another, or none.")
 
     def check_site(self, headers: Headers) -> None:
-        """A page can rebind its own name to this machine, but never localhost or an address."""
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        """Refuses what a page of another site may have sent through the user's browser.
+
+        Such a page either calls from its own origin, or rebinds its own host name to this machine. It can never go by
+        localhost or by an address.
+        """
+        host = headers.get("host", "localhost").lower()
         name = _host_name(host)
-        if not (name == "localhost" or self.hosts & {name, "*"} or _is_address(name)):
-            raise HTTPException(403, f"The host {name[:100]!r} is not allowed. Start the server with --allow-host.")
-        if origin is not None and origin.lower().partition("://")[2] != host and not self.origins & {origin, "*"}:
-            raise HTTPException(
-                403, f"The origin {origin[:100]!r} is not allowed. Start the server with --allow-origin."
-            )
+        if not (name == "localhost" or _is_address(name) or self.hosts & {name, _ANY}):
+            message = f"The host {name[:_QUOTED_LENGTH]!r} is not allowed. Start the server with --allow-host."
+            raise HTTPException(403, message)
+
+        origin = headers.get("origin")
+        if origin is None:
+            return
+        _, _, origin_host = origin.lower().partition("://")
+        if not (origin_host == host or self.origins & {origin, _ANY}):
+            message = f"The origin {origin[:_QUOTED_LENGTH]!r} is not allowed. Start the server with --allow-origin."
+            raise HTTPException(403, message)
 
     def check_key(self, headers: Headers, path: str) -> None:
-        if self.api_key is None or path in ("/", "/health") or path.startswith("/page/"):
+        """Refuses a request that needs the key and does not carry it."""
+        if self.api_key is None or _needs_no_key(path):
             return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
-        if not any(secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in given):
+        # Starlette decodes headers as Latin-1, so this compares the bytes that were sent.
+        expected = self.api_key.encode()
+        if not any(secrets.compare_digest(key.encode("latin-1"), expected) for key in _offered_keys(headers)):
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})

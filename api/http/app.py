@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata.api.embedded.engine import Engine
-from strata.api.http import anthropic_format, monitoring, openai_format
+from strata.api.http import anthropic_format, monitoring, openai_format, tokenizer_format
 from strata.api.http.access import Access
 from strata.api.http.asgi import engine_of, json_response
 from strata.api.http.bodies import BodyReader
@@ -144,8 +144,8 @@ def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
             Route("/health", _health),
             Route("/v1/models", _models),
             Route("/props", _props),
-            _answering_route("/tokenize", openai_format.tokenize, bodies),
-            _answering_route("/detokenize", openai_format.detokenize, bodies),
+            _answering_route("/tokenize", tokenizer_format.tokenize, bodies),
+            _answering_route("/detokenize", tokenizer_format.detokenize, bodies),
             _generating_route("/v1/chat/completions", openai_format.Chat, bodies),
             _generating_route("/v1/completions", openai_format.Completion, bodies),
             _generating_route("/v1/responses", Responses, bodies),

@@ -1,4 +1,4 @@
-"""What the HTTP APIs have in common. Each only translates: a body to a ChatRequest, and events to its own JSON."""
+"""What the HTTP APIs have in common. Each only translates: a body into a request, and events into its own JSON."""
 
 import abc
 import json
@@ -10,23 +10,29 @@ from typing import TypeVar
 
 from strata.errors import BusyError, ContextOverflowError, RequestError, StrataError
 from strata.events import Event, Finish
+from strata.kernels.sizes import MIB
 from strata.text.messages import Json, field, parse_object
 from strata.text.preparer import Prepared, Preparer
 
 T = TypeVar("T")
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 32 * MIB  # both as sent and unzipped
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS  # with this window size, zlib tells the two apart by their headers
+_ID_BYTES = 12
+_OPENAI_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 class BodyTooLargeError(RequestError):
+    """A request's body has more than MAX_BODY_BYTES."""
+
     def __str__(self) -> str:
-        return f"The request's body is larger than {MAX_BODY_BYTES >> 20} MiB."
+        return f"The request's body is larger than {MAX_BODY_BYTES // MIB} MiB."
 
 
 def read_body(preparer: Preparer, reader: Callable[[Preparer, Json], T], raw: bytes, is_zipped: bool) -> T:
-    """Runs in the worker."""
+    """This job for the worker unzips and parses a body, and returns what `reader` makes of its JSON object."""
     try:
         if is_zipped:
-            raw = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(raw, MAX_BODY_BYTES + 1)  # gzip or deflate
+            raw = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(raw, max_length=MAX_BODY_BYTES + 1)
         if len(raw) > MAX_BODY_BYTES:
             raise BodyTooLargeError
         body = parse_object(raw)
@@ -36,31 +42,43 @@ def read_body(preparer: Preparer, reader: Callable[[Preparer, Json], T], raw: by
 
 
 def status_of(error: StrataError) -> int:
-    kinds = {BodyTooLargeError: 413, RequestError: 400, BusyError: 429, StrataError: 500}
-    return next(status for kind, status in kinds.items() if isinstance(error, kind))
+    """Returns the HTTP status that reports this error."""
+    if isinstance(error, BodyTooLargeError):
+        return 413
+    if isinstance(error, RequestError):
+        return 400
+    if isinstance(error, BusyError):
+        return 429
+    return 500
 
 
 def openai_error(status: int, error: Exception) -> Json:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-    code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else code
+    """Returns an error's body in OpenAI's shape, which all routes but Anthropic's use."""
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
+    code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else _OPENAI_ERROR_CODES.get(status)
     return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
+def _phase_timings(phase: str, tokens: int, ms: float) -> Json:
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": ms,
+        f"{phase}_per_token_ms": ms / tokens if tokens else None,
+        f"{phase}_per_second": 1000 * tokens / ms if ms else None,
+    }
+
+
 def timings(finish: Finish) -> Json:
-    """llama-server's fields, and one more."""
-    fields: Json = {"cache_n": finish.cached_tokens}
-    for name, n, ms in (
-        ("prompt", finish.prompt_tokens - finish.cached_tokens, finish.prompt_ms),
-        ("predicted", finish.reply_tokens, finish.reply_ms),
-    ):
-        fields |= {
-            f"{name}_n": n,
-            f"{name}_ms": ms,
-            f"{name}_per_token_ms": ms / n if n else None,
-            f"{name}_per_second": 1000 * n / ms if ms else None,
-        }
-    return fields | {
+    """Returns a reply's `timings`, which are llama-server's fields and Strata's own `prompt_passes`."""
+    return {
+        "cache_n": finish.cached_tokens,
+        **_phase_timings("prompt", finish.prompt_tokens - finish.cached_tokens, finish.prompt_ms),
+        **_phase_timings("predicted", finish.reply_tokens, finish.reply_ms),
         "draft_n": finish.drafts,
         "draft_n_accepted": finish.drafts_accepted,
         "prompt_passes": finish.prompt_passes,
@@ -73,39 +91,49 @@ def skipped_tools_field(skipped: Sequence[str]) -> Json:
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    """Returns a random id for a reply or one of its parts."""
+    return prefix + secrets.token_hex(_ID_BYTES)
 
 
 class Exchange(abc.ABC):
-    """One request, made in the worker from its body. The server runs `prepared`, and gives its events either one by
-    one to `chunks`, or all together to `response`."""
+    """One request and its reply, in the terms of one HTTP API.
+
+    The worker makes it from the request's body, and sends it to the server, where a Generation owns it. The Generation
+    runs `prepared`, and gives the events either all together to `response`, or one by one to `chunks`. A chunk is the
+    JSON of one server-sent event.
+    """
 
     prepared: Prepared
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
         self.is_streamed = field(body, "stream", bool, False)
-        self._model, self._created = preparer.name, int(time.time())
+        self._model_name = preparer.name
+        self._created_at = int(time.time())
+
+    @abc.abstractmethod
+    def response(self, events: Sequence[Event]) -> Json:
+        """Returns the body of a reply that is not streamed. The last of the events is the Finish."""
 
     def opening(self) -> list[Json]:
+        """Returns the chunks with which a stream begins, before any event."""
         return []
 
     @abc.abstractmethod
-    def chunks(self, event: Event) -> list[Json]: ...
+    def chunks(self, event: Event) -> list[Json]:
+        """Returns the chunks that tell the client of the reply's next event. There may be none."""
 
     @abc.abstractmethod
-    def response(self, events: Sequence[Event]) -> Json: ...
-
-    @abc.abstractmethod
-    def keep_alive(self) -> str: ...
+    def keep_alive(self) -> str:
+        """Returns the text that a silent stream sends, which adds nothing to the reply."""
 
     @abc.abstractmethod
     def failure(self, error: StrataError) -> Json:
-        """The last chunk of a stream that failed."""
+        """Returns the last chunk of a stream that has failed."""
 
     def closing(self) -> str:
-        """The end of a stream that finished."""
+        """Returns the text that follows the last chunk of a stream that has finished."""
         return ""
 
     def frame(self, chunk: Json) -> str:
-        """As a server-sent event."""
+        """Returns a chunk as the text of a server-sent event."""
         return f"event: {chunk['type']}\ndata: {json.dumps(chunk)}\n\n"
