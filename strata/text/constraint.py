@@ -8,7 +8,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from strata.errors import RequestError
-from strata.text.reply_parser import THINK, THINK_END, ReplyFormat
+from strata.text.markup import THINK, THINK_END
+from strata.text.reply_parser import ReplyFormat
 from strata.text.tokenizer import Tokenizer
 
 Mask = NDArray[np.uint32]

@@ -1,58 +1,88 @@
-"""Turns chosen tokens into a reply's events, and decides where the reply ends."""
+"""Turns a reply's tokens into its events, and decides where the reply ends."""
 
 import codecs
 from typing import Any, Literal
 
 from strata.events import Event, Text, Token, ToolCall, ToolCallStart
-from strata.text.reply_parser import CALL_TAGS, THINK, THINK_END, Part, ReplyFormat, ReplyParser
+from strata.text.markup import CALL_TAGS, THINK, THINK_END
+from strata.text.reply_parser import Part, ReplyFormat, ReplyParser
 from strata.text.sampling import Sampling
 from strata.text.scanner import Ending
 from strata.text.tokenizer import Tokenizer
 
 
 class ReplyText:
+    """The text of one reply so far. The sampler actor owns it, and adds each token as it is chosen."""
+
     def __init__(self, tokenizer: Tokenizer, sampling: Sampling, max_tokens: int, form: ReplyFormat) -> None:
-        self._tokenizer, self._left = tokenizer, max_tokens
+        self._tokenizer = tokenizer
+        self._tokens_left = max_tokens
         self._stops = [stop for stop in sampling.stop if stop]
-        self._alternatives = min(sampling.logprobs or 0, tokenizer.size)
+        self._alternative_count = min(sampling.logprobs or 0, tokenizer.size)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser, self._one_call = ReplyParser(form), form.one_call
-        tags = CALL_TAGS * bool(form.tools) + (THINK, THINK_END) * (form.may_reason or form.starts_reasoning)
-        self._tags = set(map(tokenizer.special.get, (*tags, *self._stops)))  # which must be seen, even if silent
-        self._held = ""
-        self._started_calls = self._complete_calls = self.reasoning_tokens = 0
+        self._parser = ReplyParser(form)
+        self._one_call = form.one_call
+
+        # Control tokens add no text to a reply, except those that the parser or a stop must see.
+        shown_texts = list(self._stops)
+        if form.tools:
+            shown_texts += CALL_TAGS
+        if form.may_reason or form.starts_reasoning:
+            shown_texts += [THINK, THINK_END]
+        self._shown_tokens = {tokenizer.special.get(text) for text in shown_texts}
+
+        self._held_text = ""  # The end of the answer, if it could still grow into a stop.
+        self._started_calls = 0
+        self._complete_calls = 0
+        self.reasoning_tokens = 0
         self.reason: Literal["stop", "length", "tool_calls"] | None = None
         self.stop_text: str | None = None
 
     def token(self, choice: Any) -> Token:
-        """From window.h's Choice."""
-        data = self._tokenizer.token_bytes
-        top = [(choice.top_token[i], choice.top_logprob[i]) for i in range(self._alternatives)]
-        return Token(
-            choice.token, data(choice.token), choice.logprob, tuple(Token(id, data(id), logprob) for id, logprob in top)
+        """Returns the token that the device's sampler wrote into a `Choice`, which window.h declares."""
+        token_bytes = self._tokenizer.token_bytes
+        alternatives = tuple(
+            Token(choice.top_token[rank], token_bytes(choice.top_token[rank]), choice.top_logprob[rank])
+            for rank in range(self._alternative_count)
         )
+        return Token(choice.token, token_bytes(choice.token), choice.logprob, alternatives)
 
     def add(self, token: Token) -> list[Event]:
-        """Sets `reason` if this token ends the reply. Gives nothing if there was no room for it."""
-        self._left -= 1
-        if self._left < 0:
+        """Returns the events of the next token, or none if there was no room for it. Sets `reason` at the end."""
+        self._tokens_left -= 1
+        if self._tokens_left < 0:
             self.reason = "length"
             return []
-        ends = token.id in self._tokenizer.end_tokens
-        ending: Ending | None = "stop" if ends else None if self._left else "length"
+        ending: Ending | None = None
+        if token.id in self._tokenizer.end_tokens:
+            ending = "stop"
+        elif self._tokens_left == 0:
+            ending = "length"
         self.reason = ending
-        is_silent = ends or (self._tokenizer.is_silent(token.id) and token.id not in self._tags)
-        self.reasoning_tokens += self._parser.is_reasoning
-        parts = self._parser.feed(self._decoder.decode(b"" if is_silent else token.data, final=bool(ending)), ending)
-        events = self._events(parts, token)
+        if self._parser.is_reasoning:
+            self.reasoning_tokens += 1
+        events = self._events(self._parse(token, ending), token)
         if self.reason == "stop" and 0 < self._started_calls == self._complete_calls:
             self.reason = "tool_calls"
         return events
 
+    def _parse(self, token: Token, ending: Ending | None) -> list[Part]:
+        parser = self._parser
+        is_silent = self._tokenizer.is_silent(token.id) and token.id not in self._shown_tokens
+        data = b"" if is_silent or ending == "stop" else token.data
+        if token.id == self._tokenizer.special.get(THINK) and parser.may_open_reasoning:
+            parser.open_reasoning()
+            data = b""
+        elif token.id == self._tokenizer.special.get(THINK_END) and parser.is_reasoning:
+            parser.close_reasoning(self._decoder.decode(b"", final=True))
+            data = b""
+        return parser.feed(self._decoder.decode(data, final=bool(ending)), ending)
+
     def _events(self, parts: list[Part], token: Token) -> list[Event]:
-        """The token's one Text comes before any call that it starts, and otherwise last."""
+        """Returns a token's events. Its one `Text` comes before any call that it starts, and otherwise last."""
         events: list[Event] = []
-        text, place = "", None
+        text = ""
+        text_index = None
         for part in parts:
             if isinstance(part, str):
                 text += self._release(part)
@@ -60,26 +90,35 @@ class ReplyText:
                     break
                 continue
             if isinstance(part, ToolCallStart):
-                text, self._held = text + self._held, ""
-                place = len(events) if place is None else place
+                text += self._held_text
+                self._held_text = ""
                 self._started_calls += 1
+                if text_index is None:
+                    text_index = len(events)
             events.append(part)
-            self._complete_calls += isinstance(part, ToolCall)
-            if self._one_call and self._complete_calls:
-                self.reason = "stop"
-                break
-        events.insert(len(events) if place is None else place, Text(text + self._held * bool(self.reason), token))
+            if isinstance(part, ToolCall):
+                self._complete_calls += 1
+                if self._one_call:
+                    self.reason = "stop"
+                    break
+        if self.reason:
+            text += self._held_text
+        events.insert(len(events) if text_index is None else text_index, Text(text, token))
         return events
 
     def _release(self, more: str) -> str:
-        """The answer up to a stop, or up to the earliest tail that could still grow into one."""
+        """Returns the new answer up to a stop, or up to the earliest tail that could still grow into a stop."""
         if not self._stops:
             return more
-        text, self._held = self._held + more, ""
-        if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.reason, (_, at, self.stop_text) = "stop", min(found)
-            return text[:at]
-        tails = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(tails, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        text = self._held_text + more
+        self._held_text = ""
+        if found := [stop for stop in self._stops if stop in text]:
+            # The stop that is complete first wins, as it would if the text came one character at a time.
+            self.stop_text = min(found, key=lambda stop: (text.index(stop) + len(stop), text.index(stop)))
+            self.reason = "stop"
+            return text[: text.index(self.stop_text)]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held_text = text[start:]
+                return text[:start]
+        return text

@@ -1,94 +1,160 @@
-"""Writes what an answer may be as a grammar in llguidance's Lark syntax: JSON of a schema, tool calls, or either."""
+"""Writes what a reply's answer may be as a grammar for llguidance: JSON of a schema, tool calls, or text with calls."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from llguidance import LLMatcher
+import attrs
 
 from strata.errors import RequestError
-from strata.text.messages import Json, Message
-from strata.text.reply_parser import CALL, CALL_END, FUNCTION, FUNCTION_END, GRANITE_CALL, PARAMETER, PARAMETER_END
+from strata.text.json_grammar import JsonGrammar, llguidance_json
+from strata.text.lark import ANY_TEXT, Grammar, compile_error, either, literal
+from strata.text.markup import CALL, CALL_END, CALL_TAGS, FUNCTION, GRANITE_CALL
+from strata.text.messages import Json, Message, quoted
+from strata.text.shapes import Node, UnenforceableError
 from strata.text.template import CallForm
 from strata.text.tokenizer import Tokenizer
-from strata.text.tool_schemas import listed_values, parameter_types
+from strata.text.tool_schemas import parameter_types
+from strata.text.xml_grammar import XmlGrammar
 
-# Unbounded whitespace would let a model that dislikes the schema pad until max_tokens.
-_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}", "coerce_one_of": True}
-_VALUE_END = json.dumps(f"\n{PARAMETER_END}\n")
-
-
-def _json(schema: Message, lenient: bool = False) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _OPTIONS | {"lenient": lenient}})
+_NEWLINE = literal("\n")
+_MAX_ERROR_LENGTH = 300
 
 
-def _fault(rule: str) -> str:
-    """Why this rule does not compile, if it does not."""
-    return LLMatcher.validate_grammar(f"start: {rule.partition(':')[0].removesuffix('[lazy]')}\n{rule}")
+@attrs.frozen(kw_only=True)
+class Tool:
+    """A tool that the reply may call."""
 
-
-def _xml_value(rule: str, schema: Any, root: Json, is_text: bool) -> str:
-    schema = schema if isinstance(schema, dict) else {}
-    if not is_text:
-        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return f"{rule}: {_json(shared | schema, lenient=True)} {_VALUE_END}"
-    if values := listed_values(schema, root):
-        texts = (value if isinstance(value, str) else json.dumps(value) for value in values)
-        return f"{rule}: ({' | '.join(json.dumps(text, ensure_ascii=False) for text in texts)}) {_VALUE_END}"
-    least, most = (n if type(n := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
-    return f"{rule}[lazy]: /(?s:.){{{least or 0},{most}}}/ {_VALUE_END}"
-
-
-def _xml_arguments(rule: str, schema: Json) -> list[str]:
-    """The parameters come in the schema's order."""
-    properties, required = schema.get("properties"), schema.get("required")
-    if not isinstance(properties, dict):
-        head = f"{json.dumps(PARAMETER)} /[^<>\\n]{{1,64}}>\\n/"
-        return [f"{rule}: ({head} {rule}_value)*", _xml_value(f"{rule}_value", {}, schema, True)]
-    types, sequence, values = parameter_types(schema), ['""'], []
-    for n, (key, own) in enumerate(properties.items()):
-        head = json.dumps(f"{PARAMETER}{key}>\n", ensure_ascii=False)
-        sequence.append(f"({head} {rule}_{n})" + "?" * (not isinstance(required, list) or key not in required))
-        value = _xml_value(f"{rule}_{n}", own, schema, "string" in types.of(key))
-        values.append(_xml_value(f"{rule}_{n}", {}, schema, True) if _fault(value) else value)
-    return [f"{rule}: {' '.join(sequence)}", *values]
-
-
-def _call(rule: str, function: Json, form: CallForm) -> list[str]:
-    """Any legal tool must be callable, so what llguidance cannot compile is left unchecked."""
-    name, schema, arguments = function["name"], function["parameters"], f"{rule}_arguments"
-    if form == "xml":
-        head = json.dumps(f"{FUNCTION}{name}>\n", ensure_ascii=False)
-        return [f"{rule}: {head} {arguments} {json.dumps(FUNCTION_END)}", *_xml_arguments(arguments, schema)]
-    head = json.dumps(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', ensure_ascii=False)
-    closed = {"additionalProperties": False} if "properties" in schema else {}
-    typed = f"{arguments}: {_json(closed | schema | {'type': 'object'}, lenient=True)}"
-    return [
-        f'{rule}: {head} {arguments} "}}"',
-        f"{arguments}: {_json({'type': 'object'})}" if _fault(typed) else typed,
-    ]
-
-
-def _calls(tools: list[Json], form: CallForm, tokenizer: Tokenizer) -> list[str]:
-    def tag(text: str) -> str:
-        return f"<[{tokenizer.special[text]}]>" if text in tokenizer.special else json.dumps(text)
-
-    rules = [
-        f'calls: {tag(GRANITE_CALL)} "[" call (", " call)* "]"'
-        if form == "granite"
-        else f'calls: tagged ("\\n" tagged)*\ntagged: {tag(CALL)} "\\n" call "\\n" {tag(CALL_END)}',
-        "call: " + " | ".join(f"call_{n}" for n in range(len(tools))),
-    ]
-    return rules + [rule for n, tool in enumerate(tools) for rule in _call(f"call_{n}", tool["function"], form)]
+    name: str
+    schema: Json
+    is_strict: bool = False  # Every keyword of its schema must be enforced, or the request refused.
 
 
 def answer_grammar(
-    schema: Message | None, tools: list[Json], form: CallForm, tokenizer: Tokenizer, after_reasoning: bool
+    schema: Message | None,
+    tools: Sequence[Tool],
+    form: CallForm,
+    tokenizer: Tokenizer,
+    *,
+    allows_text: bool,
+    follows_reasoning: bool,
 ) -> str:
-    """For JSON of `schema` or calls to `tools`. Raises RequestError if the schema cannot be enforced."""
-    choices = {"calls": _calls(tools, form, tokenizer)} if tools else {}
+    """Returns the grammar of an answer that is JSON of `schema` or calls to `tools`, or with `allows_text` both text
+    and calls. Raises RequestError if `schema` or a strict tool cannot be enforced.
+    """
+    grammar = Grammar()
+    calls = _Calls(grammar, form, tokenizer)
+    if allows_text:
+        return grammar.text(calls.among_text(tools))
+    choices = [calls.alone(tools)] if tools else []
     if schema is not None:
-        choices["answer"] = [f"answer: {_json(schema)}"]
-        if fault := _fault(*choices["answer"]):
-            raise RequestError(f"Strata cannot enforce this JSON schema: {fault.splitlines()[0][:300]}")
-    start = "start: " + "/\\n{1,2}/? " * after_reasoning + f"({' | '.join(choices)})"
-    return "\n".join([start, *(rule for rules in choices.values() for rule in rules)])
+        choices.append(_json_answer(grammar, schema))
+    return grammar.text(rf"/\n{{1,2}}/? {either(choices)}" if follows_reasoning else either(choices))
+
+
+def _json_answer(grammar: Grammar, schema: Message) -> str:
+    """Returns the rule of an answer in JSON. Its required keys keep the schema's order, as OpenAI's API promises."""
+    compiled = llguidance_json(schema)
+    if not compile_error(f"start: {compiled}"):
+        return grammar.rule(compiled)
+
+    def write(target: Grammar) -> str | None:
+        return JsonGrammar(target, schema, is_lenient=False, keeps_order=True).value([Node(schema)])
+
+    if not (problem := _problem_with(write)):
+        return write(grammar) or ""
+    compiled = llguidance_json(schema, coerce_one_of=True)
+    if not compile_error(f"start: {compiled}"):
+        return grammar.rule(compiled)
+    raise RequestError(f"Strata cannot enforce this JSON schema: {problem}.")
+
+
+def _problem_with(write: Callable[[Grammar], str | None]) -> str:
+    """Tries `write` on a grammar of its own. Returns why its rules are of no use, or an empty text if they compile."""
+    grammar = Grammar()
+    try:
+        start = write(grammar)
+    except UnenforceableError as error:
+        return str(error)
+    except RecursionError:
+        return "it is nested too deep"
+    if start is None:
+        return "no value fits it"
+    return compile_error(grammar.text(start)).partition("\n")[0][:_MAX_ERROR_LENGTH]
+
+
+class _Calls:
+    """Adds the rules of tool calls in one form to a grammar."""
+
+    def __init__(self, grammar: Grammar, form: CallForm, tokenizer: Tokenizer) -> None:
+        self._grammar = grammar
+        self._form = form
+        self._tokenizer = tokenizer
+
+    def alone(self, tools: Sequence[Tool]) -> str:
+        """Returns the expression of one or more calls, as the model's template writes them."""
+        call = self._any_call(tools)
+        if self._form == "granite":
+            return f'{self._tag(GRANITE_CALL)} "[" {call} (", " {call})* "]"'
+        if self._form == "xml":
+            tagged = f"{self._tag(CALL)} {_NEWLINE} {literal(FUNCTION)} {call}"
+        else:
+            tagged = f"{self._tag(CALL)} {_NEWLINE} {call} {_NEWLINE} {self._tag(CALL_END)}"
+        return f"{tagged} ({_NEWLINE} {tagged})*"
+
+    def among_text(self, tools: Sequence[Tool]) -> str:
+        """Returns the expression of free text in which whatever opens a call must go on as a call to one of `tools`."""
+        grammar = self._grammar
+        call = self._any_call(tools)
+        tokenizer = self._tokenizer
+        # A silent token could hide inside a tag, where the grammar would miss the tag and the parser would not.
+        free_tokens = {
+            token for text, token in tokenizer.special.items() if text in CALL_TAGS or not tokenizer.is_silent(token)
+        }
+        free_tokens -= tokenizer.end_tokens
+        if self._form == "xml":
+            # After a backtick the tag is only mentioned, and the parser takes no call there.
+            opening = grammar.lazy_rule(f"/((?s:.*)[^`])?/ {literal(FUNCTION)}")
+            calls = f"{opening} {call}"
+        else:
+            tag_tokens = {tokenizer.special[tag] for tag in CALL_TAGS if tag in tokenizer.special}
+            free_tokens -= tag_tokens
+            openings = [grammar.lazy_rule(f"{ANY_TEXT} {either(map(literal, CALL_TAGS))}")]
+            openings += [f"{ANY_TEXT} <[{token}]>" for token in sorted(tag_tokens)]
+            listed = f'"[" {call} (", " {call})* "]"'
+            calls = rf"{either(openings)} /\s{{1,2}}/? ({call} {_NEWLINE} {self._tag(CALL_END)} | {listed})"
+        pieces = [calls]
+        if free_tokens:
+            pieces.append(f"{ANY_TEXT} <[{','.join(map(str, sorted(free_tokens)))}]>")
+        # The answer may not be blank, so that a model that wrote its call in the reasoning has to write it again.
+        return rf"{either(pieces)}+ {ANY_TEXT} | /\s*\S(?s:.*)/"
+
+    def _tag(self, text: str) -> str:
+        special = self._tokenizer.special
+        return f"<[{special[text]}]>" if text in special else literal(text)
+
+    def _any_call(self, tools: Sequence[Tool]) -> str:
+        return self._grammar.rule(either(map(self._call, tools)))
+
+    def _call(self, tool: Tool) -> str:
+        """Returns the expression of one call. In XML it starts after `<function=`, and includes `</tool_call>`."""
+        problem = _problem_with(lambda trial: self._arguments(trial, tool))
+        if problem and tool.is_strict:
+            raise RequestError(f"Strata cannot enforce the schema of the strict tool {quoted(tool.name)}: {problem}.")
+        if problem:  # Every other tool must be callable, whatever its schema.
+            tool = attrs.evolve(tool, schema={})
+        arguments = self._arguments(self._grammar, tool)
+        if self._form == "xml":
+            head = literal(f"{tool.name}>\n")
+            return f"{head} {arguments}"
+        head = literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
+        return f'{head} {arguments} "}}"'
+
+    def _arguments(self, grammar: Grammar, tool: Tool) -> str | None:
+        values = JsonGrammar(grammar, tool.schema, is_lenient=not tool.is_strict, keeps_order=False)
+        shapes = values.finder.shapes([Node({"type": "object"}), Node(tool.schema)])
+        if self._form == "xml":
+            xml = XmlGrammar(grammar, values, parameter_types(tool.schema), self._tag(CALL_END))
+            choices = [xml.parameters(shape) for shape in shapes]
+        else:
+            choices = [values.object(shape, is_closed=True) for shape in shapes]
+        return grammar.rule(either(filter(None, choices))) if any(choices) else None

@@ -9,8 +9,9 @@ import attrs
 
 from strata.errors import ContextOverflowError
 from strata.files.shards import ModelFiles, open_model
+from strata.text.markup import CALL_TAGS
 from strata.text.messages import ChatRequest, Message, tools_of
-from strata.text.reply_parser import CALL_TAGS, ReplyFormat
+from strata.text.reply_parser import ReplyFormat
 from strata.text.reply_rules import reply_rules
 from strata.text.sampling import Defaults, Sampling, model_sampling
 from strata.text.template import ChatFormat

@@ -1,23 +1,53 @@
 """Decides how a chat's reply is to be parsed, and which grammar binds it."""
 
+from typing import Literal
+
+import attrs
+
 from strata.errors import RequestError
-from strata.text.grammar import answer_grammar
-from strata.text.messages import ChatRequest, Json, field
+from strata.text.grammar import Tool, answer_grammar
+from strata.text.messages import ChatRequest, Json, field, objects, quoted, strict_tool_names
 from strata.text.reply_parser import ReplyFormat
 from strata.text.template import CallForm, Rendered
 from strata.text.tokenizer import Tokenizer
 from strata.text.tool_schemas import parameter_types
 
 
-def _callable(tools: list[Json], choice: object) -> list[Json]:
+@attrs.frozen(kw_only=True)
+class _ToolChoice:
+    """What a request's `tool_choice` asks for."""
+
+    names: frozenset[str]  # The tools that the reply may call.
+    is_forced: bool = False  # The reply must be calls.
+    is_single: bool = False  # The reply must be one call.
+
+
+def _tool_choice(choice: object, declared: frozenset[str]) -> _ToolChoice:
     if choice == "none":
-        return []
-    if choice in (None, "auto") or (choice == "required" and tools):
-        return tools
-    name = field(choice, "function", dict, choice).get("name") if isinstance(choice, dict) else None
-    if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
+        return _ToolChoice(names=frozenset())
+    if choice in (None, "auto"):
+        return _ToolChoice(names=declared)
+    if choice == "required" and declared:
+        return _ToolChoice(names=declared, is_forced=True)
+    if not isinstance(choice, dict):
         raise RequestError("tool_choice must be auto or none, or with tools also required or one of those tools.")
-    return named
+    if choice.get("type") != "allowed_tools":
+        return _ToolChoice(names=frozenset([_declared_name(choice, declared)]), is_forced=True, is_single=True)
+
+    # Chat Completions nests the list one level deeper than Responses does.
+    allowed = field(choice, "allowed_tools", dict, choice)
+    names = frozenset(_declared_name(tool, declared) for tool in objects(allowed.get("tools"), "allowed_tools"))
+    mode = field(allowed, "mode", str, "auto")
+    if mode != "auto" and not (mode == "required" and names):
+        raise RequestError("The mode of allowed_tools in tool_choice must be auto, or with tools also required.")
+    return _ToolChoice(names=names, is_forced=mode == "required")
+
+
+def _declared_name(reference: Json, declared: frozenset[str]) -> str:
+    name = field(reference, "function", dict, reference).get("name")
+    if not isinstance(name, str) or name not in declared:
+        raise RequestError(f"tool_choice names {quoted(name)}, which is not one of the tools.")
+    return name
 
 
 def reply_rules(
@@ -29,21 +59,38 @@ def reply_rules(
     budget: int | None,
 ) -> tuple[ReplyFormat, str | None]:
     """Returns the reply's format and its grammar, if it has one. `budget` is the most tokens of reasoning."""
-    schema = request.json_schema
-    callable = _callable(tools, request.tool_choice)
-    is_forced = request.tool_choice not in (None, "auto", "none")
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    choice = _tool_choice(request.tool_choice, frozenset(schemas))
+    strict_names = strict_tool_names(request.tools)
+    callable_tools = [
+        Tool(name=name, schema=schema, is_strict=name in strict_names)
+        for name, schema in schemas.items()
+        if name in choice.names
+    ]
+
+    binds_answer = choice.is_forced or request.json_schema is not None
+    if binds_answer and request.continue_final_message:
+        raise RequestError("A message cannot be continued under a JSON schema or a forced tool_choice.")
+    binds_calls = bool(choice.names & strict_names) or 0 < len(choice.names) < len(schemas)
     grammar = None
-    if is_forced or schema is not None:
-        if request.continue_final_message:
-            raise RequestError("A message cannot be continued under a JSON schema or a forced tool_choice.")
-        reasons = rendered.starts_reasoning or rendered.may_reason
-        grammar = answer_grammar(None if is_forced else schema, callable, call_form, tokenizer, reasons)
+    checked_syntax: Literal["xml", "json"] | None = None
+    if binds_answer or binds_calls:
+        checked_syntax = "xml" if call_form == "xml" else "json"
+        grammar = answer_grammar(
+            None if choice.is_forced else request.json_schema,
+            callable_tools,
+            call_form,
+            tokenizer,
+            allows_text=not binds_answer,
+            follows_reasoning=rendered.starts_reasoning or rendered.may_reason,
+        )
     form = ReplyFormat(
         starts_reasoning=rendered.starts_reasoning,
         may_reason=rendered.may_reason,
-        tools={tool["function"]["name"]: parameter_types(tool["function"]["parameters"]) for tool in callable},
-        one_call=request.parallel_tool_calls is False or isinstance(request.tool_choice, dict),
+        tools={tool.name: parameter_types(tool.schema) for tool in callable_tools},
+        one_call=request.parallel_tool_calls is False or choice.is_single,
         is_constrained=grammar is not None or budget is not None,
-        is_json=schema is not None,
+        is_json=request.json_schema is not None,
+        checked_syntax=checked_syntax,
     )
     return form, grammar

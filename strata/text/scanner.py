@@ -1,142 +1,109 @@
 """Reads a text that is still being written.
 
-Each method is a generator that yields while the text so far cannot decide it. So a parser made of them reads like one
-for a whole text, and gives the same result however the text is cut into pieces.
+Each reading method is a generator that yields while the text so far cannot decide its result. A parser made of them
+therefore reads like a parser of a whole text, and gives the same result however the text is cut into pieces.
 """
 
-import math
+import functools
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
-Steps = Generator[None, None, T]
+Steps = Generator[None, None, T]  # A computation that yields whenever it needs more text, and returns a T.
 Emit = Callable[[str], object]
 Ending = Literal["stop", "length"]
 
-END = ""  # as a word: the model has ended its turn here
-_SPACE = re.compile(r"\s*")
-_STRING_BODY = re.compile(  # half of a surrogate pair would break the JSON parsers of some clients
-    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:(?!d[89a-f])[0-9a-f]{4}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2}))*'
-)
-_BARE = re.compile(r"[-+.\w]{0,400}")
-_LITERAL = re.compile(r"true|false|null|(-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")
-_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {9: "\\t", 10: "\\n"}
-MAX_VALUE_DEPTH = 32  # so that a request may carry the call back
+END = ""  # As a word or a tag, this stands for the end of the text.
+SPACE = re.compile(r"\s*")
 
 
-def ignore(_: str) -> None:
-    pass
+@functools.cache
+def _tag_finder(tags: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern that finds a whole tag (group 1), the beginning of a tag at the text's end, or that end."""
+    whole = "|".join(map(re.escape, tags)) or "(?!)"
+    beginnings = "|".join(re.escape(tag[:length]) for tag in tags for length in range(1, len(tag)))
+    return re.compile(rf"({whole})|(?:{beginnings})?\Z")
 
 
 class Scanner:
+    """A growing text and a position in it. Its owner appends to `text`, and sets `ending` with the last piece."""
+
     def __init__(self) -> None:
-        self.text, self.at = "", 0
+        self.text = ""
+        self.position = 0
         self.ending: Ending | None = None
 
-    def ahead(self, *words: str) -> Steps[int | None]:
-        """Where these words end, if they come next. Whitespace may stand before each."""
-        at = self.at
+    def is_ahead(self, *words: str) -> Steps[bool]:
+        """Returns whether these words come next, with any whitespace before each of them.
+
+        END matches only where the model ended its turn, and not where the reply was cut off.
+        """
+        return (yield from self._end_of_words(words)) is not None
+
+    def take(self, *words: str) -> Steps[bool]:
+        """Moves past these words if they come next, and returns whether they did."""
+        end = yield from self._end_of_words(words)
+        if end is None:
+            return False
+        self.position = end
+        return True
+
+    def take_run(self, pattern: re.Pattern[str]) -> Steps[str]:
+        """Takes the longest run of the characters that `pattern` repeats."""
+        while self._end_of_match(pattern, self.position) == len(self.text) and not self.ending:
+            yield
+        return self.take_match(pattern)
+
+    def take_match(self, pattern: re.Pattern[str]) -> str:
+        """Takes what `pattern` matches in the text so far. The pattern must be able to match nothing."""
+        return self.take_to(self._end_of_match(pattern, self.position))
+
+    def take_to(self, end: int) -> str:
+        taken = self.text[self.position : end]
+        self.position = end
+        return taken
+
+    def emit_until(self, tags: tuple[str, ...], emit: Emit, trim: Callable[[str], str]) -> Steps[str]:
+        """Emits the text up to the first of `tags`, and returns that tag or END.
+
+        The tag is left untaken, and so is whatever `trim` cuts from the end of the text before it.
+        """
+        finder = _tag_finder(tags)
+        while True:
+            found = finder.search(self.text, self.position)
+            assert found
+            tag = found[1] or END
+            end = len(self.text) if self.ending and not tag else found.start()
+            if piece := trim(self.text[self.position : end]):
+                emit(self.take_to(self.position + len(piece)))
+            if tag or self.ending:
+                return tag
+            yield
+
+    def start_of(self, tag: str) -> int:
+        """Returns the position of the tag that `emit_until` has just returned."""
+        return self.text.index(tag, self.position) if tag else len(self.text)
+
+    def take_through(self, tag: str) -> str:
+        """Takes the tag that `emit_until` has just returned, with the text that was left before it."""
+        return self.take_to(self.start_of(tag) + len(tag))
+
+    def _end_of_words(self, words: tuple[str, ...]) -> Steps[int | None]:
+        position = self.position
         for word in words:
             while True:
-                at = self._end_of(_SPACE, at)
-                rest = self.text[at : at + (len(word) or 1)]
+                position = self._end_of_match(SPACE, position)
+                rest = self.text[position : position + max(len(word), 1)]
                 if rest == word and (word != END or self.ending == "stop"):
                     break
                 if self.ending or not word.startswith(rest):
                     return None
                 yield
-            at += len(word)
-        return at
+            position += len(word)
+        return position
 
-    def take(self, *words: str) -> Steps[bool]:
-        end = yield from self.ahead(*words)
-        self.at = self.at if end is None else end
-        return end is not None
-
-    def run(self, pattern: re.Pattern[str]) -> Steps[str]:
-        """Takes the longest run of the characters that `pattern` repeats."""
-        while (end := self._end_of(pattern, self.at)) == len(self.text) and not self.ending:
-            yield
-        return self._take_to(end)
-
-    def until(self, tags: Sequence[str], emit: Emit, trim: Callable[[str], str], whole: bool = False) -> Steps[str]:
-        """Emits the text up to the first of `tags` and returns that, or END. It leaves the tag, and what `trim` cuts.
-
-        Each tag has one "<", at its start. With `whole`, a tag counts only if it arrives in one piece.
-        """
-        while True:
-            text = self.text
-            end, tag = min(
-                ((at, tag) for tag in tags if (at := text.find(tag, self.at)) >= 0), default=(len(text), END)
-            )
-            if not (tag or self.ending or whole):
-                last = text.rfind("<", self.at)
-                end = last if last >= 0 and any(one.startswith(text[last:]) for one in tags) else end
-            if piece := trim(text[self.at : end]):
-                emit(self._take_to(self.at + len(piece)))
-            if tag or self.ending:
-                return tag
-            yield
-
-    def take_through(self, tag: str) -> str:
-        """After `until`: what it left, as ordinary text."""
-        return self._take_to(self.text.index(tag, self.at) + len(tag) if tag else len(self.text))
-
-    def json_value(self, emit: Emit, depth: int = 0) -> Steps[bool]:
-        """Whether a whole JSON value came. What it emits is always the start of a valid one."""
-        if (yield from self.take('"')):
-            return (yield from self.json_string(emit))
-        for opening, closing in ("{}", "[]"):
-            if depth < MAX_VALUE_DEPTH and (yield from self.take(opening)):
-                emit(opening)
-                if is_whole := (yield from self.json_members(closing, emit, depth + 1)):
-                    emit(closing)
-                return is_whole
-        yield from self.run(_SPACE)
-        literal = _LITERAL.fullmatch((yield from self.run(_BARE)))
-        if not literal or math.isinf(float(literal[1] or 0)):
-            return False
-        emit(literal[0])
-        return True
-
-    def json_string(self, emit: Emit) -> Steps[bool]:
-        """After its opening quote. Line breaks that the model did not escape are escaped."""
-        emit('"')
-        while True:
-            emit(self._take_to(self._end_of(_STRING_BODY, self.at)).translate(_ESCAPES))
-            if self.text.startswith('"', self.at):
-                emit(self._take_to(self.at + 1))
-                return True
-            if self.ending or len(self.text) - self.at >= len("\\ud83e\\udd80"):
-                return False
-            yield
-
-    def json_members(self, closing: str, emit: Emit, depth: int = 1) -> Steps[bool]:
-        """After an object's or an array's opening bracket. Takes the closing one, and does not emit it."""
-        separator = ""
-        while not (yield from self.take(closing)):
-            if separator and not (yield from self.take(",")):
-                return False
-            if (yield from self.take(closing)):  # after a comma too many
-                break
-            emit(separator)
-            if closing == "}":
-                if not ((yield from self.take('"')) and (yield from self.json_string(emit))):
-                    return False
-                if not (yield from self.take(":")):
-                    return False
-                emit(": ")
-            if not (yield from self.json_value(emit, depth)):
-                return False
-            separator = ", "
-        return True
-
-    def _end_of(self, pattern: re.Pattern[str], at: int) -> int:
-        found = pattern.match(self.text, at)
+    def _end_of_match(self, pattern: re.Pattern[str], position: int) -> int:
+        found = pattern.match(self.text, position)
         assert found
         return found.end()
-
-    def _take_to(self, end: int) -> str:
-        taken, self.at = self.text[self.at : end], end
-        return taken

@@ -10,8 +10,8 @@ import jinja2
 
 from strata.errors import RequestError
 from strata.files.shards import ModelFiles
+from strata.text.markup import CALL, CALL_END, FUNCTION, GRANITE_CALL, THINK, THINK_END
 from strata.text.messages import MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
-from strata.text.reply_parser import CALL, CALL_END, FUNCTION, GRANITE_CALL, THINK, THINK_END
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer
 from strata.text.turns import turns_of, with_user_query

@@ -1,6 +1,8 @@
 """A reply's tokens turned into its reasoning, answer and tool calls."""
 
+import itertools
 import json
+import re
 import time
 from typing import NamedTuple
 
@@ -52,8 +54,10 @@ def tokenizer(tmp_path_factory):
 
 
 def events_of(tokenizer, pieces, cut=False, stop=(), **form):
-    """Of each piece as a token, and then the end of the turn unless the reply is `cut` off."""
-    tokens = [Token(0, piece, 0.0) for piece in pieces] + [Token(END_OF_TURN, b"", 0.0)] * (not cut)
+    """Returns the events of each piece as a token, and then of the end of the turn unless the reply is `cut` off."""
+    tokens = [Token(tokenizer.special.get(piece.decode(errors="replace"), 0), piece, 0.0) for piece in pieces]
+    if not cut:
+        tokens.append(Token(END_OF_TURN, b"", 0.0))
     form = ReplyFormat(**{"may_reason": True, "tools": TOOLS} | form)
     reply = ReplyText(tokenizer, Sampling(stop=stop), len(tokens), form)
     return [reply.add(token) for token in tokens if not reply.reason], reply.reason
@@ -79,13 +83,30 @@ def read(tokenizer, pieces, **options):
     return Read(answer, [(start.name, arguments) for start, _, arguments in calls], reasoning, reason)
 
 
-def read_in_all_cuts(tokenizer, text, **options):
+def cut_at(text, places):
+    """Cuts a text's bytes at these places. Each reasoning tag stays one piece, and so becomes its token."""
     data = text.encode()
-    whole = read(tokenizer, [data], **options)
-    assert read(tokenizer, [bytes([byte]) for byte in data], **options) == whole
-    for at in range(1, len(data)):
-        assert read(tokenizer, [data[:at], data[at:]], **options) == whole
+    places = {0, len(data), *places}
+    for tag in re.finditer(rb"</?think>", data):
+        places = places - set(range(*tag.span())) | set(tag.span())
+    return [data[start:end] for start, end in itertools.pairwise(sorted(places))]
+
+
+def read_in_all_cuts(tokenizer, text, **options):
+    places = range(len(text.encode()))
+    whole = read(tokenizer, cut_at(text, []), **options)
+    assert read(tokenizer, cut_at(text, places), **options) == whole
+    for place in places:
+        assert read(tokenizer, cut_at(text, [place]), **options) == whole
     return whole
+
+
+def untagged(text):
+    return text.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
+
+
+def without(tag, text):
+    return text.replace(f"{tag}\n", "", 1)
 
 
 def calling(*calls, **fields):
@@ -130,6 +151,27 @@ CASES = {
     ),
     "escaped pair": ('<tool_call>{"name": "f", "arguments": {"a": "\\ud83E\\uDD80"}}', calling(("f", {"a": "🦀"}))),
     "half a pair": ('<tool_call>{"name": "f", "arguments": {"a": "\\ud83e"}}', Read('\\ud83e"}}', [("f", None)])),
+    "unclosed value": (
+        without("</parameter>", call("f", text="a", maybe="b")),
+        calling(("f", {"text": "a", "maybe": "b"})),
+    ),
+    "unclosed empty value": (
+        without("\n</parameter>", call("f", text="", n=1)),
+        calling(("f", {"text": "", "n": 1})),
+    ),
+    "unclosed number": (without("</parameter>", call("f", n=1, text="a")), calling(("f", {"n": 1, "text": "a"}))),
+    "unclosed last value": (without("</parameter>", call("f", text="a")), calling(A)),
+    "unclosed last value, call": (without("</parameter>", call("f", text="a")) + call("g"), calling(A, B)),
+    "unclosed function": (without("</parameter>\n</function>", call("f", text="a")) + call("g"), calling(A, B)),
+    "unclosed call": (call("f", text="a").removesuffix("</function>\n</tool_call>") + call("g"), calling(A, B)),
+    "untagged": (f"I will look.\n{untagged(call('f', text='a'))}\n", calling(A, answer="I will look.")),
+    "no opening tags": (without("<tool_call>", call("g")) * 2, calling(B, B)),
+    "untagged after tagged": (call("g") + untagged(call("f", text="a")), calling(B, A)),
+    "untagged json": (f"Look.\n{JSON_A}", calling(A, answer="Look.")),
+    "untagged json list": (f"[{JSON_A}, {JSON_B}]", calling(A, B)),
+    "call after a fence": (f"```\nx\n```\n{call('g')} ok", calling(B, answer="```\nx\n``` ok")),
+    "call after a code span": (f"Use `x`. {call('g')} ok", calling(B, answer="Use `x`. ok")),
+    "call after a forgotten fence": (f"```\nx\n{call('g')}", calling(B, answer="```\nx")),
     "bad json": ('<tool_call>{"name": "f", "arguments": {"a": 1; b}}', Read("; b}}", [("f", None)])),
 }
 
@@ -140,8 +182,60 @@ def test_a_reply_reads_the_same_however_it_is_cut(tokenizer, text, expected):
 
 
 @pytest.mark.parametrize(
+    "shown", [call("f", text="a"), untagged(call("g")), f"<tool_call>{JSON_A}</tool_call>", f"<|tool_call|>[{JSON_A}]"]
+)
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "Like this:\n```xml\n{}\n```\nI have not run it.",
+        "```\n{}\n```",
+        "```\n{}",
+        "1. Write\n   ~~~\n   first\n{0}\n{0}\n   ~~~\n",
+        "````md\n```\n{}\n```\n````",
+        "Write `{}` to do it.",
+        'Write "{}".',
+        "> {}\n\nThat is all.",
+        "Like this:\n\n    {}\n\nThat is all.",
+    ],
+)
+def test_quoted_markup_is_no_call(tokenizer, frame, shown):
+    assert read_in_all_cuts(tokenizer, frame.format(shown)) == Read(frame.format(shown))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        untagged(call("g")) + " would do it.",
+        untagged(call("undeclared")),
+        untagged(call("f", text="a")).removesuffix("</function>"),
+        f"It is {JSON_A}",
+        '{"name": "Ada"}',
+    ],
+)
+def test_markup_without_its_tag_is_text_unless_it_is_a_complete_declared_call_that_ends_the_turn(tokenizer, text):
+    assert read_in_all_cuts(tokenizer, text) == Read(text)
+
+
+MARKUP_IN_VALUES = [
+    "a\n<parameter=undeclared>\nb",
+    "a\n<parameter=text>\nb",
+    "a <parameter=n>\nb",
+    "a\n</function>\n</tool_call>\nb",
+    f"Write\n{call('h', a=1, b=2)}\nto call it.",
+    call("h", a=1),
+    "<function=h>",
+]
+
+
+@pytest.mark.parametrize(
     "key, written, value",
     [
+        *[("text", text, text) for text in MARKUP_IN_VALUES],
+        ("loop", "['red', 'blue']", ["red", "blue"]),
+        ("loop", "('it\\'s', -1.5, None, true)", ["it's", -1.5, None, True]),
+        ("ref", "{'a': [True], 1: '\\d'}", {"a": [True], "1": "\\d"}),
+        *[("loop", text, text) for text in ("[f()]", "[b'a']", "[1e999]", "['a'", "(" * 300)],
+        *[(key, "['red']", "['red']") for key in ("text", "any", "ref")],
         *[("text", text, text) for text in ("\t\tpass\n\n", "\n", "", "007", "true", '"q"', "a\r\n\\n🦀", "</think>")],
         *[("text", f"x = {tag} + y", f"x = {tag} + y") for tag in ('"</parameter>"', "\n</parameter>\n</function>")],
         ("text", "</function>\n</tool_call>", "</function>\n</tool_call>"),
@@ -177,10 +271,10 @@ def test_any_jumble_of_tags_reads_the_same_however_it_is_cut(tokenizer, data, cu
     words = (
         "<think> </think> <tool_call> </tool_call> <|tool_call|> <function=f> </function> <parameter=n> </parameter>"
     )
-    words = [*words.split(), "<parameter=text>", JSON_A[:-8], call("g"), *'\n <a1é"\\{}[],', "END"]
-    text = "".join(data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=14))).encode()
+    words = [*words.split(), "<parameter=text>", JSON_A[:-8], call("g"), "```", *'`\n <a1é"\\{}[],', "END"]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=14)))
     options = {"cut": cut, "stop": ["END", "a1"]}
-    assert read(tokenizer, [text], **options) == read(tokenizer, [bytes([byte]) for byte in text], **options)
+    assert read(tokenizer, cut_at(text, []), **options) == read(tokenizer, cut_at(text, range(len(text))), **options)
 
 
 TEXTS = st.lists(st.sampled_from([*'\n\t a1é🦀"\\<>{', "</parameter>x", "</function>", "<tool_call>"]), max_size=6).map(
@@ -219,7 +313,7 @@ def test_a_call_that_is_cut_off_is_never_completed(tokenizer, text):
     for end in range(1, len(text.removesuffix("\n</tool_call>"))):
         reply = read(tokenizer, [text[:end].encode()], cut=True)
         assert reply.reason == "length" and reply.calls in ([], [("f", None)])
-    assert read(tokenizer, [f"<think>{call('g')}".encode()], cut=True).calls == []
+    assert read(tokenizer, [b"<think>", call("g").encode()], cut=True).calls == []
 
 
 @pytest.mark.parametrize(
@@ -240,7 +334,13 @@ def test_without_tools_a_call_is_text_and_one_call_can_end_the_reply(tokenizer):
     assert read_in_all_cuts(tokenizer, call("g") + call("g") + "a", one_call=True) == calling(B)
 
 
-def test_under_a_grammar_only_the_token_ends_the_reasoning_and_json_holds_no_calls(tokenizer):
+@pytest.mark.parametrize("spelled", [[b"a </think> b"], [b"a </", b"think> b"]])
+def test_only_their_tokens_open_and_close_the_reasoning(tokenizer, spelled):
+    assert read(tokenizer, [b"<think>", *spelled, b"</think>", b"c"]) == Read("c", reasoning="a </think> b")
+    assert read(tokenizer, [b"<th", b"ink>", *spelled]) == Read("<think>a </think> b")
+
+
+def test_an_answer_in_json_holds_no_calls(tokenizer):
     answer = json.dumps(call("g").replace("\n", ""))
     pieces = [b"a </", b"think> b", b"</think>", answer.encode()]
     reply = read(tokenizer, pieces, starts_reasoning=True, is_constrained=True, is_json=True)
