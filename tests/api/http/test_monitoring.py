@@ -37,7 +37,8 @@ async def test_requests_are_counted_as_they_run_wait_and_end(models):
         assert slot == {"id": 0, "n_ctx": engine.max_context, "speculative": True, "is_processing": False}
         async with engine.stream_completion([8] * 4, ignore_eos=True) as events, engine.stream_completion([9]):
             await anext(events)
-            (slot,), busy = (await http.get("/slots")).json(), await metrics(http)
+            (slot,) = (await http.get("/slots")).json()
+            busy = await metrics(http)
             assert slot["is_processing"] and slot["n_tokens"] == slot["n_read"] + 1 > 4
             assert busy["llamacpp:requests_processing"] == busy["llamacpp:requests_deferred"] == 1
             assert busy["strata_kv_bytes"] > 0 and (await http.get("/slots?fail_on_no_slot=1")).status_code == 503
@@ -54,9 +55,11 @@ async def test_the_experts_are_counted_by_place_and_route(models, cuda):
     async with strata.open_engine(models["granitemoe"], **settings) as engine, watching(engine) as http:
         await engine.complete([5, 6, 7], **SHORT)
         cache = (await http.get("/stats")).json()["cache"]
-        counted, expert_bytes = await metrics(http), engine.loaded_model.blueprint.program.layers[0].slot_bytes
+        counted = await metrics(http)
+        expert_bytes = engine.info.expert_slot_bytes[0]
     assert len(cache["places"]) == 2 * 12 and 0 < cache["places"].count("3") == cache["counts"]["vram"] <= 10
     assert cache["vram_bytes"] == cache["counts"]["vram"] * expert_bytes
-    hits, on_cpu = counted["strata_expert_picks_total hit"], counted["strata_expert_picks_total cpu"]
+    hits = counted["strata_expert_picks_total hit"]
+    on_cpu = counted["strata_expert_picks_total cpu"]
     rows, rest = divmod(hits + on_cpu, 2 * 3)  # layers, and experts used; the last windows are not counted yet
     assert hits and on_cpu and rows >= 8 and not rest and not counted["strata_expert_picks_total fetch"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import time
 
@@ -16,8 +15,9 @@ from strata.api.http.app import build_app
 from strata.api.http.exchange import MAX_BODY_BYTES
 from support import scripted, tiny_models
 from support.expected import DATA
-from support.serving import serving, strata
+from support.serving import send_post, serving, strata, wait_until
 
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"model": "any", "seed": 1, "max_tokens": 30}
 ORACLE = np.load(DATA / "qwen4exp.npz")
@@ -145,30 +145,20 @@ def test_a_bad_request_is_a_400_that_says_why(url, route, body, says):
     assert response.elapsed.total_seconds() < 3
 
 
-@pytest.mark.parametrize(
-    "body, status", [(b"{", 400), (b"[]", 400), (b"[" * 100_000, 400), (b"\xff", 400)], ids=range(4)
-)
-def test_a_body_that_is_no_object(url, body, status):
-    assert httpx.post(url + "/tokenize", content=body).status_code == status
-
-
-def send_head(url, length, body=b""):
-    connection = socket.create_connection((httpx.URL(url).host, httpx.URL(url).port), timeout=5)
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (length, body)
-    )
-    return connection
+@pytest.mark.parametrize("body", [b"{", b"[]", b"[" * 100_000, b"\xff"], ids=["cut", "list", "deep", "not UTF-8"])
+def test_a_body_that_is_no_object(url, body):
+    assert httpx.post(url + "/tokenize", content=body).status_code == 400
 
 
 def test_a_huge_body_is_refused_unread(url):
-    with send_head(url, MAX_BODY_BYTES + 1) as connection:
+    with send_post(url, COMPLETIONS, b"", length=MAX_BODY_BYTES + 1) as connection:
         assert b" 413" in connection.recv(100)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_the_only_slot(url, stream):
-    body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": stream}).encode()
-    with send_head(url, len(body), body), send_head(url, len(body), body):  # one runs and one waits
+    body = {"prompt": "a", "ignore_eos": True, "stream": stream}
+    with send_post(url, COMPLETIONS, body), send_post(url, COMPLETIONS, body):  # one runs and one waits
         time.sleep(0.3)
     assert httpx.post(url + "/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=5).status_code == 200
 
@@ -176,24 +166,26 @@ def test_a_client_that_leaves_frees_the_only_slot(url, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_in_its_prompt_stops_it_and_what_was_read_is_kept(url, stream):
     def wait_for(condition):
-        deadline = time.monotonic() + 10
-        while not condition(slot := http.get("/slots").json()[0]):
-            assert time.monotonic() < deadline
-        return slot
+        def slot_if_ready():
+            (slot,) = http.get("/slots").json()
+            return slot if condition(slot) else None
 
-    body = json.dumps({"prompt": [7 + stream] * 59_000, "stream": stream}).encode()
+        return wait_until(slot_if_ready, timeout_s=10)
+
+    token = 8 if stream else 7  # so that neither case finds the other's prompt in the prefix cache
+    body = {"prompt": [token] * 59_000, "stream": stream}
     with httpx.Client(base_url=url) as http:
-        with send_head(url, len(body), body):
+        with send_post(url, COMPLETIONS, body):
             seen = wait_for(lambda slot: slot.get("n_read", 0) > 2000)["n_read"]
         wait_for(lambda slot: not slot["is_processing"])
-        with send_head(url, len(body), body):
+        with send_post(url, COMPLETIONS, body):
             assert wait_for(lambda slot: slot["is_processing"])["n_read"] >= seen
 
 
 def test_sigterm_ends_a_server_that_is_streaming(models):
-    body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": True}).encode()
+    body = {"prompt": "a", "ignore_eos": True, "stream": True}
     with contextlib.ExitStack() as outer, serving("-m", models["qwen4exp"]) as own:
-        assert b" 200" in outer.enter_context(send_head(own, len(body), body)).recv(100)
+        assert b" 200" in outer.enter_context(send_post(own, COMPLETIONS, body)).recv(100)
 
 
 def test_run_keeps_the_reasoning_out_of_standard_output_and_in_the_history(tmp_path):

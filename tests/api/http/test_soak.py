@@ -13,6 +13,8 @@ from support import tiny_models
 from support.serving import ROUTES, asking, child_processes, serving
 
 CLIENTS = 8
+CHAT = "/v1/chat/completions"
+MAX_GROWTH_KB = 4096
 TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
 
 
@@ -30,54 +32,68 @@ def usage(model):
 
 
 def ask(http, draw, history):
-    """Returns what kind of request it was."""
+    """Makes one request of a kind that `draw` picks, checks the reply, and returns the kind."""
     kind = draw.choice(["new", "follow-up", "follow-up", "tool", "schema", "completion", "bad", "too long", "stats"])
-    route, text = draw.choice(ROUTES), "".join(draw.choices("the inner 12 é→", k=draw.randrange(1, 150)))
-    limits = {"max_tokens": draw.randrange(1, 40), "stream": draw.random() < 0.6}
-    body = asking(route, text, **limits)
-    if kind == "stats":
-        http.get(draw.choice(["/stats", "/metrics", "/slots", "/props"])).raise_for_status()
-        return kind
-    if kind in ("bad", "too long"):
-        body = asking(route, text * (3000 if kind == "too long" else 1), temperature=-(kind == "bad"), **limits)
-        assert http.post(route, json=body).status_code == 400
-        return kind
-    if kind == "follow-up":
-        history[:] = [*history[: draw.choice([0, 2, 4, 4])], {"role": "user", "content": text[:50]}]
-        route, body = ROUTES[0], {"messages": list(history), **limits}
-        history.append({"role": "assistant", "content": "the"})
-    elif kind == "tool":
-        route, body = ROUTES[0], asking("", text[:20], tools=[TOOL], tool_choice="required", **limits)
-    elif kind == "schema":
-        route, body = ROUTES[0], asking("", text, json_schema=TOOL["parameters"], **limits)
-    elif kind == "completion":
-        route, body = "/v1/completions", {"prompt": text, "logprobs": 2, "echo": draw.random() < 0.3, **limits}
+    route = draw.choice(ROUTES)
+    text = "".join(draw.choices("the inner 12 é→", k=draw.randrange(1, 150)))
+    options = {"max_tokens": draw.randrange(1, 40), "stream": draw.random() < 0.6}
+    match kind:
+        case "stats":
+            http.get(draw.choice(["/stats", "/metrics", "/slots", "/props"])).raise_for_status()
+            return kind
+        case "bad":
+            assert http.post(route, json=asking(route, text, temperature=-1, **options)).status_code == 400
+            return kind
+        case "too long":
+            assert http.post(route, json=asking(route, text * 3000, **options)).status_code == 400
+            return kind
+        case "new":
+            body = asking(route, text)
+        case "follow-up":
+            route = CHAT
+            history[:] = [*history[: draw.choice([0, 2, 4, 4])], {"role": "user", "content": text[:50]}]
+            body = {"messages": list(history)}
+            history.append({"role": "assistant", "content": "the"})
+        case "tool":
+            route = CHAT
+            body = asking(route, text[:20], tools=[TOOL], tool_choice="required")
+        case "schema":
+            route = CHAT
+            body = asking(route, text, json_schema=TOOL["parameters"])
+        case "completion":
+            route = "/v1/completions"
+            body = {"prompt": text, "logprobs": 2, "echo": draw.random() < 0.3}
+    body |= options
     if draw.random() < 0.25:
-        endless = body | {"max_tokens": 900, "ignore_eos": True}
-        with (
-            contextlib.suppress(httpx.ReadTimeout),
-            http.stream(
-                "POST", route, json=endless, timeout=httpx.Timeout(60, read=draw.random() / 30 + 1e-3)
-            ) as reply,
-        ):
-            next(reply.iter_lines())
+        leave_early(http, route, body, patience_s=draw.uniform(0.001, 0.035))
         return "disconnect"
     reply = http.post(route, json=body)
     assert reply.status_code == 200 and '"timings"' in reply.text, reply.text[-300:]
     return kind
 
 
+def leave_early(http, route, body, patience_s):
+    """Asks for a long reply, and disconnects after its first line or after `patience_s`."""
+    long_body = body | {"max_tokens": 900, "ignore_eos": True}
+    timeout = httpx.Timeout(60, read=patience_s)
+    with contextlib.suppress(httpx.ReadTimeout), http.stream("POST", route, json=long_body, timeout=timeout) as reply:
+        next(reply.iter_lines())
+
+
 def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
-    (model,), kinds, log = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), collections.Counter(), []
+    (model,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    kinds = collections.Counter()
     each = request.config.getoption("--soak") // (2 * CLIENTS)
 
     def client(seed):
         with httpx.Client(base_url=url, timeout=60) as http:
-            draw, history = random.Random(seed), []
+            draw = random.Random(seed)
+            history = []
             return [ask(http, draw, history) for _ in range(each)]
 
-    def half(first_seed):
+    def run_half(first_seed):
+        """Makes half of the requests, and returns what the server uses afterwards."""
         with ThreadPoolExecutor(CLIENTS) as threads:
             for done in threads.map(client, range(first_seed, first_seed + CLIENTS)):
                 kinds.update(done)
@@ -85,8 +101,9 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
         return usage(model)
 
     options = "--conversation-cache-mib", 4, "--pool-workers", 1, "--pool-affinity", "none"
-    with serving("-m", model, *options, log=log) as url:
-        before, after = half(0), half(CLIENTS)
+    with serving("-m", model, *options) as url:
+        before = run_half(first_seed=0)
+        after = run_half(first_seed=CLIENTS)
         stats = httpx.get(url + "/stats").json()
     print(dict(kinds), stats["totals"], before, after, sep="\n")
     assert len(kinds) == 9 and stats["totals"]["cancelled"] > 0 and stats["totals"]["cached_tokens"] > 0
@@ -94,4 +111,4 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
     assert not any(slot["is_processing"] for slot in stats["slots"])
     assert after["files"] <= before["files"]
     assert after["threads"] <= before["threads"] + CLIENTS
-    assert all(after[name] < before[name] + (4 << 10) for name in ("server_kb", "worker_kb"))
+    assert all(after[name] < before[name] + MAX_GROWTH_KB for name in ("server_kb", "worker_kb"))
