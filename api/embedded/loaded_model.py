@@ -17,7 +17,8 @@ import trio
 from strata.actors.messages import Cancel, Inbox, Inboxes, Report, Tune
 from strata.actors.nursery import run_actors
 from strata.actors.sampler import FormattedRequest
-from strata.errors import StrataError
+from strata.api.embedded.portal import STOPPED
+from strata.errors import EngineError, StrataError
 from strata.events import Event
 from strata.planning import calibration
 from strata.planning import memory as memory_plan
@@ -108,11 +109,16 @@ class LoadedModel:
         self.blueprint = blueprint
         self._inboxes = inboxes
         self._outbox, self._unsent = trio.open_memory_channel[tuple[Inbox[Any], object]](math.inf)
+        self._awaiting_answers: set[trio.CancelScope] = set()
 
     async def send_messages(self) -> None:
-        """Empties the outbox into the actors' inboxes, until it is cancelled."""
-        async for inbox, message in self._unsent:
-            await inbox.send(message)
+        """Empties the outbox into the actors' inboxes, until it is cancelled. That fails those who await answers."""
+        try:
+            async for inbox, message in self._unsent:
+                await inbox.send(message)
+        finally:
+            for scope in self._awaiting_answers:
+                scope.cancel()
 
     def _post(self, inbox: Inbox[Any], message: object) -> None:
         self._outbox.send_nowait((inbox, message))
@@ -147,15 +153,21 @@ class LoadedModel:
         self._post(self._inboxes.scheduler, Tune(settings))
 
     async def statistics(self) -> ModelStatistics:
-        """Asks the scheduler and the router for their figures."""
+        """Asks the scheduler and the router for their figures. Raises EngineError if they stop before they answer."""
         scheduler_report = Report()
         router_report = Report()
         self._post(self._inboxes.scheduler, scheduler_report)
         self._post(self._inboxes.router, router_report)
-        return ModelStatistics(
-            scheduler=await scheduler_report.answer.receive(),
-            router=await router_report.answer.receive(),
-        )
+        with trio.CancelScope() as scope:
+            self._awaiting_answers.add(scope)
+            try:
+                return ModelStatistics(
+                    scheduler=await scheduler_report.answer.receive(),
+                    router=await router_report.answer.receive(),
+                )
+            finally:
+                self._awaiting_answers.remove(scope)
+        raise EngineError(STOPPED)
 
     def plan_calibration(self, configuration: Configuration) -> tuple[list[calibration.Arm], dict[str, str]]:
         """Returns the arms that a calibration is to time, and for each setting that it leaves alone the reason."""

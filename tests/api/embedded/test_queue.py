@@ -76,3 +76,16 @@ async def test_leaving_a_stream_frees_its_place(long_model):
         stats = (await client_of(engine).get("/stats")).json()
     assert stats["generated"] < 500, "the only slot was free long before the first reply's 2,000 tokens"
     assert stats["totals"]["cancelled"] == 1
+
+
+async def test_asking_for_statistics_while_the_engine_stops_ends_in_an_error(models):
+    async def ask_until_it_stops():
+        with pytest.raises(strata.EngineError, match="stopped"):
+            while True:
+                await engine.statistics()
+
+    with trio.fail_after(20):
+        async with trio.open_nursery() as outliving, strata.open_engine(models["granitemoe"], **ONE_SLOT) as engine:
+            for _ in range(8):  # out of step with each other, so that some are under way at the stop
+                outliving.start_soon(ask_until_it_stops)
+                await trio.lowlevel.checkpoint()
