@@ -30,7 +30,6 @@ from strata.scheduling.prefix_store import Store
 from strata.scheduling.runs import Reading
 from strata.scheduling.statistics import SchedulerStatistics
 
-_TURN_STARTS = ("<|im_start|>", "<|start_of_role|>")
 _NOT_FINITE = "The request failed: the model's logits are not finite, so its file may be damaged."
 _WINDOWS_SHARE = 0.15  # after a layer of a pass, windows go on for this much of its time
 
@@ -40,7 +39,7 @@ class Scheduler:
         program = blueprint.program
         self._inboxes, self._batch = inboxes, Batch(program.limits, Store(blueprint.plan.store))
         self._block_bytes = program.block_bytes
-        self._turn_starts = [ids[0] for ids in map(blueprint.tokenizer.encode, _TURN_STARTS) if len(ids) == 1]
+        self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
         self._requests: dict[Sequence, Request] = {}
         self._generated = 0
         self._unsent: list[tuple[Request, Event | StrataError]] = []

@@ -1,4 +1,8 @@
-"""What a reply is made of. These classes are public."""
+"""The events that a reply is streamed as, and the `Reply` that collects them. These classes are public.
+
+A stream has any `Scored` events first and one `Finish` last. Each generated token gives one `Text`, and may also give
+`Reasoning` or the events of a tool call: `ToolCallStart`, some `ToolCallArguments`, and then `ToolCall`.
+"""
 
 from typing import Any, Literal
 
@@ -7,24 +11,27 @@ import attrs
 
 @attrs.frozen
 class Token:
+    """One token, with the probability that the model gave it."""
+
     id: int
-    data: bytes  # UTF-8, and perhaps only part of a character
-    logprob: float  # the model's own, before penalties and temperature
-    alternatives: tuple["Token", ...] = ()  # the likeliest tokens, as many as `logprobs` asked for
+    data: bytes  # Its UTF-8, which may be only part of a character.
+    logprob: float  # The model's own value, before penalties and temperature.
+    alternatives: tuple["Token", ...] = ()  # The likeliest tokens, as many as `logprobs` asked for.
 
 
 @attrs.frozen
 class Scored:
-    """A token of the prompt, from the second on, if `score_prompt` was set."""
+    """A token of the prompt with its probability. With `score_prompt`, every token but the first has this event."""
 
     token: Token
 
 
 @attrs.frozen
 class Text:
-    """One for each generated token, with what that adds to the answer.
+    """One generated token, and the text that it adds to the answer.
 
-    That is nothing for reasoning and tool calls. What could be the start of a character, a tag or a stop comes later.
+    The text is empty for a token of the reasoning or of a tool call. Text that could be the start of a character, a
+    call or a stop is held back, and comes with a later token.
     """
 
     text: str
@@ -33,11 +40,15 @@ class Text:
 
 @attrs.frozen
 class Reasoning:
+    """More of the model's reasoning, without its tags."""
+
     text: str
 
 
 @attrs.frozen
 class ToolCallStart:
+    """The model has begun a call to the tool `name`. The tool's result is to refer to the call by `id`."""
+
     id: str
     name: str
 
@@ -55,26 +66,26 @@ class ToolCall:
 
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # The text of a JSON object.
 
 
 @attrs.frozen
 class Finish:
-    """The last event of a reply."""
+    """The last event of a reply, which says why it ended and what it cost."""
 
     reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     reply_tokens: int
-    prompt_ms: float  # from when the prompt began to be read, to the first token
-    reply_ms: float  # from the first token to the last
-    drafts: int
+    prompt_ms: float  # The time from the start of prefill to the first token.
+    reply_ms: float  # The time from the first token to the last.
+    drafts: int  # The draft tokens that were verified, whether or not they were accepted.
     drafts_accepted: int
-    prompt_passes: tuple[str, ...] = ()  # the size and order of each, and why
-    cached_tokens: int = 0  # those of the prompt that were not read again
-    reasoning_tokens: int = 0  # those of the reply that were reasoning
-    stop_text: str | None = None  # the one of `stop` that ended the reply
-    checkpoints: int | None = None  # that the store holds of this conversation
-    parted_at: int | None = None  # the first token to differ, if the prompt began as a stored conversation does
+    prompt_passes: tuple[str, ...] = ()  # The size and order of each prefill pass, and the reason for them.
+    cached_tokens: int = 0  # The prompt's tokens that came from the prefix cache.
+    reasoning_tokens: int = 0  # The reply's tokens that were reasoning.
+    stop_text: str | None = None  # The text in `stop` that ended the reply.
+    checkpoints: int | None = None  # How many checkpoints the prefix cache holds of this conversation.
+    parted_at: int | None = None  # If the prompt began as a cached conversation does, its first different position.
 
 
 Event = Scored | Text | Reasoning | ToolCallStart | ToolCallArguments | ToolCall | Finish
@@ -82,6 +93,8 @@ Event = Scored | Text | Reasoning | ToolCallStart | ToolCallArguments | ToolCall
 
 @attrs.frozen
 class Reply:
+    """A whole reply, collected from its events. `tool_calls` holds only the calls that are complete."""
+
     text: str
     tokens: tuple[Token, ...]
     finish: Finish

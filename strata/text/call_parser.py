@@ -17,7 +17,6 @@ from strata.text.scanner import END, Emit, Scanner, Steps
 from strata.text.tool_schemas import STRING, ParameterTypes, cast
 
 CallEvent = ToolCallStart | ToolCallArguments | ToolCall
-NameFilter = Callable[[str], bool]
 
 _CALL_ID_BYTES = 12
 _NAME = re.compile(r"[^<>\n]{0,256}")
@@ -47,13 +46,19 @@ class CallRules:
     """Which calls a parser takes. A call that it does not take is left as text."""
 
     tools: Mapping[str, ParameterTypes]
-    takes_xml: NameFilter
-    takes_json: NameFilter
-    values_may_show_calls: bool = True
+    takes_undeclared: bool
+    takes_xml: bool
+    takes_json: bool
+    values_may_show_calls: bool
+
+    def takes(self, name: str) -> bool:
+        return bool(name) and (self.takes_undeclared or name in self.tools)
 
 
 class CallParser:
     """Reads calls from a scanner that it shares with the reply's parser, which owns both."""
+
+    UNTAGGED_STARTS: tuple[str, ...] = (FUNCTION, '[{"name"', '{"name"')  # How a call begins without its tag.
 
     def __init__(self, scanner: Scanner, rules: CallRules, emit: Callable[[CallEvent], object]) -> None:
         self._scanner = scanner
@@ -128,7 +133,7 @@ class CallParser:
         """Reads a call whose `<function=` is taken, and returns whether it is complete."""
         scanner = self._scanner
         name = yield from self._read_name()
-        if not name or not self._rules.takes_xml(name):
+        if not (self._rules.takes_xml and self._rules.takes(name)):
             return False
         self._start_call(name)
         types = self._rules.tools.get(name, ParameterTypes())
@@ -211,9 +216,11 @@ class CallParser:
     def _read_json_call(self) -> Steps[bool]:
         """Reads one call's object, and returns whether it is complete. It is streamed if its name comes first."""
         scanner = self._scanner
+        if not self._rules.takes_json:
+            return False
         start = scanner.position
         name = yield from self._read_json_head()
-        if not name or not self._rules.takes_json(name):
+        if not self._rules.takes(name):
             scanner.position = start
             return not name and (yield from self._read_whole_json_call())
         self._start_call(name)
@@ -242,10 +249,10 @@ class CallParser:
         pieces: list[str] = []
         is_whole = yield from read_value(self._scanner, pieces.append)
         call = json.loads("".join(pieces)) if is_whole else None
-        if isinstance(call, dict) and isinstance(name := call.get("name"), str) and name:
+        if isinstance(call, dict) and isinstance(name := call.get("name"), str):
             given = call.get("arguments", call.get("parameters")) or {}
             arguments = cast(given if isinstance(given, str) else json.dumps(given), frozenset({"object"}))
-            if arguments.startswith("{") and self._rules.takes_json(name):
+            if arguments.startswith("{") and self._rules.takes(name):
                 self._start_call(name)
                 self._add_arguments(arguments[1:-1])
                 self._complete_call()

@@ -4,7 +4,6 @@ import codecs
 from typing import Any, Literal
 
 from strata.events import Event, Text, Token, ToolCall, ToolCallStart
-from strata.text.markup import CALL_TAGS, THINK, THINK_END
 from strata.text.reply_parser import Part, ReplyFormat, ReplyParser
 from strata.text.sampling import Sampling
 from strata.text.scanner import Ending
@@ -22,13 +21,15 @@ class ReplyText:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = ReplyParser(form)
         self._one_call = form.one_call
+        self._reasoning_start = tokenizer.special.get(form.dialect.reasoning_start)
+        self._reasoning_end = tokenizer.special.get(form.dialect.reasoning_end)
 
         # Control tokens add no text to a reply, except those that the parser or a stop must see.
         shown_texts = list(self._stops)
         if form.tools:
-            shown_texts += CALL_TAGS
+            shown_texts += form.dialect.calls.tags
         if form.may_reason or form.starts_reasoning:
-            shown_texts += [THINK, THINK_END]
+            shown_texts += [form.dialect.reasoning_start, form.dialect.reasoning_end]
         self._shown_tokens = {tokenizer.special.get(text) for text in shown_texts}
 
         self._held_text = ""  # The end of the answer, if it could still grow into a stop.
@@ -70,10 +71,10 @@ class ReplyText:
         parser = self._parser
         is_silent = self._tokenizer.is_silent(token.id) and token.id not in self._shown_tokens
         data = b"" if is_silent or ending == "stop" else token.data
-        if token.id == self._tokenizer.special.get(THINK) and parser.may_open_reasoning:
+        if token.id == self._reasoning_start and parser.may_open_reasoning:
             parser.open_reasoning()
             data = b""
-        elif token.id == self._tokenizer.special.get(THINK_END) and parser.is_reasoning:
+        elif token.id == self._reasoning_end and parser.is_reasoning:
             parser.close_reasoning(self._decoder.decode(b"", final=True))
             data = b""
         return parser.feed(self._decoder.decode(data, final=bool(ending)), ending)

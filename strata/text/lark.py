@@ -16,6 +16,11 @@ ANY_TEXT = "/(?s:.*)/"
 ANY_BYTES = "(~/[a&&b]/)"
 EMPTY = '""'
 
+_MAX_ERROR_LENGTH = 300
+# Together these bound the cache of compiled grammars at 16 million characters.
+_CACHED_GRAMMARS = 1024
+_MAX_CACHED_LENGTH = 1 << 14
+
 
 def literal(text: str) -> str:
     """Returns the expression that matches exactly this text."""
@@ -41,15 +46,24 @@ def compile_error(grammar: str) -> str:
     return LLMatcher.validate_grammar(grammar)
 
 
-@functools.lru_cache(maxsize=1024)
+_remembered_compile_error = functools.lru_cache(maxsize=_CACHED_GRAMMARS)(compile_error)
+
+
 def cached_compile_error(grammar: str) -> str:
-    """Does what `compile_error` does for a part of a tool, since agents send the same tools with every request."""
-    return compile_error(grammar)
+    """Does what `compile_error` does for one tool or a part of it. Agents send the same tools with every request."""
+    if len(grammar) > _MAX_CACHED_LENGTH:
+        return compile_error(grammar)
+    return _remembered_compile_error(grammar)
 
 
 def expression_error(expression: str) -> str:
     """Does what `compile_error` does for one expression that uses no names."""
     return cached_compile_error(f"start: {expression}")
+
+
+def first_line(error: str) -> str:
+    """Returns the part of an error of llguidance that suits a message. The rest of it quotes the grammar."""
+    return error.partition("\n")[0][:_MAX_ERROR_LENGTH]
 
 
 @functools.cache

@@ -13,8 +13,9 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Message = Mapping[str, Any]
 
-MAX_DEPTH = 64
+MAX_DEPTH = 64  # Pickling and templates recurse, and this keeps them far from Python's limit.
 TOO_DEEP = f"The request is nested more than {MAX_DEPTH} deep."
+_MAX_QUOTED_LENGTH = 40
 _KINDS = {bool: "true or false", int: "a whole number", str: "a text", list: "a list", dict: "an object"}
 
 
@@ -33,7 +34,7 @@ class ChatRequest:
     continue_final_message: bool | None = None
     chat_template_kwargs: Message | None = None
     sampling: Message = attrs.Factory(dict)
-    tools_in_messages: frozenset[str] = frozenset()  # the names of those that the template is not to show again
+    tools_in_messages: frozenset[str] = frozenset()  # These tools are described in a message, and not listed again.
 
     def __attrs_post_init__(self) -> None:
         kinds = {
@@ -48,7 +49,7 @@ class ChatRequest:
 
 
 def field(body: Message, name: str, kind: type[T], default: T | None = None) -> T:
-    """Required unless there is a default, which null selects too."""
+    """Returns a field of this kind, or raises RequestError. A missing or null field takes the default, if any."""
     if (value := body.get(name)) is None:
         value = default
     if type(value) is not kind:
@@ -57,11 +58,12 @@ def field(body: Message, name: str, kind: type[T], default: T | None = None) -> 
 
 
 def optional(body: Message, name: str, kind: type[T]) -> T | None:
+    """Returns a field of this kind, or None if it is missing or null."""
     return None if body.get(name) is None else field(body, name, kind)
 
 
 def objects(values: Any, name: str) -> list[Json]:
-    """Null is an empty list."""
+    """Returns `values` as a list of objects, or raises a RequestError that uses `name`. Null is an empty list."""
     if values is None:
         return []
     if type(values) not in (list, tuple) or set(map(type, values)) - {dict}:
@@ -70,14 +72,15 @@ def objects(values: Any, name: str) -> list[Json]:
 
 
 def is_deeper(value: object, depth: int) -> bool:
+    """Returns whether a JSON value has lists or objects nested more than `depth` deep."""
     level = [value]
     for _ in range(depth + 1):
-        level = gc.get_referents(*level)  # all that these lists and objects hold, at the speed of C
+        level = gc.get_referents(*level)  # This gets all that the lists and objects hold, at the speed of C.
     return bool(level)
 
 
 def parse_object(text: str | bytes) -> Json:
-    """Raises ValueError if this is no JSON object, and RequestError if it is nested too deep."""
+    """Parses a JSON object. Raises ValueError if the text is none, and RequestError if it is nested too deep."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -91,19 +94,20 @@ def parse_object(text: str | bytes) -> Json:
 
 def quoted(value: object) -> str:
     """Returns a value from a request, cut to a length that suits an error message."""
-    return repr(str(value)[:40])
+    return repr(str(value)[:_MAX_QUOTED_LENGTH])
 
 
 def function_tool(name: str, description: object, parameters: object) -> Json:
+    """Returns a tool in the shape of OpenAI's Chat Completions, which is the one that templates expect."""
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
 def tools_of(tools: object) -> list[Json]:
-    """With the same keys in the same order, whichever API they came through."""
+    """Checks a request's tools, and gives them the same keys in the same order whichever API they came through."""
     checked = []
     for tool in objects(tools, "tools"):
         if tool.get("type", "function") != "function":
-            raise RequestError(f"A tool has the type {str(tool['type'])[:40]!r}. Strata calls only functions.")
+            raise RequestError(f"A tool has the type {quoted(tool['type'])}. Strata calls only functions.")
         function = field(tool, "function", dict, tool)
         if not (name := field(function, "name", str, "")):
             raise RequestError("Each tool must have a name.")

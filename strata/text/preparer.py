@@ -9,110 +9,148 @@ import attrs
 
 from strata.errors import ContextOverflowError
 from strata.files.shards import ModelFiles, open_model
-from strata.text.markup import CALL_TAGS
 from strata.text.messages import ChatRequest, Message, tools_of
 from strata.text.reply_parser import ReplyFormat
 from strata.text.reply_rules import reply_rules
 from strata.text.sampling import Defaults, Sampling, model_sampling
-from strata.text.template import ChatFormat
-from strata.text.tokenizer import CachingEncoder, Tokenizer, checked_text
+from strata.text.template import ChatFormat, Rendered
+from strata.text.token_cache import CachingEncoder
+from strata.text.tokenizer import Tokenizer, checked_text
 
-_CACHED_BYTES = 256  # for each token of the context: about 30 conversations that fill it
-_COUNTED_TOKENS = 1 << 18  # a text of up to about twice this many can be counted, however small the context
-_SAMPLE_LENGTH = 1 << 16
+_CACHE_BYTES_PER_CONTEXT_TOKEN = 256  # The token cache then holds about 30 conversations that fill the context.
+_MIN_COUNTING_LIMIT = 1 << 18  # Clients count texts that are too long for the context, in order to shorten them.
+
+# A text with more characters than this for each allowed token is probably too long, and is first counted in chunks.
+_SUSPECT_CHARACTERS_PER_TOKEN = 8
+_CHUNK_LENGTH = 1 << 16
+_HOPELESS_FACTOR = 2  # The count stops at this multiple of the limit. Below it, the error gives the exact number.
+
+_CLOSING_TOKENS = 2  # A spent reasoning budget is followed by a newline and the closing tag.
+_BANNING_BIAS = -1e9
 
 
 @attrs.frozen
 class Prepared:
-    tokens: "array.array[int]"  # a list of a long prompt's would take longer to make than a window lasts
+    """A request that is ready for the engine. It is sent from the worker process, so it holds only plain data."""
+
+    tokens: "array.array[int]"  # Unpickling a long prompt as a list would take longer than a decode window.
     sampling: Sampling
     score_prompt: bool = False
     reply_format: ReplyFormat = attrs.Factory(ReplyFormat)
-    grammar: str | None = None  # of the answer
+    grammar: str | None = None  # The grammar of the answer, for `compile_grammar`.
     reasoning_budget: int | None = None
-    is_stored: bool = True  # as a conversation
+    is_stored: bool = True  # The prefix cache keeps the conversation afterwards.
 
 
 def overflow(tokens: int, context: int) -> ContextOverflowError:
-    """Agents recognise this wording, and then compact their conversation."""
-    most = min(context, tokens - 1)  # a prompt that just fills the context leaves no room for a reply
+    """Returns the error for a prompt that is too long. Agents recognise its wording, and compact their history."""
+    most = min(context, tokens - 1)  # A prompt that just fills the context leaves no room for a reply.
     return ContextOverflowError(f"prompt is too long: {tokens} tokens > {most} maximum")
 
 
 class Preparer:
-    """Slow and pure Python, so it lives in a process of its own (api/worker.py)."""
+    """Renders and tokenizes the requests for one model.
+
+    That work is slow Python and runs the model's template, so a worker process owns this (api/embedded/worker.py).
+    """
 
     def __init__(self, model: Path | ModelFiles, context: int) -> None:
         files = model if isinstance(model, ModelFiles) else open_model(model)
-        self._name, self.tokenizer, self._context = files.name, Tokenizer(files), context
-        self._chat, self._sampling, self._defaults = (
-            ChatFormat(files, self.tokenizer),
-            model_sampling(files),
-            Defaults(),
-        )
-        self._encoder = CachingEncoder(self.tokenizer, _CACHED_BYTES * context)
+        self.tokenizer = Tokenizer(files)
+        self._model_name = files.name
+        self._context = context
+        self._counting_limit = max(context, _MIN_COUNTING_LIMIT)
+        self._chat = ChatFormat(files, self.tokenizer)
+        self._model_sampling = model_sampling(files)
+        self._defaults = Defaults()
+        self._encoder = CachingEncoder(self.tokenizer, _CACHE_BYTES_PER_CONTEXT_TOKEN * context)
 
     def under(self, defaults: Defaults, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Each job brings the server's defaults, since an edit of its config may change them."""
+        """Calls `function(self, *arguments)` under a server's defaults, which an edit of its config may change."""
         self._defaults = defaults
         return function(self, *arguments)
 
     @property
     def name(self) -> str:
-        return self._defaults.name or self._name
-
-    def _sampling_for(self, options: Message) -> Sampling:
-        return self._sampling.with_options(self._defaults.sampling).with_options(options)
-
-    def _with_defaults(self, request: ChatRequest) -> ChatRequest:
-        effort, budget = request.reasoning_effort, request.reasoning_budget
-        if effort is None and budget is None and "enable_thinking" not in (request.chat_template_kwargs or {}):
-            effort = self._defaults.reasoning_effort
-            if request.enable_thinking and effort == "none":
-                effort = None
-        budget = self._defaults.reasoning_budget if budget is None else budget
-        return attrs.evolve(request, reasoning_effort=effort, reasoning_budget=budget)
-
-    def _encode(self, text: str, limit: int, control: bool = True) -> "array.array[int]":
-        """A text that is far over `limit` tokens is refused from its start alone, with an estimate."""
-        count = 0
-        for end in range(_SAMPLE_LENGTH, len(text) if len(text) > 8 * limit else 0, _SAMPLE_LENGTH):
-            count += len(self._encoder.encode(text[end - _SAMPLE_LENGTH : end]))
-            if count > 2 * limit:
-                raise overflow(count * len(text) // end, self._context)
-        return self._encoder.encode(text) if control else array.array("i", self.tokenizer.encode(text, control))
+        """The name under which the model is served."""
+        return self._defaults.name or self._model_name
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> Sequence[int]:
-        tokens = self._encode(checked_text(text), max(self._context, _COUNTED_TOKENS), parse_special)
-        return array.array("i", self.tokenizer.prefix * add_special) + tokens
+        """Returns a text's tokens. The two flags are those of llama-server's /tokenize."""
+        self._refuse_if_hopeless(checked_text(text), self._counting_limit)
+        tokens = array.array("i", self.tokenizer.prefix if add_special else [])
+        tokens.extend(self._encoder.encode(text) if parse_special else self.tokenizer.encode(text, control=False))
+        return tokens
 
     def completion(self, prompt: str | Sequence[int], options: Message, score_prompt: bool) -> Prepared:
-        sampling = self._sampling_for(options)
+        """Prepares a raw prompt, which is a text or token ids. `options` are sampling options."""
+        sampling = self._model_sampling.with_options(self._defaults.sampling).with_options(options)
         if isinstance(prompt, str):
             tokens = array.array("i", self.tokenizer.prefix) + self._encode(checked_text(prompt), self._context)
         elif len(prompt) >= self._context:
             raise overflow(len(prompt), self._context)
         else:
             tokens = array.array("i", self.tokenizer.checked(prompt))
-        return Prepared(tokens, sampling, score_prompt)
+        return Prepared(tokens=tokens, sampling=sampling, score_prompt=score_prompt)
 
     def count(self, request: ChatRequest) -> int:
-        text = self._chat.prompt(self._with_defaults(request), tools_of(request.tools)).text
-        return len(self._encode(text, max(self._context, _COUNTED_TOKENS)))
+        """Returns the number of tokens in a chat's prompt."""
+        rendered = self._chat.prompt(self._with_reasoning_defaults(request), tools_of(request.tools))
+        return len(self._encode(rendered.text, self._counting_limit))
 
     def chat(self, request: ChatRequest) -> Prepared:
-        request = self._with_defaults(request)
-        tools, budget = tools_of(request.tools), request.reasoning_budget
+        """Prepares a chat. Raises RequestError for whatever is wrong with the request."""
+        request = self._with_reasoning_defaults(request)
+        tools = tools_of(request.tools)
         rendered = self._chat.prompt(request, tools)
-        advice = self._chat.sampling_without_reasoning if rendered.is_reasoning_off else {}
-        sampling = self._sampling.with_options(advice).with_options(self._defaults.sampling)
-        sampling = sampling.with_options(request.sampling)
-        if request.tool_choice == "none" and tools:  # they stay in the prompt, so that it is still the stored one
-            bans = {self.tokenizer.special[tag]: -1e9 for tag in CALL_TAGS if tag in self.tokenizer.special}
-            sampling = attrs.evolve(sampling, logit_bias={**(sampling.logit_bias or {}), **bans})
-        tokens, reasons = self._encode(rendered.text, self._context), rendered.starts_reasoning or rendered.may_reason
-        room = min(self._context - len(tokens), sampling.max_tokens or self._context)
-        if not reasons or (budget is not None and not 0 < budget < room - 2):
-            budget = None  # it could never act, and a constraint slows decoding
-        form, grammar = reply_rules(request, tools, rendered, self._chat.habits.call_form, self.tokenizer, budget)
-        return Prepared(tokens, sampling, False, form, grammar, budget)
+        sampling = self._chat_sampling(request, rendered)
+        if request.tool_choice == "none" and tools:
+            sampling = self._without_calls(sampling)
+        tokens = self._encode(rendered.text, self._context)
+
+        # A constraint slows decoding, so a budget that could never act is dropped.
+        budget = request.reasoning_budget
+        reply_room = min(self._context - len(tokens), sampling.max_tokens or self._context)
+        if not rendered.can_reason or (budget is not None and not 0 < budget < reply_room - _CLOSING_TOKENS):
+            budget = None
+        form, grammar = reply_rules(request, tools, rendered, self._chat.dialect, self.tokenizer, budget)
+        return Prepared(tokens=tokens, sampling=sampling, reply_format=form, grammar=grammar, reasoning_budget=budget)
+
+    def _chat_sampling(self, request: ChatRequest, rendered: Rendered) -> Sampling:
+        """Overrides the model's sampling with the dialect's advice, then the server's defaults, then the request."""
+        sampling = self._model_sampling
+        if rendered.is_reasoning_off:
+            sampling = sampling.with_options(self._chat.dialect.sampling_without_reasoning)
+        return sampling.with_options(self._defaults.sampling).with_options(request.sampling)
+
+    def _without_calls(self, sampling: Sampling) -> Sampling:
+        """Bans the tokens that open a call. The tools can then stay in the prompt, where the prefix cache has them."""
+        special = self.tokenizer.special
+        bans = {special[tag]: _BANNING_BIAS for tag in self._chat.dialect.calls.tags if tag in special}
+        return attrs.evolve(sampling, logit_bias={**(sampling.logit_bias or {}), **bans})
+
+    def _with_reasoning_defaults(self, request: ChatRequest) -> ChatRequest:
+        """Fills in the server's effort and budget where the request says nothing of its own."""
+        effort = request.reasoning_effort
+        budget = request.reasoning_budget
+        if effort is None and budget is None and "enable_thinking" not in (request.chat_template_kwargs or {}):
+            effort = self._defaults.reasoning_effort
+            if request.enable_thinking and effort == "none":
+                effort = None
+        if budget is None:
+            budget = self._defaults.reasoning_budget
+        return attrs.evolve(request, reasoning_effort=effort, reasoning_budget=budget)
+
+    def _encode(self, text: str, limit: int) -> "array.array[int]":
+        self._refuse_if_hopeless(text, limit)
+        return self._encoder.encode(text)
+
+    def _refuse_if_hopeless(self, text: str, limit: int) -> None:
+        """Refuses a text that is far over `limit` tokens from its start alone, with an estimate of its length."""
+        if len(text) <= _SUSPECT_CHARACTERS_PER_TOKEN * limit:
+            return
+        count = 0
+        for end in range(_CHUNK_LENGTH, len(text), _CHUNK_LENGTH):
+            count += len(self._encoder.encode(text[end - _CHUNK_LENGTH : end]))
+            if count > _HOPELESS_FACTOR * limit:
+                raise overflow(count * len(text) // end, self._context)

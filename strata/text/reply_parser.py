@@ -6,14 +6,13 @@ are complete, name declared tools and are the last thing that the model says.
 """
 
 import re
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping
 
 import attrs
 
 from strata.events import Reasoning
 from strata.text.call_parser import CallEvent, CallParser, CallRules
-from strata.text.markup import CALL_TAGS, FUNCTION
+from strata.text.dialect import HERMES, Dialect
 from strata.text.quoting import QuoteTracker
 from strata.text.scanner import END, SPACE, Ending, Scanner, Steps
 from strata.text.tool_schemas import ParameterTypes
@@ -21,21 +20,20 @@ from strata.text.tool_schemas import ParameterTypes
 Part = str | Reasoning | CallEvent  # A plain text belongs to the answer.
 
 _NEWLINES = re.compile(r"\n*")
-_UNTAGGED_JSON_STARTS = ('[{"name"', '{"name"')
 
 
 @attrs.frozen(kw_only=True)
 class ReplyFormat:
     """What a reply may hold besides its answer. By default all of a reply is its answer."""
 
+    dialect: Dialect = HERMES
     starts_reasoning: bool = False  # The prompt has opened the reasoning.
     may_reason: bool = False  # The reply may open the reasoning itself.
     tools: Mapping[str, ParameterTypes] = attrs.Factory(dict)
     one_call: bool = False  # The first complete call ends the reply.
     is_constrained: bool = False  # A grammar or a reasoning budget limits the tokens.
     is_json: bool = False  # The answer is JSON, so a tag inside it is just text.
-    # The syntax in which a grammar checks calls, if one does. Markup that the grammar has not checked is no call.
-    checked_syntax: Literal["xml", "json"] | None = None
+    are_calls_checked: bool = False  # A grammar checks the calls, so markup that it does not see is no call.
 
 
 class ReplyParser:
@@ -47,6 +45,7 @@ class ReplyParser:
 
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
+        self._call_tags = form.dialect.calls.tags
         self._reasoning = Scanner()
         self._answer = Scanner()
         self._quotes = QuoteTracker()
@@ -100,7 +99,7 @@ class ReplyParser:
     def _read_reasoning(self) -> Steps[None]:
         scanner = self._reasoning
         # No grammar checks the reasoning. Where calls must be checked, the model has to write them in the answer.
-        tags = CALL_TAGS if self._form.tools and not self._form.checked_syntax else ()
+        tags = self._call_tags if self._form.tools and not self._form.are_calls_checked else ()
         yield from scanner.take_run(SPACE)
         while tag := (yield from scanner.emit_until(tags, self._think, str.rstrip)):
             start = scanner.position
@@ -114,16 +113,16 @@ class ReplyParser:
 
     def _read_answer(self) -> Steps[None]:
         scanner = self._answer
-        parser = CallParser(scanner, self._call_rules(is_doubtful=False), self._parts.append)
+        parser = self._call_parser(scanner, self._parts.append, is_doubtful=False)
         while self._form.tools and (yield from parser.read_tagged()):
             pass
         if not self._form.tools or self._form.is_json:
             yield from scanner.emit_until((), self._say, str.rstrip if parser.started else str)
             return
-        tags = (*CALL_TAGS, FUNCTION, *_UNTAGGED_JSON_STARTS)
+        tags = (*self._call_tags, *parser.UNTAGGED_STARTS)
         while tag := (yield from scanner.emit_until(tags, self._say, str.rstrip)):
             place = self._quotes.after(scanner.text[scanner.position : scanner.start_of(tag)])
-            if tag not in CALL_TAGS or place.is_quoted:
+            if tag not in self._call_tags or place.is_quoted:
                 yield from self._settle_doubtful_calls(tag, place)
             elif not (yield from parser.read_tagged()):
                 self._say(scanner.take_through(tag))
@@ -137,7 +136,7 @@ class ReplyParser:
         """
         scanner = self._answer
         start = scanner.position
-        is_json_in_prose = tag in _UNTAGGED_JSON_STARTS and not place.starts_line
+        is_json_in_prose = tag.startswith(("{", "[")) and not place.starts_line
         may_count = not (place.starts_quote or place.follows_backtick or is_json_in_prose)
         calls = yield from self._read_doubtful_calls(scanner)
         if not calls:
@@ -150,29 +149,29 @@ class ReplyParser:
     def _read_doubtful_calls(self, scanner: Scanner) -> Steps[list[CallEvent]]:
         """Takes the complete calls to declared tools that come next, and returns their events without emitting them."""
         calls: list[CallEvent] = []
-        rules = self._call_rules(is_doubtful=True)
+        # The grammar of a JSON syntax notices a call only by its tag.
+        takes_untagged = self._form.dialect.calls.is_xml or not self._form.are_calls_checked
         while True:
             start = scanner.position
             events: list[CallEvent] = []
-            parser = CallParser(scanner, rules, events.append)
+            parser = self._call_parser(scanner, events.append, is_doubtful=True)
             has_started = yield from parser.read_tagged()
-            if not has_started and self._form.checked_syntax != "json":
+            if not has_started and takes_untagged:
                 has_started = yield from parser.read_untagged()
             if not has_started or parser.completed < parser.started:
                 scanner.position = start
                 return calls
             calls += events
 
-    def _call_rules(self, *, is_doubtful: bool) -> CallRules:
+    def _call_parser(self, scanner: Scanner, emit: Callable[[CallEvent], object], *, is_doubtful: bool) -> CallParser:
         form = self._form
-
-        def is_taken(name: str) -> bool:
-            # A plain call to an unknown tool is passed on, so that the client can tell the model of its mistake.
-            return name in form.tools or not is_doubtful
-
-        return CallRules(
+        syntax = form.dialect.calls
+        rules = CallRules(
             tools=form.tools,
-            takes_xml=lambda name: form.checked_syntax != "json" and is_taken(name),
-            takes_json=lambda name: form.checked_syntax != "xml" and is_taken(name),
-            values_may_show_calls=not form.checked_syntax,
+            # A plain call to an unknown tool is passed on, so that the client can tell the model of its mistake.
+            takes_undeclared=not is_doubtful,
+            takes_xml=syntax.is_xml or not form.are_calls_checked,
+            takes_json=not syntax.is_xml or not form.are_calls_checked,
+            values_may_show_calls=not form.are_calls_checked,
         )
+        return syntax.parser(scanner, rules, emit)

@@ -1,14 +1,13 @@
 """Decides how a chat's reply is to be parsed, and which grammar binds it."""
 
-from typing import Literal
-
 import attrs
 
 from strata.errors import RequestError
-from strata.text.grammar import Tool, answer_grammar
+from strata.text.dialect import Dialect
+from strata.text.grammar import AnswerGrammar, Tool
 from strata.text.messages import ChatRequest, Json, field, objects, quoted, strict_tool_names
 from strata.text.reply_parser import ReplyFormat
-from strata.text.template import CallForm, Rendered
+from strata.text.template import Rendered
 from strata.text.tokenizer import Tokenizer
 from strata.text.tool_schemas import parameter_types
 
@@ -54,7 +53,7 @@ def reply_rules(
     request: ChatRequest,
     tools: list[Json],
     rendered: Rendered,
-    call_form: CallForm,
+    dialect: Dialect,
     tokenizer: Tokenizer,
     budget: int | None,
 ) -> tuple[ReplyFormat, str | None]:
@@ -72,25 +71,21 @@ def reply_rules(
     if binds_answer and request.continue_final_message:
         raise RequestError("A message cannot be continued under a JSON schema or a forced tool_choice.")
     binds_calls = bool(choice.names & strict_names) or 0 < len(choice.names) < len(schemas)
+    writer = AnswerGrammar(dialect.calls, tokenizer, callable_tools)
     grammar = None
-    checked_syntax: Literal["xml", "json"] | None = None
-    if binds_answer or binds_calls:
-        checked_syntax = "xml" if call_form == "xml" else "json"
-        grammar = answer_grammar(
-            None if choice.is_forced else request.json_schema,
-            callable_tools,
-            call_form,
-            tokenizer,
-            allows_text=not binds_answer,
-            follows_reasoning=rendered.starts_reasoning or rendered.may_reason,
-        )
+    if binds_answer:
+        answer_schema = None if choice.is_forced else request.json_schema
+        grammar = writer.json_or_calls(answer_schema, follows_reasoning=rendered.can_reason)
+    elif binds_calls:
+        grammar = writer.text_with_calls()
     form = ReplyFormat(
+        dialect=dialect,
         starts_reasoning=rendered.starts_reasoning,
         may_reason=rendered.may_reason,
         tools={tool.name: parameter_types(tool.schema) for tool in callable_tools},
         one_call=request.parallel_tool_calls is False or choice.is_single,
         is_constrained=grammar is not None or budget is not None,
         is_json=request.json_schema is not None,
-        checked_syntax=checked_syntax,
+        are_calls_checked=grammar is not None,
     )
     return form, grammar

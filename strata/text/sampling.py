@@ -12,97 +12,127 @@ from strata.errors import RequestError
 from strata.files.shards import ModelFiles
 from strata.kernels.abi import C
 
-_MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
-_BANNED = -1e30
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
+_MAX_REQUEST_BIASES = C.MAX_BIASES - 16  # The rest are kept for `ignore_eos`, which bans each end token.
+_MAX_BIAS = 1e9
+_BANNING_BIAS = -1e30  # This is finite, so that the sampler's arithmetic cannot make a NaN of it.
+_GREEDY_TEMPERATURE = 1e-6  # Up to this temperature the likeliest token is taken.
+_WHOLE_CONTEXT = 2**30  # As a count of tokens this exceeds any context, and fits the device's 32-bit field.
+_SEED_BITS = 64
+_RANDOM_SEED = -1
+_MAX_QUOTED_LENGTH = 80
 
 
-def _is_number(value: object, kinds: type | tuple[type, ...] = (int, float)) -> bool:
-    return isinstance(value, kinds) and not isinstance(value, bool)
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _option(default: object, wanted: str, valid: Callable[[Any], bool], converter: Any = None) -> Any:
+def _is_whole_number(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _option(default: object, wanted: str, is_valid: Callable[[Any], bool], converter: Any = None) -> Any:
+    """Declares a field of `Sampling`. A value that is not valid raises a RequestError that says what is `wanted`."""
+
     def validate(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        if value is not default and not valid(value):
-            raise RequestError(f"{field.name} must be {wanted}, not {repr(value)[:80]}.")
+        if value is not default and not is_valid(value):
+            raise RequestError(f"{field.name} must be {wanted}, not {repr(value)[:_MAX_QUOTED_LENGTH]}.")
 
     return attrs.field(default=default, validator=validate, converter=converter)
 
 
-def _real(default: float, least: float, most: float) -> Any:
-    return _option(default, f"a number from {least:g} to {most:g}", lambda x: _is_number(x) and least <= x <= most)
+def _real_option(*, default: float, least: float, most: float) -> Any:
+    wanted = f"a number from {least:g} to {most:g}"
+    return _option(default, wanted, lambda value: _is_number(value) and least <= value <= most)
 
 
-def _whole(default: int | None, least: float = -math.inf, most: float = math.inf) -> Any:
-    wanted = "a whole number" + f" from {least}" * math.isfinite(least) + f" to {most}" * math.isfinite(most)
-    return _option(default, wanted, lambda n: _is_number(n, int) and least <= n <= most)
+def _whole_option(*, default: int | None, least: float = -math.inf, most: float = math.inf) -> Any:
+    wanted = "a whole number"
+    if math.isfinite(least):
+        wanted += f" from {least}"
+    if math.isfinite(most):
+        wanted += f" to {most}"
+    return _option(default, wanted, lambda value: _is_whole_number(value) and least <= value <= most)
+
+
+def _as_stops(stops: object) -> object:
+    return (stops,) if isinstance(stops, str) else stops
 
 
 def _are_stops(stops: object) -> bool:
     return (
         isinstance(stops, Sequence)
         and len(stops) <= _MAX_STOPS
-        and all(isinstance(s, str) and len(s) <= _MAX_STOP_LENGTH for s in stops)
+        and all(isinstance(stop, str) and len(stop) <= _MAX_STOP_LENGTH for stop in stops)
     )
 
 
 def _are_biases(biases: object) -> bool:
     return (
         isinstance(biases, Mapping)
-        and len(biases) <= C.MAX_BIASES - 16  # ignore_eos needs a few
-        and all(_is_number(token, int) and _is_number(bias) and bias <= 1e9 for token, bias in biases.items())
+        and len(biases) <= _MAX_REQUEST_BIASES
+        and all(_is_whole_number(token) and _is_number(bias) and bias <= _MAX_BIAS for token, bias in biases.items())
     )
 
 
 @attrs.frozen(kw_only=True)
 class Sampling:
-    """The defaults here, llama-server's, apply where neither the request nor the model file says otherwise."""
+    """The checked sampling options of one request.
 
-    max_tokens: int | None = _whole(None, 0)
-    temperature: float = _real(0.8, 0, 1000)
-    top_k: int = _whole(40, -1)  # 0 and -1 turn it off
-    top_p: float = _real(0.95, 0, 1)
-    min_p: float = _real(0.0, 0, 1)
-    presence_penalty: float = _real(0.0, -100, 100)
-    frequency_penalty: float = _real(0.0, -100, 100)
-    repeat_penalty: float = _real(1.0, 0.01, 100)
-    repeat_last_n: int = _whole(64, -1)  # -1 is the whole context
+    The defaults are llama-server's. They apply where the request, the server and the model's file all say nothing.
+    """
+
+    max_tokens: int | None = _whole_option(default=None, least=0)
+    temperature: float = _real_option(default=0.8, least=0, most=1000)
+    top_k: int = _whole_option(default=40, least=-1)  # 0 and -1 turn it off.
+    top_p: float = _real_option(default=0.95, least=0, most=1)
+    min_p: float = _real_option(default=0.0, least=0, most=1)
+    presence_penalty: float = _real_option(default=0.0, least=-100, most=100)
+    frequency_penalty: float = _real_option(default=0.0, least=-100, most=100)
+    repeat_penalty: float = _real_option(default=1.0, least=0.01, most=100)
+    repeat_last_n: int = _whole_option(default=64, least=-1)  # -1 is the whole context.
     logit_bias: Mapping[int, float] | None = _option(
-        None, f"a map of up to {C.MAX_BIASES - 16} token ids to numbers", _are_biases
+        default=None, wanted=f"a map of up to {_MAX_REQUEST_BIASES} token ids to numbers", is_valid=_are_biases
     )
-    seed: int | None = _whole(None)  # -1 too draws a new one
-    logprobs: int | None = _whole(None, 0, C.MAX_LOGPROBS)  # how many alternatives come with each token's own
+    seed: int | None = _whole_option(default=None)  # None and -1 draw a new seed.
+    # This many alternatives come with each token's own log probability.
+    logprobs: int | None = _whole_option(default=None, least=0, most=C.MAX_LOGPROBS)
     stop: Sequence[str] = _option(
-        (),
-        f"up to {_MAX_STOPS} texts of up to {_MAX_STOP_LENGTH} characters",
-        _are_stops,
-        lambda s: (s,) if isinstance(s, str) else s,
+        default=(),
+        wanted=f"up to {_MAX_STOPS} texts of up to {_MAX_STOP_LENGTH} characters",
+        is_valid=_are_stops,
+        converter=_as_stops,
     )
-    ignore_eos: bool = _option(False, "true or false", lambda flag: isinstance(flag, bool))
+    ignore_eos: bool = _option(default=False, wanted="true or false", is_valid=lambda flag: isinstance(flag, bool))
 
     def with_options(self, options: Mapping[str, Any]) -> "Sampling":
-        """An option that is None keeps its default."""
+        """Returns a copy with these options. An option that is None keeps the value that it has here."""
         if unknown := options.keys() - attrs.fields_dict(Sampling):
             raise RequestError(f"{min(unknown)} is no sampling option. Use {', '.join(attrs.fields_dict(Sampling))}.")
         return attrs.evolve(self, **{name: value for name, value in options.items() if value is not None})
 
     def for_device(self, prompt_tokens: int, vocabulary: int, end_tokens: Iterable[int]) -> ctypes.Structure:
-        """window.h's Sampling."""
-        biases = dict(self.logit_bias or {}) | dict.fromkeys(end_tokens if self.ignore_eos else (), _BANNED)
+        """Returns the options as the `Sampling` struct of window.h. Draws the seed if the request has none."""
+        biases = dict(self.logit_bias or {})
+        if self.ignore_eos:
+            biases |= dict.fromkeys(end_tokens, _BANNING_BIAS)
+        seed = secrets.randbits(_SEED_BITS) if self.seed is None or self.seed == _RANDOM_SEED else self.seed
         packed: ctypes.Structure = C.Sampling(
-            seed=secrets.randbits(64) if self.seed is None or self.seed == -1 else self.seed % 2**64,
-            temperature=self.temperature if self.temperature > 1e-6 else 0,
+            seed=seed % 2**_SEED_BITS,
+            temperature=self.temperature if self.temperature > _GREEDY_TEMPERATURE else 0,
             top_k=self.top_k if 0 < self.top_k < vocabulary else 0,
             top_p=self.top_p,
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repeat_penalty=self.repeat_penalty,
-            repeat_last_n=self.repeat_last_n if 0 <= self.repeat_last_n < 2**30 else 2**30,
+            repeat_last_n=self.repeat_last_n if 0 <= self.repeat_last_n < _WHOLE_CONTEXT else _WHOLE_CONTEXT,
             reply_start=prompt_tokens,
             logprobs=min(self.logprobs or 0, vocabulary),
             biases=len(biases),
             bias_token=tuple(biases),
-            bias=tuple(max(bias, _BANNED) for bias in biases.values()),
+            bias=tuple(max(bias, _BANNING_BIAS) for bias in biases.values()),
         )
         return packed
 
@@ -117,6 +147,7 @@ class Defaults:
     reasoning_budget: int | None = None
 
 
+# Each option's key under general.sampling in a GGUF.
 _MODEL_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -128,6 +159,7 @@ _MODEL_KEYS = {
 
 
 def model_sampling(files: ModelFiles) -> Sampling:
+    """Returns the default sampling with whatever the model's file advises."""
     try:
         return Sampling().with_options(
             {name: files.metadata.get(f"general.sampling.{key}") for name, key in _MODEL_KEYS.items()}

@@ -3,66 +3,123 @@
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import jinja2
 
 from strata.errors import RequestError
 from strata.files.shards import ModelFiles
-from strata.text.markup import CALL, CALL_END, FUNCTION, GRANITE_CALL, THINK, THINK_END
+from strata.text.dialect import dialect_of
+from strata.text.markup import CALL, CALL_END
 from strata.text.messages import MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer
 from strata.text.turns import turns_of, with_user_query
 
-CallForm = Literal["xml", "hermes", "granite"]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
-_NO_CHOICE = (None, "auto", "default")
-_CLOSE_REASONING = f"\n{THINK_END}\n\n"
-_QWEN_SAMPLING_WITHOUT_REASONING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
-_TOOLS_NOTE = (
-    "You can call these tools:\n{}\n\nTo call one, write\n"
-    f'{CALL}\n{{{{"name": NAME, "arguments": OBJECT}}}}\n{CALL_END}'
-)
+_UNSET_EFFORTS = (None, "auto", "default")
+_TAIL_LENGTH = 64  # A prompt's last tag lies within this many characters of its end, so the rest need not be copied.
 
 
-@attrs.frozen
-class Habits:
-    """What a template does, found by trying it."""
+@attrs.frozen(kw_only=True)
+class TemplateTraits:
+    """What one template does, as found by rendering sample conversations with it."""
 
-    call_form: CallForm
     shows_tools: bool
     shows_calls: bool
-    needs_user: bool
-    forgets_reasoning: bool  # of the turns before the last user's message
-    efforts: tuple[str, ...]  # the levels that it tells apart
+    needs_user: bool  # It refuses a conversation without a user's message.
+    forgets_reasoning: bool  # It drops the reasoning of the turns before the last user's message.
+    efforts: tuple[str, ...]  # The levels of reasoning effort that it tells apart.
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Rendered:
-    text: str  # for Tokenizer.encode
-    starts_reasoning: bool
-    may_reason: bool
-    is_reasoning_off: bool = False
+    """A prompt's text, and the state in which it leaves the reasoning."""
+
+    text: str  # The request's own texts are guarded in it, so it is fit only for `Tokenizer.encode`.
+    starts_reasoning: bool  # The prompt ends inside the reasoning.
+    may_reason: bool  # The model may open the reasoning itself.
+    is_reasoning_off: bool  # The model could reason, and this prompt tells it not to.
+
+    @property
+    def can_reason(self) -> bool:
+        return self.starts_reasoning or self.may_reason
 
 
 class ChatFormat:
+    """A model's chat template and its dialect.
+
+    The template is code from the model's file. Creating this object only parses it. It runs when `prompt` or `traits`
+    is used, which only the `Preparer` does, in its worker process.
+    """
+
     def __init__(self, files: ModelFiles, tokenizer: Tokenizer) -> None:
-        self._sandbox, self._tokenizer = Sandbox(), tokenizer
+        self._tokenizer = tokenizer
+        self._sandbox = Sandbox()
         for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             self._sandbox.globals[name] = "" if token is None else tokenizer.decode([token])
         self.source = files.value("tokenizer.chat_template", str, "")
-        is_qwen = files.value("general.architecture", str, "").startswith("qwen")
-        self.sampling_without_reasoning = _QWEN_SAMPLING_WITHOUT_REASONING if is_qwen else {}
+        self.dialect = dialect_of(self.source, files.value("general.architecture", str, ""))
         try:
             self._sandbox.parse(self.source)
         except (jinja2.TemplateError, RecursionError) as error:
             raise files.unusable(f"its chat template does not compile ({error})") from None
 
+    def prompt(self, request: ChatRequest, tools: list[Json]) -> Rendered:
+        """Returns the text up to where the model goes on. Nothing in the request can make a special token in it."""
+        turns = turns_of(request.messages, system_joins_results=self.traits.forgets_reasoning)
+        turns = [self._adapted_turn(turn) for turn in turns]
+        unfinished_turn: Json = {}
+        if request.continue_final_message and turns[-1]["role"] == "assistant":
+            unfinished_turn = turns.pop()
+        if "tool_calls" in unfinished_turn:
+            raise RequestError("A final message with tool calls cannot be continued. Add their results.")
+        if self.traits.needs_user:
+            turns = with_user_query(turns)
+        tools = self._listed_tools(request, tools)
+        variables = self._variables(request)
+        if tools and not self.traits.shows_tools:
+            turns = _with_tools_note(turns, tools)
+
+        text = self._render(turns, tools, variables)
+        prefix = self._tokenizer.decode(self._tokenizer.prefix)
+        if not text.startswith(prefix):
+            text = prefix + text
+        return self._opened_reply(text, unfinished_turn, is_switched_off=variables.get("enable_thinking") is False)
+
+    @functools.cached_property
+    def traits(self) -> TemplateTraits:
+        sample_tools = [function_tool("f", "a tool", {"properties": {}})]
+
+        def tried(turns: list[Json], tools: list[Json] = sample_tools, **variables: str) -> str:
+            try:
+                return self._render(turns, tools, variables)
+            except RequestError:
+                return ""
+
+        user = {"role": "user", "content": "?"}
+        call = {"id": "1", "function": {"name": "a_call", "arguments": {}}}
+        tool_round: list[Json] = [
+            user,
+            {"role": "assistant", "content": "", "reasoning_content": "a thought", "tool_calls": [call]},
+            {"role": "tool", "content": "!", "tool_call_id": "1"},
+        ]
+        round_text = tried(tool_round)
+        text_by_effort = {level: tried([user], reasoning_effort=level) for level in EFFORTS}
+        # Of levels that render alike the highest is the real one, and the others are its aliases.
+        effort_by_text = {text: level for level, text in text_by_effort.items() if text}
+        return TemplateTraits(
+            shows_tools="a tool" in tried([user]),
+            shows_calls="a_call" in round_text,
+            needs_user=not tried([{"role": "system", "content": "?"}], tools=[]),
+            forgets_reasoning="a thought" in round_text and "a thought" not in tried([*tool_round, user]),
+            efforts=EFFORTS if all(text_by_effort.values()) else tuple(effort_by_text.values()),
+        )
+
     @functools.cached_property
     def _template(self) -> jinja2.Template:
-        """Not before it is used, since compiling already runs its constant expressions."""
+        """The compiled template. It is not compiled before it is used, since that runs its constant expressions."""
         if not self.source:
             raise RequestError("This model has no chat template. Ask for a completion instead.")
         try:
@@ -74,113 +131,94 @@ class ChatFormat:
         fixed = {"messages": turns, "tools": tools or None, "add_generation_prompt": True}
         return self._sandbox.render(self._template, {"preserve_thinking": True, **variables, **fixed})
 
-    @functools.cached_property
-    def habits(self) -> Habits:
-        def tried(*turns: Json, **variables: str) -> str:
-            try:
-                return self._render([user, *turns], [function_tool("f", "a tool", {"properties": {}})], variables)
-            except RequestError:
-                return ""
+    def _opened_reply(self, text: str, unfinished_turn: Json, *, is_switched_off: bool) -> Rendered:
+        """Completes the template's text with the turn that the model is to continue, if there is one.
 
-        user, call = {"role": "user", "content": "?"}, {"id": "1", "function": {"name": "a_call", "arguments": {}}}
-        called = {"role": "assistant", "content": "", "reasoning_content": "a thought", "tool_calls": [call]}
-        result = {"role": "tool", "content": "!", "tool_call_id": "1"}
-        text, by_effort = tried(called, result), {level: tried(reasoning_effort=level) for level in EFFORTS}
-        # Of levels that render alike the highest is the real one, and the others are its aliases.
-        distinct = {rendered: level for level, rendered in by_effort.items() if rendered}
-        try:
-            needs_user = not self._render([{"role": "system", "content": "?"}], [], {})
-        except RequestError:
-            needs_user = True
-        return Habits(
-            needs_user=needs_user,
-            call_form="xml" if FUNCTION in self.source else "granite" if GRANITE_CALL in self.source else "hermes",
-            shows_tools="a tool" in tried(),
-            shows_calls="a_call" in text,
-            forgets_reasoning="a thought" in text and "a thought" not in tried(called, result, user),
-            efforts=EFFORTS if all(by_effort.values()) else tuple(distinct.values()),
+        Some templates open the reasoning whatever they are told. If it is unwanted or already over, this closes it.
+        """
+        dialect = self.dialect
+        has_end_token = dialect.reasoning_end in self._tokenizer.special
+        model_reasons = has_end_token and dialect.reasoning_start in self.source
+        tail = text[-_TAIL_LENGTH:].rstrip()
+        is_open = has_end_token and tail.endswith(dialect.reasoning_start)
+        if is_open:
+            text += unfinished_turn.get("reasoning_content", "")
+            if is_switched_off or unfinished_turn.get("content"):
+                text += f"{dialect.reasoning_closer}\n\n"
+                is_open = False
+        return Rendered(
+            text=text + unfinished_turn.get("content", ""),
+            starts_reasoning=is_open,
+            may_reason=model_reasons and not (is_open or is_switched_off or unfinished_turn),
+            is_reasoning_off=model_reasons and (is_switched_off or tail.endswith(dialect.reasoning_end)),
         )
 
-    def _nearest_effort(self, level: object) -> str:
-        """Between two it takes the higher, as Flash-Next's template does with `high`."""
-        if level not in EFFORTS:
-            raise RequestError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}.")
-        wanted = EFFORTS.index(str(level))
-        known = sorted(map(EFFORTS.index, self.habits.efforts), reverse=True)
-        return EFFORTS[min(known, key=lambda n: abs(n - wanted), default=wanted)]
+    def _listed_tools(self, request: ChatRequest, tools: list[Json]) -> list[Json]:
+        """Returns the tools that the template is to show, guarded."""
+        if request.tool_choice == "none" and CALL not in self._tokenizer.special:
+            return []  # Banning tokens would not stop the calls: Granite, denied its own tag, spells this one out.
+        not_yet_shown = [tool for tool in tools if tool["function"]["name"] not in request.tools_in_messages]
+        return [self._guarded(tool, depth=1) for tool in not_yet_shown or tools]
 
     def _variables(self, request: ChatRequest) -> Json:
+        """Returns the template's variables: the request's own, and those that switch and size the reasoning."""
         variables: Json = self._guarded(dict(request.chat_template_kwargs or {}))
         effort = variables.pop("reasoning_effort", request.reasoning_effort)
         if request.enable_thinking is False or effort == "none" or request.reasoning_budget == 0:
             return variables | {"enable_thinking": False}
-        if effort not in _NO_CHOICE:
+        if effort not in _UNSET_EFFORTS:
             variables["reasoning_effort"] = self._nearest_effort(effort)
-        is_wanted = request.enable_thinking or "reasoning_effort" in variables or request.reasoning_budget
-        return {"enable_thinking": True} | variables if is_wanted else variables
+        if request.enable_thinking or "reasoning_effort" in variables or request.reasoning_budget:
+            variables.setdefault("enable_thinking", True)
+        return variables
+
+    def _nearest_effort(self, level: object) -> str:
+        """Returns the template's nearest level. A tie goes to the higher, as Flash-Next's template reads `high`."""
+        if level not in EFFORTS:
+            raise RequestError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}.")
+        wanted_rank = EFFORTS.index(str(level))
+        known_ranks = sorted(map(EFFORTS.index, self.traits.efforts), reverse=True)
+        return EFFORTS[min(known_ranks, key=lambda rank: abs(rank - wanted_rank), default=wanted_rank)]
 
     def _guarded(self, value: Any, depth: int = 0) -> Any:
+        """Returns a copy of a JSON value in which no text, key or value, can become a special token."""
         if isinstance(value, str):
             return self._tokenizer.guard(value)
         if depth > MAX_DEPTH:
             raise RequestError(TOO_DEEP)
         if isinstance(value, dict):
             return {self._guarded(key): self._guarded(item, depth + 1) for key, item in value.items()}
-        return [self._guarded(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self._guarded(item, depth + 1) for item in value]
+        return value
 
-    def _adapted(self, turn: Json) -> Json:
-        """Guards a turn, and has its calls come out as the model wrote them."""
-        guard, habits = self._tokenizer.guard, self.habits
+    def _adapted_turn(self, turn: Json) -> Json:
+        """Guards a turn in place, and changes it so that its calls are rendered as the model wrote them."""
+        guard = self._tokenizer.guard
         for key in turn.keys() - {"role", "tool_calls"}:
             turn[key] = guard(turn[key])
-        if turn["role"] == "tool" and habits.call_form == "granite" and not habits.shows_calls:
-            turn["role"] = "tool_response"
+        if turn["role"] == "tool" and not self.traits.shows_calls:
+            turn["role"] = self.dialect.tool_result_role
         if "tool_calls" not in turn:
             return turn
-        functions = []
         for call in turn["tool_calls"]:
             function = call["function"]
-            call["id"], function["name"] = guard(call["id"]), guard(function["name"])
+            call["id"] = guard(call["id"])
+            function["name"] = guard(function["name"])
             function["arguments"] = self._guarded(function["arguments"])
-            functions.append(function)
-        if not habits.shows_calls and habits.call_form == "granite":
-            turn["content"] += GRANITE_CALL + json.dumps(functions, ensure_ascii=False)
-        elif not habits.shows_calls:
-            calls = [f"{CALL}\n{json.dumps(function, ensure_ascii=False)}\n{CALL_END}" for function in functions]
-            turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-        elif habits.call_form == "xml":  # some of these templates would print Python's True and None
-            for arguments in (function["arguments"] for function in functions):
-                arguments |= {key: json.dumps(v) for key, v in arguments.items() if v is None or type(v) is bool}
+            if self.traits.shows_calls:
+                function["arguments"] = self.dialect.calls.shown_arguments(function["arguments"])
+        if not self.traits.shows_calls:
+            functions = [call["function"] for call in turn["tool_calls"]]
+            turn["content"] = self.dialect.calls.with_calls(turn["content"], functions)
         return turn
 
-    def prompt(self, request: ChatRequest, tools: list[Json]) -> Rendered:
-        """The text up to where the model goes on. Nothing in the request can make a special token in it."""
-        turns = turns_of(request.messages, system_joins_results=self.habits.forgets_reasoning)
-        turns = list(map(self._adapted, turns))
-        begun = turns.pop() if request.continue_final_message and turns[-1]["role"] == "assistant" else {}
-        if "tool_calls" in begun:
-            raise RequestError("A final message with tool calls cannot be continued. Add their results.")
-        if self.habits.needs_user:
-            turns = with_user_query(turns)
-        if request.tool_choice == "none" and CALL not in self._tokenizer.special:
-            tools = []  # there is no token to ban: Granite, denied its own, spells this tag out
-        listed = [tool for tool in tools if tool["function"]["name"] not in request.tools_in_messages]
-        tools = self._guarded(listed or tools)
-        variables = self._variables(request)
-        if tools and not self.habits.shows_tools:
-            note = _TOOLS_NOTE.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-            system = [turns.pop(0)["content"]] if turns and turns[0]["role"] == "system" else []
-            turns.insert(0, {"role": "system", "content": "\n\n".join([*system, note])})
-        text, start = self._render(turns, tools, variables), self._tokenizer.decode(self._tokenizer.prefix)
-        text = text if text.startswith(start) else start + text
 
-        reasons = THINK_END in self._tokenizer.special
-        is_open, is_off = reasons and text[-64:].rstrip().endswith(THINK), variables.get("enable_thinking") is False
-        is_closed = text[-64:].rstrip().endswith(THINK_END)
-        if is_open:
-            text += begun.get("reasoning_content", "")
-            if is_off or begun.get("content"):
-                text, is_open = text + _CLOSE_REASONING, False
-        may_reason = reasons and THINK in self.source and not (is_open or is_off or begun)
-        is_reasoning_off = reasons and THINK in self.source and (is_off or is_closed)
-        return Rendered(text + begun.get("content", ""), is_open, may_reason, is_reasoning_off)
+def _with_tools_note(turns: list[Json], tools: list[Json]) -> list[Json]:
+    """Describes the tools at the end of the system turn, for a template that would not show them."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = f'{CALL}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_END}'
+    note = f"You can call these tools:\n{listing}\n\nTo call one, write\n{example}"
+    if turns and turns[0]["role"] == "system":
+        return [{"role": "system", "content": f"{turns[0]['content']}\n\n{note}"}, *turns[1:]]
+    return [{"role": "system", "content": note}, *turns]

@@ -12,9 +12,12 @@ from strata import ContextOverflowError, RequestError
 from strata.benchmarks.flash_next import CHATML
 from strata.files.shards import open_model
 from strata.text import tokenizer
+from strata.text.call_syntax import GraniteCalls, HermesCalls, XmlCalls
+from strata.text.dialect import dialect_of
 from strata.text.messages import ChatRequest
 from strata.text.preparer import Preparer
 from strata.text.sandbox import Sandbox
+from strata.text.token_cache import CachingEncoder
 from support import scripted, tiny_models
 from support.scripted import FORGETFUL, GRANITE, LS, QWEN, call, called, said
 
@@ -53,51 +56,85 @@ def test_any_text_survives_the_tokenizer(qwen, text):
     assert qwen.tokenizer.decode(qwen.tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("rule", tokenizer._SPLITS)
-def test_cutting_a_text_into_pieces_changes_no_word(tmp_path, monkeypatch, rule):
+@pytest.mark.parametrize("rule", tokenizer.SPLITTING_RULES)
+def test_cutting_a_text_into_pieces_changes_no_word(tmp_path, rule):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "granitemoe", metadata={"tokenizer.ggml.pre": rule})
-    own, draw = tokenizer.Tokenizer(open_model(path)), random.Random(0)
-    monkeypatch.setattr(tokenizer, "_PIECE_LENGTH", 1)
+    own = tokenizer.Tokenizer(open_model(path))
+    draw = random.Random(0)
     letters = [*"a Z'1.é中\u0301\n\r\t\x1c\x85\xa0\u180e\u200b\u3000🙂", "'s", " ", " ", "123", "<think>", "<|im_"]
     text = "".join(draw.choices(letters, k=20_000))
 
     def words(piece):
         return [
-            word for part in own._any_special.split(piece) for word, _ in own._bpe.pre_tokenizer.pre_tokenize_str(part)
+            word
+            for part in own._special_pattern.split(piece)
+            for word, _ in own._bpe.pre_tokenizer.pre_tokenize_str(part)
         ]
 
-    pieces = list(own.pieces(text))
+    pieces = list(own.pieces(text, least_length=1))
     assert len(pieces) > 1000 and [word for piece in pieces for word in words(piece)] == words(text)
 
 
 @pytest.mark.parametrize("odd", ["<a b>", "<a<think>"])
-def test_no_piece_ends_inside_a_special_token(tmp_path, monkeypatch, odd):
+def test_no_piece_ends_inside_a_special_token(tmp_path, odd):
     metadata = {"tokenizer.ggml.tokens": [*tiny_models.TOKENS[:-1], odd]}
     own = tokenizer.Tokenizer(open_model(tiny_models.write(tmp_path / "m.gguf", "granitemoe", metadata=metadata)[0]))
-    monkeypatch.setattr(tokenizer, "_PIECE_LENGTH", 1)
     text = f"a {odd} b{odd}"
-    assert list(tokenizer.CachingEncoder(own, 9999).encode(text)) == own.encode(text)
+    assert list(CachingEncoder(own, 9999, piece_length=1).encode(text)) == own.encode(text)
+
+
+class RecordingTokenizer:
+    """Stands in for a tokenizer, and notes each text that it is asked to encode."""
+
+    def __init__(self, real):
+        self._real = real
+        self.pieces = real.pieces
+        self.encoded = []
+
+    def encode(self, text):
+        self.encoded.append(text)
+        return self._real.encode(text)
 
 
 @pytest.mark.parametrize("words", ["the inner thing ", "没有空格"], ids=["spaces", "none"])
-def test_a_follow_up_tokenizes_only_its_end(preparer_for, monkeypatch, words):
-    warm, encoded = preparer_for(), []
+def test_a_follow_up_tokenizes_only_its_end(qwen, words):
+    recording = RecordingTokenizer(qwen.tokenizer)
+    encoder = CachingEncoder(recording, 1 << 24)
     history = [said(role, f"{n}{words * 40}") for n in range(40) for role in ("user", "assistant")]
     long = "the inner thing " * 2000
-    tokens(warm, *history, said("user", long))
-    real = warm.tokenizer.encode
-    monkeypatch.setattr(warm.tokenizer, "encode", lambda text: encoded.append(text) or real(text))
+    encoder.encode(prompt(qwen, *history, said("user", long)))
     for more in [[said("user", long), said("assistant", "A"), USER], [said("user", long + "!")], [USER]]:
-        encoded.clear()
-        ids = tokens(warm, *history, *more)
-        assert ids == real(warm.tokenizer.decode(ids)) and 0 < len("".join(encoded)) < 2400
+        recording.encoded.clear()
+        text = prompt(qwen, *history, *more)
+        assert list(encoder.encode(text)) == qwen.tokenizer.encode(text) == tokens(qwen, *history, *more)
+        assert 0 < len("".join(recording.encoded)) < 2400
 
 
 def test_the_token_cache_is_bounded_and_keeps_what_was_used_last(qwen):
-    encoder, kept = tokenizer.CachingEncoder(qwen.tokenizer, 50_000), "k" * 3000
-    for n in range(100):
-        assert list(encoder.encode(f"{kept} {n:01000}")) == qwen.tokenizer.encode(f"{kept} {n:01000}")
-    assert kept in encoder._known and 5 < len(encoder._known) < 11
+    recording = RecordingTokenizer(qwen.tokenizer)
+    encoder = CachingEncoder(recording, 50_000)
+    shared_start = "k" * 3000
+    texts = [f"{shared_start} {n:01000}" for n in range(100)]
+    for text in texts:
+        assert list(encoder.encode(text)) == qwen.tokenizer.encode(text)
+    assert recording.encoded.count(shared_start) == 1
+    recording.encoded.clear()
+    for text in texts[-5:]:
+        encoder.encode(text)
+    assert not recording.encoded
+    encoder.encode(texts[-10])
+    assert recording.encoded
+
+
+@pytest.mark.parametrize(
+    "template, syntax",
+    [(QWEN, XmlCalls), (GRANITE, GraniteCalls), (CHATML, HermesCalls)],
+    ids=["qwen", "granite", "chatml"],
+)
+def test_the_template_selects_the_dialect_and_the_vocabulary_its_turn_marker(qwen, template, syntax):
+    dialect = dialect_of(template, "any")
+    assert type(dialect.calls) is syntax
+    assert dialect.turn_start_tokens(qwen.tokenizer) == [qwen.tokenizer.special["<|im_start|>"]]
 
 
 def test_a_text_far_past_the_context_is_refused_from_its_start(qwen):
@@ -138,7 +175,8 @@ def test_leading_system_messages_merge_and_later_ones_stay_in_place(qwen, wrap):
 
 @pytest.mark.parametrize("template", [QWEN, FORGETFUL, GRANITE, CHATML], ids=["qwen", "forgetful", "granite", "chatml"])
 def test_each_prompt_of_a_tool_loop_extends_the_last(preparer_for, template):
-    preparer, messages = preparer_for(template), [said("system", "S"), USER]
+    preparer = preparer_for(template)
+    messages = [said("system", "S"), USER]
     for n in range(5):
         before = tokens(preparer, *messages, tools=[LS])
         messages += [called("a", "ls", {"dir": f"d{n}"}) | {"reasoning_content": "Hm."}, RESULT]
@@ -150,9 +188,10 @@ def test_each_prompt_of_a_tool_loop_extends_the_last(preparer_for, template):
 
 @pytest.mark.parametrize("template", [QWEN, FORGETFUL], ids=["qwen", "forgetful"])
 def test_a_past_turn_renders_as_the_model_wrote_it(preparer_for, template):
-    preparer, written = preparer_for(template), call("ls", dir="\ta\n", all="true", n="null", opts='{"a": [1]}')
+    preparer = preparer_for(template)
+    written = call("ls", dir="\ta\n", all="true", n="null", opts='{"a": [1]}')
     turn = called("a", "ls", json.dumps({"dir": "\ta\n", "all": True, "n": None, "opts": {"a": [1]}}))
-    later = [said("assistant", "Done."), USER] * (template == QWEN)
+    later = [said("assistant", "Done."), USER] if template == QWEN else []
     text = prompt(preparer, USER, turn | {"reasoning_content": "Hm.", "content": "Wait."}, RESULT, *later)
     assert text.startswith(prompt(preparer, USER) + f"Hm.\n</think>\n\nWait.\n\n{written}<|im_end|>")
 
@@ -164,7 +203,8 @@ def test_tool_choice_none_hides_the_tools_where_the_calls_tag_is_no_token(models
 
 
 def test_a_template_without_calls_gets_them_in_the_models_form(preparer_for):
-    granite, messages = preparer_for(GRANITE), (USER, called("a", "ls", '{"all":true}'), RESULT)
+    granite = preparer_for(GRANITE)
+    messages = (USER, called("a", "ls", '{"all":true}'), RESULT)
     assert '<|tool_call|>[{"name": "ls", "arguments": {"all": true}}]<|im_end|>' in prompt(granite, *messages)
     assert granite.tokenizer.special["<|tool_call|>"] in tokens(granite, *messages)
     assert "<|im_start|>tool_response\nx.c" in prompt(granite, *messages)
@@ -193,7 +233,8 @@ def test_results_follow_the_order_of_their_calls(qwen):
 
 def test_empty_turns_go_and_folded_reasoning_is_unfolded(qwen):
     assert prompt(qwen, USER, said("assistant", None), said("assistant", " \n"), USER) == prompt(qwen, USER, USER)
-    folded, apart = said("assistant", "<think>Hm.</think>\n\nA"), said("assistant", "A") | {"reasoning_content": "Hm."}
+    folded = said("assistant", "<think>Hm.</think>\n\nA")
+    apart = said("assistant", "A") | {"reasoning_content": "Hm."}
     assert tokens(qwen, USER, folded, USER) == tokens(qwen, USER, apart, USER)
 
 
@@ -202,7 +243,8 @@ def test_empty_turns_go_and_folded_reasoning_is_unfolded(qwen):
     [*[("cc_version=9.a1; cch=11111;", rest) for rest in ("", "\nKeep", " Keep")], ("cch=1", ""), ("12", "\nKeep")],
 )
 def test_the_billing_line_is_dropped(qwen, values, rest):
-    texts, expected = [f"x-anthropic-billing-header: {values}{rest}", "S"], said("system", rest + "\n\nS")
+    texts = [f"x-anthropic-billing-header: {values}{rest}", "S"]
+    expected = said("system", rest + "\n\nS")
     for system in ([said("system", text) for text in texts], [said("system", [{"text": text} for text in texts])]):
         assert tokens(qwen, *system, USER) == tokens(qwen, expected, USER)
 
@@ -290,7 +332,8 @@ def test_the_sandbox_renders_as_jinjas_own():
     source = """{% macro m(a, b=2) %}{{ a }}{{ b }}{% endmacro %}{% for d in list %}{% set x = 1 %}{{ m(d.a, b=d.no) }}
         {{ d.items() | list }} {{ d.get('a') }} {{ d.pop is defined }} {{ d._b }} {{ loop.last }}
         {{ m(x) }}{% endfor %}"""
-    own, jinjas = Sandbox(), ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    own = Sandbox()
+    jinjas = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     variables = {"list": [{"a": 1, "items": 2, "_b": 3, "pop": 4}, {}]}
     assert own.render(own.from_string(source), variables) == jinjas.from_string(source).render(variables)
 
