@@ -11,11 +11,12 @@ from typing import Any
 
 import attrs
 
+from strata.text.keywords import EXCLUDED_PATTERN, EXCLUDED_STRINGS, NUMBER_KEYWORDS
 from strata.text.lark import ANY_TEXT, EMPTY, Grammar, both, either, expression_error, literal, other_than
 from strata.text.members import MEMBER_BITS, Counts, Member, repeated, separated_members
 from strata.text.messages import Json, Message
 from strata.text.patterns import PatternError, pattern_terminal, rust_pattern
-from strata.text.shapes import EXCLUDED_PATTERN, EXCLUDED_STRINGS, NUMBER_KEYWORDS, Node, Shape, ShapeFinder
+from strata.text.shapes import Node, Shape, ShapeFinder
 from strata.text.string_formats import FORMAT_PATTERNS, LLGUIDANCE_FORMATS
 
 # Unbounded whitespace would let a model that dislikes the schema pad its reply until max_tokens.
@@ -89,10 +90,10 @@ class JsonGrammar:
         """Returns expressions that together allow the values of a shape that have one of `types`."""
         choices = []
         if "object" in types:
-            is_free = shape.values is not None or not any(map(shape.having, _OBJECT_KEYWORDS))
+            is_free = not any(map(shape.having, _OBJECT_KEYWORDS))
             choices.append(self._compiled(shape, "object", []) if is_free else self.object(shape))
         if "array" in types:
-            is_free = shape.values is not None or not any(map(shape.having, _ARRAY_KEYWORDS))
+            is_free = not any(map(shape.having, _ARRAY_KEYWORDS))
             choices.append(self._compiled(shape, "array", []) if is_free else self._array(shape))
         if "string" in types:
             choices.append(self._string(shape))
@@ -140,18 +141,21 @@ class JsonGrammar:
         if not lengths.is_possible:
             return None
         parts = []
-        if shape.values is not None:
-            parts.append(either(literal(value) for value in shape.values if isinstance(value, str)))
-        elif excluded := [text for texts in shape.all_of(EXCLUDED_STRINGS) for text in texts if isinstance(text, str)]:
+        if excluded := [text for texts in shape.all_of(EXCLUDED_STRINGS) for text in texts if isinstance(text, str)]:
             parts.append(other_than(either(map(literal, excluded))))
-        if lengths != Counts():
+        if lengths != Counts() and shape.values is None:  # A shape lists only values of an allowed length.
             parts.append(f"/(?s:.){lengths.quantifier}/")
         parts += [f"/{FORMAT_PATTERNS[name]}/" for name in shape.all_of("format") if name in FORMAT_PATTERNS]
         for keyword in ("pattern", EXCLUDED_PATTERN):
             for node in shape.having(keyword):
                 if terminal := self._pattern(node.schema[keyword], "pattern", node):
                     parts.append(both([ANY_TEXT, terminal]) if keyword == "pattern" else other_than(terminal))
-        return both(parts)
+        if shape.values is None:
+            return both(parts)
+        texts = [value for value in shape.values if isinstance(value, str)]
+        if parts:
+            texts = [text for text in texts if self._grammar.matches(both(parts), text)]
+        return either(map(literal, texts)) if texts else None
 
     def _pattern(self, pattern: str, keyword: str, node: Node) -> str | None:
         try:

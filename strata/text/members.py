@@ -91,10 +91,10 @@ class MemberOrder:
         member = self._members[index]
         conditions = []
         following = f"{then}::_"
-        if not member.is_required:
+        if not member.is_required and self._optional_counts != Counts():
             conditions += self._has_room
             following = self._grammar.with_parameter(following, f"incr({_COUNT})")
-        elif self._keeps_order and index > 0:
+        if member.is_required and self._keeps_order and index > 0:
             conditions.append(f"bit_set({index - 1})")
         # An optional member for which no bit is left can be repeated, which leaves the object valid.
         if not member.may_repeat and index < MEMBER_BITS:

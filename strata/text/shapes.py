@@ -11,43 +11,15 @@ from typing import Any
 
 import attrs
 
+from strata.text.keywords import EXCLUDED_STRINGS, KEYWORD_KINDS, named_types
 from strata.text.messages import Json
+from strata.text.negation import Negation
 from strata.text.tool_schemas import ALL_TYPES, resolve_reference, type_of
 
-# These two keywords are Strata's own. Negation produces them, since a grammar can subtract texts.
-EXCLUDED_STRINGS = "x-strata-excluded-strings"
-EXCLUDED_PATTERN = "x-strata-excluded-pattern"
-
-NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _MAX_SHAPES = 256  # The parser follows every shape at once, so more would slow each token.
-_MAX_STEPS = 200_000  # This bounds the work for a schema whose references multiply.
+_MAX_EXCLUSIVE_SHAPES = 64  # Each pair of the shapes in a `oneOf` is compared, so a longer one is read as `anyOf`.
+_MAX_STEPS = 50_000  # This bounds the work for a schema whose references multiply.
 _MAX_REFERENCE_DEPTH = 48
-_NESTING_COST = 16  # Counting a property as this many references keeps the opposite of a recursive schema small.
-_NUMBER = (int, float)
-_SCHEMA = (dict, bool)
-# The keywords that can forbid a value, and what each must hold. Any other keyword is an annotation.
-_KEYWORD_KINDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(["allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"], (list,)),
-    **dict.fromkeys(["properties", "patternProperties"], (dict,)),
-    **dict.fromkeys(["dependentRequired", "dependentSchemas", "dependencies"], (dict,)),
-    **dict.fromkeys(["not", "if", "then", "else", "contains", "propertyNames"], _SCHEMA),
-    **dict.fromkeys(["additionalProperties", "additionalItems", "unevaluatedProperties", "unevaluatedItems"], _SCHEMA),
-    **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"], (int,)),
-    **dict.fromkeys(["$ref", "$dynamicRef", "$recursiveRef", "pattern", "format", EXCLUDED_PATTERN], (str,)),
-    **dict.fromkeys(NUMBER_KEYWORDS, _NUMBER),
-    "const": (object,),
-    "items": (dict, bool, list),
-    "type": (str, list),
-    "uniqueItems": (bool,),
-    EXCLUDED_STRINGS: (list,),
-}
-_OPPOSITE_BOUNDS = {
-    "minimum": "exclusiveMaximum",
-    "maximum": "exclusiveMinimum",
-    "exclusiveMinimum": "maximum",
-    "exclusiveMaximum": "minimum",
-}
-_COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}
 
 
 class UnenforceableError(Exception):
@@ -80,7 +52,7 @@ class Shape:
 
     nodes: tuple[Node, ...] = ()
     types: frozenset[str] = ALL_TYPES  # It holds `integer` wherever it holds `number`.
-    values: tuple[Any, ...] | None = None  # The only values allowed, if the schemas list them.
+    values: tuple[Any, ...] | None = None  # The only values allowed, if the schemas list them. They are scalars.
 
     def having(self, keyword: str) -> list[Node]:
         return [node for node in self.nodes if keyword in node.schema]
@@ -105,23 +77,43 @@ class Shape:
         if lists:
             allowed = set(map(_identity, lists[-1]))
             allowed -= {_identity(text) for texts in shape.all_of(EXCLUDED_STRINGS) for text in texts}
-            values = tuple(value for value in lists[0] if _identity(value) in allowed and type_of(value) in shape.types)
+            values = tuple(value for value in lists[0] if _identity(value) in allowed and shape._may_hold(value))
             shape = Shape(shape.nodes, frozenset(map(type_of, values)), values)
         return shape if shape.types else None
+
+    def _may_hold(self, scalar: object) -> bool:
+        """Checks a value's type and, for a string, its length."""
+        if type_of(scalar) not in self.types:
+            return False
+        if not isinstance(scalar, str):
+            return True
+        is_long_enough = all(len(scalar) >= least for least in self.all_of("minLength"))
+        return is_long_enough and all(len(scalar) <= most for most in self.all_of("maxLength"))
+
+
+def _all_merged(shapes: Sequence[Shape], choices: Sequence[Shape]) -> list[Shape]:
+    """Returns the shapes of the values that fit one of `shapes` and one of `choices`."""
+    return [merged for shape in shapes for choice in choices if (merged := shape.merged(choice))]
+
+
+def _listed_shapes(values: Sequence[Any], place: str) -> list[Shape]:
+    """Returns the shapes of exactly these values. An array or object is described by its parts, as any other is."""
+    shapes = [Shape(values=tuple(value for value in values if not isinstance(value, list | dict)))]
+    for value in values:
+        if isinstance(value, list):
+            parts: Json = {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}
+        elif isinstance(value, dict):
+            properties = {key: {"const": item} for key, item in value.items()}
+            parts = {"properties": properties, "required": list(value), "additionalProperties": False}
+        else:
+            continue
+        shapes.append(Shape((Node(parts, place),), frozenset({type_of(value)})))
+    return shapes
 
 
 def _identity(value: object) -> str:
     """Returns a text that is equal for values that JSON calls equal. Python's `==` would take 1 for true."""
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True)
-
-
-def _named_types(named: str | list[Any]) -> frozenset[str]:
-    types = ALL_TYPES.intersection(map(str, named if isinstance(named, list) else [named]))
-    return types | {"integer"} if "number" in types else types
-
-
-def _forbids_nothing(schema: Any) -> bool:
-    return schema is True or (isinstance(schema, dict) and not schema.keys() & _KEYWORD_KINDS.keys())
 
 
 class ShapeFinder:
@@ -133,6 +125,7 @@ class ShapeFinder:
     def __init__(self, root: Any, *, is_lenient: bool) -> None:
         self._root = root
         self._is_lenient = is_lenient
+        self._negation = Negation(root)
         self._steps = 0
 
     def give_up(self, keyword: str, node: Node, reason: str) -> None:
@@ -145,18 +138,21 @@ class ShapeFinder:
         shapes = [Shape()]
         for node in nodes:
             for keyword, choices in self._conditions(node, depth):
-                combined = [both for shape in shapes for choice in choices if (both := shape.merged(choice))]
+                self._spend(len(shapes) * len(choices), node)
+                combined = _all_merged(shapes, choices)
                 if len(combined) > max(_MAX_SHAPES, len(choices)):
                     self.give_up(keyword, node, "it has too many combinations")
                 else:
                     shapes = combined
         return shapes
 
-    def _conditions(self, node: Node, depth: int) -> Iterator[tuple[str, list[Shape]]]:
-        """Yields each keyword of a schema that composes it, with the shapes of which a value must fit one."""
-        self._steps += 1
+    def _spend(self, steps: int, node: Node) -> None:
+        self._steps += steps
         if self._steps > _MAX_STEPS:
             raise UnenforceableError("the schema", node.place, "it is too large")
+
+    def _conditions(self, node: Node, depth: int) -> Iterator[tuple[str, list[Shape]]]:
+        """Yields each keyword of a schema that composes it, with the shapes of which a value must fit one."""
         if node.schema is False:
             yield "false", []
         if not isinstance(node.schema, dict):
@@ -190,11 +186,11 @@ class ShapeFinder:
         for keyword, value in schema.items():
             if keyword in ("$dynamicRef", "$recursiveRef"):
                 self.give_up(keyword, node, "only $ref is followed")
-            elif isinstance(value, _KEYWORD_KINDS.get(keyword, ())):
+            elif isinstance(value, KEYWORD_KINDS.get(keyword, ())):
                 checked[keyword] = value
-            elif keyword in _KEYWORD_KINDS:
+            elif keyword in KEYWORD_KINDS:
                 self.give_up(keyword, node, "its value has the wrong type")
-        if "type" in checked and not _named_types(checked["type"]):
+        if "type" in checked and not named_types(checked["type"]):
             self.give_up("type", node, "it names no JSON type")
             del checked["type"]
         modifiers = {key: schema[key] for key in ("nullable", "minContains", "maxContains") if key in schema}
@@ -202,12 +198,15 @@ class ShapeFinder:
 
     def _own_shapes(self, node: Node) -> list[Shape]:
         schema = node.schema
-        types = _named_types(schema["type"]) if "type" in schema else ALL_TYPES
+        types = named_types(schema["type"]) if "type" in schema else ALL_TYPES
         if schema.get("nullable") is True:
             types |= {"null"}
-        listed = Shape(values=tuple(schema["enum"]) if "enum" in schema else None)
-        shape = Shape((node,), types, (schema["const"],) if "const" in schema else None).merged(listed)
-        return [shape] if shape else []
+        shapes = [Shape((node,), types)]
+        if "enum" in schema:
+            shapes = _all_merged(shapes, _listed_shapes(schema["enum"], node.place))
+        if "const" in schema:
+            shapes = _all_merged(shapes, _listed_shapes([schema["const"]], node.place))
+        return shapes
 
     def _target(self, node: Node) -> Node:
         return Node(resolve_reference(node.schema["$ref"], self._root), node.schema["$ref"])
@@ -216,13 +215,13 @@ class ShapeFinder:
         """Yields each of `not`, `if` and the `dependent` keywords as a schema that does without it."""
         schema = node.schema
         if "not" in schema:
-            opposite = self._opposite(schema["not"])
+            opposite = self._negation.opposite(schema["not"])
             if opposite is None:
                 self.give_up("not", node, "its opposite cannot be written")
             else:
                 yield "not", opposite
         if "if" in schema and schema.keys() & {"then", "else"}:
-            opposite = self._opposite(schema["if"])
+            opposite = self._negation.opposite(schema["if"])
             if opposite is None:
                 self.give_up("if", node, "its opposite cannot be written")
             else:
@@ -240,15 +239,17 @@ class ShapeFinder:
         An overlap that cannot be subtracted is left in, because schemas often say `oneOf` and mean `anyOf`.
         """
         by_branch = [self.shapes([branch], depth) for branch in branches]
+        if sum(map(len, by_branch)) > _MAX_EXCLUSIVE_SHAPES:
+            return [shape for shapes in by_branch for shape in shapes]
         exclusive = []
         for index, shapes in enumerate(by_branch):
             for other_index, other in enumerate(branches):
                 pairs = itertools.product(shapes, by_branch[other_index])
                 if other_index == index or not any(self._may_overlap(*pair, depth) for pair in pairs):
                     continue
-                opposite = self._opposite(other.schema)
+                opposite = self._negation.opposite(other.schema)
                 outside = self.shapes([Node(opposite, other.place)], depth)
-                narrowed = [both for shape in shapes for choice in outside if (both := shape.merged(choice))]
+                narrowed = _all_merged(shapes, outside)
                 if 0 < len(narrowed) * len(branches) <= _MAX_SHAPES:
                     shapes = narrowed
             exclusive += shapes
@@ -276,67 +277,3 @@ class ShapeFinder:
         if isinstance(schema, dict) and "$ref" in schema:
             schema = self._target(node).schema
         return isinstance(schema, dict) and bool(schema.keys() & {"const", "enum"})
-
-    def _opposite(self, schema: Any, depth: int = 0) -> Any:
-        """Returns a schema whose values all break `schema`, or None if it knows of no such value.
-
-        A value breaks a schema by breaking one keyword, so a keyword without an opposite only narrows the choice.
-        """
-        self._steps += 1
-        if _forbids_nothing(schema) or schema is False:
-            return schema is False
-        if not isinstance(schema, dict) or depth > _MAX_REFERENCE_DEPTH or self._steps > _MAX_STEPS:
-            return None
-        choices = []
-        for keyword, value in self._checked(Node(schema)).schema.items():
-            choices += self._ways_to_break(keyword, value, depth + 1)
-        choices = [choice for choice in choices if choice is not None]
-        return {"anyOf": choices} if choices else None
-
-    def _ways_to_break(self, keyword: str, value: Any, depth: int) -> list[Any]:
-        match keyword:
-            case "type":
-                others = ALL_TYPES - _named_types(value)
-                return [{"type": sorted(others if "integer" in others else others - {"number"})} if others else False]
-            case "const" | "enum":
-                return _values_other_than([value] if keyword == "const" else value)
-            case "required":
-                return [{"type": "object", "properties": {str(key): False}} for key in value]
-            case "properties":
-                opposites = {key: self._opposite(own, depth + _NESTING_COST) for key, own in value.items()}
-                return [
-                    {"type": "object", "required": [key], "properties": {key: opposite}}
-                    for key, opposite in opposites.items()
-                    if opposite is not None
-                ]
-            case "pattern":
-                return [{"type": "string", EXCLUDED_PATTERN: value}]
-            case "not":
-                return [value]
-            case "$ref":
-                return [self._opposite(resolve_reference(value, self._root), depth)]
-            case "allOf":
-                return [self._opposite(branch, depth) for branch in value]
-            case "anyOf" | "oneOf":
-                each = [self._opposite(branch, depth) for branch in value]
-                return [] if None in each else [{"allOf": each}]
-        if keyword in _OPPOSITE_BOUNDS:
-            return [{"type": "number", _OPPOSITE_BOUNDS[keyword]: value}]
-        for counted, kind in _COUNTED_TYPES.items():
-            if keyword == f"max{counted}":
-                return [{"type": kind, f"min{counted}": value + 1}]
-            if keyword == f"min{counted}" and value > 0:
-                return [{"type": kind, f"max{counted}": value - 1}]
-        return []
-
-
-def _values_other_than(values: list[Any]) -> list[Json]:
-    """Returns schemas that together allow the scalars that are not listed, and the types of which none is listed."""
-    constants = [constant for constant in (True, False, None) if not any(value is constant for value in values)]
-    choices: list[Json] = [{"enum": constants}, {"type": "string", EXCLUDED_STRINGS: values}]
-    choices += [{"type": kind} for kind in ("array", "object") if kind not in map(type_of, values)]
-    numbers = sorted(value for value in values if type(value) in _NUMBER)
-    for lower, upper in itertools.pairwise([None, *numbers, None]):
-        bounds = {"exclusiveMinimum": lower, "exclusiveMaximum": upper}
-        choices.append({"type": "number"} | {name: bound for name, bound in bounds.items() if bound is not None})
-    return choices

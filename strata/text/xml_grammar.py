@@ -18,6 +18,9 @@ _NEWLINE = literal("\n")
 _FUNCTION_END = literal(f"{FUNCTION_END}\n")
 _PARAMETER_END = literal(f"{PARAMETER_END}\n")
 _VALUE_END = literal(f"\n{PARAMETER_END}\n")
+# Forgiving a missing closing tag takes a rule for each kind of string and each parameter that may follow it, and
+# llguidance has room for only 65,000 symbols in the grammar of all tools.
+_MAX_UNCLOSED_RULES = 48
 _FREE_TEXT = both([])
 _HOLDS_TAG = f"{ANY_BYTES} {either(map(literal, [PARAMETER_END, PARAMETER, FUNCTION_END]))} {ANY_BYTES}"
 # Where a parameter has other types beside string, a text that starts like this is read as that type.
@@ -94,9 +97,11 @@ class XmlGrammar:
         steps.append(f"{_FUNCTION_END} {self._call_end} %if {order.may_end}")
         grammar.define(f"{between}::_", "\n | ".join(steps))
 
+        may_forgive_all = len(examples) * len(parameters) <= _MAX_UNCLOSED_RULES
         for value, example in examples.items():
             choices = [f"{_NEWLINE} {value} {between}::_"]
-            if example.text:
+            # A string with conditions cannot hold a tag, so without these choices the mask forces its closing tag.
+            if example.text == _FREE_TEXT or (example.text and may_forgive_all):
                 for index, following in enumerate(parameters):
                     if following.is_declared:
                         unclosed = grammar.lazy_rule(f"{_before_tag(example.text)} {following.tag}")
@@ -135,9 +140,7 @@ class XmlGrammar:
             text = _FREE_TEXT
             other_values = []
         elif any(texts):
-            excluded = [_HOLDS_TAG]
-            if any(shape.values is None for shape in shapes if "string" in shape.types):
-                excluded += [_SPELLINGS[kind] for kind in sorted(other_types)]
+            excluded = [_HOLDS_TAG, *(_SPELLINGS[kind] for kind in sorted(other_types))]
             text = self._grammar.terminal(both([either(filter(None, texts)), other_than(either(excluded))]))
         return _Parameter(
             tag=self._grammar.terminal(f'{literal(PARAMETER)} {key} ">"'),

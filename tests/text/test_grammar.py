@@ -51,7 +51,8 @@ async def test_drafts_change_no_constrained_reply(tmp_path, device):
         options = options[:1]
     async with opened(tmp_path, device=device, spec=0) as engine:
         plain = [await engine.chat(HELLO, **one) for one in options]
-    draw, wanted = random.Random(0), []
+    draw = random.Random(0)
+    wanted = []
 
     def drafter(tokens, count):
         right = wanted[len(tokens) :][:3]  # a space is often allowed and wrong, and any other token seldom allowed
@@ -67,7 +68,8 @@ async def test_drafts_change_no_constrained_reply(tmp_path, device):
 @pytest.mark.parametrize("template", FORMS.values(), ids=FORMS)
 async def test_a_forced_call_fits_its_tool(tmp_path, template):
     options = {"tools": TOOLS, "reasoning_effort": "none", "parallel_tool_calls": False}
-    schemas, names = {tool["name"]: tool["parameters"] for tool in TOOLS}, set()
+    schemas = {tool["name"]: tool["parameters"] for tool in TOOLS}
+    names = set()
     async with opened(tmp_path, template, device="cpu") as engine:
         for seed, letter in enumerate("lmlm"):
             biases = {TOKENS.index(letter): 20}

@@ -42,6 +42,8 @@ TOOLS = {"f": parameter_types(SCHEMA), "g": parameter_types({})}
 
 
 class Read(NamedTuple):
+    """What a client gets from a reply."""
+
     answer: str = ""
     calls: list = []  # noqa: RUF012 (each a name and its arguments, or None if it is not complete)
     reasoning: str = ""
@@ -66,7 +68,8 @@ def events_of(tokenizer, pieces, cut=False, stop=(), **form):
 def read(tokenizer, pieces, **options):
     added, reason = events_of(tokenizer, pieces, **options)
     assert all(sum(isinstance(event, Text) for event in events) == 1 for events in added)
-    events, calls = [event for events in added for event in events], []
+    events = [event for events in added for event in events]
+    calls = []
     for event in events:
         if isinstance(event, ToolCallStart):
             calls.append([event, "", None])

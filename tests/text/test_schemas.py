@@ -55,13 +55,21 @@ class Model:
         return self._run(prepared, lambda allowed: token if (token := next(tokens)) in allowed else None)
 
     def babbles(self, prepared, seed):
-        """Returns a random reply that the grammar allows. Tokens that close something are favoured."""
+        """Returns a random reply that the grammar allows. Whatever closes a value is favoured."""
         draw = random.Random(seed)
-        weights = [
-            40 if re.search(rb'["\]}<>/,\n]', self._tokenizer.token_bytes(n)) else 1
-            for n in range(self._tokenizer.size)
-        ]
-        return self._run(prepared, lambda allowed: draw.choices(allowed, [weights[n] for n in allowed])[0])
+        texts = map(self._tokenizer.token_bytes, range(self._tokenizer.size))
+        weights = [40 if re.search(rb'["\]}>/,\n]', text) else 1 for text in texts]
+        planned = []
+
+        def choose(allowed):
+            if not planned and draw.random() < 0.2:
+                planned.extend(self._tokenizer.encode("\n</parameter>\n"))
+            if planned and planned[0] in allowed:
+                return planned.pop(0)
+            planned.clear()
+            return draw.choices(allowed, [weights[token] for token in allowed])[0]
+
+        return self._run(prepared, choose)
 
     def _run(self, prepared, choose):
         tokenizer = self._tokenizer
@@ -141,6 +149,8 @@ COMPOSED = {
     "pattern": BASE | record(kind=STRING, a=INTEGER, b={"type": "string", "pattern": "^t", "minLength": 2}),
     "other keys": record(a=INTEGER) | {"additionalProperties": {"type": "string", "maxLength": 1}},
     "key patterns": record(a=INTEGER, b=STRING) | {"patternProperties": {"^k": {"const": "y"}, "a": {"maximum": 3}}},
+    "listed objects": {"enum": [{"a": 1}, {"a": 7}, {"b": "t", "a": 7}], "properties": {"a": {"minimum": 5}}},
+    "listed strings": record(["b"], kind=STRING, a=INTEGER, b={"enum": ["t", "text"], "minLength": 2}),
     "unions": record(kind=STRING, b={"type": ["string", "null"]}, a={"type": ["string", "integer"], "minimum": 5}),
 }
 BOUND = {"required": ({"tool_choice": "required"}, {}), "strict": ({}, {"strict": True})}
@@ -303,6 +313,10 @@ def test_a_random_walk_through_a_grammar_ends_in_a_value_that_fits(qwen, schema)
     prepared = qwen.prepare(json_schema=schema)
     for seed in range(10):
         jsonschema.validate(json.loads(qwen.babbles(prepared, seed)[0]), schema)
+    prepared = qwen.prepare(tools=[tool(schema)], tool_choice={"name": "f"})
+    for seed in range(10):
+        _, [(_, arguments)] = qwen.babbles(prepared, seed)
+        jsonschema.validate(arguments, schema)
 
 
 @pytest.mark.parametrize(
@@ -333,3 +347,18 @@ def test_what_cannot_be_enforced_is_named_with_its_place(qwen, schema, keyword):
     for options in ({"json_schema": whole}, {"tools": [tool(whole, strict=True)]}):
         with pytest.raises(RequestError, match=f"{keyword} at #/properties/list/items "):
             qwen.prepare(**options)
+
+
+def test_many_tools_and_a_tool_with_many_kinds_of_strings_fit_one_grammar(qwen):
+    kinds = [STRING, INTEGER, STRING | {"maxLength": 2000}, {"type": "array", "items": record(a=STRING, b=INTEGER)}]
+    tools = [tool(record(**{f"k{n}": kinds[n % 4] for n in range(12)}), f"t{n}") for n in range(127)]
+    tools.append(tool(record(**{f"k{n}": STRING | {"maxLength": 100 + n} for n in range(150)})))
+    prepared = qwen.prepare(tools=tools, tool_choice="required")
+    arguments = {"k9": "<b>" * 30, "k1": "a"}
+    assert qwen.says(prepared, call("f", **arguments)) == ("", [("f", arguments)])
+    assert qwen.says(prepared, call("f", k0="a" * 101)) is None
+
+
+def test_references_that_multiply_leave_a_tool_callable(qwen):
+    prepared = qwen.prepare(tools=[tool({"anyOf": [{"$ref": "#"}, {"$ref": "#"}]})], tool_choice="required")
+    assert qwen.says(prepared, call("f", a="b")) == ("", [("f", {"a": "b"})])
