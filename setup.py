@@ -1,29 +1,46 @@
-"""Builds the CPU library once for each instruction set. Everything else is declared in pyproject.toml."""
+"""Builds the C libraries. Everything else is declared in pyproject.toml."""
 
 import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-# Contraction stays off, so that the CPU rounds as the GPU does (kernels/common/exact.h).
-FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-pthread", "-D_GNU_SOURCE", "-UNDEBUG"]
-INSTRUCTION_SETS = {"portable": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
-    INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mgfni"]
-    INSTRUCTION_SETS["avx512"] += [f"-mavx512{part}" for part in ("bw", "dq", "vl", "vnni", "vbmi")]
+FLAGS = [
+    "-std=gnu11",
+    "-O3",
+    "-g0",
+    "-ffp-contract=off",  # This makes the CPU round as the GPU does (see kernels/common/exact.h).
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-D_GNU_SOURCE",
+    "-UNDEBUG",
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
+AVX512 = [*AVX2, "-mgfni", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mavx512vbmi"]
 
-setup(
-    ext_modules=[
-        Extension(
-            f"strata.kernels._{name}",
-            [f"kernels/cpu/{name}.c"],
-            include_dirs=["kernels/common"],
-            depends=sorted(map(str, Path("kernels").glob("*/*.[ch]"))),
-            libraries=["m", "pthread"],
-            extra_compile_args=FLAGS + flags,
-        )
-        for name, flags in INSTRUCTION_SETS.items()
-    ]
-)
+
+def library(name: str, source: str, flags: list[str]) -> Extension:
+    """Describes a plain shared library, which kernels/system/libraries.py loads by this name."""
+    return Extension(
+        f"strata.kernels._{name}",
+        [source],
+        include_dirs=["kernels/common"],
+        depends=sorted(str(path) for path in Path("kernels").glob("*/*.[ch]")),
+        libraries=["m", "pthread"],
+        extra_compile_args=FLAGS + flags,
+    )
+
+
+# The CPU library is built once for each instruction set, and the best one that the CPU has is chosen at run time.
+libraries = [
+    library("bus_guard", "kernels/system/linux_bus_guard.c", []),
+    library("portable", "kernels/cpu/portable.c", []),
+]
+if platform.machine() == "x86_64":
+    libraries.append(library("avx2", "kernels/cpu/avx2.c", AVX2))
+    libraries.append(library("avx512", "kernels/cpu/avx512.c", AVX512))
+
+setup(ext_modules=libraries)

@@ -1,1 +1,1 @@
-"""The trio tasks of a running engine. Each owns some state and takes messages. Private: see `strata.open_engine`."""
+"""The seven trio tasks that serve a loaded model, and the messages between them. Start reading at channels.py."""

@@ -1,88 +1,81 @@
-"""The expert loader owns host memory: the mappings, the locked pages and the n-gram table's file. It makes an
-expert's bytes ready before the swapper copies them, and with little RAM it says which stay in the file cache."""
+"""The expert loader, which owns the model's memory on the host: the open files, their mappings and the page locks.
 
-import logging
+It loads and unloads the model. If RAM cannot hold all the experts, it also has each read from the drive before the
+swapper copies it, and decides which stay in the file cache.
+"""
+
 from collections.abc import Callable, Iterable
 
 import trio
 
-from strata.actors.messages import Inboxes, Swaps, Used
+from strata.actors.channels import LoaderEnds
+from strata.actors.messages import ExpertsUsed, Swaps
 from strata.errors import EngineError
 from strata.experts.ram_tier import RamTier
-from strata.kernels.abi import C
-from strata.kernels.sizes import GIB
+from strata.kernels.devices.base import Device
+from strata.kernels.devices.pool import Pool
 from strata.kernels.steps import Buffer, Kind
 from strata.planning.blueprint import Blueprint
-from strata.planning.memory import bytes_of
 from strata.runtime.host_weights import HostWeights
+from strata.runtime.loading import Loaded, ModelMemory
 
-log = logging.getLogger(__name__)
-_TRIMS_PER_SWEEP = 32
+_TRIMS_PER_SWEEP = 32  # The n-gram rows that were read are dropped at every so many trims.
 
 
 class Loader:
-    def __init__(self, inboxes: Inboxes, blueprint: Blueprint, weights: HostWeights) -> None:
-        self._inboxes, self._blueprint, self._weights = inboxes, blueprint, weights
-        budget_bytes, self._trims = blueprint.plan.cached_bytes, 0
-        self._tier = None if budget_bytes is None else RamTier(blueprint.program, budget_bytes)
+    """Call `load`, then `run`, and in the end `unload`, whatever became of the other two."""
 
-    async def run(self) -> None:
+    def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None) -> None:
+        self._ends = ends
+        self._program = blueprint.program
+        self._memory = ModelMemory(blueprint, device)
+        budget_bytes = blueprint.plan.expert_ram_bytes
+        self._ram_tier = None if budget_bytes is None else RamTier(blueprint.program, budget_bytes)
+        self._trims = 0
+
+    async def load(self, pool: Pool) -> Loaded:
+        """Cancellation takes effect after the tensor, layer or kernel that is being worked on."""
+        return await trio.to_thread.run_sync(self._memory.load, pool, trio.from_thread.check_cancelled)
+
+    def unload(self) -> None:
+        """Closes the device, and frees the memory. It blocks, and nothing may be reading the model any more."""
+        self._memory.close()
+
+    async def run(self, weights: HostWeights) -> None:
         try:
-            await self._serve()
+            async for message in self._ends.inbox:
+                match message:
+                    case Swaps():
+                        await self._read_ahead(weights, message)
+                        await self._ends.swapper.send(message)
+                    case ExpertsUsed():
+                        await self._trim(weights, message)
         except OSError as error:
             raise EngineError(f"The model's file could not be read: {error}. Check its drive.") from error
 
-    async def _serve(self) -> None:
-        while True:
-            match await self._inboxes.loader.receive():
-                case Swaps(swaps) as message:
-                    if self._tier:
-                        self._tier.add(experts := swaps[:, 0])
-                        await trio.to_thread.run_sync(self._each_part, self._weights.read_ahead, experts.tolist())
-                    await self._inboxes.swapper.send(message)
-                case Used(experts, table, expected) if self._tier:
-                    self._tier.add(experts)
-                    await trio.to_thread.run_sync(self._drop, self._tier.trim(table, expected).tolist())
+    async def _read_ahead(self, weights: HostWeights, message: Swaps) -> None:
+        if self._ram_tier:
+            experts, _places = message.swaps.T
+            self._ram_tier.add(experts)
+            await trio.to_thread.run_sync(self._for_each_matrix, weights.read_ahead, experts.tolist())
 
-    def load(self) -> list[int]:
-        """Before `run`. Blocks until the weights are in place, and gives where each layer's experts are."""
-        blueprint, weights, program = self._blueprint, self._weights, self._blueprint.program
-        total = bytes_of(program, Kind.EXPERTS)
-        fits = not self._tier and bytes_of(program, Kind.WEIGHTS) + total < blueprint.ram_bytes
-        for buffer in program.tensors:
-            if buffer.kind is Kind.WEIGHTS or (buffer.kind is Kind.EXPERTS and fits):
-                weights.read_ahead(buffer, 0, buffer.size_bytes)
-        if self._tier:
-            weights.read_only_as_asked()
-            log.info(
-                "RAM keeps %.1f of the experts' %.1f GiB, and none that VRAM has; the rest is read from the drive, and "
-                "misses go to the CPU",
-                (blueprint.plan.cached_bytes or 0) / GIB,
-                total / GIB,
-            )
-        elif blueprint.device:
-            weights.lock_experts(blueprint.device)
-            log.info(
-                "%.1f of %.1f GiB of experts are page-locked; misses among any others go to the CPU",
-                sum(buffer.size_bytes for buffer in weights.mapped) / GIB,
-                total / GIB,
-            )
-        if blueprint.device and blueprint.plan.store.blocks:  # last, in case the driver locks only so much
-            weights.lock_store(blueprint.device)
-            if not weights.is_store_locked:
-                log.info("the conversation store is not page-locked, so switching conversations is slower")
-        unlocked = C.AT_DRIVE if self._tier else C.AT_RAM
-        return [C.AT_LOCKED if weights.is_locked(layer) else unlocked for layer in range(len(program.layers))]
+    async def _trim(self, weights: HostWeights, used: ExpertsUsed) -> None:
+        assert self._ram_tier
+        self._ram_tier.add(used.experts)
+        dropped = self._ram_tier.trim(used.table, used.expected)
+        await trio.to_thread.run_sync(self._drop, weights, dropped.tolist())
 
-    def _each_part(self, act: Callable[[Buffer, int, int], None], experts: Iterable[int]) -> None:
-        for expert in experts:
-            for pointer, size_bytes in self._blueprint.program.expert_parts(expert):
-                act(pointer.buffer, pointer.offset, size_bytes)
-
-    def _drop(self, experts: list[int]) -> None:
-        """Now and then also the n-gram rows that were read, and at first the weights that have been copied."""
-        self._each_part(self._weights.drop, experts)
-        for buffer in self._blueprint.program.tensors if self._trims % _TRIMS_PER_SWEEP == 0 else ():
-            if buffer.kind is Kind.FILE or (buffer.kind is not Kind.EXPERTS and not self._trims):
-                self._weights.drop(buffer, 0, buffer.size_bytes)
+    def _drop(self, weights: HostWeights, experts: list[int]) -> None:
+        """Drops these experts from RAM. The first time, the weights that were uploaded go too."""
+        self._for_each_matrix(weights.drop, experts)
+        if self._trims % _TRIMS_PER_SWEEP == 0:
+            for buffer in self._program.tensors:
+                is_uploaded = self._trims == 0 and buffer.kind is not Kind.EXPERTS
+                if is_uploaded or buffer.kind is Kind.FILE:
+                    weights.drop(buffer, range(buffer.size_bytes))
         self._trims += 1
+
+    def _for_each_matrix(self, act: Callable[[Buffer, range], None], experts: Iterable[int]) -> None:
+        for expert in experts:
+            for pointer, size_bytes in self._program.expert_parts(expert):
+                act(pointer.buffer, range(pointer.offset, pointer.offset + size_bytes))

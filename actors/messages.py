@@ -1,7 +1,11 @@
-"""What the actors say to each other, and the channels that carry it."""
+"""What the actors say to each other. A message, and all that it refers to, never changes once it has been sent.
+
+channels.py shows who sends what to whom, and docs/architecture.md the order of a window's and a pass's messages.
+"""
 
 import ctypes
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, Protocol, TypeVar
 
 import attrs
 import numpy as np
@@ -10,197 +14,243 @@ from numpy.typing import NDArray
 
 from strata.errors import EngineError, StrataError
 from strata.events import Event
-from strata.experts.cache import MAX_REFILLS, Placement, Trace
-from strata.experts.slots import PLACEMENTS
+from strata.experts.costs import PcieSpeed, PoolSpeed
+from strata.experts.placement import Placement, Trace
+from strata.kernels.devices.base import Copy
+from strata.kernels.devices.pool import Calls
 from strata.planning.passes import PassPlan
-from strata.program.program import Holding
-from strata.runtime.store_memory import Copy
-from strata.scheduling.runs import Constraint, Move, Outcome, Reading, Run
+from strata.program.program import Reservation
+from strata.scheduling.prompt import Prompt
+from strata.scheduling.runs import Allowance, Mask, Outcome, PrefillJob, Run
+from strata.scheduling.transfers import KvTransfer
 from strata.settings.fields import Settings
+from strata.text.reply_parser import ReplyFormat
 from strata.text.sampling import Sampling
 
-T = TypeVar("T")
-_MOST_MOVES = 256  # more than can be in flight, so that the swapper never waits for the scheduler
+Statistics = TypeVar("Statistics")
 
 
-class Inbox(Generic[T]):
-    """A bounded channel with one reader."""
+# From the engine
 
-    def __init__(self, capacity: int) -> None:
-        sender, receiver = trio.open_memory_channel[T](capacity)
-        self.send, self.send_nowait = sender.send, sender.send_nowait
-        self.receive, self._receive_nowait = receiver.receive, receiver.receive_nowait
 
-    def poll(self) -> T | None:
-        try:
-            return self._receive_nowait()
-        except trio.WouldBlock:
-            return None
+class Constraint(Protocol):
+    """Limits the tokens of a reply, as a grammar does. Once its request has been sent, only the sampler uses it."""
+
+    def masks(self, reply: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
+        """Returns what may follow the reply so far, and then what may follow each draft, as long as those are allowed.
+
+        The reply only grows from call to call. This runs between two windows, so it has to be quick.
+        """
 
 
 @attrs.frozen(eq=False)
 class Request:
-    """To the scheduler. `events` has room for the whole reply, so a slow reader blocks nobody."""
+    """Asks the scheduler for a reply. The last event that it gets is a Finish or an error, unless it is cancelled."""
 
-    prompt: list[int]
+    prompt: Prompt
     sampling: Sampling
     max_tokens: int
-    score_prompt: bool
-    events: Inbox[Event | StrataError]
+    score_prompt: bool  # whether the prompt's own tokens are reported, with their log-probabilities
+    deliver: Callable[[Event | StrataError], None]  # takes each event, and must not block
+    reply_format: ReplyFormat
     constraint: Constraint | None = None
-    is_stored: bool = True  # as a conversation
+    is_stored: bool = True  # whether the prefix cache may keep the conversation
 
 
 @attrs.frozen
 class Cancel:
+    """Tells the scheduler that nobody wants this reply any more. It may have ended already."""
+
     request: Request
 
 
 @attrs.frozen
-class Report:
-    """To the scheduler or the router, which answers here with its statistics."""
+class Report(Generic[Statistics]):
+    """Asks the scheduler or the router for its statistics. The channel for the answer must have room."""
 
-    answer: Inbox[Any] = attrs.Factory(lambda: Inbox(1))
+    answer: trio.MemorySendChannel[Statistics]
 
 
 @attrs.frozen
 class Tune:
-    """To the router, and through the scheduler to the verifier: the live settings, for all later requests."""
+    """Gives the scheduler the live settings, which it passes on to the router and the verifier."""
 
     settings: Settings
 
 
-@attrs.frozen
-class Open:
-    """To the sampler, which answers with Opened."""
-
-    request: Request
-
-
-@attrs.frozen
-class Opened:
-    sampling: ctypes.Structure
+# From the scheduler to the verifier, and back
 
 
 @attrs.frozen
 class RunWindow:
-    """To the verifier, which answers with Launched, and later with Ended or Failed."""
+    """Starts a series of decode windows. The answer is Launched, and then WindowEnded or Failed for each window."""
 
-    runs: list[Run]
-    holding: Holding
-    beside_pass: bool  # whether a prompt pass is to go on afterwards
-
-
-@attrs.frozen
-class ReadLayer:
-    """To the verifier: one more layer of this reading's pass. It answers with LayerRead or Failed."""
-
-    reading: Reading
-    holding: Holding
-
-
-@attrs.frozen
-class Carry:
-    """To the verifier, with no window in flight. Once the move is complete, the scheduler gets Moved."""
-
-    move: Move
-    holding: Holding
-    beside_pass: bool
-
-
-@attrs.frozen
-class Copies:
-    """A move, from the verifier to the swapper."""
-
-    copies: list[Copy]
-    blocks: bool  # whether queueing them may take as long as they do
-
-
-@attrs.frozen
-class Moved:
-    pass
-
-
-@attrs.frozen
-class LayerRead:
-    began_at: float
-    plan: PassPlan | None  # once the pass is complete
+    runs: tuple[Run, ...]
+    reservation: Reservation
+    keeps_pass: bool  # whether the prefill pass under way is to go on afterwards
 
 
 @attrs.frozen
 class Renew:
-    """To the verifier, once in each window: the positions up to which the same sequences may go on, if they may."""
+    """Comes once for each window, while it runs. With allowances, the verifier may start the next window by itself."""
 
-    ends: list[int] | None
+    allowances: tuple[Allowance, ...] | None
+
+
+@attrs.frozen
+class RunLayer:
+    """Takes this job's pass through one more layer, or begins it. The answer is LayerEnded or Failed."""
+
+    job: PrefillJob
+    reservation: Reservation
+
+
+@attrs.frozen
+class RunTransfer:
+    """Starts a KV transfer. No window is in flight. The scheduler later gets Transferred."""
+
+    transfer: KvTransfer
+    reservation: Reservation
+    keeps_pass: bool
 
 
 @attrs.frozen
 class Launched:
-    pass
+    """Says that the first window of a series is in flight, so that the scheduler's other work no longer delays it."""
 
 
 @attrs.frozen
-class Ended:
-    outcomes: list[Outcome]
+class WindowEnded:
+    """Has the outcome of each run of a window. The times are by `time.perf_counter`."""
+
+    outcomes: tuple[Outcome, ...]
     launched_at: float
     ended_at: float
     goes_on: bool  # whether the next window is in flight already
 
 
 @attrs.frozen
+class LayerEnded:
+    """Says that a pass has come one layer further, or some way through its n-gram rows."""
+
+    began_at: float
+    completed: PassPlan | None  # the pass's plan, if this was its last layer
+
+
+@attrs.frozen
 class Failed:
+    """Says that a window or a layer has no result. Its sequences' state is lost, but the engine can go on."""
+
     error: EngineError
 
 
 @attrs.frozen
-class Reads:
-    """To the sampler, for the request's timings."""
+class Transferred:
+    """Tells the scheduler that a KV transfer is complete."""
 
+    transfer_id: int
+
+
+# To the sampler, and back
+
+
+@attrs.frozen
+class OpenReply:
+    """Gives the sampler a request. The answer is its sampling options for the kernels, as Opened, or else an error."""
+
+    request_id: int
     request: Request
+
+
+@attrs.frozen
+class Opened:
+    sampling: ctypes.Structure  # window.h's Sampling
+
+
+@attrs.frozen
+class CloseReply:
+    """Makes the sampler forget a request that was cancelled or has failed."""
+
+    request_id: int
+
+
+@attrs.frozen
+class PrefillAdvanced:
+    """Tells the sampler of a pass's layer, for the request's timings."""
+
+    request_id: int
     position: int  # where the pass began
-    layer: LayerRead
+    layer: LayerEnded
 
 
 @attrs.frozen
-class Judge:
-    """To the sampler, which answers with Verdicts."""
+class TakeTokens:
+    """Gives the sampler the outcomes of those runs of a window whose requests are still open. The answer is Events."""
 
-    outcomes: dict[Request, Outcome]
-    window: Ended
+    outcomes: tuple[Outcome, ...]
+    launched_at: float
+    ended_at: float
 
 
 @attrs.frozen
-class Verdicts:
-    events: dict[Request, list[Event]]  # a Finish ends the request
+class Events:
+    """Has what each request is to be told, by its id. After a Finish or an error, the sampler has forgotten it."""
+
+    by_request: Mapping[int, tuple[Event | StrataError, ...]]
+
+
+@attrs.frozen
+class MaskRuns:
+    """Asks the sampler, from the verifier, to constrain the next window's runs. The answer is MaskedRuns."""
+
+    runs: tuple[Run, ...]
+    replies: Mapping[int, tuple[int, ...]]  # by request id, the reply before the drafts of each run that needs masks
+
+
+@attrs.frozen
+class MaskedRuns:
+    runs: tuple[Run, ...]
+
+
+# About the experts
 
 
 @attrs.frozen
 class Traced:
-    """To the router: a window has ended. One that failed or never ran has no trace."""
+    """Tells the router that a window has ended. One that failed or never ran has no trace."""
 
     trace: Trace | None
-    placement: Placement | None  # if this window was the first to use it
+    placement: Placement | None  # if this window was the first to use it; the router then sends a new one
     seconds: float
 
 
 @attrs.frozen
 class Borrow:
-    """To the router: the stretches of the arena that the sequences need from now on."""
+    """Tells the router which ranges of the arena the sequences and the pass need from now on."""
 
-    stretches: tuple[range, ...]
+    ranges: tuple[range, ...]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Swaps:
-    """From the router, or for a prompt pass from the verifier, to the loader, and on to the swapper."""
+    """Asks for experts to be copied to VRAM. It goes through the loader to the swapper, which answers with Swapped."""
 
     swaps: NDArray[np.int64]  # rows of a Swap's fields
-    for_pass: bool = False
+    for_pass: bool = False  # If so, it comes from the verifier, and otherwise from the router.
 
 
-@attrs.frozen
-class Used:
-    """To the loader, with little RAM: the pool has read these experts, and this is the cache's table and its scores."""
+@attrs.frozen(eq=False)
+class Swapped:
+    """Tells the sender of Swaps that their copies are complete."""
+
+    swaps: NDArray[np.int64]
+    ended_at: float
+    pcie: PcieSpeed
+
+
+@attrs.frozen(eq=False)
+class ExpertsUsed:
+    """Tells the loader, if RAM is short, which experts the CPU pool has read, and how the expert cache stands."""
 
     experts: NDArray[np.intp]
     table: NDArray[np.uint32]
@@ -208,39 +258,38 @@ class Used:
 
 
 @attrs.frozen
-class Swapped:
-    """To whoever sent the Swaps: these copies are complete."""
+class TransferCopies:
+    """Gives the swapper the copies of a KV transfer. It tells the scheduler when they are complete."""
 
-    swaps: NDArray[np.int64]
-    size_bytes: int
-    seconds: float
-    ended_at: float
+    transfer_id: int
+    copies: tuple[Copy, ...]
+    may_block: bool  # whether queueing them can take as long as they do
 
 
-@attrs.frozen
-class ReportSpeed:
-    """To the pool, which answers the router with PoolSpeed once it has done enough work to tell."""
+# To the CPU pool, and back
 
 
 @attrs.frozen
-class PoolSpeed:
-    bytes_per_s: float
+class ReadNgramRows:
+    """Has the pool read a pass's n-gram rows from the drive. No window is in flight. The answer is PoolDone."""
+
+    calls: Calls
+
+
+@attrs.frozen(eq=False)
+class ComputeExperts:
+    """Has the pool compute its share of one layer of a pass. No window is in flight. The answer is PoolDone."""
+
+    calls: Calls
+    rows: NDArray[np.intp]  # of each expert
+    expert_bytes: int
 
 
 @attrs.frozen
-class Inboxes:
-    scheduler: Inbox[Request | Cancel | Report | Tune] = attrs.Factory(lambda: Inbox(256))
-    answers: Inbox[Any] = attrs.Factory(lambda: Inbox(1))  # from the sampler to the scheduler
-    windows: Inbox[Launched | Ended | LayerRead | Failed] = attrs.Factory(
-        lambda: Inbox(2)
-    )  # from the verifier to the scheduler
-    moved: Inbox[Moved] = attrs.Factory(lambda: Inbox(_MOST_MOVES))  # to the scheduler
-    renewals: Inbox[Renew] = attrs.Factory(lambda: Inbox(1))
-    verifier: Inbox[RunWindow | ReadLayer | Carry | Tune] = attrs.Factory(lambda: Inbox(1))
-    staged: Inbox[Swapped] = attrs.Factory(lambda: Inbox(4))  # to the verifier
-    placements: Inbox[Placement] = attrs.Factory(lambda: Inbox(PLACEMENTS))  # to the verifier
-    sampler: Inbox[Open | Reads | Judge | Cancel] = attrs.Factory(lambda: Inbox(16))
-    router: Inbox[Traced | Borrow | Swapped | PoolSpeed | Report | Tune] = attrs.Factory(lambda: Inbox(16))
-    loader: Inbox[Swaps | Used] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS))
-    swapper: Inbox[Swaps | Copies] = attrs.Factory(lambda: Inbox(2 * MAX_REFILLS + _MOST_MOVES))
-    pool: Inbox[ReportSpeed] = attrs.Factory(lambda: Inbox(1))
+class PoolDone:
+    speed: PoolSpeed
+
+
+@attrs.frozen
+class MeasureDecoding:
+    """Asks the pool, from the router, for its speed. It answers with a PoolSpeed if it has done enough work to tell."""

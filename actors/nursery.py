@@ -1,34 +1,34 @@
-"""Starts the seven actors, and takes them and their memory down in order."""
+"""Starts the seven actors for one model, and takes them and their memory down in order."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 import trio
 
-from strata.actors.cpu_pool import CpuPool, open_pool
+from strata.actors.channels import EngineEnds, connect
+from strata.actors.cpu_pool import CpuPool
 from strata.actors.loader import Loader
-from strata.actors.messages import Inboxes
 from strata.actors.router import Router
 from strata.actors.sampler import Sampler
 from strata.actors.scheduler import Scheduler
 from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
 from strata.errors import SetupError
-from strata.kernels.devices.cuda import CudaError, Device
+from strata.kernels.devices.base import Device, DeviceError, PageLockError
 from strata.planning.blueprint import Blueprint
 from strata.planning.summary import describe_choices
-from strata.runtime.backend import Backend
-from strata.runtime.host_weights import HostWeights
-from strata.scheduling.drafting import Drafter
+from strata.scheduling.depth_tuner import DepthTuner
+from strata.scheduling.drafting import Drafter, Drafting
 
 log = logging.getLogger(__name__)
+
 _CLOSING_S = 10
 
 
 @contextlib.asynccontextmanager
 async def _closed_in_time(device: Device | None) -> AsyncIterator[contextlib.ExitStack]:
-    """If a thread or a kernel has stalled, what it could still touch stays until the process ends."""
+    """Gives a stack that is closed in a thread. If that stalls, what is left stays until the process ends."""
     owned = contextlib.ExitStack()
     try:
         yield owned
@@ -41,41 +41,48 @@ async def _closed_in_time(device: Device | None) -> AsyncIterator[contextlib.Exi
                 device.abandon()
 
 
-@contextlib.contextmanager
-def _as_setup_error(blueprint: Blueprint) -> Iterator[None]:
-    try:
-        yield
-    except (CudaError, OSError) as error:
-        raise SetupError(f"{blueprint.files.path} failed to load: {error}.") from error
-
-
 @contextlib.asynccontextmanager
-async def run_actors(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIterator[Inboxes]:
-    """An actor's failure cancels the body, and is raised from here. Leaving frees the GPU."""
-    inboxes, program, device = Inboxes(), blueprint.program, blueprint.device
+async def run_actors(
+    blueprint: Blueprint, device: Device | None, drafter: Drafter | None, tuner: DepthTuner
+) -> AsyncIterator[EngineEnds]:
+    """Loads a model and serves it until the block is left, which closes the device and frees the memory.
+
+    Entering raises SetupError, and can be cancelled. An actor's failure cancels the block, and is raised from here.
+    """
     for choice in describe_choices(blueprint):
         log.info("%s", choice)
-    # In reverse: the threads stop reading, then the device unlocks the pages, then those are unmapped.
+    wiring = connect()
+    program = blueprint.program
+    drafting = Drafting(
+        program.limits, program.shape.vocabulary, tuner, drafter, has_draft_layer=bool(program.draft_chain)
+    )
     async with _closed_in_time(device) as owned:
-        with _as_setup_error(blueprint):
-            weights = owned.enter_context(contextlib.closing(HostWeights(program, blueprint.plan.store.blocks)))
-            if device:
-                owned.callback(device.close)
-            in_use: list[Backend] = []  # by the threads, until they have ended
-            owned.callback(in_use.clear)
-            pool = owned.enter_context(open_pool(blueprint.pool))
-            loader = Loader(inboxes, blueprint, weights)
-            homes = await trio.to_thread.run_sync(loader.load)
-            backend = await trio.to_thread.run_sync(Backend, blueprint, weights, pool)
-            in_use.append(backend)
+        # These close in reverse: the pool's threads stop reading, and only then is the model unloaded.
+        loader = Loader(wiring.loader, blueprint, device)
+        owned.callback(loader.unload)
+        try:
+            pool = owned.enter_context(contextlib.closing(CpuPool(wiring.pool, blueprint.pool)))
+            loaded = await loader.load(pool.threads)
+            verifier = await trio.to_thread.run_sync(
+                Verifier, wiring.verifier, blueprint, loaded, pool.threads.instruction_set, drafting
+            )
+        except PageLockError as error:
+            raise SetupError(
+                f"{blueprint.files.path} failed to load: the GPU's driver has too little page-locked RAM ({error}). "
+                "Close what else uses the card, leave --kv-resident out, or give WSL2 more memory."
+            ) from error
+        except (DeviceError, OSError) as error:
+            raise SetupError(f"{blueprint.files.path} failed to load: {error}.") from error
+        owned.callback(verifier.abort)
+
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(CpuPool(inboxes, pool).run)
-            nursery.start_soon(loader.run)
+            nursery.start_soon(pool.run, loaded.backend.mailbox_address)
+            nursery.start_soon(loader.run, loaded.weights)
             if device:
-                nursery.start_soon(Swapper(inboxes, device, weights, backend.arena).run)
-            await nursery.start(Router(inboxes, blueprint, homes).run)
-            nursery.start_soon(Verifier(inboxes, backend, pool, blueprint, drafter).run)
-            nursery.start_soon(Sampler(inboxes, blueprint.tokenizer).run)
-            nursery.start_soon(Scheduler(inboxes, blueprint).run)
-            yield inboxes
+                nursery.start_soon(Swapper(wiring.swapper, device, loaded.weights, loaded.backend.memory.arena).run)
+            await nursery.start(Router(wiring.router, blueprint, loaded.homes, device).run)
+            nursery.start_soon(verifier.run)
+            nursery.start_soon(Sampler(wiring.sampler, blueprint.tokenizer).run)
+            nursery.start_soon(Scheduler(wiring.scheduler, blueprint).run)
+            yield wiring.engine
             nursery.cancel_scope.cancel()

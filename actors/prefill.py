@@ -1,217 +1,288 @@
-"""The verifier's part in a prompt pass: takes it through one layer at a time, and brings that layer's missing experts.
+"""The verifier's prefill passes. A pass goes through one layer at a time, and brings that layer's missing experts.
 
-While a layer's dense steps run, the link carries the missing experts that are likeliest to be picked, or all of them
-in a pass of several chunks. Once the routing is known, the other picked ones are fetched or computed by the pool. No
-window is in flight during a layer. For a checkpoint, the layer's token mixer stops at that row and its state is saved.
+While a layer's dense steps run, PCIe carries the missing experts that are likeliest to be picked, or all of them in a
+pass of several chunks. Once the routing is known, the other picked ones are fetched too, or computed by the CPU pool.
+No window is in flight during a layer, but windows may run between two layers.
+
+For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
 """
 
 import logging
 import time
 from collections import deque
-from typing import Any
 
 import attrs
 import numpy as np
-import trio
 from numpy.typing import NDArray
 
-from strata.actors.messages import Inboxes, Swaps, Used
-from strata.experts.cache import Placement
-from strata.kernels.abi import C
-from strata.kernels.devices.cuda import CudaError
-from strata.kernels.devices.pool import Pool
+from strata.actors.channels import VerifierEnds
+from strata.actors.messages import ComputeExperts, ExpertsUsed, ReadNgramRows, Swaps
+from strata.actors.placements import Placements
+from strata.actors.waiting import until_idle
+from strata.experts.costs import PoolSpeed
+from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
 from strata.kernels.steps import Step
 from strata.planning.blueprint import Blueprint
-from strata.planning.passes import MissSplit, PassPlan, Staging, followed
-from strata.program.prefill import NGRAM_ROWS, PromptExperts, PromptLayer
+from strata.planning.passes import PassPlan, PassPlanner
+from strata.program.prefill import NGRAM_ROWS, PrefillExperts, PrefillLayer
+from strata.program.program import Reservation
 from strata.runtime.backend import Backend
-from strata.runtime.prefill import PromptPasses
-from strata.scheduling.runs import Reading
+from strata.runtime.prefill import PassLauncher, Span
+from strata.scheduling.runs import PrefillJob
 from strata.settings.fields import Settings
 
 log = logging.getLogger(__name__)
-_ROW_S = 2e-6  # that the link has to spare in a layer, until that is timed
-_LATER = 1.2  # that time ends when the fetches are queued, which is a little after it is taken
-_TURN_S = 0.05  # for reading n-gram rows
-_LEAST_EXPECTED = 0.8  # picks in a pass, of an expert that is fetched before its layer's routing
 
-
-async def until_idle(backend: Backend) -> None:
-    deadline = trio.current_time() + C.DEADLINE_S
-    while not backend.is_idle():
-        if trio.current_time() > deadline:
-            raise CudaError("a kernel that does not end")
-        await trio.lowlevel.checkpoint()
+_FIRST_SPARE_S_PER_ROW = 2e-6  # a guess at Pass.spare_s, until that is timed
+_SPARE_FACTOR = 1.2  # PCIe is free until the routed fetches are queued, which is a little after the time is taken.
+_NGRAM_TURN_S = 0.05  # N-gram rows are read for this long, and then windows get a turn.
+_LEAST_EXPECTED_PICKS = 0.8  # in a pass, of an expert that is fetched before its layer's routing is known
+_LEAST_BATCH_SHARE = 1 / 8  # A further batch of likely experts must add this share to those that are staged.
 
 
 @attrs.define
 class Pass:
-    reading: Reading
+    """A pass under way."""
+
+    job: PrefillJob
     plan: PassPlan
-    spans: list[Any]
-    without_ngrams: deque[Any]  # pieces of those
-    spare_s: float  # that the link has for a layer's likeliest experts, until its routing is known
-    link_since: float = attrs.Factory(time.perf_counter)  # when it began on those
-    layer: int = 0
-    ahead: Staging | None = None  # for the next layer
+    chunks: list[Span]
+    pieces_without_ngrams: deque[Span]
+    spare_s: float  # the time that PCIe has for a layer's likeliest experts, until the layer's routing is known
+    pcie_free_since: float = attrs.Factory(time.perf_counter)  # when it began on those
+    layer: int = 0  # the next to run
+    staged_ahead: Staging | None = None  # for the next layer
 
 
-class PromptReader:
-    def __init__(self, inboxes: Inboxes, backend: Backend, pool: Pool, blueprint: Blueprint) -> None:
-        assert blueprint.prompt
-        self._inboxes, self._backend, self._pool, self._program = inboxes, backend, pool, blueprint.program
-        self._layers, self._passes = blueprint.prompt.layers, PromptPasses(blueprint, backend, pool)
-        self._split = MissSplit(blueprint.settings.prefill_cpu_share, len(blueprint.pool.cpus))
+@attrs.frozen(eq=False)
+class _Misses:
+    """The experts that one chunk needs and that are neither cached nor staged, and who is to take them."""
+
+    to_fetch: ExpertNumbers
+    on_pool: ExpertNumbers = attrs.Factory(lambda: np.zeros(0, np.intp))
+    picks: NDArray[np.int32] = attrs.Factory(lambda: np.zeros(0, np.int32))  # the expert of each of the chunk's picks
+    rows: NDArray[np.intp] = attrs.Factory(lambda: np.zeros(0, np.intp))  # the number of picks of each expert
+
+
+class Prefiller:
+    """The part of the verifier that runs passes, of which there is at most one at a time."""
+
+    def __init__(
+        self, ends: VerifierEnds, blueprint: Blueprint, backend: Backend, instruction_set: str, placements: Placements
+    ) -> None:
+        assert blueprint.prefill
+        self._ends = ends
+        self._program = blueprint.program
+        self._memory_plan = blueprint.plan
+        self._layers = blueprint.prefill.layers
+        self._backend = backend
+        self._placements = placements
+        self._planner = PassPlanner(blueprint.program, blueprint.prefill, blueprint.settings.pass_rows)
+        self._launcher = PassLauncher(blueprint, backend, instruction_set)
+        self._split = MissSplit(PoolSpeed.guess(len(blueprint.pool.cpus)))
         self._routed_layers = sum(layer.experts is not None for layer in self._layers)
-        self._has_little_ram = blueprint.plan.cached_bytes is not None
-        self._most_shared_rows = blueprint.settings.prefill_cpu_share_max
+        self._pass: Pass | None = None
+        self.tune(blueprint.settings)
 
     def tune(self, settings: Settings) -> None:
-        self._split.cpu_share, self._most_shared_rows = settings.prefill_cpu_share, settings.prefill_cpu_share_max
+        self._split.fixed_cpu_share = settings.prefill_cpu_share
+        self._most_rows_for_pool = settings.prefill_cpu_share_max
 
-    def begin(self, reading: Reading, plan: PassPlan) -> Pass:
-        """The plan's stretch of the arena is borrowed."""
-        spans, cuts = self._passes.begin(reading, plan), range(reading.position, len(reading.tokens), NGRAM_ROWS)
-        pieces = deque(piece for span in spans for piece in self._passes.cut(span, [*reading.marks, *cuts]))
-        return Pass(reading, plan, spans, pieces, _ROW_S * plan.rows)
+    @property
+    def borrowed(self) -> range | None:
+        """Returns the range of the arena that the pass needs, until it is dropped."""
+        return self._range_of(self._pass.plan) if self._pass else None
 
-    async def abandon(self, one: Pass) -> None:
-        """Returns once nothing uses its stretch."""
-        if one.ahead:
-            await self._arrived(one, one.ahead)
+    def _range_of(self, plan: PassPlan) -> range:
+        return range(self._program.sequences_bytes, plan.staging.stop)
+
+    async def drop_pass(self) -> None:
+        """Forgets the pass, complete or not, and returns once no copy and no kernel uses its memory."""
+        if not self._pass:
+            return
+        if self._pass.staged_ahead:
+            await self._await_staged(self._pass, self._pass.staged_ahead)
         await until_idle(self._backend)
+        self._pass = None
 
-    async def read_layer(self, one: Pass, placement: Placement) -> bool:
-        """Returns whether the pass is complete, and then the device is idle. Before, kernels may still be adding up the
-        experts' results. Sets the back end's fault if a read fails."""
-        layer, passes = self._layers[one.layer], self._passes
-        if layer.ngram_rows:
-            one.layer += await self._ngrams(one, layer, layer.ngram_rows)
+    async def run_layer(self, job: PrefillJob, reservation: Reservation) -> PassPlan | None:
+        """Runs the next layer of this job's pass. Returns the pass's plan if that completes it.
+
+        The layer's last kernels may still be running. A failed read sets the back end's fault.
+        """
+        if self._pass and self._pass.job is job:
+            await self._placements.borrow(reservation, self.borrowed)
         else:
-            await self._branches(one, layer, placement)
-            one.layer += 1
-        passes.read_clocks()
-        if one.layer == len(self._layers) and passes.stage_us:
-            stages = "".join(f"\n  {name:24}{us / 1000:9.1f}" for name, us in passes.stage_us.items())
-            log.info("prompt timing: %s, %.1f ms on the GPU%s", one.plan, passes.stage_us.total() / 1000, stages)
-            passes.stage_us.clear()
-        return one.layer == len(self._layers)
+            await self.drop_pass()
+            self._pass = await self._begin(job, reservation)
+        current = self._pass
 
-    def _mix(self, one: Pass, layer: PromptLayer, piece: Any) -> None:
-        self._passes.run(layer.mixing, piece)
-        self._passes.save_state(layer.state, piece.slot, one.reading.marks.get(piece.position + piece.count, []))
+        layer = self._layers[current.layer]
+        if layer.ngram_rows:
+            await self._add_ngrams(current, layer, layer.ngram_rows)
+        else:
+            await self._run_branches(current, layer)
+            current.layer += 1
 
-    async def _ngrams(self, one: Pass, layer: PromptLayer, read: Step) -> bool:
-        """Returns whether all rows have theirs. A slow drive takes several turns, so that windows run in between."""
-        due_at = time.perf_counter() + _TURN_S
+        is_complete = current.layer == len(self._layers)
+        if timing := self._launcher.timing:
+            await until_idle(self._backend)
+            timing.read()
+            if is_complete:
+                log.info("prompt timing: %s, %s", current.plan, timing.take_report())
+        return current.plan if is_complete else None
+
+    async def _begin(self, job: PrefillJob, reservation: Reservation) -> Pass:
+        plan = self._planner.plan(job.unread, self._placements.latest.table, self._memory_plan.arena_bytes)
+        await self._placements.borrow(reservation, self._range_of(plan))
+        chunks = self._launcher.begin(job, plan)
+        cuts = [*job.checkpoint_frames, *range(job.position, job.position + plan.rows, NGRAM_ROWS)]
+        pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, cuts))
+        return Pass(job, plan, chunks, pieces, spare_s=_FIRST_SPARE_S_PER_ROW * plan.rows)
+
+    def _mix(self, current: Pass, layer: PrefillLayer, piece: Span) -> None:
+        """Runs the steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
+        self._launcher.run(layer.mixing, piece)
+        if frames := current.job.checkpoint_frames.get(piece.position + piece.count):
+            self._launcher.save_state(layer.state, piece.slot, frames)
+
+    async def _add_ngrams(self, current: Pass, layer: PrefillLayer, read_rows: Step) -> None:
+        """Reads n-gram rows and adds them, for one turn. From a slow drive, the layer takes several turns."""
+        turn_ends_at = time.perf_counter() + _NGRAM_TURN_S
         while True:
-            self._passes.start_pool(read, piece := one.without_ngrams.popleft())
-            await self._pool_done()
-            self._mix(one, layer, piece)
-            await until_idle(self._backend)
-            if not one.without_ngrams or time.perf_counter() > due_at:
-                return not one.without_ngrams
+            piece = current.pieces_without_ngrams.popleft()
+            await self._ends.pool.send(ReadNgramRows(self._launcher.pool_calls(read_rows, piece)))
+            await self._ends.pool_done.receive()
+            self._mix(current, layer, piece)
+            await until_idle(self._backend)  # The next piece's rows go into the same buffer.
+            if not current.pieces_without_ngrams:
+                current.layer += 1
+                return
+            if time.perf_counter() > turn_ends_at:
+                return
 
-    async def _branches(self, one: Pass, layer: PromptLayer, placement: Placement) -> None:
-        table, expected, staging = placement.table, placement.expected, None
+    async def _run_branches(self, current: Pass, layer: PrefillLayer) -> None:
+        """Takes every chunk through a layer's token mixer, and through its experts if it has any."""
+        placement = self._placements.latest
+        staging = None
         if layer.experts:
-            staging, one.ahead = one.ahead or Staging(self._program, layer.experts.layer, one.plan.staging), None
-            self._passes.set_places(0, staging.look_at(table))
-        for span in one.spans:
-            for piece in self._passes.cut(span, one.reading.marks):
-                self._mix(one, layer, piece)
-            self._passes.run(layer.routing, span)
+            staging = current.staged_ahead or Staging(self._program, layer.experts.layer, current.plan.staging)
+            current.staged_ahead = None
+            self._launcher.set_cached_places(staging.look_at(placement.table))
+        for chunk in current.chunks:
+            for piece in self._launcher.cut(chunk, current.job.checkpoint_frames):
+                self._mix(current, layer, piece)
+            self._launcher.run(layer.routing, chunk)
             if layer.experts and staging:
-                await self._stage(staging, self._likeliest(one, staging, expected))
-                await self._experts(one, layer.experts, staging, span, placement)
-        if not staging or self._passes.is_timed:
+                await self._stage(staging, self._likeliest(current, staging))
+                await self._run_experts(current, layer.experts, staging, chunk)
+        if staging and self._memory_plan.has_little_ram:
+            on_pool = staging.first_expert + np.flatnonzero(staging.was_on_pool)
+            await self._ends.loader.send(ExpertsUsed(on_pool, placement.table, placement.expected))
+
+    async def _run_experts(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
+        """Computes a chunk's experts: those in the cache, those that are fetched, and those that the pool takes."""
+        launcher = self._launcher
+        is_last_chunk = chunk is current.chunks[-1]
+        backlog_until = current.pcie_free_since + staging.used_bytes * self._split.pcie.seconds_per_byte
+        misses = await self._divide_misses(current, staging, chunk, backlog_until)
+
+        # Set the pool, PCIe and the GPU to work, in the order of how long each takes.
+        pool_span = await self._start_pool(experts, staging, misses) if len(misses.on_pool) else None
+        fetches_begin_at = max(time.perf_counter(), backlog_until)
+        without_room = await self._stage(staging, misses.to_fetch)
+        cached_products, _ = experts.products
+        launcher.run(cached_products, chunk)
+        spare_s = _SPARE_FACTOR * (time.perf_counter() - current.pcie_free_since)
+        current.spare_s = next_estimate(current.spare_s, spare_s)
+
+        while len(without_room):  # If the staging is too small, the experts come in waves.
+            await self._multiply_staged(current, experts, staging, chunk)
+            await until_idle(self._backend)  # The next wave overwrites this one.
+            staging.clear()
+            without_room = await self._stage(staging, without_room)
+        if is_last_chunk or not len(staging.unstaged):
+            await self._stage_next_layer(current, staging)
+        await self._multiply_staged(current, experts, staging, chunk)
+
+        # After the last chunk, the next layer overwrites the places and the staging, and swaps may change the cache.
+        if pool_span or is_last_chunk:
             await until_idle(self._backend)
-        if staging and self._has_little_ram:
-            await self._inboxes.loader.send(Used(staging.first + np.flatnonzero(staging.on_pool), table, expected))
+        if pool_span:
+            self._split.gpu_took(len(misses.to_fetch) * staging.slot_bytes, time.perf_counter() - fetches_begin_at)
+            self._split.pool = (await self._ends.pool_done.receive()).speed
+            launcher.run([experts.from_host], pool_span)
+        launcher.run([experts.add], chunk)
 
-    def _likeliest(self, one: Pass, staging: Staging, expected: NDArray[np.float32]) -> NDArray[np.intp]:
-        experts = staging.unstaged
-        if len(one.spans) > 1:
-            return experts
-        count = int(one.spare_s * self._split.link_speed / staging.slot_bytes) - staging.used
-        if count <= staging.used // 8:  # not worth a batch
-            return experts[:0]
-        picks = one.plan.rows * expected[staging.first + experts]
-        return experts[np.argsort(-picks)[: min(count, np.sum(picks >= _LEAST_EXPECTED))]]
+    async def _divide_misses(self, current: Pass, staging: Staging, chunk: Span, backlog_until: float) -> _Misses:
+        """Waits for a chunk's routing if any expert is unstaged, and shares the picked ones out."""
+        unstaged = staging.unstaged
+        # A lone chunk waits even if all are staged, or `spare_s` would never be timed again.
+        times_spare = len(current.chunks) == 1 and staging.used_slots > 0
+        if not len(unstaged) and not times_spare:
+            return _Misses(to_fetch=unstaged)
+        await until_idle(self._backend)  # The routing's last kernel writes the picks to RAM.
+        picks = self._launcher.picks(chunk.count * self._program.shape.used)
+        rows = np.bincount(picks, minlength=len(staging.places))
+        picked = unstaged[rows[unstaged] > 0]
+        if chunk.count > self._most_rows_for_pool:
+            return _Misses(to_fetch=picked)
+        backlog_s = max(backlog_until - time.perf_counter(), 0)
+        is_for_pool = self._split.on_pool(rows[picked], staging.slot_bytes, backlog_s)
+        return _Misses(picked[~is_for_pool], picked[is_for_pool], picks, rows)
 
-    async def _stage(self, staging: Staging, experts: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Starts to fetch as many as have room, and returns the others."""
-        if len(swaps := staging.take(experts)):
-            await self._inboxes.loader.send(Swaps(swaps, for_pass=True))
-            staging.in_flight += 1
+    async def _start_pool(self, experts: PrefillExperts, staging: Staging, misses: _Misses) -> Span:
+        """Sends the pool its share, and returns the span of those picks."""
+        span = self._launcher.send_to_pool(experts, misses.picks, misses.rows, misses.on_pool)
+        await until_idle(self._backend)  # A kernel copies the pool's inputs to RAM.
+        calls = self._launcher.pool_calls(experts.on_pool)
+        await self._ends.pool.send(ComputeExperts(calls, misses.rows[misses.on_pool], staging.slot_bytes))
+        staging.was_on_pool[misses.on_pool] = True
+        return span
+
+    # Staging
+
+    def _likeliest(self, current: Pass, staging: Staging) -> ExpertNumbers:
+        """Returns the missing experts to fetch before the routing is known: as many as PCIe has time for."""
+        unstaged = staging.unstaged
+        if len(current.chunks) > 1:  # So many rows pick nearly every expert.
+            return unstaged
+        time_for = int(current.spare_s * self._split.pcie.copy_bytes_per_s / staging.slot_bytes) - staging.used_slots
+        if time_for <= _LEAST_BATCH_SHARE * staging.used_slots:
+            return unstaged[:0]
+        expected_picks = current.plan.rows * self._placements.latest.expected[staging.first_expert + unstaged]
+        count = min(time_for, int(np.sum(expected_picks >= _LEAST_EXPECTED_PICKS)))
+        return unstaged[np.argsort(-expected_picks)[:count]]
+
+    async def _stage(self, staging: Staging, experts: ExpertNumbers) -> ExpertNumbers:
+        """Starts to fetch as many of these experts as there is room for, and returns the others."""
+        swaps = staging.take(experts)
+        if len(swaps):
+            await self._ends.loader.send(Swaps(swaps, for_pass=True))
+            staging.batches_in_flight += 1
         return experts[len(swaps) :]
 
-    async def _stage_ahead(self, one: Pass, before: Staging, placement: Placement) -> None:
-        if not one.ahead and before.layer + 1 < self._routed_layers:
-            one.ahead = Staging(self._program, before.layer + 1, one.plan.staging)
-            one.ahead.look_at(placement.table)
-            likeliest = self._likeliest(one, one.ahead, placement.expected)
-            await self._stage(one.ahead, likeliest[: one.ahead.room_beside(before)])
-            one.link_since = time.perf_counter()
+    async def _stage_next_layer(self, current: Pass, staging: Staging) -> None:
+        """Starts on the next layer's likeliest experts, in the room that this layer leaves."""
+        if current.staged_ahead or staging.layer + 1 == self._routed_layers:
+            return
+        ahead = Staging(self._program, staging.layer + 1, current.plan.staging)
+        ahead.look_at(self._placements.latest.table)
+        current.staged_ahead = ahead
+        await self._stage(ahead, self._likeliest(current, ahead)[: ahead.room_beside(staging)])
+        current.pcie_free_since = time.perf_counter()
 
-    async def _experts(
-        self,
-        one: Pass,
-        experts: PromptExperts,
-        staging: Staging,
-        span: Any,
-        placement: Placement,
-    ) -> None:
-        passes, split, wanted, pool_ns = self._passes, self._split, staging.unstaged, self._pool.totals()[1]
-        needs_picks, on_pool = len(wanted) > 0 or (len(one.spans) == 1 and staging.used > 0), wanted[:0]
-        backlog_until = one.link_since + staging.used * staging.slot_bytes / split.link_speed
-        if needs_picks:  # a lone chunk waits even with all staged, or `spare_s` would not be timed again
-            await until_idle(self._backend)
-            picks = passes.picks(span.count * self._program.shape.used)
-            counts = np.bincount(picks, minlength=len(staging.places))
-            wanted, backlog_s = wanted[counts[wanted] > 0], max(backlog_until - time.perf_counter(), 0)
-            is_shared = split.on_pool(counts[wanted], staging.slot_bytes, backlog_s)
-            is_shared &= span.count <= self._most_shared_rows
-            on_pool, wanted = wanted[is_shared], wanted[~is_shared]
-        if len(on_pool):
-            pool_span = passes.send_to_pool(experts, picks, counts, on_pool)
-            await until_idle(self._backend)
-            passes.start_pool(experts.on_pool)
-            staging.on_pool[on_pool] = True
-        began_at, fetched_bytes = max(time.perf_counter(), backlog_until), len(wanted) * staging.slot_bytes
-        wanted = await self._stage(staging, wanted)
-        passes.run(experts.products[0], span)
-        one.spare_s = followed(one.spare_s, _LATER * (time.perf_counter() - one.link_since))
-        while len(wanted):  # in waves, if the staging is too small
-            await self._multiply_staged(one, experts, staging, span)
-            await until_idle(self._backend)
-            staging.clear()
-            wanted = await self._stage(staging, wanted)
-        if span is one.spans[-1] or not len(staging.unstaged):
-            await self._stage_ahead(one, staging, placement)
-        await self._multiply_staged(one, experts, staging, span)
-        if len(on_pool) or span is one.spans[-1]:
-            await until_idle(self._backend)
-        if len(on_pool):
-            split.gpu_took(fetched_bytes, time.perf_counter() - began_at)
-            await self._pool_done()
-            split.pool_took(counts[on_pool], staging.slot_bytes, (self._pool.totals()[1] - pool_ns) / 1e9)
-            passes.run([experts.from_host], pool_span)
-        passes.run([experts.add], span)
+    async def _multiply_staged(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
+        await self._await_staged(current, staging)
+        if staging.used_slots:
+            _, staged_products = experts.products
+            self._launcher.set_staged_places(staging.places)
+            self._launcher.run(staged_products, chunk)
 
-    async def _multiply_staged(self, one: Pass, experts: PromptExperts, staging: Staging, span: Any) -> None:
-        await self._arrived(one, staging)
-        if staging.used:
-            self._passes.set_places(1, staging.places)
-            self._passes.run(experts.products[1], span)
-
-    async def _arrived(self, one: Pass, staging: Staging) -> None:
-        count, staging.in_flight = staging.in_flight, 0
-        for _ in range(count):
-            copied = await self._inboxes.staged.receive()
-            self._split.link_took(copied.size_bytes, copied.seconds)
-            one.link_since = max(one.link_since, copied.ended_at)
-
-    async def _pool_done(self) -> None:
-        while not self._pool.acknowledge():
-            await trio.lowlevel.checkpoint()
+    async def _await_staged(self, current: Pass, staging: Staging) -> None:
+        """Waits for a layer's copies, which are the oldest in flight."""
+        while staging.batches_in_flight:
+            swapped = await self._ends.staged.receive()
+            staging.batches_in_flight -= 1
+            self._split.pcie = swapped.pcie
+            current.pcie_free_since = max(current.pcie_free_since, swapped.ended_at)

@@ -1,4 +1,8 @@
-"""The router owns the expert table, the usage scores and the split of misses between PCIe and the CPU."""
+"""The router, which owns the expert cache's table and scores, and the split of misses between PCIe and the CPU.
+
+It learns from each window's trace, orders swaps, and keeps the verifier supplied with placements. It does not choose a
+token's experts: the model does that, on the GPU.
+"""
 
 import contextlib
 import logging
@@ -8,130 +12,151 @@ from pathlib import Path
 import numpy as np
 import trio
 
-from strata.actors.messages import Borrow, Inboxes, PoolSpeed, Report, ReportSpeed, Swapped, Swaps, Traced, Tune, Used
-from strata.experts.cache import ExpertCache, Placement, Trace
-from strata.experts.costs import CORE_SPEED, LINK_SPEED, SwapCost, fetch_speed, pcie_share
+from strata.actors.channels import RouterEnds, ToRouter
+from strata.actors.messages import Borrow, ExpertsUsed, MeasureDecoding, Report, Swapped, Swaps, Traced, Tune
+from strata.experts.cache import ExpertCache
+from strata.experts.costs import PcieSpeed, PoolSpeed, SwapCost, pcie_share
+from strata.experts.placement import Trace
 from strata.experts.profile import learned_path, write_profile
 from strata.experts.slots import PLACEMENTS
 from strata.kernels.abi import C
+from strata.kernels.devices.base import Device
 from strata.planning.blueprint import Blueprint
 from strata.planning.card import ReserveWatch
 from strata.scheduling.statistics import RouterStatistics
 
 log = logging.getLogger(__name__)
-_WINDOWS_PER_REPORT, _WINDOWS_PER_SAVE = 64, 1 << 14
-_TELLING_BYTES = 1 << 28  # smaller batches of swaps time the call more than the link
+
+_WINDOWS_PER_CHECK = 64  # of the pool's speed and the free VRAM
+_WINDOWS_PER_SAVE = 1 << 14  # of the expert profile
+_LEAST_WINDOWS_TO_SAVE = 64  # Fewer would replace a learned profile with noise.
+_ROUTES = C.BY_SKIP + 1
 
 
 class Router:
-    def __init__(self, inboxes: Inboxes, blueprint: Blueprint, homes: Sequence[int]) -> None:
-        self._inboxes, self._blueprint, self._pinned_share = inboxes, blueprint, blueprint.settings.pcie_frac
+    """Without a GPU there is no cache, and the router only answers for its statistics."""
+
+    def __init__(self, ends: RouterEnds, blueprint: Blueprint, homes: Sequence[int], device: Device | None) -> None:
         program = blueprint.program
-        lent = program.lent(program.limits.holding((), ()))
-        self._cache = (
-            ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, lent) if blueprint.device else None
-        )
-        self._link_speed, self._pool_speed = LINK_SPEED, CORE_SPEED * len(blueprint.pool.cpus)
-        self._swap_cost, self._has_little_ram = SwapCost(), blueprint.plan.cached_bytes is not None
-        self._reserve = ReserveWatch(blueprint.device, blueprint.settings) if blueprint.device else None
-        self._windows = self._last_swaps = 0
-        self._picks = np.zeros(C.BY_SKIP + 1, np.int64)  # by route
-        self._for_loader: list[Swaps | Used] = []
+        self._ends = ends
+        self._blueprint = blueprint
+        self._cache: ExpertCache | None = None
+        self._reserve_watch: ReserveWatch | None = None
+        if device:
+            for_the_first_request = program.reserved_ranges(program.limits.reservation((), ()))
+            layout = blueprint.plan.expert_cache
+            self._cache = ExpertCache(program.shape, layout, homes, blueprint.profile, for_the_first_request)
+            self._reserve_watch = ReserveWatch(device, blueprint.settings.vram_reserve_mib)
+        self._fixed_pcie_share = blueprint.settings.pcie_frac
+        self._pcie = PcieSpeed()  # the swapper's latest estimate
+        self._pool = PoolSpeed.guess(len(blueprint.pool.cpus))  # the CPU pool's latest estimate
+        self._swap_cost = SwapCost()
+        self._picks_by_route = np.zeros(_ROUTES, np.int64)
+        self._windows = 0
+        self._last_swaps = 0  # These were ordered after the last trace, so they ran beside the next window.
 
     @property
-    def _share(self) -> float:
-        return pcie_share(self._link_speed, self._pool_speed) if self._pinned_share is None else self._pinned_share
+    def _pcie_share(self) -> float:
+        if self._fixed_pcie_share is not None:
+            return self._fixed_pcie_share
+        return pcie_share(self._pcie, self._pool)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Has started once the cache is full. Without a GPU there is nothing to place, and it only takes the traces."""
-        inboxes, cache = self._inboxes, self._cache
-        if cache:
-            await self._fill(cache)
-            log.info(
-                "expert cache filled; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
-                self._link_speed / 1e9,
-                100 * self._share,
-            )
-            for _ in range(PLACEMENTS):
-                inboxes.placements.send_nowait(cache.publish(self._share))
+        """Counts as started once the cache is full. When it is cancelled, it saves what it has learned."""
+        if self._cache:
+            await self._fill(self._cache)
         task_status.started()
         try:
-            while True:
-                message = await inboxes.router.receive()
+            async for message in self._ends.inbox:
                 if isinstance(message, Report):
-                    table = cache.table.copy() if cache else None
-                    message.answer.send_nowait(RouterStatistics(table, tuple(self._picks.tolist()), self._share))
-                elif cache:
-                    self._handle(message, cache)
-                while self._for_loader:
-                    await inboxes.loader.send(self._for_loader.pop(0))
+                    message.answer.send_nowait(self._statistics())
+                elif self._cache:
+                    await self._take(self._cache, message)
         finally:
             self._save_profile()
 
     async def _fill(self, cache: ExpertCache) -> None:
-        """With little RAM, a batch at a time, so that each leaves RAM before the next comes."""
+        """Fills the cache. With little RAM, each batch of experts leaves RAM before the next comes."""
+        has_little_ram = self._blueprint.plan.has_little_ram
         swaps = cache.first_fill()
-        size = self._blueprint.program.shape.experts if self._has_little_ram else max(len(swaps), 1)
-        for first in range(0, len(swaps), size):
-            await self._inboxes.loader.send(Swaps(np.array(swaps[first : first + size])))
-            self._handle(await self._inboxes.router.receive(), cache)
-            if self._has_little_ram:
-                await self._inboxes.loader.send(Used(np.zeros(0, np.intp), cache.table.copy(), cache.expected))
+        batch_size = self._blueprint.program.shape.experts if has_little_ram else max(len(swaps), 1)
+        for first in range(0, len(swaps), batch_size):
+            await self._ends.loader.send(Swaps(np.array(swaps[first : first + batch_size])))
+            await self._take(cache, await self._ends.inbox.receive())
+            if has_little_ram:
+                await self._ends.loader.send(
+                    ExpertsUsed(np.zeros(0, np.intp), cache.table.copy(), cache.usage.expected())
+                )
+        log.info(
+            "expert cache filled; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
+            self._pcie.fetch_bytes_per_s / 1e9,
+            100 * self._pcie_share,
+        )
+        for _ in range(PLACEMENTS):
+            self._ends.placements.send_nowait(cache.publish(self._pcie_share))
 
-    def _save_profile(self) -> None:
-        blueprint, wanted = self._blueprint, self._blueprint.settings.expert_profile_save
-        if self._cache and wanted != "off" and self._windows >= _WINDOWS_PER_REPORT:
-            path = learned_path(blueprint.files) if wanted == "auto" else Path(wanted).expanduser()
-            try:
-                write_profile(path, blueprint.program.shape, self._cache.ranking(), blueprint.plan.slots)
-            except OSError as error:
-                log.warning("the expert profile was not saved to %s: %s", path, error)
-
-    def _handle(self, message: Traced | Borrow | Swapped | PoolSpeed | Report | Tune, cache: ExpertCache) -> None:
+    async def _take(self, cache: ExpertCache, message: ToRouter) -> None:
         match message:
-            case Traced(trace, placement, seconds):
-                if trace:
-                    self._observe(cache, trace, placement, seconds)
-                elif placement:
-                    cache.take_back(placement, {})
-                if placement:
-                    self._inboxes.placements.send_nowait(cache.publish(self._share))
-            case Borrow(stretches):
-                cache.lend(stretches)
-            case Swapped(swaps, size_bytes, seconds):
-                cache.swapped(swaps.tolist())
-                if size_bytes >= _TELLING_BYTES:
-                    self._link_speed = fetch_speed(size_bytes, 3 * len(swaps), seconds)
-            case PoolSpeed(bytes_per_s):
-                self._pool_speed = bytes_per_s
+            case Traced(trace=None, placement=placement) if placement:
+                cache.take_back(placement, landed={})
+                self._ends.placements.send_nowait(cache.publish(self._pcie_share))
+            case Traced(trace=Trace() as trace):
+                await self._learn_from_window(cache, trace, message)
+            case Borrow(ranges):
+                cache.lend(ranges)
+            case Swapped():
+                cache.swapped(message.swaps.tolist())
+                self._pcie = message.pcie
+            case PoolSpeed():
+                self._pool = message
             case Tune(settings):
-                self._pinned_share = settings.pcie_frac
+                self._fixed_pcie_share = settings.pcie_frac
 
-    def _observe(self, cache: ExpertCache, trace: Trace, placement: Placement | None, seconds: float) -> None:
-        """The swaps that were ordered at the last trace ran beside this window."""
-        routes = np.bincount(trace.picks["route"].ravel(), minlength=len(self._picks)).tolist()
-        self._picks += routes
-        self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, seconds)
-        if swaps := cache.observe(trace, placement, self._swap_cost.in_misses):
-            self._for_loader.append(Swaps(np.array(swaps)))
-        if self._has_little_ram:
+    async def _learn_from_window(self, cache: ExpertCache, trace: Trace, window: Traced) -> None:
+        routes = np.bincount(trace.picks["route"].ravel(), minlength=_ROUTES)
+        self._picks_by_route += routes
+        self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, window.seconds)
+        swaps = cache.observe(trace, window.placement, self._swap_cost.in_misses)
+        self._last_swaps = len(swaps)
+        if window.placement:
+            self._ends.placements.send_nowait(cache.publish(self._pcie_share))
+
+        if swaps:
+            await self._ends.loader.send(Swaps(np.array(swaps)))
+        if self._blueprint.plan.has_little_ram:
             on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == C.BY_CPU]
-            self._for_loader.append(Used(on_cpu, cache.table.copy(), cache.expected))
-        self._windows, self._last_swaps = self._windows + 1, len(swaps)
+            await self._ends.loader.send(ExpertsUsed(on_cpu, cache.table.copy(), cache.usage.expected()))
+
+        self._windows += 1
         if self._windows % _WINDOWS_PER_SAVE == 0:
             self._save_profile()
-        if self._windows % _WINDOWS_PER_REPORT == 0:
-            self._report()
+        if self._windows % _WINDOWS_PER_CHECK == 0:
+            self._check_the_machine()
 
-    def _report(self) -> None:
-        if self._reserve and (warning := self._reserve.check()):
+    def _check_the_machine(self) -> None:
+        if self._reserve_watch and (warning := self._reserve_watch.check(trio.current_time())):
             log.warning("%s", warning)
-        with contextlib.suppress(trio.WouldBlock):
-            self._inboxes.pool.send_nowait(ReportSpeed())
+        with contextlib.suppress(trio.WouldBlock):  # The pool may be waiting for the router, so do not wait for it.
+            self._ends.pool.send_nowait(MeasureDecoding())
         if self._blueprint.settings.decode_timing:
             log.info(
                 "tuning: pool %.1f GB/s, PCIe share %.2f, a swap costs %.2f misses",
-                self._pool_speed / 1e9,
-                self._share,
+                self._pool.decode_bytes_per_s / 1e9,
+                self._pcie_share,
                 self._swap_cost.in_misses,
             )
+
+    def _statistics(self) -> RouterStatistics:
+        table = self._cache.table.copy() if self._cache else None
+        return RouterStatistics(table, tuple(self._picks_by_route.tolist()), self._pcie_share)
+
+    def _save_profile(self) -> None:
+        blueprint = self._blueprint
+        wanted = blueprint.settings.expert_profile_save
+        if not self._cache or wanted == "off" or self._windows < _LEAST_WINDOWS_TO_SAVE:
+            return
+        path = learned_path(blueprint.files) if wanted == "auto" else Path(wanted).expanduser()
+        try:
+            write_profile(path, blueprint.program.shape, self._cache.usage.ranking(), blueprint.plan.expert_cache.slots)
+        except OSError as error:
+            log.warning("the expert profile was not saved to %s: %s", path, error)

@@ -1,91 +1,151 @@
-"""The sampler owns each request's sampling and text. It prepares the device sampler's inputs, and turns the tokens
-that it chose into events and stop decisions."""
+"""The sampler, which owns each request's sampling options, its grammar and its text.
 
-import attrs
+Tokens are drawn by a kernel. This actor prepares that kernel's inputs, which are the options and the masks, and turns
+the tokens that it drew into events. Whatever goes wrong with one reply here fails only that request.
+"""
 
-from strata.actors.messages import Cancel, Ended, Inboxes, Judge, Open, Opened, Reads, Request, Verdicts
+import logging
+
+from strata.actors.channels import SamplerEnds
+from strata.actors.messages import (
+    CloseReply,
+    Events,
+    MaskedRuns,
+    MaskRuns,
+    Opened,
+    OpenReply,
+    PrefillAdvanced,
+    Request,
+    TakeTokens,
+)
+from strata.errors import EngineError, StrataError
 from strata.events import Event, Finish, Scored
-from strata.scheduling.runs import Outcome
+from strata.scheduling.runs import Outcome, Run
 from strata.text.detokenizer import ReplyText
-from strata.text.reply_parser import ReplyFormat
 from strata.text.tokenizer import Tokenizer
 
-
-@attrs.frozen(eq=False)
-class FormattedRequest(Request):
-    """A request whose reply has reasoning or tool calls to be told from its answer."""
-
-    reply_format: ReplyFormat = attrs.field(kw_only=True)
+log = logging.getLogger(__name__)
 
 
-@attrs.define
+def _as_requests_error(error: Exception) -> StrataError:
+    """Returns what a client is told of an exception. One that nobody foresaw is also logged, with its traceback."""
+    if isinstance(error, StrataError):
+        return error
+    log.error("a reply failed", exc_info=error)
+    return EngineError(f"The request failed: its reply could not be handled ({error!r}).")
+
+
 class _Reply:
-    text: ReplyText
-    tokens: int = 0
-    drafts: int = 0
-    drafts_accepted: int = 0
-    passes: list[str] = attrs.Factory(list)
-    started_at: float | None = None
-    first_token_at: float | None = None
-    cached_tokens: int = 0
+    """One request's reply so far, and the figures for its Finish."""
 
-    def note_start(self, at: float, position: int) -> None:
-        if self.started_at is None:
-            self.started_at, self.cached_tokens = at, position
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self._text = ReplyText(tokenizer, request.sampling, request.max_tokens, request.reply_format)
+        self._tokens = 0
+        self._drafts = 0
+        self._drafts_accepted = 0
+        self._passes: list[str] = []
+        self._cached_tokens = 0
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
+
+    def _note_work(self, began_at: float, position: int) -> None:
+        """The first work on a request shows how much of its prompt came from the prefix cache."""
+        if self._started_at is None:
+            self._started_at = began_at
+            self._cached_tokens = position
+
+    def note_layer(self, advanced: PrefillAdvanced) -> None:
+        self._note_work(advanced.layer.began_at, advanced.position)
+        if advanced.layer.completed:
+            self._passes.append(str(advanced.layer.completed))
+
+    def take(self, outcome: Outcome, window: TakeTokens) -> list[Event]:
+        """Returns the events for a run's tokens. If one of them ends the reply, the later ones are dropped."""
+        run = outcome.run
+        self._note_work(window.launched_at, run.position)
+        self._drafts += run.guessed
+        events: list[Event] = [Scored(self._text.token(choice)) for choice in outcome.choices[: run.scored]]
+        for index, choice in enumerate(outcome.choices[run.scored :]):
+            if self._first_token_at is None:
+                self._first_token_at = window.ended_at
+            if index > 0:  # This row stands only because the draft before it was right.
+                self._drafts_accepted += 1
+            if added := self._text.add(self._text.token(choice)):
+                events += added
+                self._tokens += 1
+            if self._text.reason:
+                events.append(self._finish(window.ended_at))
+                break
+        return events
+
+    def _finish(self, ended_at: float) -> Finish:
+        assert self._text.reason and self._started_at is not None and self._first_token_at is not None
+        return Finish(
+            reason=self._text.reason,
+            prompt_tokens=len(self.request.prompt),
+            reply_tokens=self._tokens,
+            prompt_ms=1000 * (self._first_token_at - self._started_at),
+            reply_ms=1000 * (ended_at - self._first_token_at),
+            drafts=self._drafts,
+            drafts_accepted=self._drafts_accepted,
+            prompt_passes=tuple(self._passes),
+            cached_tokens=self._cached_tokens,
+            reasoning_tokens=self._text.reasoning_tokens,
+            stop_text=self._text.stop_text,
+        )
 
 
 class Sampler:
-    def __init__(self, inboxes: Inboxes, tokenizer: Tokenizer) -> None:
-        self._inboxes, self._tokenizer = inboxes, tokenizer
-        self._replies: dict[Request, _Reply] = {}
+    """It never waits for anything but its inbox, so the scheduler and the verifier can both wait for it."""
+
+    def __init__(self, ends: SamplerEnds, tokenizer: Tokenizer) -> None:
+        self._ends = ends
+        self._tokenizer = tokenizer
+        self._replies: dict[int, _Reply] = {}  # by request id
 
     async def run(self) -> None:
-        tokenizer, answers = self._tokenizer, self._inboxes.answers
-        while True:
-            match await self._inboxes.sampler.receive():
-                case Judge(outcomes, window):
-                    answers.send_nowait(
-                        Verdicts({r: self._judge(r, outcome, window) for r, outcome in outcomes.items()})
-                    )
-                case Open(request):
-                    form = request.reply_format if isinstance(request, FormattedRequest) else ReplyFormat()
-                    self._replies[request] = _Reply(ReplyText(tokenizer, request.sampling, request.max_tokens, form))
-                    answers.send_nowait(
-                        Opened(request.sampling.for_device(len(request.prompt), tokenizer.size, tokenizer.end_tokens))
-                    )
-                case Reads(request, position, layer):
-                    reply = self._replies[request]
-                    reply.note_start(layer.began_at, position)
-                    reply.passes += [str(layer.plan)] * bool(layer.plan)
-                case Cancel(request):
-                    del self._replies[request]
+        async for message in self._ends.inbox:
+            match message:
+                case TakeTokens(outcomes):
+                    events = {outcome.run.request_id: self._take(outcome, message) for outcome in outcomes}
+                    self._ends.scheduler.send_nowait(Events(events))
+                case MaskRuns(runs, replies):
+                    masked = tuple(self._masked(run, replies.get(run.request_id)) for run in runs)
+                    self._ends.verifier.send_nowait(MaskedRuns(masked))
+                case OpenReply(request_id, request):
+                    self._ends.scheduler.send_nowait(self._open(request_id, request))
+                case PrefillAdvanced(request_id):
+                    self._replies[request_id].note_layer(message)
+                case CloseReply(request_id):
+                    del self._replies[request_id]
 
-    def _judge(self, request: Request, outcome: Outcome, window: Ended) -> list[Event]:
-        reply, run = self._replies[request], outcome.run
-        reply.note_start(window.launched_at, run.position)
-        assert reply.started_at
-        reply.drafts += run.guessed
-        events: list[Event] = [Scored(reply.text.token(choice)) for choice in outcome.choices[: run.scored]]
-        for n, choice in enumerate(outcome.choices[run.scored :]):
-            reply.first_token_at = reply.first_token_at or window.ended_at
-            reply.drafts_accepted += n > 0
-            if added := reply.text.add(reply.text.token(choice)):
-                events += added
-                reply.tokens += 1
-            if reply.text.reason:
-                del self._replies[request]
-                finish = Finish(
-                    reason=reply.text.reason,
-                    prompt_tokens=len(request.prompt),
-                    reply_tokens=reply.tokens,
-                    prompt_ms=1000 * (reply.first_token_at - reply.started_at),
-                    reply_ms=1000 * (window.ended_at - reply.first_token_at),
-                    drafts=reply.drafts,
-                    drafts_accepted=reply.drafts_accepted,
-                    prompt_passes=tuple(reply.passes),
-                    cached_tokens=reply.cached_tokens,
-                    reasoning_tokens=reply.text.reasoning_tokens,
-                    stop_text=reply.text.stop_text,
-                )
-                return [*events, finish]
+    def _open(self, request_id: int, request: Request) -> Opened | StrataError:
+        tokenizer = self._tokenizer
+        try:
+            sampling = request.sampling.for_device(len(request.prompt), tokenizer.size, tokenizer.end_tokens)
+            self._replies[request_id] = _Reply(request, tokenizer)
+        except Exception as error:
+            return _as_requests_error(error)
+        return Opened(sampling)
+
+    def _masked(self, run: Run, reply_so_far: tuple[int, ...] | None) -> Run:
+        """Returns a run under its grammar. Its request may have ended meanwhile, and then its rows do not matter."""
+        reply = self._replies.get(run.request_id)
+        if reply_so_far is None or reply is None or reply.request.constraint is None:
+            return run
+        try:
+            return run.with_masks(reply.request.constraint.masks(reply_so_far, run.tokens[run.first_draft :]))
+        except Exception as error:
+            return run._replace(failure=_as_requests_error(error))
+
+    def _take(self, outcome: Outcome, window: TakeTokens) -> tuple[Event | StrataError, ...]:
+        request_id = outcome.run.request_id
+        events: tuple[Event | StrataError, ...]
+        try:
+            events = tuple(self._replies[request_id].take(outcome, window))
+        except Exception as error:
+            events = (_as_requests_error(error),)
+        if events and isinstance(events[-1], Finish | StrataError):
+            del self._replies[request_id]
         return events

@@ -1,176 +1,227 @@
-"""The scheduler owns the requests, their sequences and the conversation store. It admits, picks what runs next, and
-cancels."""
+"""The scheduler, which owns the requests, their sequences and the prefix cache's books.
 
+It takes requests in, orders windows, layers of passes and KV transfers from the verifier, and hands each request its
+events. What runs next is decided by strata/scheduling/batch.py.
+"""
+
+import itertools
 import time
 
 import attrs
 
+from strata.actors.channels import SchedulerEnds, ToScheduler, poll
 from strata.actors.messages import (
     Cancel,
-    Carry,
-    Ended,
+    CloseReply,
+    Events,
     Failed,
-    Inboxes,
-    Judge,
-    LayerRead,
-    Open,
-    ReadLayer,
-    Reads,
+    LayerEnded,
+    Opened,
+    OpenReply,
+    PrefillAdvanced,
     Renew,
     Report,
     Request,
+    RunLayer,
+    RunTransfer,
     RunWindow,
+    TakeTokens,
     Tune,
+    WindowEnded,
 )
-from strata.errors import EngineError, RequestError, StrataError
+from strata.errors import EngineError, StrataError
 from strata.events import Event, Finish
 from strata.planning.blueprint import Blueprint
-from strata.scheduling.batch import Batch, Sequence
-from strata.scheduling.prefix_store import Store
-from strata.scheduling.runs import Reading
+from strata.scheduling.batch import Batch, Prefill
+from strata.scheduling.prefix_cache import PrefixCache
+from strata.scheduling.runs import Outcome, Run
+from strata.scheduling.sequence import Sequence
 from strata.scheduling.statistics import SchedulerStatistics
 
 _NOT_FINITE = "The request failed: the model's logits are not finite, so its file may be damaged."
-_WINDOWS_SHARE = 0.15  # after a layer of a pass, windows go on for this much of its time
+_WINDOWS_SHARE = 0.15  # After a layer of a pass, the other sequences get windows for this share of the layer's time.
 
 
 class Scheduler:
-    def __init__(self, inboxes: Inboxes, blueprint: Blueprint) -> None:
-        program = blueprint.program
-        self._inboxes, self._batch = inboxes, Batch(program.limits, Store(blueprint.plan.store))
-        self._block_bytes = program.block_bytes
+    """Sequences leave and enter only between two series of windows, which is why it can decline to renew one."""
+
+    def __init__(self, ends: SchedulerEnds, blueprint: Blueprint) -> None:
+        self._ends = ends
+        self._batch = Batch(blueprint.program.limits, PrefixCache(blueprint.plan.prefix_cache))
+        self._frame_bytes = blueprint.program.frame_bytes
         self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
-        self._requests: dict[Sequence, Request] = {}
+        self._request_ids = itertools.count()
+        self._requests: dict[Sequence, Request] = {}  # those that have not ended
         self._generated = 0
-        self._unsent: list[tuple[Request, Event | StrataError]] = []
-        self._tune: Tune | None = None  # for the verifier, which takes no order while its windows follow each other
+        self._unsent_events: list[tuple[Request, Event | StrataError]] = []
+        self._unsent_tune: Tune | None = None  # The verifier takes no order during a series of windows.
+        self._next_layer_at = 0.0
 
     async def run(self) -> None:
-        inboxes, batch, layer_due_at = self._inboxes, self._batch, 0.0
+        batch = self._batch
         while True:
             await self._take_messages()
-            if self._tune:
-                await inboxes.verifier.send(self._tune)
-                self._tune = None
-            window, reading = batch.next_window(), batch.next_reading()
-            for move in batch.take_moves():
-                await inboxes.verifier.send(Carry(move, batch.holding, bool(reading)))
-            if reading and (not window or time.perf_counter() >= layer_due_at):
-                began_at = time.perf_counter()
-                await self._read_layer(*reading)
-                layer_due_at = began_at + (1 + _WINDOWS_SHARE) * (time.perf_counter() - began_at)
+            if self._unsent_tune:
+                await self._ends.verifier.send(self._unsent_tune)
+                self._unsent_tune = None
+            window = batch.next_window()
+            prefill = batch.next_prefill()
+            for transfer in batch.take_transfers():
+                await self._ends.verifier.send(RunTransfer(transfer, batch.reservation, keeps_pass=bool(prefill)))
+            if prefill and (not window or time.perf_counter() >= self._next_layer_at):
+                await self._run_layer(prefill)
             if window:
-                await inboxes.verifier.send(RunWindow(list(window.values()), batch.holding, bool(reading)))
-                await inboxes.windows.receive()
-                while await self._see_through(list(window)):
-                    pass
-            elif not reading:
-                await self._wait()
+                await self._run_windows(window, keeps_pass=bool(prefill))
+            elif not prefill:
+                await self._wait_for_work()
 
-    async def _wait(self) -> None:
+    async def _wait_for_work(self) -> None:
         self._send_events()
-        if self._batch.is_moving:
-            await self._inboxes.moved.receive()
-            self._batch.moved()
+        if self._batch.is_transferring:
+            transferred = await self._ends.transferred.receive()
+            self._batch.transferred(transferred.transfer_id)
         else:
-            await self._take(await self._inboxes.scheduler.receive())
+            await self._take(await self._ends.inbox.receive())
 
-    async def _read_layer(self, sequence: Sequence, reading: Reading) -> None:
-        await self._inboxes.verifier.send(ReadLayer(reading, self._batch.holding))
+    async def _run_layer(self, prefill: Prefill) -> None:
+        sequence, job = prefill
+        began_at = time.perf_counter()
+        await self._ends.verifier.send(RunLayer(job, self._batch.reservation))
         self._send_events()
-        layer = await self._inboxes.windows.receive()
+        layer = await self._ends.results.receive()
         if isinstance(layer, Failed):
-            return await self._fail(sequence, layer.error)
-        assert isinstance(layer, LayerRead)
-        await self._inboxes.sampler.send(Reads(self._requests[sequence], reading.position, layer))
-        return self._batch.end_pass(layer.plan.rows) if layer.plan else None
+            await self._fail(sequence, layer.error)
+            return
+        assert isinstance(layer, LayerEnded)
+        await self._ends.sampler.send(PrefillAdvanced(sequence.request_id, job.position, layer))
+        if layer.completed:
+            self._batch.end_pass(layer.completed.rows)
+        now = time.perf_counter()
+        self._next_layer_at = now + _WINDOWS_SHARE * (now - began_at)
 
-    async def _see_through(self, sequences: list[Sequence]) -> bool:
-        """Sees the window in flight to its end. Returns whether the verifier has begun the next by itself."""
-        await self._take_messages()
-        self._inboxes.renewals.send_nowait(Renew(self._batch.renew(sequences)))
-        self._send_events()  # only now, so that what their readers do overlaps the window
-        window = await self._inboxes.windows.receive()
-        if isinstance(window, Failed):
-            for sequence in sequences:
-                sequence.is_sound = False
-                await self._fail(sequence, window.error)
-            return False
-        assert isinstance(window, Ended)
-        outcomes = dict(zip(sequences, window.outcomes, strict=True))
-        for sequence, outcome in outcomes.items():
-            sequence.commit(outcome)
-            self._generated += len(outcome.chosen) * (sequence in self._requests)
-            if not outcome.is_finite:
-                sequence.is_sound = False
-                self._batch.store.clear()  # a checkpoint may be the cause, or may hold the NaN by now
-                await self._fail(sequence, EngineError(_NOT_FINITE))
-            elif outcome.run.failure:
-                await self._fail(sequence, RequestError(outcome.run.failure))
-        live = {sequence: self._requests[sequence] for sequence in sequences if sequence in self._requests}
-        await self._inboxes.sampler.send(
-            Judge({request: outcomes[sequence] for sequence, request in live.items()}, window)
-        )
-        events = (await self._inboxes.answers.receive()).events
-        for sequence, request in live.items():
-            for event in events[request]:
+    async def _run_windows(self, window: dict[Sequence, Run], *, keeps_pass: bool) -> None:
+        """Orders a window, and follows it and all that the verifier goes on to. actors/windows.py is the other side."""
+        ends = self._ends
+        sequences = list(window)
+        await ends.verifier.send(RunWindow(tuple(window.values()), self._batch.reservation, keeps_pass))
+        await ends.results.receive()  # Launched
+        while True:
+            # While the window runs, take in what has come, and say whether the next may follow at once.
+            await self._take_messages()
+            ends.renewals.send_nowait(Renew(self._batch.renew(sequences)))
+            self._send_events()  # They wait until now, so that what their readers do overlaps a window.
+
+            result = await ends.results.receive()
+            if isinstance(result, Failed):
+                for sequence in sequences:
+                    sequence.is_sound = False
+                    await self._fail(sequence, result.error)
+                return
+            assert isinstance(result, WindowEnded)
+            outcomes = dict(zip(sequences, result.outcomes, strict=True))
+            for sequence, outcome in outcomes.items():
+                await self._commit(sequence, outcome)
+            await self._make_events(outcomes, result)
+            if not result.goes_on:
+                return
+
+    async def _commit(self, sequence: Sequence, outcome: Outcome) -> None:
+        sequence.commit(outcome)
+        if sequence in self._requests:
+            self._generated += len(outcome.chosen)
+        if not outcome.is_finite:
+            sequence.is_sound = False
+            self._batch.cache.clear()  # A checkpoint may be the cause, or may hold the NaN by now.
+            await self._fail(sequence, EngineError(_NOT_FINITE))
+        elif outcome.run.failure:
+            await self._fail(sequence, outcome.run.failure)
+
+    async def _make_events(self, outcomes: dict[Sequence, Outcome], window: WindowEnded) -> None:
+        """Has the sampler turn the open requests' tokens into events, and ends those that it says are over."""
+        live = [sequence for sequence in outcomes if sequence in self._requests]
+        live_outcomes = tuple(outcomes[sequence] for sequence in live)
+        await self._ends.sampler.send(TakeTokens(live_outcomes, window.launched_at, window.ended_at))
+        answer = await self._ends.from_sampler.receive()
+        assert isinstance(answer, Events)
+        for sequence in live:
+            request = self._requests[sequence]
+            for event in answer.by_request[sequence.request_id]:
                 if isinstance(event, Finish):
                     checkpoints = len(sequence.conversation.checkpoints)
                     event = attrs.evolve(event, checkpoints=checkpoints, parted_at=sequence.parted_at)
+                if isinstance(event, Finish | StrataError):
                     self._remove(sequence)
-                self._unsent.append((request, event))
-        return window.goes_on
-
-    async def _take_messages(self) -> None:
-        while self._inboxes.moved.poll():
-            self._batch.moved()
-        while message := self._inboxes.scheduler.poll():
-            await self._take(message)
-
-    async def _take(self, message: Request | Cancel | Report | Tune) -> None:
-        match message:
-            case Tune():
-                self._tune = message
-            case Report(answer):
-                answer.send_nowait(self._statistics())
-            case Cancel(cancelled):
-                for sequence in [s for s, request in self._requests.items() if request is cancelled]:
-                    await self._cancel(sequence)
-            case Request():
-                await self._inboxes.sampler.send(Open(message))
-                opened, length = await self._inboxes.answers.receive(), len(message.prompt)
-                scored, end = 1 if message.score_prompt else length, length + max(message.max_tokens - 1, 0)
-                sequence = Sequence(
-                    list(message.prompt), opened.sampling, scored, end, message.constraint, message.is_stored
-                )
-                sequence.mark_turns(self._turn_starts)
-                self._requests[sequence] = message
-                self._batch.add(sequence)
-
-    def _statistics(self) -> SchedulerStatistics:
-        batch, store = self._batch, self._batch.store
-        return SchedulerStatistics(
-            running=batch.running,
-            waiting=len(self._requests) - len(batch.running),
-            generated=self._generated,
-            kv_bytes=batch.used_pages * self._block_bytes,
-            stored_bytes=store.used_blocks * self._block_bytes,
-            conversations=len(store.conversations),
-        )
+                self._unsent_events.append((request, event))
 
     def _send_events(self) -> None:
-        for request, event in self._unsent:
-            request.events.send_nowait(event)
-        self._unsent.clear()
+        for request, event in self._unsent_events:
+            request.deliver(event)
+        self._unsent_events.clear()
 
-    def _remove(self, sequence: Sequence) -> Request:
+    # Messages from outside
+
+    async def _take_messages(self) -> None:
+        while transferred := poll(self._ends.transferred):
+            self._batch.transferred(transferred.transfer_id)
+        while message := poll(self._ends.inbox):
+            await self._take(message)
+
+    async def _take(self, message: ToScheduler) -> None:
+        match message:
+            case Request():
+                await self._add(message)
+            case Cancel(cancelled):
+                for sequence in [sequence for sequence, request in self._requests.items() if request is cancelled]:
+                    await self._cancel(sequence)
+            case Report(answer):
+                answer.send_nowait(self._statistics())
+            case Tune():
+                self._unsent_tune = message
+                await self._ends.router.send(message)
+
+    async def _add(self, request: Request) -> None:
+        request_id = next(self._request_ids)
+        await self._ends.sampler.send(OpenReply(request_id, request))
+        answer = await self._ends.from_sampler.receive()
+        if isinstance(answer, StrataError):
+            self._unsent_events.append((request, answer))
+            return
+        assert isinstance(answer, Opened)
+        length = len(request.prompt)
+        sequence = Sequence(
+            request_id,
+            request.prompt,
+            answer.sampling,
+            end=length + max(request.max_tokens - 1, 0),
+            scored=1 if request.score_prompt else length,
+            is_constrained=request.constraint is not None,
+            is_stored=request.is_stored,
+        )
+        sequence.plan_checkpoints(self._turn_starts)
+        self._requests[sequence] = request
+        self._batch.add(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
         self._batch.remove(sequence)
-        return self._requests.pop(sequence)
+        del self._requests[sequence]
 
     async def _cancel(self, sequence: Sequence) -> None:
-        await self._inboxes.sampler.send(Cancel(self._remove(sequence)))
+        self._remove(sequence)
+        await self._ends.sampler.send(CloseReply(sequence.request_id))
 
     async def _fail(self, sequence: Sequence, error: StrataError) -> None:
         if sequence in self._requests:
-            self._unsent.append((self._requests[sequence], error))
+            self._unsent_events.append((self._requests[sequence], error))
             await self._cancel(sequence)
+
+    def _statistics(self) -> SchedulerStatistics:
+        batch = self._batch
+        running = batch.running
+        return SchedulerStatistics(
+            running=running,
+            waiting=len(self._requests) - len(running),
+            generated=self._generated,
+            kv_bytes=batch.used_pages * self._frame_bytes,
+            stored_bytes=batch.cache.used_frames * self._frame_bytes,
+            conversations=len(batch.cache.conversations),
+        )

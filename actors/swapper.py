@@ -1,83 +1,122 @@
-"""The overlap swapper owns the copy stream. It lands swaps and the conversation store's moves while windows run, in
-turn, and reports each when complete. It queues the next meanwhile, so that no gap lies between them."""
+"""The overlap swapper, which owns the GPU's copy stream and the estimate of PCIe's speed.
+
+It carries out swaps of experts and KV transfers while windows run, in the order in which they came, and reports each
+when it is complete. It keeps a few queued, so that PCIe does not stand idle between them.
+"""
 
 import time
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
 import trio
 
-from strata.actors.messages import Copies, Inboxes, Moved, Swapped, Swaps
+from strata.actors.channels import SwapperEnds, ToSwapper, poll
+from strata.actors.messages import Swapped, Swaps, TransferCopies, Transferred
 from strata.errors import EngineError
 from strata.experts.cache import MAX_REFILLS
+from strata.experts.costs import PcieSpeed
 from strata.kernels.abi import C
-from strata.kernels.devices.cuda import CudaError, Device, Mark
+from strata.kernels.devices.base import CopyEvent, Device, DeviceError
+from strata.kernels.sizes import MIB
 from strata.runtime.host_weights import HostWeights
 
 _MOST_QUEUED = 4
+_SLEEP_S = 0.001  # between two looks at copies that nobody is waiting for
+_LEAST_TIMED_BYTES = 256 * MIB  # The time of fewer such copies would be mostly that sleep.
 
 
 class _Queued(NamedTuple):
-    message: Swaps | Copies
-    size_bytes: int
-    mark: Mark
+    """A message whose copies are in the stream."""
+
+    message: ToSwapper
+    event: CopyEvent
     queued_at: float
+    copies: int = 0  # These two are counted only for swaps.
+    size_bytes: int = 0
 
     @property
     def is_awaited(self) -> bool:
-        return isinstance(self.message, Copies) or self.message.for_pass
+        return isinstance(self.message, TransferCopies) or self.message.for_pass
 
 
 class Swapper:
-    def __init__(self, inboxes: Inboxes, device: Device, weights: HostWeights, arena: int) -> None:
-        self._inboxes, self._device, self._weights, self._arena = inboxes, device, weights, arena
+    """Copies that are in flight when it is cancelled end when the device is closed."""
+
+    def __init__(self, ends: SwapperEnds, device: Device, weights: HostWeights, arena: int) -> None:
+        self._ends = ends
+        self._device = device
+        self._weights = weights
+        self._arena = arena
         self._queued: deque[_Queued] = deque()
-        self._began_at = 0.0  # of the oldest
+        self._oldest_began_at = 0.0
+        self._pcie = PcieSpeed()
 
     async def run(self) -> None:
-        """Copies in flight at cancellation end when the device is closed."""
-        inbox = self._inboxes.swapper
+        inbox = self._ends.inbox
         try:
             while True:
                 if not self._queued:
                     await self._queue(await inbox.receive())
-                elif len(self._queued) < _MOST_QUEUED and (message := inbox.poll()):
+                elif len(self._queued) < _MOST_QUEUED and (message := poll(inbox)):
                     await self._queue(message)
                 else:
-                    await self._look()
-        except CudaError as error:
+                    await self._look_at_oldest()
+        except DeviceError as error:
             raise EngineError(f"A copy to or from the GPU failed with {error}. Start the engine again.") from error
 
-    async def _queue(self, message: Swaps | Copies) -> None:
-        """Copies of locked pages only queue, and a thread would disturb the pool's."""
-        if isinstance(message, Swaps):
-            copies, is_few = self._weights.copies(message.swaps, self._arena), len(message.swaps) <= MAX_REFILLS
-            blocks = not ((is_few or message.for_pass) and self._weights.are_locked(message.swaps[:, 0]))
-        else:
-            copies, blocks = np.array(message.copies, np.int64).reshape(-1, 3), message.blocks
-        while blocks and self._queued:
-            await self._look()
+    async def _queue(self, message: ToSwapper) -> None:
+        """A call that may block goes to a thread. The others do not, since a thread would disturb the CPU pool's."""
+        may_block = self._may_block(message)
+        while may_block and self._queued:  # Their reports would wait for the thread.
+            await self._look_at_oldest()
         if not self._queued:
-            self._began_at = time.perf_counter()
-        if blocks:
-            mark = await trio.to_thread.run_sync(self._device.copy_ahead, copies.tolist())
-        elif isinstance(message, Swaps):
-            mark = self._device.copy_batch(copies)
-        else:
-            mark = self._device.copy_ahead(message.copies)
-        self._queued.append(_Queued(message, int(copies[:, 2].sum()), mark, time.perf_counter()))
+            self._oldest_began_at = time.perf_counter()
 
-    async def _look(self) -> None:
-        """Reports the oldest if it is complete, or else waits a moment."""
-        (message, size_bytes, mark, queued_at), now = self._queued[0], time.perf_counter()
-        if not self._device.has_copied(mark):
-            if now - max(queued_at, self._began_at) > C.DEADLINE_S:
-                raise CudaError(f"no end within {C.DEADLINE_S} s")
-            return await trio.sleep(0 if any(queued.is_awaited for queued in self._queued) else 0.001)
+        if isinstance(message, TransferCopies):
+            if may_block:
+                event = await trio.to_thread.run_sync(self._device.queue_copies, message.copies)
+            else:
+                event = self._device.queue_copies(message.copies)
+            self._queued.append(_Queued(message, event, time.perf_counter()))
+            return
+        copies = self._weights.copies_for(message.swaps, self._arena)
+        if may_block:
+            event = await trio.to_thread.run_sync(self._device.queue_copies, copies.tolist())
+        else:
+            event = self._device.queue_copy_batch(copies)
+        _targets, _sources, sizes = copies.T
+        self._queued.append(_Queued(message, event, time.perf_counter(), len(copies), int(sizes.sum())))
+
+    def _may_block(self, message: ToSwapper) -> bool:
+        """Queueing blocks for RAM that is not page-locked, and for the first fill's thousands of copies."""
+        if isinstance(message, TransferCopies):
+            return message.may_block
+        experts, _places = message.swaps.T
+        is_first_fill = len(experts) > MAX_REFILLS and not message.for_pass
+        return is_first_fill or not self._weights.are_locked(experts)
+
+    async def _look_at_oldest(self) -> None:
+        """Reports the oldest copies if they are complete, and otherwise waits a moment."""
+        oldest = self._queued[0]
+        now = time.perf_counter()
+        if not self._device.has_copied(oldest.event):
+            if now - max(oldest.queued_at, self._oldest_began_at) > C.DEADLINE_S:
+                raise DeviceError(f"no end within {C.DEADLINE_S} s")
+            is_urgent = any(queued.is_awaited for queued in self._queued)
+            await trio.sleep(0 if is_urgent else _SLEEP_S)
+            return
+
         self._queued.popleft()
-        seconds, self._began_at = now - self._began_at, now
-        if isinstance(message, Copies):
-            return await self._inboxes.moved.send(Moved())
-        inbox = self._inboxes.staged if message.for_pass else self._inboxes.router
-        return await inbox.send(Swapped(message.swaps, size_bytes, seconds, now))
+        seconds = now - self._oldest_began_at
+        self._oldest_began_at = now
+        match oldest.message:
+            case TransferCopies(transfer_id):
+                await self._ends.scheduler.send(Transferred(transfer_id))
+            case Swaps(swaps, for_pass):
+                if for_pass or oldest.size_bytes >= _LEAST_TIMED_BYTES:
+                    self._pcie = self._pcie.after(oldest.size_bytes, oldest.copies, seconds)
+                swapped = Swapped(swaps, now, self._pcie)
+                if for_pass:
+                    await self._ends.verifier.send(swapped)
+                else:
+                    await self._ends.router.send(swapped)

@@ -6,7 +6,6 @@ Each product is first checked to have the same bits as the portable library's. T
 import contextlib
 import ctypes
 import os
-import select
 import time
 from typing import Any
 
@@ -37,13 +36,16 @@ def _product(instruction_set: str, format: Format, blocks: NDArray[np.uint8], ru
     x, out = np.random.default_rng(0).standard_normal(_COLUMNS, np.float32), np.zeros(rows, np.float32)
     fields = dict(window=held(np.frombuffer(window, np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
     step = Step("project", C.Project, fields | {"matrices": 1, "repeats": 1, "scale": 1.0})
-    calls, seconds = native.Calls(instruction_set, [step], lambda buffer: arrays[buffer].ctypes.data, serving=False), []
+    calls, seconds = (
+        native.Calls(instruction_set, [step], lambda buffer: arrays[buffer].ctypes.data, by_ticket=False),
+        [],
+    )
     with contextlib.closing(native.Pool(instruction_set, [max(os.sched_getaffinity(0))])) as pool:
         for _ in range(runs):
             began = time.perf_counter()
-            pool.start(calls, ctypes.addressof(window), ctypes.addressof(mailbox))
-            select.select([pool.done_fd], [], [])
-            pool.acknowledge()
+            pool.start(calls, ctypes.addressof(mailbox))
+            while not pool.done.take():
+                pool.done.wait_blocking(timeout_s=1)
             seconds.append(time.perf_counter() - began)
     return out.tobytes(), min(seconds)
 

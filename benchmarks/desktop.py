@@ -48,7 +48,7 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     limit_instruction_sets()
-    limit_shared_memory(cuda.Device)
+    limit_shared_memory(cuda.CudaDevice)
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 

@@ -1,64 +1,75 @@
-"""Runs windows on a back end without the actors, to see whole logits and to place experts at will."""
+"""Runs decode windows on a back end without the actors, to see whole logits and to place experts at will."""
 
 import contextlib
-import select
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import EngineError
-from strata.experts.cache import ExpertCache, Swap
-from strata.kernels.abi import C
-from strata.kernels.devices import pool as native
+from strata.experts.cache import ExpertCache
+from strata.experts.placement import Swap
+from strata.kernels.devices.base import Device
+from strata.kernels.devices.pool import Pool, instruction_sets
+from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import Blueprint
-from strata.runtime.backend import Backend, Flight
-from strata.runtime.host_weights import HostWeights
+from strata.runtime.loading import Loaded, ModelMemory
+from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
+
+_FLUSH_INTERVAL_S = 0.002
+_DEFAULT_PCIE_SHARE = 0.5
 
 
 class Direct:
-    def __init__(self, blueprint: Blueprint, weights: HostWeights, pool: native.Pool) -> None:
-        self.blueprint, self.pool, self._weights = blueprint, pool, weights
-        self.backend = Backend(blueprint, weights, pool)
-        if blueprint.device:
+    """A loaded model that runs one window at a time, and blocks until it has ended."""
+
+    def __init__(self, blueprint: Blueprint, loaded: Loaded, pool: Pool) -> None:
+        self.blueprint = blueprint
+        self.backend = loaded.backend
+        self.pool = pool
+        self._weights = loaded.weights
+        self._cache = None
+        if blueprint.card:
             program = blueprint.program
-            homes = [C.AT_LOCKED] * len(program.layers)
-            self.cache = ExpertCache(program.shape, blueprint.plan, homes, blueprint.profile, program.stretches)
-            self._swap(self.cache.first_fill())
+            layout = blueprint.plan.expert_cache
+            self._cache = ExpertCache(program.shape, layout, loaded.homes, blueprint.profile, program.sequence_ranges)
+            self._swap(self._cache, self._cache.first_fill())
 
-    def _swap(self, swaps: list[Swap]) -> None:
-        assert self.blueprint.device
-        rows = np.array(swaps, np.int64).reshape(-1, 2)
-        self.blueprint.device.copy_ahead(self._weights.copies(rows, self.backend.arena).tolist())
-        self.blueprint.device.finish_copies()
-        self.cache.swapped(swaps)
+    def _swap(self, cache: ExpertCache, swaps: list[Swap]) -> None:
+        device = self.backend.device
+        assert device
+        rows = np.array(swaps, np.int64).reshape(-1, len(Swap._fields))
+        device.queue_copies(self._weights.copies_for(rows, self.backend.memory.arena).tolist())
+        device.finish_copies()
+        cache.swapped(swaps)
 
-    def placed_window(self, runs: list[Run], placement: NDArray[np.uint32] | None) -> Flight:
-        flight = self.backend.start(runs, placement)
-        select.select([self.pool.done_fd], [], [])
-        self.pool.acknowledge()
+    def placed_window(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
+        """Runs a window with the words of a placement that the caller has made."""
+        window = self.backend.start(runs, placement)
+        while not self.pool.done.take():
+            self.backend.flush()
+            self.pool.done.wait_blocking(_FLUSH_INTERVAL_S)
         if self.backend.fault:
             raise EngineError(f"the window ended with fault {self.backend.fault}")
-        return flight
+        return window
 
-    def window(self, runs: list[Run]) -> Flight:
-        """On a GPU, the cache learns from it."""
-        if not self.blueprint.device:
+    def window(self, runs: Sequence[Run]) -> WindowBuffers:
+        """Runs a window. With a GPU, the expert cache places its experts and learns from it."""
+        if not self._cache:
             return self.placed_window(runs, None)
         share = self.blueprint.settings.pcie_frac
-        placement = self.cache.publish(0.5 if share is None else share)
-        flight = self.placed_window(runs, placement.words)
-        self._swap(self.cache.observe(flight.trace(), placement, swap_cost=1))
-        return flight
+        placement = self._cache.publish(_DEFAULT_PCIE_SHARE if share is None else share)
+        window = self.placed_window(runs, placement.words)
+        self._swap(self._cache, self._cache.observe(window.trace(), placement, swap_cost=1))
+        return window
 
 
 @contextlib.contextmanager
-def open_direct(blueprint: Blueprint, instruction_set: str | None = None) -> Iterator[Direct]:
-    with contextlib.ExitStack() as owned:
-        weights = owned.enter_context(contextlib.closing(HostWeights(blueprint.program)))
-        if blueprint.device:
-            owned.callback(blueprint.device.close)
-            weights.lock_experts(blueprint.device)
-        pool = native.Pool(instruction_set or native.instruction_sets()[0], blueprint.pool.cpus)
-        yield Direct(blueprint, weights, owned.enter_context(contextlib.closing(pool)))
+def open_direct(blueprint: Blueprint, device: Device | None, instruction_set: str | None = None) -> Iterator[Direct]:
+    """Loads a model. Leaving closes the device."""
+    with (
+        contextlib.closing(ModelMemory(blueprint, device)) as memory,
+        contextlib.closing(Pool(instruction_set or instruction_sets()[0], blueprint.pool.cpus)) as pool,
+    ):
+        yield Direct(blueprint, memory.load(pool, never_cancelled), pool)

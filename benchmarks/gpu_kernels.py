@@ -6,7 +6,6 @@ at the card's bandwidth. `python -m strata.benchmarks.generate m.gguf --layers 1
 
 import argparse
 import ctypes
-import select
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +13,16 @@ from numpy.typing import NDArray
 
 from strata.benchmarks.direct import Direct, open_direct
 from strata.kernels.abi import C
-from strata.kernels.devices.cuda import Device
+from strata.kernels.devices.base import BoundLaunch, Device, DeviceOpener, Launch
+from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.devices.pool import Calls
-from strata.kernels.launch.base import Launch
 from strata.kernels.launch.decode import launches
 from strata.kernels.steps import Buffer, Kind, Matrix, Step
-from strata.planning.blueprint import CAPACITIES, draw_up
-from strata.runtime.backend import Flight
+from strata.planning.blueprint import make_blueprint
+from strata.planning.card import open_hardware
+from strata.planning.graphs import CAPACITIES
 from strata.runtime.timing import launch_bytes, stage_name
+from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
 from strata.settings.fields import Settings
 
@@ -41,10 +42,10 @@ class _Sequence:
         sampling = model.blueprint.sampling.with_options({"temperature": 1, "top_k": 20, "seed": 1})
         self._sampling = sampling.for_device(1, model.blueprint.tokenizer.size, ())
 
-    def window(self, rows: int) -> Flight:
+    def window(self, rows: int) -> WindowBuffers:
         program, position = self._model.blueprint.program, self._position
         tokens, pages = self._random.integers(program.shape.vocabulary, size=rows).tolist(), range(program.limits.pages)
-        run = Run(0, position, tokens, list(pages), program.limits.context, self._replay, self._sampling)
+        run = Run(0, position, tuple(tokens), tuple(pages), program.limits.context, self._replay, self._sampling)
         self._position, self._replay = position + rows, rows
         return self._model.window([run._replace(guessed=rows - 1, drafts=int(rows > 1 and bool(program.draft_chain)))])
 
@@ -53,31 +54,33 @@ class _Replay:
     """Runs the last window's steps again, one at a time, on the GPU and on the CPU with a copy of its buffers."""
 
     def __init__(self, model: Direct, device: Device) -> None:
-        self._model, self._device, self._on_device = model, device, model.backend.on_device
+        self._model, self._device, self._on_device = model, device, model.backend.memory.on_device
         program = model.blueprint.program
-        sizes = {kind: len(stretch) for kind, stretch in program.stretches.by_kind().items()}
+        sizes = {kind: len(stretch) for kind, stretch in program.sequence_ranges.by_kind().items()}
         own = (buffer for buffer in program.buffers if buffer.kind in (*sizes, Kind.SCRATCH))
         self._copies = {buffer: self._download(buffer, sizes.get(buffer.kind, buffer.size_bytes)) for buffer in own}
-        self._host = model.backend.host | {buffer: values.ctypes.data for buffer, values in self._copies.items()}
+        self._host = model.backend.memory.host | {buffer: values.ctypes.data for buffer, values in self._copies.items()}
 
     def _download(self, buffer: Buffer, size_bytes: int) -> NDArray[np.float32]:
         return np.frombuffer(self._device.read(self._on_device[buffer], size_bytes), np.float32)
 
     def _upload(self, buffers: list[Buffer]) -> None:
-        self._device.copy_ahead([(self._on_device[b], self._host[b], b.size_bytes) for b in buffers])
+        self._device.queue_copies([(self._on_device[b], self._host[b], b.size_bytes) for b in buffers])
         self._device.finish_copies()
 
     def _run(self, step: Step, rows: int) -> None:
         device, pool, bound = self._device, self._model.pool, step.pack(lambda b: self._on_device.get(b, 0))
-        device.launch(device.record([(one, bound) for one in launches(step, rows, device.card)], overlap=False))
+        device.launch_graph(
+            device.record_graph([BoundLaunch(one, bound) for one in launches(step, rows, device.card)], overlap=False)
+        )
         while not device.is_idle():
             pass
         if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
-            calls = Calls(pool.instruction_set, [step], lambda buffer: self._host.get(buffer, 0), serving=False)
-            window, mailbox = C.Window(), C.Mailbox()
-            pool.start(calls, ctypes.addressof(window), ctypes.addressof(mailbox))
-            select.select([pool.done_fd], [], [])
-            pool.acknowledge()
+            calls = Calls(pool.instruction_set, [step], lambda buffer: self._host.get(buffer, 0), by_ticket=False)
+            mailbox = C.Mailbox()
+            pool.start(calls, ctypes.addressof(mailbox))
+            while not pool.done.take():
+                pool.done.wait_blocking(timeout_s=1)
 
     def errors(self, step: Step, rows: int) -> list[float]:
         """Relative L2 of each result, or of what is added to the residual. The GPU then gets the CPU's results."""
@@ -97,12 +100,12 @@ class _Replay:
         return errors
 
 
-def _check(model: Direct, flight: Flight) -> dict[Step, float]:
-    assert model.blueprint.device
-    replay, worst = _Replay(model, model.blueprint.device), {}
-    for rows, part in flight.graphs[:-1]:
-        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[rows, part] if step.name != "begin"):
-            if errors := replay.errors(step, rows):
+def _check(model: Direct, window: WindowBuffers) -> dict[Step, float]:
+    assert model.backend.device
+    replay, worst = _Replay(model, model.backend.device), {}
+    for key in window.graph_keys[:-1]:
+        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[key] if step.name != "begin"):
+            if errors := replay.errors(step, key.capacity):
                 worst[step] = float(np.max(errors))
                 if not worst[step] < _TOLERANCE:
                     raise SystemExit(f"{step.label} {step.name} is {worst[step]:.2g} off the CPU's result")
@@ -115,23 +118,25 @@ def _name(launch: Launch, step: Step) -> str:
     return f"{stage_name(launch, step)} {'+'.join(types)}"
 
 
-def measure(model: Direct, rows: int, context: int) -> tuple[list[tuple[Launch, Step]], NDArray[np.float64], Flight]:
+def measure(
+    model: Direct, rows: int, context: int
+) -> tuple[list[tuple[Launch, Step]], NDArray[np.float64], WindowBuffers]:
     """A window's launches after its first, the microseconds of each, and the last window."""
     sequence, ends = _Sequence(model), []
     for _ in range(context // CAPACITIES[-1]):
         sequence.window(CAPACITIES[-1])
     for _ in range(_WINDOWS):
-        flight = sequence.window(rows)
-        ends.append(np.maximum.accumulate(flight.launch_ends()))
-    in_order = [launch for key in flight.graphs for launch in model.blueprint.graphs[key]]
-    return in_order[1:], np.median(np.diff(ends), axis=0) / 1000, flight
+        window = sequence.window(rows)
+        ends.append(np.maximum.accumulate(window.launch_ends()))
+    in_order = [launch for key in window.graph_keys for launch in model.blueprint.graphs[key]]
+    return in_order[1:], np.median(np.diff(ends), axis=0) / 1000, window
 
 
 def report(model: Direct, rows: int, context: int, gb_per_s: float) -> None:
-    in_order, times_us, flight = measure(model, rows, context)
-    picked = flight.trace().picks["expert"].swapaxes(0, 1)
+    in_order, times_us, window = measure(model, rows, context)
+    picked = window.trace().picks["expert"].swapaxes(0, 1)
     distinct = np.mean([len(np.unique(layer)) for layer in picked]) / picked.shape[2]
-    errors = _check(model, flight)
+    errors = _check(model, window)
     kinds: dict[str, list[tuple[float, float, float]]] = {}
     for (launch, step), us in zip(in_order, times_us, strict=True):
         size_bytes = launch_bytes(launch, step) * (distinct if step.name == "experts" and not step.drafts else 1)
@@ -142,7 +147,7 @@ def report(model: Direct, rows: int, context: int, gb_per_s: float) -> None:
         print(f"{name:56}{len(samples):9}{us:9.1f}{floor_us:7.1f}{f'{error:.0e}'.replace('nan', ''):>9}")
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None, open_gpu: DeviceOpener = CudaDevice) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="it must fit in VRAM")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4], choices=range(1, CAPACITIES[-1] + 1))
@@ -151,7 +156,10 @@ def main(arguments: list[str] | None = None) -> None:
     a = parser.parse_args(arguments)
     context = a.context + _WINDOWS * max(a.rows) + C.PAGE_TOKENS
     settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0, prefill="0")
-    with draw_up(a.model, settings) as blueprint, open_direct(blueprint) as model:
+    with (
+        open_hardware(settings, open_gpu) as (hardware, device),
+        open_direct(make_blueprint(a.model, settings, hardware), device) as model,
+    ):
         for rows in a.rows:
             report(model, rows, a.context, a.gb_per_s)
 

@@ -16,7 +16,8 @@ import attrs
 
 from strata.benchmarks.bench.server import last_line, stop
 from strata.errors import StrataError
-from strata.kernels.devices import cuda
+from strata.kernels.devices.base import Device, DeviceError
+from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.sizes import MIB
 
 COPY_BYTES = 4 * MIB
@@ -56,7 +57,7 @@ def run_pcie_load(deadline_s: float) -> Iterator[PcieLoad]:
             stop(process)
 
 
-def keep_copying(device: cuda.Device, deadline_s: float, parent_fd: int) -> None:
+def keep_copying(device: Device, deadline_s: float, parent_fd: int) -> None:
     """Copies to the device without pause, until the deadline or until `parent_fd` is at its end."""
     size_bytes = _QUEUED_COPIES * COPY_BYTES
     source, _ = device.allocate_shared(size_bytes)
@@ -68,7 +69,7 @@ def keep_copying(device: cuda.Device, deadline_s: float, parent_fd: int) -> None
         started_at = time.monotonic()
         copied_bytes = 0
         while time.monotonic() - started_at < seconds and not _is_readable(parent_fd):
-            device.copy_ahead(copies)
+            device.queue_copies(copies)
             device.finish_copies()
             copied_bytes += size_bytes
         return copied_bytes / (time.monotonic() - started_at)
@@ -87,9 +88,9 @@ def main() -> None:
     parser.add_argument("seconds", type=float, help="the deadline")
     deadline_s = parser.parse_args().seconds
     try:
-        with contextlib.closing(cuda.Device()) as device:
+        with contextlib.closing(CudaDevice()) as device:
             keep_copying(device, deadline_s, parent_fd=sys.stdin.fileno())
-    except cuda.CudaError as error:
+    except DeviceError as error:
         sys.exit(f"the GPU cannot be used: {error}")
 
 

@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 
 from strata import architectures
 from strata.benchmarks.direct import open_direct
-from strata.experts.cache import ExpertCache, Placement, Trace
-from strata.experts.slots import PLACEMENTS
+from strata.experts.cache import ExpertCache
+from strata.experts.placement import Placement, Trace
+from strata.experts.slots import PLACEMENTS, CacheLayout, SlotClass
 from strata.files import hub
 from strata.kernels.abi import C
-from strata.planning.blueprint import Blueprint, draw_up
-from strata.planning.memory import MemoryPlan, SlotClass
+from strata.planning.blueprint import Blueprint, make_blueprint
+from strata.planning.card import Hardware
 from strata.program.program import Shape
 from strata.scheduling.runs import Run
 from strata.settings.fields import DEFAULT_MODEL, Settings
@@ -38,7 +39,7 @@ class SimulatedCache:
         slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
         self._shape, self._cache = (
             shape,
-            ExpertCache(shape, MemoryPlan(0, offsets.stop, (slots,), None), [C.AT_LOCKED] * shape.layers),
+            ExpertCache(shape, CacheLayout((slots,)), [C.AT_LOCKED] * shape.layers),
         )
         self._cache.swapped(self._cache.first_fill())
         self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
@@ -65,10 +66,10 @@ def _windows(
 ) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
     """Reads each topic, and yields each window's picks and logits. There are logits only if it `scores`."""
     sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
-    with open_direct(blueprint) as model:
+    with open_direct(blueprint, device=None) as model:
         for tokens in topics:
             for at in range(0, len(tokens), rows):
-                own, pages = tokens[at : at + rows], list(range(limits.pages))
+                own, pages = tuple(tokens[at : at + rows]), tuple(range(limits.pages))
                 run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * scores, 0)
                 flight = model.placed_window([run], cache.placement.words if cache else None)
                 yield flight.trace().picks, model.backend.logits(run.scored)
@@ -166,12 +167,10 @@ def main() -> None:
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=512, help="from the start of each file")
     a = parser.parse_args()
-    with draw_up(
-        hub.locate(a.model),
-        Settings(device="cpu", spec=0, kv="fp16" if a.study == "kv" else "int8", max_context=a.tokens + 1),
-    ) as blueprint:
-        topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: a.tokens] for file in a.files]
-        {"policies": policies, "lossy": lossy, "kv": kv}[a.study](blueprint, topics)
+    settings = Settings(device="cpu", spec=0, kv="fp16" if a.study == "kv" else "int8", max_context=a.tokens + 1)
+    blueprint = make_blueprint(hub.locate(a.model), settings, Hardware(card=None, description="the CPU"))
+    topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: a.tokens] for file in a.files]
+    {"policies": policies, "lossy": lossy, "kv": kv}[a.study](blueprint, topics)
 
 
 if __name__ == "__main__":

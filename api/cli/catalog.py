@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from strata.kernels.devices.base import DeviceOpener
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog
-from strata.planning.blueprint import _ANY_CARD
-from strata.planning.card import open_device
+from strata.planning.card import ANY_GPU, find_hardware
 from strata.planning.catalog import Fit, Placement
 from strata.planning.published import PUBLISHED, Published
-from strata.settings.fields import DEFAULT_CONTEXT, Settings
+from strata.settings.fields import Settings
 
 _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _NOTES = """\
@@ -21,20 +21,20 @@ These are estimates, made from each file's published weight types and without a 
 `strata check -m MODEL` downloads a file and gives its exact plan."""
 
 
-def show(settings: Settings, files: Sequence[Published] = PUBLISHED) -> None:
+def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] = PUBLISHED) -> None:
     """Prints the table and a recommendation. It needs no network. With --vram, it needs no GPU either."""
     ram_bytes = int(min(ram.available_ram_bytes(), (settings.ram or math.inf) * GIB))
-    with open_device(settings, waits=False) as (device, hardware):
-        card = device.card if device else None
+    hardware = find_hardware(settings, open_gpu)
+    within = ""
     if settings.vram is not None:
-        if card is None:
-            card = _ANY_CARD
-            hardware = "a GPU"
-        hardware += f" within --vram {settings.vram:g}"
-    fits = [catalog.fit(file, settings, card, ram_bytes) for file in files]
+        within = f" within --vram {settings.vram:g}"
+        if hardware.card is None:
+            hardware = ANY_GPU
+    fits = [catalog.fit(file, settings, hardware.card, ram_bytes) for file in files]
 
-    print(f"Qwen3.8-Flash-Next on {hardware}, with {ram_bytes / GIB:.1f} GiB of RAM")
-    print(f"context {settings.max_context or DEFAULT_CONTEXT:,}, {settings.kv} KV, {settings.parallel} at once\n")
+    context = f"context {settings.max_context:,}" if settings.max_context else "the default context"
+    print(f"Qwen3.8-Flash-Next on {hardware.description}{within}, with {ram_bytes / GIB:.1f} GiB of RAM")
+    print(f"{context}, {settings.kv} KV, {settings.parallel} at once\n")
     print(_line(size="download", longest="longest", vram="VRAM", cached="experts", ram="RAM", drive="drive"))
     print(_line(size="GB", longest="context", vram="GiB", cached="cached", ram="GiB", drive="GiB"))
     for repo, fits_of_repo in itertools.groupby(fits, lambda fit: fit.file.repo):

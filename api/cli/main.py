@@ -63,7 +63,7 @@ def _dispatch(arguments: argparse.Namespace, hooks: Hooks) -> None:
 
     configuration = _configure(arguments)
     if arguments.command == "models":
-        catalog.show(configuration.settings)
+        catalog.show(configuration.settings, hooks.open_gpu)
         return
     if arguments.command == "run":
         sampling = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
@@ -74,7 +74,7 @@ def _dispatch(arguments: argparse.Namespace, hooks: Hooks) -> None:
     service = configuration.service
     access = Access(service.api_key, [service.host, *items(service.allow_host)], items(service.allow_origin))
     if arguments.command == "check" or arguments.check_model:
-        check(configuration)
+        check(configuration, hooks.open_gpu)
     else:
         trio.run(server.serve, configuration, access, hooks)
 

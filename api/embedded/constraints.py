@@ -6,7 +6,7 @@ from collections.abc import Callable
 import trio
 from llguidance import LLMatcher, LLTokenizer
 
-from strata.scheduling.runs import Constraint
+from strata.actors.messages import Constraint
 from strata.text.constraint import ReplyConstraint, compile_grammar, index_vocabulary
 from strata.text.preparer import Prepared
 from strata.text.tokenizer import Tokenizer

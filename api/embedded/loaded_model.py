@@ -6,7 +6,6 @@ The engine reaches the actors and the Blueprint only through this file.
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,19 @@ from typing import Any
 import attrs
 import trio
 
-from strata.actors.messages import Cancel, Inbox, Inboxes, Report, Tune
+from strata.actors.channels import EngineEnds
+from strata.actors.messages import Cancel, Constraint, Report, Request, Tune
 from strata.actors.nursery import run_actors
-from strata.actors.sampler import FormattedRequest
 from strata.api.embedded.portal import STOPPED
 from strata.errors import EngineError, StrataError
 from strata.events import Event
+from strata.kernels.devices.base import Device
 from strata.planning import calibration
 from strata.planning import memory as memory_plan
 from strata.planning.blueprint import Blueprint
+from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter
-from strata.scheduling.runs import Constraint
+from strata.scheduling.prompt import Prompt
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 from strata.settings.configuration import Configuration
 from strata.settings.fields import Settings
@@ -74,7 +75,7 @@ def describe_model(blueprint: Blueprint) -> ModelInfo:
         max_context=program.limits.context,
         sequence_slots=program.limits.slots,
         has_drafts=program.limits.drafts > 0,
-        gpu_name=blueprint.device.card.name if blueprint.device else None,
+        gpu_name=blueprint.card.name if blueprint.card else None,
         layers=program.shape.layers,
         experts_per_layer=program.shape.experts,
         expert_slot_bytes=tuple(layer.slot_bytes for layer in program.layers),
@@ -90,14 +91,6 @@ class ModelStatistics:
     router: RouterStatistics
 
 
-class _Forwarding(Inbox[Any]):
-    """An inbox that hands each message to a function at once, so that events reach their reader without a detour."""
-
-    def __init__(self, deliver: Callable[[Any], None]) -> None:
-        super().__init__(sys.maxsize)
-        self.send_nowait = deliver  # type: ignore[assignment]
-
-
 class LoadedModel:
     """The way to a loaded model's actors. `load_model` owns it, and it is used on the engine's loop only.
 
@@ -105,10 +98,10 @@ class LoadedModel:
     cancelled can still send them, and never waits for an actor.
     """
 
-    def __init__(self, blueprint: Blueprint, inboxes: Inboxes) -> None:
+    def __init__(self, blueprint: Blueprint, actors: EngineEnds) -> None:
         self.blueprint = blueprint
-        self._inboxes = inboxes
-        self._outbox, self._unsent = trio.open_memory_channel[tuple[Inbox[Any], object]](math.inf)
+        self._actors = actors
+        self._outbox, self._unsent = trio.open_memory_channel[tuple[trio.MemorySendChannel[Any], object]](math.inf)
         self._awaiting_answers: set[trio.CancelScope] = set()
 
     async def send_messages(self) -> None:
@@ -120,7 +113,7 @@ class LoadedModel:
             for scope in self._awaiting_answers:
                 scope.cancel()
 
-    def _post(self, inbox: Inbox[Any], message: object) -> None:
+    def _post(self, inbox: trio.MemorySendChannel[Any], message: object) -> None:
         self._outbox.send_nowait((inbox, message))
 
     def submit(
@@ -134,36 +127,35 @@ class LoadedModel:
 
         `deliver` gets each event of the reply, of which the last is a Finish or a StrataError. It must not block.
         """
-        request = FormattedRequest(
-            prompt=prepared.tokens,  # type: ignore[arg-type]
+        request = Request(
+            prompt=Prompt.of(prepared.tokens),
             sampling=prepared.sampling,
             max_tokens=max_tokens,
             score_prompt=prepared.score_prompt,
-            events=_Forwarding(deliver),
+            deliver=deliver,
             constraint=constraint,
             reply_format=prepared.reply_format,
             is_stored=prepared.is_stored,
         )
-        self._post(self._inboxes.scheduler, request)
-        return functools.partial(self._post, self._inboxes.scheduler, Cancel(request))
+        self._post(self._actors.scheduler, request)
+        return functools.partial(self._post, self._actors.scheduler, Cancel(request))
 
     def tune(self, settings: Settings) -> None:
         """Puts the live ones of these settings in force for later requests."""
-        self._post(self._inboxes.router, Tune(settings))
-        self._post(self._inboxes.scheduler, Tune(settings))
+        self._post(self._actors.scheduler, Tune(settings))
 
     async def statistics(self) -> ModelStatistics:
         """Asks the scheduler and the router for their figures. Raises EngineError if they stop before they answer."""
-        scheduler_report = Report()
-        router_report = Report()
-        self._post(self._inboxes.scheduler, scheduler_report)
-        self._post(self._inboxes.router, router_report)
+        to_us, from_scheduler = trio.open_memory_channel[SchedulerStatistics](1)
+        self._post(self._actors.scheduler, Report(to_us))
+        also_to_us, from_router = trio.open_memory_channel[RouterStatistics](1)
+        self._post(self._actors.router, Report(also_to_us))
         with trio.CancelScope() as scope:
             self._awaiting_answers.add(scope)
             try:
                 return ModelStatistics(
-                    scheduler=await scheduler_report.answer.receive(),
-                    router=await router_report.answer.receive(),
+                    scheduler=await from_scheduler.receive(),
+                    router=await from_router.receive(),
                 )
             finally:
                 self._awaiting_answers.remove(scope)
@@ -179,10 +171,12 @@ class LoadedModel:
 
 
 @contextlib.asynccontextmanager
-async def load_model(blueprint: Blueprint, drafter: Drafter | None) -> AsyncIterator[LoadedModel]:
+async def load_model(
+    blueprint: Blueprint, device: Device | None, drafter: Drafter | None, tuner: DepthTuner
+) -> AsyncIterator[LoadedModel]:
     """Loads the weights and runs the actors. An actor's failure cancels the block. Leaving frees the memory."""
-    async with run_actors(blueprint, drafter) as inboxes, trio.open_nursery() as nursery:
-        model = LoadedModel(blueprint, inboxes)
+    async with run_actors(blueprint, device, drafter, tuner) as actors, trio.open_nursery() as nursery:
+        model = LoadedModel(blueprint, actors)
         nursery.start_soon(model.send_messages)
         yield model
         nursery.cancel_scope.cancel()

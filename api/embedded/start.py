@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import attrs
@@ -19,13 +19,16 @@ from strata.api.embedded.portal import AsyncioPortal, Portal, TrioPortal
 from strata.api.embedded.worker_link import WorkerLink
 from strata.errors import EngineError, SetupError, ungrouped
 from strata.files import hub
-from strata.kernels.devices.cuda import CardInUseError
+from strata.kernels.devices.base import CardInUseError, Device, DeviceOpener
+from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.sizes import GIB
 from strata.kernels.system import linux_host
 from strata.machine.topology import cpus_beside
-from strata.planning.blueprint import Blueprint, draw_up
+from strata.planning.blueprint import Blueprint, make_blueprint
 from strata.planning.calibration import calibrated
+from strata.planning.card import START_WAIT_S, open_hardware
 from strata.planning.memory import vram_bytes
+from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter
 from strata.settings.configuration import Configuration
 from strata.settings.fields import DEFAULT_MODEL
@@ -41,6 +44,8 @@ class Hooks:
 
     drafter: Drafter | None = None  # see `open_engine`
     constrain: ConstraintHook | None = None
+    open_gpu: DeviceOpener = CudaDevice
+    new_depth_tuner: Callable[[int], DepthTuner] = DepthTuner  # takes the most drafts that a run may carry
 
 
 NO_HOOKS = Hooks()
@@ -97,11 +102,15 @@ async def start_engine(
         path = await trio.to_thread.run_sync(locate, abandon_on_cancel=True)
         while True:
             async with contextlib.AsyncExitStack() as owned:
-                blueprint = await trio.to_thread.run_sync(owned.enter_context, draw_up(path, settings, starts=True))
+                opening = open_hardware(settings, hooks.open_gpu, START_WAIT_S, trio.from_thread.check_cancelled)
+                hardware, device = await trio.to_thread.run_sync(owned.enter_context, opening)
+                blueprint = await trio.to_thread.run_sync(
+                    make_blueprint, path, settings, hardware, abandon_on_cancel=True
+                )
                 blueprint, configuration = calibrated(blueprint, configuration)
                 log.info("settings: %s", configuration.summary() or "the defaults")
                 try:
-                    engine = await owned.enter_async_context(_run_engine(blueprint, configuration, host))
+                    engine = await owned.enter_async_context(_run_engine(blueprint, device, configuration, host))
                 except SetupError as error:
                     cap_bytes = _smaller_vram_cap_bytes(blueprint, next(cuts, None))
                     if cap_bytes is None or not isinstance(error.__cause__, CardInUseError):
@@ -122,7 +131,9 @@ def _smaller_vram_cap_bytes(blueprint: Blueprint, cut: float | None) -> float | 
 
 
 @contextlib.asynccontextmanager
-async def _run_engine(blueprint: Blueprint, configuration: Configuration, host: _Host) -> AsyncIterator[Engine]:
+async def _run_engine(
+    blueprint: Blueprint, device: Device | None, configuration: Configuration, host: _Host
+) -> AsyncIterator[Engine]:
     """Runs the worker, loads the model that `blueprint` plans, and yields the engine that serves it."""
     info = describe_model(blueprint)
     spare_cpus = cpus_beside(blueprint.pool)
@@ -136,7 +147,8 @@ async def _run_engine(blueprint: Blueprint, configuration: Configuration, host: 
             if host.warm:
                 nursery.start_soon(_start_worker, worker_link)
                 nursery.start_soon(constraints.index)
-            async with load_model(blueprint, host.hooks.drafter) as model, engine.serving(model):
+            tuner = host.hooks.new_depth_tuner(blueprint.program.limits.drafts)
+            async with load_model(blueprint, device, host.hooks.drafter, tuner) as model, engine.serving(model):
                 with pinning:
                     yield engine
             nursery.cancel_scope.cancel()

@@ -199,7 +199,9 @@ EXPORT Pool* pool_open(const i32* cpus, int count, int pinned, int done_fd) {
   *pool = (Pool){.done_fd = done_fd, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
   pool->scratch = aligned_alloc(128, SCRATCH_BYTES);
   sigset_t all, before;
-  sigfillset(&all), pthread_sigmask(SIG_BLOCK, &all, &before);
+  sigfillset(&all);
+  sigdelset(&all, SIGBUS);  // If a fault's signal is blocked, Linux kills the process without calling the handler.
+  pthread_sigmask(SIG_BLOCK, &all, &before);
   for (int i = 0; pool->scratch && i < count; i++) {
     Worker* worker = pool->workers + i;
     *worker = (Worker){.pool = pool};

@@ -1,9 +1,9 @@
-"""The one module that calls the CUDA driver."""
+"""The `Device` for NVIDIA's cards. This is the one module that calls the CUDA driver; base.py describes each method."""
 
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,231 +11,302 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from strata.kernels.devices.nvrtc import Kernel, cubins
-from strata.kernels.launch.base import STACK_BYTES, Card, Launch
+from strata.kernels.devices.base import (
+    CLOCK_BYTES,
+    STACK_BYTES,
+    BoundLaunch,
+    Card,
+    CardInUseError,
+    Copy,
+    CopyEvent,
+    DeviceError,
+    Graph,
+    Grid,
+    Kernel,
+    Launch,
+    PageLockError,
+    SharedMemory,
+    Vram,
+)
+from strata.kernels.devices.nvrtc import cubins
+from strata.kernels.threads import CancellationCheck
 
-Graph = object
-Mark = object
-_MARKS = 16  # an event that is recorded again is only reached later
-BoundLaunch = tuple[Launch, ctypes.Structure]
-
-
-class CudaError(Exception):
-    pass
-
-
-class CardInUseError(CudaError):
-    """It lacks the memory, or another process has it to itself."""
-
-
+_OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
+_OLDEST_ARCHITECTURE = 75
+_DEPENDENT_LAUNCH_ARCHITECTURE = 90
+_NAME_BYTES = 100
+_COPY_EVENTS = 16  # They are used in turn. One that is recorded again too early is only reached later, which is safe.
+_ALL_SHARED_MEMORY = 100  # per cent of the memory that L1 and shared memory divide
 _IN_USE = (cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE)
 
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != cu.CUresult.CUDA_SUCCESS:
-        raise (CardInUseError if result[0] in _IN_USE else CudaError)(result[0].name)
-    return result[1] if len(result) == 2 else result[1:]
+_Returned = tuple[Any, ...]  # Each function of the bindings returns its status, and then its outputs.
 
 
-def _is_ready(result: tuple[Any, ...]) -> bool:
-    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+def _checked(returned: _Returned) -> Any:
+    """Returns a driver call's output, or a tuple of them if it has several. Raises DeviceError if the call failed."""
+    status = returned[0]
+    if status == cu.CUresult.CUDA_SUCCESS:
+        return returned[1] if len(returned) == 2 else returned[1:]
+    if status in _IN_USE:
+        raise CardInUseError(status.name)
+    raise DeviceError(status.name)
+
+
+def _is_ready(returned: _Returned) -> bool:
+    """Returns the answer of a query about a stream or an event."""
+    if returned[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
         return False
-    _checked(result)
+    _checked(returned)
     return True
 
 
-class Device:
-    """The first visible GPU, with a compute stream and a copy stream. Any thread may call it.
+def _first_gpu() -> Any:
+    try:
+        _checked(cu.cuInit(0))
+    except RuntimeError as error:
+        raise DeviceError("no NVIDIA driver is installed") from error
+    if _checked(cu.cuDriverGetVersion()) < _OLDEST_DRIVER:
+        raise DeviceError("the NVIDIA driver is older than 580")
+    return _checked(cu.cuDeviceGet(0))
 
-    While a graph is in flight, call only copy_ahead, copy_batch, has_copied, read, launch, is_idle and memory_bytes.
-    """
 
-    def __init__(self) -> None:
-        """Raises CudaError, with the reason, if there is no usable GPU."""
-        try:
-            _checked(cu.cuInit(0))
-        except RuntimeError as error:
-            raise CudaError("no NVIDIA driver is installed") from error
-        if _checked(cu.cuDriverGetVersion()) < 13000:
-            raise CudaError("the NVIDIA driver is older than 580")
-        device = _checked(cu.cuDeviceGet(0))
+def _attribute(gpu: Any, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_checked(cu.cuDeviceGetAttribute(attribute, gpu)))
 
-        def attribute(name: str) -> int:
-            return int(
-                _checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-            )
 
-        architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        if architecture < 75:
-            raise CudaError(f"the card is sm_{architecture}, and sm_75 is the oldest that works")
+def _kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
+    """Returns pointers to the two parameters that every kernel takes. Both must live until the launch is queued."""
+    return (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(clock))
+
+
+class CudaDevice:
+    """The first visible NVIDIA GPU."""
+
+    def __init__(self, *, compiles_to_ptx: bool = False) -> None:
+        """Raises DeviceError, with the reason, if there is no usable GPU.
+
+        With `compiles_to_ptx`, `card` may be replaced by an older one, and this GPU then runs that card's code.
+        """
+        gpu = _first_gpu()
+        architecture = 10 * _attribute(gpu, "COMPUTE_CAPABILITY_MAJOR") + _attribute(gpu, "COMPUTE_CAPABILITY_MINOR")
+        if architecture < _OLDEST_ARCHITECTURE:
+            raise DeviceError(f"the card is sm_{architecture}, and sm_{_OLDEST_ARCHITECTURE} is the oldest that works")
+
         self._owned = contextlib.ExitStack()
-        self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
-        self._owned.callback(cu.cuDevicePrimaryCtxRelease, device)
-        self._enter()
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain(gpu))
+        self._owned.callback(cu.cuDevicePrimaryCtxRelease, gpu)
+        self._make_current()
         _checked(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES))
-        self._compute, self._copies = (self._own(cu.cuStreamCreate(1), cu.cuStreamDestroy) for _ in range(2))
-        untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._marks = itertools.cycle([self._own(cu.cuEventCreate(untimed), cu.cuEventDestroy) for _ in range(_MARKS)])
-        # Without this, as under WSL2, a batch of copies faults on locked pages.
-        self._takes_batches = bool(attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
-        self._copy_batch = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2  # the bindings take no arrays
-        self._is_open = True
+        self._compute_stream = self._new_stream()
+        self._copy_stream = self._new_stream()
+        self._copy_events = itertools.cycle([self._new_event() for _ in range(_COPY_EVENTS)])
+        # Without this attribute, as under WSL2, a batch of copies faults on locked pages.
+        self._takes_batches = bool(_attribute(gpu, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
+        self._memcpy_batch = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2  # The bindings take no arrays.
+        self._compiles_to_ptx = compiles_to_ptx
         self._functions: dict[Kernel, Any] = {}
+        self._locked_addresses: set[int] = set()
+        self._is_open = True
         self.card = Card(
-            name=_checked(cu.cuDeviceGetName(100, device)).split(b"\0")[0].decode(),
+            name=_checked(cu.cuDeviceGetName(_NAME_BYTES, gpu)).split(b"\0")[0].decode(),
             architecture=architecture,
-            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-            threads_per_multiprocessor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
-            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            free_bytes=self.memory_bytes()[0],
+            multiprocessors=_attribute(gpu, "MULTIPROCESSOR_COUNT"),
+            threads_per_multiprocessor=_attribute(gpu, "MAX_THREADS_PER_MULTIPROCESSOR"),
+            shared_bytes=_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            free_bytes=self.vram().free_bytes,
+            has_dependent_launch=architecture >= _DEPENDENT_LAUNCH_ARCHITECTURE,
         )
 
-    def memory_bytes(self) -> tuple[int, int]:
-        """Free, and in all."""
-        self._enter()
-        free, total = _checked(cu.cuMemGetInfo())
-        return free, total
-
-    def _enter(self) -> None:
+    def _make_current(self) -> None:
+        """The driver keeps a current context for each thread, and any thread may call, so each method begins here."""
         _checked(cu.cuCtxSetCurrent(self._context))
 
-    def _own(self, result: tuple[Any, ...], release: Any) -> Any:
-        handle = _checked(result)
+    def _own(self, returned: _Returned, release: Callable[[Any], object]) -> Any:
+        """Returns the handle that a driver call made, and has it released when the device is closed."""
+        handle = _checked(returned)
         self._owned.callback(release, handle)
         return handle
 
+    def _new_stream(self) -> Any:
+        return self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+
+    def _new_event(self) -> Any:
+        return self._own(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), cu.cuEventDestroy)
+
     def close(self) -> None:
-        """Waits for both streams, then frees everything that this object made. A second call does nothing."""
-        if self._is_open:
-            self._is_open = False
-            cu.cuCtxSetCurrent(self._context)
-            cu.cuCtxSynchronize()
-            self._owned.close()
+        if not self._is_open:
+            return
+        self._is_open = False
+        # Errors are ignored: after a kernel has failed, every call repeats that error.
+        cu.cuCtxSetCurrent(self._context)
+        cu.cuCtxSynchronize()
+        for host_address in self._locked_addresses:
+            cu.cuMemHostUnregister(host_address)
+        self._owned.close()
 
     def abandon(self) -> None:
-        """For when something may still be using its memory: `close` then does nothing."""
         self._is_open = False
 
+    # Memory
+
+    def vram(self) -> Vram:
+        self._make_current()
+        return Vram(*_checked(cu.cuMemGetInfo()))
+
     def allocate(self, size_bytes: int) -> int:
-        self._enter()
+        self._make_current()
         return int(self._own(cu.cuMemAlloc(size_bytes), cu.cuMemFree))
 
-    def allocate_shared(self, size_bytes: int) -> tuple[int, int]:
-        """Page-locked RAM: its address for the host, and for the GPU."""
-        self._enter()
-        host = self._own(cu.cuMemHostAlloc(size_bytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost)
-        return int(host), int(_checked(cu.cuMemHostGetDevicePointer(host, 0)))
+    def allocate_shared(self, size_bytes: int) -> SharedMemory:
+        self._make_current()
+        try:
+            host_address = self._own(cu.cuMemHostAlloc(size_bytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost)
+        except CardInUseError as error:
+            raise PageLockError(str(error)) from None
+        return SharedMemory(int(host_address), self._device_address_of(host_address))
 
-    def lock(self, host: int, size_bytes: int, read_only: bool) -> int | None:
-        """Page-locks whole pages, and returns the GPU's address for them. None if the driver refuses."""
-        self._enter()
-        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | (cu.CU_MEMHOSTREGISTER_READ_ONLY if read_only else 0)
-        if cu.cuMemHostRegister(host, size_bytes, flags)[0] != cu.CUresult.CUDA_SUCCESS:
+    def lock(self, host_address: int, size_bytes: int, *, read_only: bool) -> int | None:
+        self._make_current()
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        if read_only:
+            flags |= cu.CU_MEMHOSTREGISTER_READ_ONLY
+        (status,) = cu.cuMemHostRegister(host_address, size_bytes, flags)
+        if status != cu.CUresult.CUDA_SUCCESS:
             return None
-        self._owned.callback(cu.cuMemHostUnregister, host)
-        return int(_checked(cu.cuMemHostGetDevicePointer(host, 0)))
+        self._locked_addresses.add(host_address)
+        return self._device_address_of(host_address)
 
-    def copy_ahead(self, copies: Iterable[Sequence[int]]) -> Mark:
-        """Queues (target, source, bytes) on the copy stream. Blocks for RAM that is not page-locked, and within RAM."""
-        self._enter()
-        for target, source, size_bytes in copies:
-            _checked(cu.cuMemcpyAsync(target, source, size_bytes, self._copies))
-        _checked(cu.cuEventRecord(mark := next(self._marks), self._copies))
-        return mark
+    def unlock(self, host_address: int) -> None:
+        self._make_current()
+        self._locked_addresses.remove(host_address)
+        _checked(cu.cuMemHostUnregister(host_address))
 
-    def copy_batch(self, copies: NDArray[np.int64]) -> Mark:
-        """The same but faster, for independent copies from locked pages."""
-        if not self._takes_batches:
-            return self.copy_ahead(copies.tolist())
-        self._enter()
-        columns, in_turn = np.ascontiguousarray(copies.T), cu.CUmemcpyAttributes()
-        in_turn.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        first = ctypes.c_size_t(0)
-        words = *(c.ctypes.data for c in columns), len(copies), in_turn.getPtr(), ctypes.addressof(first), 1
-        _checked((cu.CUresult(self._copy_batch(*map(ctypes.c_size_t, (*words, int(self._copies))))),))
-        return self.copy_ahead([])
-
-    def finish_copies(self) -> None:
-        self._enter()
-        _checked(cu.cuStreamSynchronize(self._copies))
-
-    def has_copied(self, mark: Mark) -> bool:
-        self._enter()
-        return _is_ready(cu.cuEventQuery(mark))
+    def _device_address_of(self, host_address: int) -> int:
+        return int(_checked(cu.cuMemHostGetDevicePointer(host_address, 0)))
 
     def read(self, address: int, size_bytes: int) -> bytearray:
-        """Does not wait for the compute stream."""
-        self._enter()
+        self._make_current()
         data = bytearray(size_bytes)
         _checked(cu.cuMemcpyDtoH(data, address, size_bytes))
         return data
 
-    def load(self, launches: Sequence[Launch], cache: Path) -> None:
-        """Compiles and loads the kernels of these launches."""
-        self._enter()
-        shared = {launch.kernel: launch.shared_bytes for launch in launches if launch.kernel not in self._functions}
-        attributes = cu.CUfunction_attribute
-        for kernel, cubin in cubins(shared, self.card.architecture, cache).items():
-            module = self._own(cu.cuModuleLoadData(cubin), cu.cuModuleUnload)
-            function = self._functions[kernel] = _checked(
-                cu.cuModuleGetFunction(module, f"strata_{kernel.name}".encode())
-            )
-            _checked(
-                cu.cuFuncSetAttribute(
-                    function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared[kernel]
-                )
-            )
-            # Kernels overlap only if they divide L1 and shared memory alike.
-            _checked(
-                cu.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
-            )
+    # The copy stream
 
-    def record(self, launches: Sequence[BoundLaunch], overlap: bool, clock: int = 0) -> Graph:
-        """A graph of loaded kernels, in order. With `overlap`, by programmatic dependent launch (sm_90 and later).
+    def queue_copies(self, copies: Iterable[Sequence[int]]) -> CopyEvent:
+        self._make_current()
+        for target, source, size_bytes in copies:
+            _checked(cu.cuMemcpyAsync(target, source, size_bytes, self._copy_stream))
+        return self._record_copy_event()
 
-        With `clock`, launch n leaves the nanosecond of its end in the nth u64 there, if that is later than its value.
-        """
-        self._enter()
-        early = cu.CUlaunchAttribute()
-        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        _checked(cu.cuStreamBeginCapture(self._compute, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        for i, (launch, arguments) in enumerate(launches):
-            config = cu.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-            config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-            config.sharedMemBytes, config.hStream = launch.shared_bytes, self._compute
-            if overlap and i:
-                config.attrs, config.numAttrs = [early], 1
-            ended = ctypes.c_uint64(clock and clock + 8 * i)
-            pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(ended))
-            _checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(pointers), 0))
-        recorded = self._own(cu.cuStreamEndCapture(self._compute), cu.cuGraphDestroy)
-        graph = self._own(cu.cuGraphInstantiate(recorded, 0), cu.cuGraphExecDestroy)
-        _checked(cu.cuGraphUpload(graph, self._compute))
-        _checked(cu.cuStreamSynchronize(self._compute))
+    def queue_copy_batch(self, copies: NDArray[np.int64]) -> CopyEvent:
+        if not self._takes_batches:
+            return self.queue_copies(copies.tolist())
+        self._make_current()
+        targets, sources, sizes = np.ascontiguousarray(copies.T)
+        attributes = cu.CUmemcpyAttributes()
+        attributes.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        first_copy_with_attributes = ctypes.c_size_t(0)
+        attribute_sets = 1
+        status = self._memcpy_batch(
+            ctypes.c_void_p(targets.ctypes.data),
+            ctypes.c_void_p(sources.ctypes.data),
+            ctypes.c_void_p(sizes.ctypes.data),
+            ctypes.c_size_t(len(copies)),
+            ctypes.c_void_p(attributes.getPtr()),
+            ctypes.byref(first_copy_with_attributes),
+            ctypes.c_size_t(attribute_sets),
+            ctypes.c_void_p(int(self._copy_stream)),
+        )
+        _checked((cu.CUresult(status),))
+        return self._record_copy_event()
+
+    def _record_copy_event(self) -> CopyEvent:
+        event = next(self._copy_events)
+        _checked(cu.cuEventRecord(event, self._copy_stream))
+        return event
+
+    def has_copied(self, event: CopyEvent) -> bool:
+        self._make_current()
+        return _is_ready(cu.cuEventQuery(event))
+
+    def finish_copies(self) -> None:
+        self._make_current()
+        _checked(cu.cuStreamSynchronize(self._copy_stream))
+
+    # The compute stream
+
+    def load_kernels(self, launches: Sequence[Launch], cache: Path, check_cancelled: CancellationCheck) -> None:
+        self._make_current()
+        shared_bytes = {one.kernel: one.shared_bytes for one in launches if one.kernel not in self._functions}
+        compiled = cubins(shared_bytes, self.card.architecture, cache, check_cancelled, as_ptx=self._compiles_to_ptx)
+        for kernel, cubin in compiled.items():
+            check_cancelled()
+            self._functions[kernel] = self._load_function(kernel, cubin, shared_bytes[kernel])
+
+    def _load_function(self, kernel: Kernel, cubin: bytes, shared_bytes: int) -> Any:
+        module = self._own(cu.cuModuleLoadData(cubin), cu.cuModuleUnload)
+        function = _checked(cu.cuModuleGetFunction(module, f"strata_{kernel.name}".encode()))
+        most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cu.cuFuncSetAttribute(function, most_shared, shared_bytes))
+        # Kernels overlap only if they divide L1 and shared memory alike.
+        carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _checked(cu.cuFuncSetAttribute(function, carveout, _ALL_SHARED_MEMORY))
+        return function
+
+    def record_graph(self, launches: Sequence[BoundLaunch], *, overlap: bool, clock: int | None = None) -> Graph:
+        self._make_current()
+        stream = self._compute_stream
+        _checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        for index, bound in enumerate(launches):
+            own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
+            self._capture(bound, own_clock, starts_early=overlap and index > 0)
+        captured = self._own(cu.cuStreamEndCapture(stream), cu.cuGraphDestroy)
+        graph = self._own(cu.cuGraphInstantiate(captured, 0), cu.cuGraphExecDestroy)
+        _checked(cu.cuGraphUpload(graph, stream))
+        _checked(cu.cuStreamSynchronize(stream))
         return graph
 
-    def launch(self, graph: Graph) -> None:
-        self._enter()
-        _checked(cu.cuGraphLaunch(graph, self._compute))
+    def _capture(self, bound: BoundLaunch, clock: int, *, starts_early: bool) -> None:
+        """Adds a launch to the graph that is being captured. One that starts early waits inside for its inputs."""
+        launch = bound.launch
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes = launch.shared_bytes
+        config.hStream = self._compute_stream
+        if starts_early:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs = [attribute]
+            config.numAttrs = 1
+        clock_pointer = ctypes.c_uint64(clock)
+        parameters = _kernel_parameters(bound.arguments, clock_pointer)
+        _checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(parameters), 0))
 
-    def run(self, launch: Launch, grid: tuple[int, int, int], arguments: ctypes.Structure, clock: int = 0) -> None:
-        """Queues one loaded kernel. `clock` is as in `record`."""
-        self._enter()
-        ended = ctypes.c_uint64(clock)
-        pointers = (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(ended))
-        shape = (*grid, launch.threads, 1, 1, launch.shared_bytes)
+    def launch_graph(self, graph: Graph) -> None:
+        self._make_current()
+        _checked(cu.cuGraphLaunch(graph, self._compute_stream))
+
+    def launch_kernel(self, launch: Launch, grid: Grid, arguments: ctypes.Structure, clock: int | None = None) -> None:
+        self._make_current()
+        function = self._functions[launch.kernel]
+        block = (launch.threads, 1, 1)
+        clock_pointer = ctypes.c_uint64(clock or 0)
+        parameters = _kernel_parameters(arguments, clock_pointer)
+        stream = self._compute_stream
         _checked(
-            cu.cuLaunchKernel(self._functions[launch.kernel], *shape, self._compute, ctypes.addressof(pointers), 0)
+            cu.cuLaunchKernel(function, *grid, *block, launch.shared_bytes, stream, ctypes.addressof(parameters), 0)
         )
 
-    def copy_in_turn(self, target: int, source: int, size_bytes: int) -> None:
-        """Queues a copy among the kernels."""
-        self._enter()
-        _checked(cu.cuMemcpyAsync(target, source, size_bytes, self._compute))
+    def copy_between_kernels(self, copy: Copy) -> None:
+        self._make_current()
+        _checked(cu.cuMemcpyAsync(copy.target, copy.source, copy.size_bytes, self._compute_stream))
+
+    def flush(self) -> None:
+        self.is_idle()  # CUDA has no call for this, but a query makes WDDM submit what it has batched.
 
     def is_idle(self) -> bool:
-        """Whether the compute stream has finished. Raises CudaError if a kernel failed."""
-        self._enter()
-        return _is_ready(cu.cuStreamQuery(self._compute))
+        self._make_current()
+        return _is_ready(cu.cuStreamQuery(self._compute_stream))

@@ -1,91 +1,104 @@
-"""Compiles kernels with NVRTC, which needs no GPU, and keeps the cubins on disk."""
+"""Compiles kernels with NVRTC, which needs no GPU, and keeps the cubins on the drive for the next start."""
 
-import contextlib
 import hashlib
 import logging
-import os
-from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-import attrs
 from cuda.bindings import nvrtc
 
 from strata.kernels.abi import SOURCES
+from strata.kernels.devices.base import Kernel
+from strata.kernels.system.linux_host import allowed_cpus
 from strata.kernels.system.whole_file import write_whole
+from strata.kernels.threads import CancellationCheck, map_in_threads
 
 log = logging.getLogger(__name__)
+
+# Contraction is off: where a kernel wants a fused multiply-add it says so, and the CPU does the same.
+_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device")
+_INCLUDE_FOLDERS = (SOURCES / "common", SOURCES / "cuda")
+
+# A file of the cache holds this line, the SHA-256 of the cubin, and the cubin.
 _MAGIC = b"strata cubin 1\n"
-# No contraction: where a kernel wants a fused multiply-add it says so, and the CPU does the same.
-_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}")
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-@attrs.frozen(cache_hash=True)
-class Kernel:
-    """One function of a .cu file, specialised by constants."""
-
-    file: str
-    name: str
-    arguments: str  # the struct that it takes
-    constants: tuple[tuple[str, int | str], ...]
-
-    def source(self) -> str:
-        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
-        entry = f"ENTRY({self.name}, {self.arguments})\n"
-        return f'{defines}#define BUILD_{self.name.upper()}\n#include "{self.file}"\n{entry}'
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """Returns an NVRTC call's output, or a tuple of them if it has several."""
+    status = returned[0]
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed with {status.name}")
+    return returned[1] if len(returned) == 2 else returned[1:]
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise RuntimeError(f"NVRTC failed with {result[0].name}")
-    return result[1] if len(result) == 2 else result[1:]
+def _output(program: Any, get_size: Callable[..., Any], get_bytes: Callable[..., Any]) -> bytes:
+    output = bytearray(_checked(get_size(program)))
+    _checked(get_bytes(program, output))
+    return bytes(output)
 
 
-def compile_cubin(kernel: Kernel, architecture: int, as_ptx: bool = False) -> bytes:
-    """PTX also runs on later cards."""
-    options = [option.encode() for option in (*_OPTIONS, f"-arch={'compute' if as_ptx else 'sm'}_{architecture}")]
+def compile_cubin(kernel: Kernel, architecture: int, *, as_ptx: bool = False) -> bytes:
+    """Returns the kernel's machine code for one architecture, or else its PTX, which later cards can run too."""
+    target = f"compute_{architecture}" if as_ptx else f"sm_{architecture}"
+    options = [*_OPTIONS, *(f"-I{folder}" for folder in _INCLUDE_FOLDERS), f"-arch={target}"]
     program = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise RuntimeError(f"{kernel} does not compile for sm_{architecture}:\n{log.decode(errors='replace')}")
-        size, get = (
-            (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if as_ptx else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        )
-        cubin = bytearray(_checked(size(program)))
-        _checked(get(program, cubin))
-        return bytes(cubin)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            messages = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise RuntimeError(f"{kernel} does not compile for {target}:\n{messages.decode(errors='replace')}")
+        if as_ptx:
+            return _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def sources_digest() -> str:
-    files = sorted([*(SOURCES / "common").iterdir(), *(SOURCES / "cuda").iterdir()])
+    """Returns a hash of every file that a kernel can include."""
+    files = sorted(file for folder in _INCLUDE_FOLDERS for file in folder.iterdir())
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def cubins(kernels: Collection[Kernel], architecture: int, cache: Path) -> dict[Kernel, bytes]:
-    """Each kernel's cubin. Those that the cache lacks, or holds damaged, are compiled in parallel."""
-    setting = f"{sources_digest()} {_OPTIONS[:-2]} {architecture} {_checked(nvrtc.nvrtcVersion())}"
-    failures: list[OSError] = []
+def _read_cached(path: Path) -> bytes | None:
+    """Returns the cubin in a file of the cache, or None if that file is missing or damaged."""
+    try:
+        stored = path.read_bytes().removeprefix(_MAGIC)
+    except OSError:
+        return None
+    cubin = stored[_DIGEST_BYTES:]
+    return cubin if stored[:_DIGEST_BYTES] == hashlib.sha256(cubin).digest() else None
 
-    def fetch(kernel: Kernel) -> bytes:
-        path = cache / hashlib.sha256((setting + kernel.source()).encode()).hexdigest()
-        with contextlib.suppress(OSError):
-            stored = path.read_bytes().removeprefix(_MAGIC)
-            if stored[:32] == hashlib.sha256(stored[32:]).digest():
-                return stored[32:]
-        cubin = compile_cubin(kernel, architecture)
+
+def cubins(
+    kernels: Collection[Kernel],
+    architecture: int,
+    cache: Path,
+    check_cancelled: CancellationCheck,
+    *,
+    as_ptx: bool = False,
+) -> dict[Kernel, bytes]:
+    """Returns each kernel's cubin. Those that the cache lacks are compiled in parallel, and added to it.
+
+    Cancellation keeps what has been compiled so far.
+    """
+    toolchain = f"{sources_digest()} {_OPTIONS} {architecture} {as_ptx} {_checked(nvrtc.nvrtcVersion())}"
+    write_errors: list[OSError] = []
+
+    def cached_or_compiled(kernel: Kernel) -> bytes:
+        path = cache / hashlib.sha256((toolchain + kernel.source()).encode()).hexdigest()
+        if cached := _read_cached(path):
+            return cached
+        cubin = compile_cubin(kernel, architecture, as_ptx=as_ptx)
         try:
             write_whole(path, _MAGIC + hashlib.sha256(cubin).digest() + cubin)
         except OSError as error:
-            failures.append(error)
+            write_errors.append(error)
         return cubin
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        compiled = dict(zip(kernels, threads.map(fetch, kernels), strict=True))
-    if failures:
-        log.warning("kernels cannot be kept in %s, so the next start compiles them again: %s", cache, failures[0])
-    return compiled
+    compiled = map_in_threads(cached_or_compiled, kernels, len(allowed_cpus()), check_cancelled)
+    if write_errors:
+        log.warning("kernels cannot be kept in %s, so the next start compiles them again: %s", cache, write_errors[0])
+    return dict(zip(kernels, compiled, strict=True))

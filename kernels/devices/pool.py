@@ -1,77 +1,104 @@
-"""The CPU library: its threads, and lists of steps for them to run."""
+"""Python's side of the CPU pool: native threads (kernels/cpu/pool.c) that run lists of steps."""
 
 import ctypes
 import functools
-import importlib.util
-import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from strata.kernels.steps import Addresses, Step
+from strata.kernels.system.libraries import load_library
+from strata.kernels.system.linux_wakeup import Wakeup
 
-_ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int
+# The CPU library is built once for each of these. `cpu_level` returns the index of the best that this CPU runs.
+_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 
 @functools.cache
 def _library(instruction_set: str) -> ctypes.CDLL:
-    spec = importlib.util.find_spec(f"strata.kernels._{instruction_set}")
-    if spec is None:
-        raise ImportError("Strata's CPU library is not built. Install the package with pip.")
-    library = ctypes.CDLL(spec.origin)
-    library.pool_open.argtypes, library.pool_open.restype = [_ADDRESS, _INT, _INT, _INT], _ADDRESS
-    library.pool_start.argtypes = [_ADDRESS, _ADDRESS, _INT, _INT, _ADDRESS, _ADDRESS]
-    library.pool_totals.argtypes = [_ADDRESS, _ADDRESS]
-    library.pool_close.argtypes = [_ADDRESS]
+    library = load_library(instruction_set)
+    pointer = ctypes.c_void_p
+    library.pool_open.argtypes = [pointer, ctypes.c_int, ctypes.c_int, ctypes.c_int]
+    library.pool_open.restype = pointer
+    library.pool_start.argtypes = [pointer, pointer, ctypes.c_int, ctypes.c_int, pointer, pointer]
+    library.pool_totals.argtypes = [pointer, pointer]
+    library.pool_close.argtypes = [pointer]
     return library
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, the best first."""
-    return ["portable", "avx2", "avx512"][_library("portable").cpu_level() :: -1]
+    """Returns the builds of the CPU library that this CPU can run, the fastest first."""
+    level = _library("portable").cpu_level()
+    return list(reversed(_INSTRUCTION_SETS[: level + 1]))
+
+
+class _Call(ctypes.Structure):
+    """Mirrors pool.c's Call. A call without a function does nothing."""
+
+    _fields_ = (("function", ctypes.c_void_p), ("arguments", ctypes.c_void_p))
 
 
 class Calls:
-    """Steps bound to addresses in RAM. If `serving`, step n is the work of ticket n, which may be None."""
+    """Steps that are bound to addresses in RAM, and so are ready for the pool.
 
-    def __init__(self, instruction_set: str, steps: Sequence[Step | None], address: Addresses, serving: bool) -> None:
-        self.serving, self.count = serving, len(steps)
-        self.table = (_ADDRESS * (2 * self.count))()
-        self.arguments = []
-        for i, step in enumerate(steps):
-            if step is not None:
-                self.arguments.append(step.pack(address))
-                self.table[2 * i] = ctypes.cast(_library(instruction_set)[f"step_{step.name}"], _ADDRESS)
-                self.table[2 * i + 1] = ctypes.addressof(self.arguments[-1])
+    The pool runs them in order, unless `by_ticket` is set. Then it runs step n each time that the GPU rings the
+    doorbell with ticket n (see window.h), and a ticket that has no work is None.
+    """
+
+    def __init__(
+        self, instruction_set: str, steps: Sequence[Step | None], address_of: Addresses, *, by_ticket: bool
+    ) -> None:
+        self.by_ticket = by_ticket
+        self.table = (_Call * len(steps))()
+        self.arguments = []  # The table points into these, so they must live as long as it does.
+        for call, step in zip(self.table, steps, strict=True):
+            if step is None:
+                continue
+            arguments = step.pack(address_of)
+            self.arguments.append(arguments)
+            call.function = ctypes.cast(_library(instruction_set)[f"step_{step.name}"], ctypes.c_void_p)
+            call.arguments = ctypes.addressof(arguments)
+
+
+class PoolTotals(NamedTuple):
+    """The experts that a pool has computed since it was opened, and the time that they took."""
+
+    expert_bytes: int
+    nanoseconds: int
+
+    def since(self, earlier: "PoolTotals") -> "PoolTotals":
+        return PoolTotals(self.expert_bytes - earlier.expert_bytes, self.nanoseconds - earlier.nanoseconds)
+
+    def plus(self, more: "PoolTotals") -> "PoolTotals":
+        return PoolTotals(self.expert_bytes + more.expert_bytes, self.nanoseconds + more.nanoseconds)
 
 
 class Pool:
-    """A native thread for each of `cpus`. `done_fd` is readable while an ended window is not acknowledged."""
+    """A native thread for each of `cpus`. It runs one list of calls at a time, and signals `done` after each."""
 
-    def __init__(self, instruction_set: str, cpus: Sequence[int], pinned: bool = True) -> None:
+    def __init__(self, instruction_set: str, cpus: Sequence[int], *, pinned: bool = True) -> None:
+        """Raises OSError if the threads cannot be started."""
         self.instruction_set = instruction_set
+        self.done = Wakeup()
         self._library = _library(instruction_set)
-        self.done_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
-        self._pool = self._library.pool_open((_INT * len(cpus))(*cpus), len(cpus), pinned, self.done_fd)
+        cpu_array = (ctypes.c_int * len(cpus))(*cpus)
+        self._pool = self._library.pool_open(cpu_array, len(cpus), pinned, self.done.handle)
         if not self._pool:
-            os.close(self.done_fd)
+            self.done.close()
             raise OSError(f"could not start {len(cpus)} threads")
 
-    def start(self, calls: Calls, window: int, mailbox: int) -> None:
-        """Returns at once. The calls and all that they point to must live until the window has ended."""
-        self._library.pool_start(self._pool, calls.table, calls.count, calls.serving, window, mailbox)
+    def start(self, calls: Calls, mailbox: int, window: int | None = None) -> None:
+        """Returns at once. The calls, and all that they point to, must live until the pool has signalled their end.
 
-    def acknowledge(self) -> bool:
-        """Whether a window had ended."""
-        try:
-            return bool(os.eventfd_read(self.done_fd))
-        except BlockingIOError:
-            return False
+        `mailbox` and `window` are the addresses of window.h's structs. Only calls by ticket need a window.
+        """
+        self._library.pool_start(self._pool, calls.table, len(calls.table), calls.by_ticket, window, mailbox)
 
-    def totals(self) -> tuple[int, int]:
-        """The bytes of experts computed so far, and the nanoseconds that took."""
-        totals = (ctypes.c_uint64 * 2)()
+    def totals(self) -> PoolTotals:
+        totals = (ctypes.c_uint64 * len(PoolTotals._fields))()
         self._library.pool_totals(self._pool, totals)
-        return totals[0], totals[1]
+        return PoolTotals(*totals)
 
     def close(self) -> None:
+        """Waits for the calls in flight, which a fault in their mailbox cuts short, and ends the threads."""
         self._library.pool_close(self._pool)
-        os.close(self.done_fd)
+        self.done.close()

@@ -5,31 +5,12 @@ from collections.abc import Sequence
 import attrs
 
 from strata.kernels.abi import C
-from strata.kernels.devices.nvrtc import Kernel
+from strata.kernels.devices.base import Card, Kernel, Launch
 from strata.kernels.formats import Format
 from strata.kernels.sizes import ceil_div, round_up
 from strata.kernels.steps import Step
 
-STACK_BYTES = 192  # for each thread; the driver would keep 1,024 for every thread that the card can hold
 REGISTER_FILE = 1 << 16
-
-
-@attrs.frozen
-class Card:
-    name: str
-    architecture: int  # 86 for sm_86
-    multiprocessors: int
-    threads_per_multiprocessor: int
-    shared_bytes: int  # the most that one block can have
-    free_bytes: int
-
-
-@attrs.frozen
-class Launch:
-    kernel: Kernel
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int
 
 
 class ShapeError(Exception):

@@ -3,7 +3,8 @@
 import attrs
 
 from strata.kernels.abi import C
-from strata.kernels.launch.base import Card, Launch, Launcher, input_bytes, staged_bytes
+from strata.kernels.devices.base import Card, Launch
+from strata.kernels.launch.base import Launcher, input_bytes, staged_bytes
 from strata.kernels.launch.matvec import Part, matvec
 from strata.kernels.sizes import ceil_div, round_up
 from strata.kernels.steps import Matrix, Step

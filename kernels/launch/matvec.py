@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from strata.kernels.devices.base import Launch
 from strata.kernels.formats import Format
-from strata.kernels.launch.base import REGISTER_FILE, Launch, Launcher, input_bytes, registers_each, staged_bytes
+from strata.kernels.launch.base import REGISTER_FILE, Launcher, input_bytes, registers_each, staged_bytes
 from strata.kernels.sizes import ceil_div, round_up
 
 _LARGE_BYTES_PER_SM = 56_000

@@ -5,7 +5,8 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels.abi import C
-from strata.kernels.launch.base import Card, Launch, Launcher, kv_pair_bytes, staged_bytes
+from strata.kernels.devices.base import Card, Launch
+from strata.kernels.launch.base import Launcher, kv_pair_bytes, staged_bytes
 from strata.kernels.sizes import ceil_div, round_up
 from strata.kernels.steps import Matrix, Step
 
@@ -144,6 +145,6 @@ class _PromptLauncher(Launcher):
         return [RowLaunch(self.launch("prompt_route", "prompt_choose", [1], 256), per=8), self.once(order)]
 
 
-def prompt_launches(step: Step, experts: int, card: Card) -> list[RowLaunch]:
+def prefill_launches(step: Step, experts: int, card: Card) -> list[RowLaunch]:
     result: list[RowLaunch] = getattr(_PromptLauncher(step, 0, card, experts), step.name)()
     return result

@@ -1,42 +1,131 @@
-"""What misses and swaps cost on this machine, from measurements made while serving."""
+"""How fast PCIe and the CPU pool are on this machine, and what a swap costs. All of it is measured while serving.
 
+The two speeds are immutable values. Each has one owner, the swapper or the CPU pool's actor, which replaces it after
+each measurement and sends it to whoever plans by it.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+import attrs
 import numpy as np
+from numpy.typing import NDArray
 
-LINK_SPEED, CORE_SPEED = 20e9, 2e9  # bytes a second, until they are measured
-_FORGET = 0.995  # for each window
-_WINDOWS_PER_FIT = 64
-_COPY_GAP_S = 2.2e-6
-
-
-def fetch_speed(size_bytes: int, copies: int, seconds: float) -> float:
-    """Of a kernel that reads RAM, from the time of some copies. It does not pause between matrices as they do."""
-    return size_bytes / max(seconds - copies * _COPY_GAP_S, 0.8 * seconds)
+_PCIE_MEMORY_BYTES = 8e8  # PCIe's speed is the mean over about this many bytes.
+_COPY_GAP_S = 2.2e-6  # the copy engine's pause between two copies
+_MOST_GAPS_SHARE = 0.2
+_CORE_BYTES_PER_S = 2e9  # a guess, until the pool is measured
+_FURTHER_ROW_COST = 0.3  # of an expert on the CPU, as a share of its first row
 
 
-def pcie_share(link_speed: float, pool_speed: float) -> float:
-    """The share of the misses to fetch, so that the link and the pool finish together."""
-    return link_speed / (link_speed + pool_speed)
+@attrs.frozen
+class PcieSpeed:
+    """How fast experts reach VRAM. The defaults are a guess for PCIe 4.
+
+    Times are averaged, and not speeds: when one batch's end is seen late, the next seems to take no time.
+    """
+
+    seconds_per_byte: float = 1 / 20e9
+    copies_per_byte: float = 0.0
+    is_measured: bool = False
+
+    def after(self, size_bytes: int, copies: int, seconds: float) -> Self:
+        """Returns the estimate after a batch of copies. The first that is large replaces the guess."""
+        weight = min(size_bytes / _PCIE_MEMORY_BYTES, 0.5)
+        if not self.is_measured and weight == 0.5:
+            weight = 1
+        return type(self)(
+            seconds_per_byte=(1 - weight) * self.seconds_per_byte + weight * seconds / size_bytes,
+            copies_per_byte=(1 - weight) * self.copies_per_byte + weight * copies / size_bytes,
+            is_measured=True,
+        )
+
+    @property
+    def copy_bytes_per_s(self) -> float:
+        """Returns the speed of the copy stream, which brings swaps and a prefill pass's experts."""
+        return 1 / self.seconds_per_byte
+
+    @property
+    def fetch_bytes_per_s(self) -> float:
+        """Returns the speed of a kernel that reads RAM, which does not pause between matrices as copies do."""
+        gaps = min(self.copies_per_byte * _COPY_GAP_S, _MOST_GAPS_SHARE * self.seconds_per_byte)
+        return 1 / (self.seconds_per_byte - gaps)
+
+
+def pool_work(rows: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Takes the rows of some experts, and returns what each costs the CPU, in units of an expert with one row."""
+    return 1 + _FURTHER_ROW_COST * (rows - 1)
+
+
+@attrs.frozen
+class PoolSpeed:
+    """How many bytes of experts the CPU pool computes in a second.
+
+    A decode window brings it a few experts at a time and a prefill pass dozens, so the two are measured apart. A pass
+    also knows the experts' size, which stands for their weight types, and each size has a factor of its own.
+    """
+
+    decode_bytes_per_s: float
+    _prefill_bytes_per_s: float
+    _factors: Mapping[int, float] = attrs.Factory(dict)
+
+    @classmethod
+    def guess(cls, threads: int) -> Self:
+        return cls(threads * _CORE_BYTES_PER_S, threads * _CORE_BYTES_PER_S)
+
+    def prefill_bytes_per_s(self, expert_bytes: int) -> float:
+        """Returns the speed for experts of this size with one row each."""
+        return self._prefill_bytes_per_s * self._factors.get(expert_bytes, 1)
+
+    def after_decode(self, size_bytes: int, seconds: float) -> Self:
+        return attrs.evolve(self, decode_bytes_per_s=size_bytes / seconds)
+
+    def after_prefill(self, rows: NDArray[np.intp], expert_bytes: int, seconds: float) -> Self:
+        """Takes the rows of each expert that the pool computed for one layer of a pass."""
+        seen = float(pool_work(rows).sum()) * expert_bytes / seconds
+        factor = self._factors.get(expert_bytes, 1)
+        speed = self._prefill_bytes_per_s + (seen / factor - self._prefill_bytes_per_s) / 4
+        factor += (seen / speed - factor) / 8
+        return attrs.evolve(self, prefill_bytes_per_s=speed, factors={**self._factors, expert_bytes: factor})
+
+
+def pcie_share(pcie: PcieSpeed, pool: PoolSpeed) -> float:
+    """Returns the share of a window's misses to fetch, so that PCIe and the pool finish together."""
+    return pcie.fetch_bytes_per_s / (pcie.fetch_bytes_per_s + pool.decode_bytes_per_s)
 
 
 class SwapCost:
-    """Fits window time to rows, fetches, CPU misses and the swaps that overlapped the window.
+    """Fits a window's time to its rows, its fetches, its misses on the CPU and the swaps beside it. The router owns it.
 
-    `in_misses` is how many misses a swap must save to pay for itself. Where copies disturb the window, as on some
-    laptops and under WSL2, it rises, and swaps become rare.
+    `in_misses` is how many misses a swap must save to pay for itself. Where copies disturb a window, as on some laptops
+    and under WSL2, it rises, and swaps become rare.
     """
 
+    _DECAY = 0.995  # for each window
+    _WINDOWS_PER_FIT = 64
+    # The ridge of each term. That of the swaps pulls their cost towards 0 when few were seen, so they are tried again.
+    _RIDGE = np.diag([1e-3, 1e-3, 1e-3, 1e-3, 20])
+    _LEAST_MISSES = 0.25
+    _MOST_MISSES = 100
+
     def __init__(self) -> None:
-        self._moments, self._windows = np.zeros((6, 6)), 0
         self.in_misses = 1.0
+        self._windows = 0
+        self._term_products = np.zeros_like(self._RIDGE)
+        self._time_products = np.zeros(len(self._RIDGE))
 
     def add(self, rows: int, fetches: int, on_cpu: int, swaps: int, seconds: float) -> None:
-        sample = np.array([1, rows, fetches, on_cpu, swaps, 1e6 * seconds])
-        self._moments = _FORGET * self._moments + np.outer(sample, sample)
+        terms = np.array([1, rows, fetches, on_cpu, swaps])
+        self._term_products = self._DECAY * self._term_products + np.outer(terms, terms)
+        self._time_products = self._DECAY * self._time_products + terms * seconds
         self._windows += 1
-        if self._windows % _WINDOWS_PER_FIT == 0:
-            # The ridge pulls the cost of a swap towards 0 when few were seen, so that they are tried again.
-            _, _, *each_us, swap_us = np.linalg.solve(
-                self._moments[:5, :5] + np.diag([1e-3] * 4 + [20]), self._moments[:5, 5]
-            )
-            if (miss_us := max(each_us)) > 0:
-                self.in_misses = float(np.clip(swap_us / miss_us, 0.25, 100))
+        if self._windows % self._WINDOWS_PER_FIT == 0:
+            self._fit()
+
+    def _fit(self) -> None:
+        _fixed_s, _row_s, fetch_s, cpu_s, swap_s = np.linalg.solve(
+            self._term_products + self._RIDGE, self._time_products
+        )
+        miss_s = max(fetch_s, cpu_s)
+        if miss_s > 0:
+            self.in_misses = float(np.clip(swap_s / miss_s, self._LEAST_MISSES, self._MOST_MISSES))

@@ -1,88 +1,155 @@
-"""One size class's slots in the expert arena: each is free, in use, retired, or closed while another has its bytes."""
+"""The expert slots in the arena, and what becomes of each."""
 
+from typing import NamedTuple
+
+import attrs
 import numpy as np
 
 from strata.kernels.abi import C
 from strata.kernels.sizes import ceil_div
-from strata.planning.memory import SlotClass
 from strata.program.program import Shape
 
-PLACEMENTS = 3  # in circulation: for the running window, for the one queued behind it, and with the router
-_EAGER, _MOST_EAGERNESS = 0.2, 16  # the share of gains above which the offers double, and how far
+# So many placements are in circulation: for the running window, for the one queued behind it, and with the router.
+PLACEMENTS = 3
+
+_GAINS_TO_DOUBLE = 0.2  # While more than this share of the offers improve the cache, the offers double.
+_GAINS_TO_HALVE = 0.05
+_MOST_EAGERNESS = 16
+_SLOTS_PER_OFFER = 8  # One window is offered at most one in so many slots.
+
+
+@attrs.frozen
+class SlotClass:
+    """The slots that hold experts of one size, and the layers that have such experts."""
+
+    slot_bytes: int
+    layers: tuple[int, ...]
+    offsets: tuple[int, ...]  # in the arena
+
+
+@attrs.frozen
+class CacheLayout:
+    """Where the expert cache lies in the arena. Without a GPU it has no classes.
+
+    A draft layer's class comes last. If VRAM is short, its slots lie over those of other classes in `shared_range`.
+    """
+
+    classes: tuple[SlotClass, ...] = ()
+    shared_range: range = range(0)
+
+    @property
+    def slots(self) -> int:
+        return sum(len(slot_class.offsets) for slot_class in self.classes)
+
+
+class _Retired(NamedTuple):
+    """A slot whose expert was evicted, but which windows with an older table may still read."""
+
+    place: int
+    first_version_without: int
 
 
 class Slots:
-    """A slot is named by its place, as in the expert table. A few are always kept out of use for experts to arrive in,
-    so that no window ever waits for one."""
+    """The state of one class's slots. The router's ExpertCache owns it.
+
+    A slot is named by its place, as in the expert table. It is free, offered to a window, the target of a swap,
+    resident, or retired. Any of those may also be closed, because its bytes are wanted for something else: once a
+    closed slot is released, it is parked until it opens again.
+
+    A few slots are always kept free for experts to arrive in, so that no window ever waits for one.
+    """
 
     def __init__(self, slot_class: SlotClass, shape: Shape) -> None:
         self._class = slot_class
-        self.members = np.array([shape.numbers(layer) for layer in slot_class.layers]).T.ravel()
         self._offsets = np.array(slot_class.offsets, np.int64)
-        self.free = self._within(range(1 << 62))[::-1]
-        self.resident = self.inbound = 0
-        self._eagerness, self._gains = 1, 0.0
-        self.closed_stretches: tuple[range, ...] = ()
+        # The numbers of the experts that belong here. The layers take turns, so that ties favour none of them.
+        self.members = np.array([shape.numbers(layer) for layer in slot_class.layers]).T.ravel()
+        self.free: list[int] = (C.AT_VRAM + self._offsets[::-1] // C.SLOT_UNIT).tolist()
+        self.resident = 0
+        self.inbound = 0  # swaps in flight
+        self.closed_ranges: tuple[range, ...] = ()
         self.closed: set[int] = set()
-        self._parked: set[int] = set()  # the closed ones that nothing uses any more
-        self._retired: list[tuple[int, int]] = []  # (the first version of the table without its expert, place)
+        self._parked: set[int] = set()
+        self._retired: list[_Retired] = []
+        self._eagerness = 1
+        self._gains = 0.0
 
-    def _within(self, stretch: range) -> list[int]:
-        """The slots that have any of these bytes of the arena."""
-        own = self._offsets[(self._offsets < stretch.stop) & (self._offsets + self._class.slot_bytes > stretch.start)]
-        places: list[int] = (C.AT_VRAM + own // C.SLOT_UNIT).tolist() if stretch else []
-        return places
+    @property
+    def _open_slots(self) -> int:
+        return len(self._offsets) - len(self.closed)
 
     @property
     def offer_size(self) -> int:
-        count = len(self._offsets) - len(self.closed)
-        wanted = min(ceil_div(len(self._class.layers), 2) * self._eagerness, C.MAX_LANDINGS, count // 8)
-        return wanted if count < len(self.members) else 0
+        """Returns how many slots a window is offered for its fetches to land in. If every expert fits, that is none."""
+        if self._open_slots >= len(self.members):
+            return 0
+        wanted = ceil_div(len(self._class.layers), 2) * self._eagerness
+        return min(wanted, C.MAX_LANDINGS, self._open_slots // _SLOTS_PER_OFFER)
 
     @property
     def most_resident(self) -> int:
-        """Beside the offers that are out, one more slot lets a swap start."""
-        count = len(self._offsets) - len(self.closed)
-        return count - int(PLACEMENTS * self.offer_size + (1 < count < len(self.members)))
+        kept_for_offers = PLACEMENTS * self.offer_size
+        kept_for_a_swap = 1 if 1 < self._open_slots < len(self.members) else 0
+        return self._open_slots - kept_for_offers - kept_for_a_swap
 
     def note_gains(self, gains: int) -> None:
-        """Takes how many of a window's landings clearly improved the cache. While many do, more slots are offered."""
-        size = self.offer_size
-        self._gains += (gains / max(size, 1) - self._gains) / 4
-        if self._gains > _EAGER and self._eagerness < _MOST_EAGERNESS:
-            self._eagerness, self._gains = 2 * self._eagerness, self._gains / 2
-        elif self._gains < _EAGER / 4 and self._eagerness > 1:
-            self._eagerness, self._gains = self._eagerness // 2, 2 * self._gains
+        """Takes how many of a window's landings clearly improved the cache, and adapts the size of the offers."""
+        self._gains += (gains / max(self.offer_size, 1) - self._gains) / 4
+        if self._gains > _GAINS_TO_DOUBLE and self._eagerness < _MOST_EAGERNESS:
+            self._eagerness *= 2
+            self._gains /= 2
+        elif self._gains < _GAINS_TO_HALVE and self._eagerness > 1:
+            self._eagerness //= 2
+            self._gains *= 2
 
     def release(self, place: int) -> None:
-        """No window and no copy uses the slot."""
-        self._parked.add(place) if place in self.closed else self.free.append(place)
+        """Takes back a slot that no window and no copy uses."""
+        if place in self.closed:
+            self._parked.add(place)
+        else:
+            self.free.append(place)
 
-    def retire(self, place: int, version: int) -> None:
-        self._retired.append((version, place))
+    def retire(self, place: int, first_version_without: int) -> None:
+        self._retired.append(_Retired(place, first_version_without))
 
     def release_retired(self, version: int) -> None:
-        """Every window before the first with this version of the table has ended."""
-        for first_without, place in self._retired:
-            if first_without <= version:
-                self.release(place)
-        self._retired = [entry for entry in self._retired if entry[0] > version]
+        """Notes that every window before the first with this version of the table has ended."""
+        for retired in self._retired:
+            if retired.first_version_without <= version:
+                self.release(retired.place)
+        self._retired = [retired for retired in self._retired if retired.first_version_without > version]
 
     def offer(self) -> tuple[int, ...]:
-        """Windows run in turn, so the one that gets the next table can land in the slots that this has given up."""
-        size = self.offer_size
-        places = [place for _, place in self._retired if place not in self.closed][:size]
-        self._retired = [entry for entry in self._retired if entry[1] not in places]
-        return (*places, *(self.free.pop() for _ in range(min(size - len(places), len(self.free)))))
+        """Takes slots out for the next placement.
 
-    def close_only(self, stretches: tuple[range, ...]) -> None:
-        """Closes the slots in these stretches and opens the others. The experts in them must then be evicted."""
-        self.closed_stretches, self.closed = stretches, {place for one in stretches for place in self._within(one)}
-        idle, self.free, self._parked = [*self.free, *self._parked], [], set()
-        for place in idle:
+        Retired slots go first. Windows run in turn, so nothing reads those any more when that placement's window runs.
+        """
+        size = self.offer_size
+        places = [retired.place for retired in self._retired if retired.place not in self.closed][:size]
+        self._retired = [retired for retired in self._retired if retired.place not in places]
+        while self.free and len(places) < size:
+            places.append(self.free.pop())
+        return tuple(places)
+
+    def close_only(self, ranges: tuple[range, ...]) -> None:
+        """Closes the slots in these ranges of the arena, and opens all others. The caller evicts the closed ones."""
+        self.closed_ranges = ranges
+        self.closed = {place for closed_range in ranges for place in self._places_within(closed_range)}
+        unused = [*self.free, *self._parked]
+        self.free = []
+        self._parked = set()
+        for place in unused:
             self.release(place)
+
+    def _places_within(self, arena_range: range) -> list[int]:
+        """Returns the slots that have any of these bytes."""
+        if not arena_range:
+            return []
+        overlaps = (self._offsets < arena_range.stop) & (self._offsets + self._class.slot_bytes > arena_range.start)
+        places: list[int] = (C.AT_VRAM + self._offsets[overlaps] // C.SLOT_UNIT).tolist()
+        return places
 
     @property
     def has_let_go(self) -> bool:
-        """Whether nothing uses a closed slot."""
+        """Returns whether nothing uses a closed slot any more."""
         return len(self._parked) == len(self.closed)

@@ -35,6 +35,15 @@ class FileIdentity:
             mtime_ns=status.st_mtime_ns,
         )
 
+    def change_in(self, descriptor: int) -> str | None:
+        """Says what has been done to this file's bytes since, given a descriptor of it. Its name does not matter."""
+        status = os.fstat(descriptor)
+        if status.st_size < self.size_bytes:
+            return "truncated"
+        if (status.st_size, status.st_mtime_ns) != (self.size_bytes, self.mtime_ns):
+            return "overwritten"
+        return None
+
     def open(self) -> BinaryIO:
         """Opens the file for reading, and the caller closes it. Raises SetupError if it is gone or has changed."""
         try:

@@ -95,9 +95,9 @@ def _reason_to_skip(name: str, work: Work, blueprint: Blueprint, configuration: 
         return f"it is set by {given.source}"
     if name in configuration.pending:
         return "it waits for a restart"
-    if name != "spec" and not blueprint.device:
+    if name != "spec" and not blueprint.card:
         return "no GPU is used"
-    if work != _DECODING and not blueprint.prompt:
+    if work != _DECODING and not blueprint.prefill:
         return "prompts are read through windows"
     if work.prompt_tokens + work.reply_tokens > blueprint.program.limits.context:
         return "the context is too short"
@@ -142,7 +142,7 @@ def t_tail(t: float, freedom: int) -> float:
 
 def stored_path(blueprint: Blueprint, settings: Settings) -> Path:
     """Returns the file for the calibration of this model on this card and CPU, within the user's caps on memory."""
-    card = blueprint.device.card.name if blueprint.device else None
+    card = blueprint.card.name if blueprint.card else None
     cpu = cpu_name()
     caps = [float(cap or 0) for cap in (settings.vram, settings.ram, settings.expert_cache)]
     # The names of stored files contain the hash of this text, so its form must not change.

@@ -1,81 +1,138 @@
-"""Sharing the card with other processes: waiting for one that is leaving, and noticing one that comes."""
+"""Opens the GPU, and shares it with other processes: waits for one that is leaving, and notices one that comes."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 
 from strata.errors import SetupError
-from strata.kernels.devices import cuda as driver
+from strata.kernels.devices.base import Card, CardInUseError, Device, DeviceError, DeviceOpener
 from strata.kernels.sizes import GIB, MIB
+from strata.kernels.threads import CancellationCheck, never_cancelled
 from strata.settings.fields import Settings
 
 log = logging.getLogger(__name__)
-_WAIT_S, _POLL_S = 5.0, 0.1  # the driver takes a moment to free what an ended process had
-_WATCH_S = 5.0
-_USUAL_SHARE = 0.25  # of the VRAM, that a desktop may have
-_ESTIMATE_BYTES = 64 * MIB  # by which the plan may be off
+
+START_WAIT_S = 5.0  # The driver takes a moment to free what an ended process had.
+_POLL_S = 0.1
+_DESKTOPS_SHARE = 0.25  # If more of the VRAM than this is in use, that is probably not just the desktop.
+_WATCH_INTERVAL_S = 5.0
+_PLAN_ERROR_BYTES = 64 * MIB  # The memory plan may be off by this much.
 
 
-def _first_device(deadline: float) -> driver.Device:
+@attrs.frozen
+class Hardware:
+    """What a model is to run on, as plain data."""
+
+    card: Card | None
+    description: str  # the card's name, or why the CPU runs alone
+
+
+# Stands in for the card when --vram is planned for on a machine without one.
+ANY_GPU = Hardware(
+    Card(
+        name="a card",
+        architecture=89,
+        multiprocessors=128,
+        threads_per_multiprocessor=1536,
+        shared_bytes=99 << 10,
+        free_bytes=1 << 50,
+    ),
+    description="a GPU",
+)
+
+
+class OpenHardware(NamedTuple):
+    hardware: Hardware
+    device: Device | None
+
+
+def _open_when_free(open_gpu: DeviceOpener, deadline: float, check_cancelled: CancellationCheck) -> Device:
     while True:
         try:
-            return driver.Device()
-        except driver.CardInUseError as error:
+            return open_gpu()
+        except CardInUseError as error:
             if time.monotonic() >= deadline:
                 raise SetupError(f"The GPU is in use ({error}). Close what has it, or pass --device cpu.") from None
+        check_cancelled()
         time.sleep(_POLL_S)
 
 
-def _await_memory(device: driver.Device, settings: Settings, deadline: float) -> None:
-    free, total = device.memory_bytes()
-    enough = min((1 - _USUAL_SHARE) * total, (settings.vram or total) * GIB + settings.vram_reserve_mib * MIB)
-    if free < enough and time.monotonic() < deadline:
-        log.info("%.1f GiB of VRAM are in use; waiting up to %g s for them", (total - free) / GIB, _WAIT_S)
-    while free < enough and time.monotonic() < deadline:
+def _await_vram(device: Device, settings: Settings, deadline: float, check_cancelled: CancellationCheck) -> int:
+    """Waits while much of the VRAM is in use, and returns the free bytes."""
+    free_bytes, total_bytes = device.vram()
+    enough_bytes = (1 - _DESKTOPS_SHARE) * total_bytes
+    if settings.vram:
+        enough_bytes = min(enough_bytes, settings.vram * GIB + settings.vram_reserve_mib * MIB)
+    if free_bytes < enough_bytes and time.monotonic() < deadline:
+        log.info(
+            "%.1f GiB of VRAM are in use; waiting up to %g s for them", (total_bytes - free_bytes) / GIB, START_WAIT_S
+        )
+    while free_bytes < enough_bytes and time.monotonic() < deadline:
+        check_cancelled()
         time.sleep(_POLL_S)
-        free = device.memory_bytes()[0]
-    device.card = attrs.evolve(device.card, free_bytes=free)
+        free_bytes = device.vram().free_bytes
+    return free_bytes
 
 
 @contextlib.contextmanager
-def open_device(settings: Settings, waits: bool) -> Iterator[tuple[driver.Device | None, str]]:
-    """The GPU and its name, or None and the reason."""
-    deadline = time.monotonic() + _WAIT_S * waits
-    try:
-        device, why = (None, "--device cpu") if settings.device == "cpu" else (_first_device(deadline), "")
-    except driver.CudaError as error:
-        if settings.device == "cuda":
-            raise SetupError(f"--device is cuda, but there is no usable GPU: {error}. Pass --device cpu.") from None
-        device, why = None, f"no usable GPU: {error}"
+def open_hardware(
+    settings: Settings, open_gpu: DeviceOpener, wait_s: float = 0, check_cancelled: CancellationCheck = never_cancelled
+) -> Iterator[OpenHardware]:
+    """Opens the GPU unless the settings ask for the CPU or there is none, and waits up to `wait_s` if it is in use.
+
+    Leaving closes the device.
+    """
+    deadline = time.monotonic() + wait_s
+    device = None
+    why_not = "--device cpu"
+    if settings.device != "cpu":
+        try:
+            device = _open_when_free(open_gpu, deadline, check_cancelled)
+        except DeviceError as error:
+            if settings.device == "cuda":
+                raise SetupError(f"--device is cuda, but there is no usable GPU: {error}. Pass --device cpu.") from None
+            why_not = f"no usable GPU: {error}"
     if device is None:
-        yield None, f"the CPU ({why})"
-    else:
-        with contextlib.closing(device):
-            _await_memory(device, settings, deadline)
-            yield device, device.card.name
+        yield OpenHardware(Hardware(None, f"the CPU ({why_not})"), None)
+        return
+    with contextlib.closing(device):
+        card = attrs.evolve(device.card, free_bytes=_await_vram(device, settings, deadline, check_cancelled))
+        yield OpenHardware(Hardware(card, card.name), device)
+
+
+def find_hardware(settings: Settings, open_gpu: DeviceOpener) -> Hardware:
+    """Returns what a start would run on now, and keeps nothing open."""
+    with open_hardware(settings, open_gpu) as opened:
+        return opened.hardware
 
 
 class ReserveWatch:
-    def __init__(self, device: driver.Device, settings: Settings) -> None:
-        self._device, self._reserve_mib, self._is_low = device, settings.vram_reserve_mib, False
+    """Notices when another program has taken the VRAM that was left free for it. The router owns it."""
+
+    def __init__(self, device: Device, reserve_mib: int) -> None:
+        self._device = device
+        self._reserve_mib = reserve_mib
+        self._is_low = False
         self._due_at = 0.0
 
-    def check(self) -> str | None:
-        """A warning, each time that the free VRAM has fallen under the reserve."""
-        if time.monotonic() < self._due_at:
+    def check(self, now: float) -> str | None:
+        """Returns a warning, once each time that the free VRAM has fallen under the reserve."""
+        if now < self._due_at:
             return None
-        self._due_at = time.monotonic() + _WATCH_S
+        self._due_at = now + _WATCH_INTERVAL_S
         try:
-            free = self._device.memory_bytes()[0]
-        except driver.CudaError:  # the verifier reports it
-            return None
-        was_low, self._is_low = self._is_low, free + _ESTIMATE_BYTES < self._reserve_mib * MIB
+            free_bytes = self._device.vram().free_bytes
+        except DeviceError:
+            return None  # The verifier reports a failed GPU.
+        was_low = self._is_low
+        self._is_low = free_bytes + _PLAN_ERROR_BYTES < self._reserve_mib * MIB
         if was_low or not self._is_low:
             return None
         return (
-            f"only {free // MIB} MiB of VRAM are free, of a reserve of {self._reserve_mib}. If another program needs "
-            "more, raise --vram-reserve-mib."
+            f"only {free_bytes // MIB} MiB of VRAM are free, of a reserve of {self._reserve_mib}. If another program "
+            "needs more, raise --vram-reserve-mib."
         )

@@ -8,17 +8,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from strata import architectures
 from strata.errors import SetupError
-from strata.files.shards import ModelFiles
-from strata.kernels.abi import C
-from strata.kernels.launch.base import Card
+from strata.kernels.devices.base import Card
 from strata.kernels.steps import Kind
-from strata.planning import flash_next, memory
-from strata.planning.blueprint import CAPACITIES, _plan_gpu
+from strata.planning import fitting, flash_next, memory
+from strata.planning.fitting import Fitter
 from strata.planning.published import RANKED, Published, header
-from strata.program.program import Limits
-from strata.settings.fields import DEFAULT_CONTEXT, Settings
+from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
 
 _SHORTEST_CONTEXT = 4096  # a file that does not fit even with this is of no use
 
@@ -27,7 +23,7 @@ _SHORTEST_CONTEXT = 4096  # a file that does not fit even with this is of no use
 class Placement:
     """Where a file's bytes would go, at one length of the context."""
 
-    uses: list[tuple[str, str, int]]  # the place, the purpose and the bytes, as memory.describe gives them
+    uses: list[memory.MemoryUse]
     cached_share: float  # the share of the experts that VRAM can hold
     fits_ram: bool
     lacks_room_for_prefill: bool  # prompts would go through decode windows, which is slow
@@ -49,59 +45,51 @@ class Fit:
 
 def fit(file: Published, settings: Settings, card: Card | None, ram_bytes: int) -> Fit:
     """Plans a file for `card`, or for the CPU if that is None. Raises SetupError if the context exceeds the model's."""
-    context = settings.max_context or DEFAULT_CONTEXT
+    context = settings.max_context or SHORTEST_DEFAULT_CONTEXT
     if context > flash_next.CONTEXT:
         raise SetupError(
             f"Flash-Next has a context of {flash_next.CONTEXT:,} tokens, but --max-context is {context:,}. Lower it."
         )
-    files = header(file.name, file.quant)
+    fitter = Fitter(header(file.name, file.quant), settings, card, ram_bytes)
+    placement: Placement | SetupError
+    try:
+        planned = fitter.fit(context, draft_file=None)
+        if not settings.max_context:
+            planned = fitter.with_longest_context(planned, flash_next.CONTEXT, draft_file=None)
+        placement = _placement(fitter, planned)
+    except SetupError as error:
+        placement = error
     return Fit(
         file=file,
-        size_bytes=file.size_bytes or sum(tensor.size_bytes for tensor in files.tensors.values()),
-        longest_context=_longest_context(files, settings, card, ram_bytes),
-        placement=_place(files, settings, context, card, ram_bytes),
+        size_bytes=file.size_bytes or sum(tensor.size_bytes for tensor in fitter.files.tensors.values()),
+        longest_context=_longest_context(fitter),
+        placement=placement,
     )
 
 
-def _longest_context(files: ModelFiles, settings: Settings, card: Card | None, ram_bytes: int) -> int | None:
+def _longest_context(fitter: Fitter) -> int | None:
     context = flash_next.CONTEXT
     while context >= _SHORTEST_CONTEXT:
-        if isinstance(_place(files, settings, context, card, ram_bytes), Placement):
+        try:
+            fitter.fit(context, draft_file=None)
+        except SetupError:
+            context //= 2
+        else:
             return context
-        context //= 2
     return None
 
 
-def _place(
-    files: ModelFiles, settings: Settings, context: int, card: Card | None, ram_bytes: int
-) -> Placement | SetupError:
-    limits = Limits(C.MAX_ROWS, settings.parallel, context, settings.kv, settings.drafts)
-    if card:
-        limits = attrs.evolve(
-            limits,
-            rows=CAPACITIES[-1],
-            kv_resident=settings.kv_resident,
-            cache_per_layer=settings.expert_cache_per_layer,
-        )
-    program = architectures.trace(architectures.read_weights(files), limits)
-    try:
-        if card:
-            planned = _plan_gpu(program, settings, card, ram_bytes, files.name)
-            program = planned.program
-            plan = planned.plan
-        else:
-            plan = memory.plan_cpu(program, settings, ram_bytes, files.name)
-    except SetupError as error:
-        return error
-
-    uses = memory.describe(program, plan, ram_bytes)
+def _placement(fitter: Fitter, planned: fitting.Fit) -> Placement:
+    program = planned.program
+    plan = planned.plan
+    uses = memory.describe(program, plan, fitter.ram_bytes)
     # The n-gram table stays on the drive by design. Anything else there is what RAM could not hold.
     overflows_ram = any(place == "drive" and purpose != Kind.FILE.value for place, purpose, _ in uses)
     return Placement(
         uses=uses,
-        cached_share=plan.slots / program.shape.all_experts,
-        fits_ram=plan.cached_bytes is None and not overflows_ram,
-        lacks_room_for_prefill=card is not None and settings.pass_rows > 0 and program.limits.pass_rows == 0,
+        cached_share=plan.expert_cache.slots / program.shape.all_experts,
+        fits_ram=not plan.has_little_ram and not overflows_ram,
+        lacks_room_for_prefill=fitter.card is not None and fitter.settings.pass_rows > 0 and not planned.prefill,
     )
 
 

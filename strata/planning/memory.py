@@ -1,58 +1,79 @@
-"""Where each byte goes. `strata check` prints this plan, and the start follows it."""
+"""Decides what goes into VRAM, RAM or stays on the drive. `strata check` prints this plan, and a start follows it."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import attrs
 
 from strata.errors import SetupError
+from strata.experts.slots import CacheLayout, SlotClass
 from strata.kernels.abi import C
-from strata.kernels.launch.base import STACK_BYTES, Card
+from strata.kernels.devices.base import STACK_BYTES, Card
 from strata.kernels.sizes import GIB, MIB, ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind
 from strata.program.program import Program
-from strata.scheduling.prefix_store import StoreLimits
+from strata.scheduling.prefix_cache import PrefixCacheLimits
 from strata.settings.fields import Settings
 
-VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.SCRATCH)
-_ALIGNMENT, _OVERREAD = 256, 32  # kernels stage whole 16-byte words around a row
+VRAM_KINDS = (Kind.WEIGHTS, Kind.CONSTANT, Kind.SCRATCH)  # the buffers that lie in VRAM beside the arena
+SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the machine
+
+_ALIGNMENT = 256
+_OVERREAD_BYTES = 32  # Kernels stage whole 16-byte words around a row.
+
+# What the driver takes of the VRAM, as measured.
+_CONTEXT_BYTES = 272 * MIB
 _CODE_BYTES = 80 * MIB  # kernels, graphs, and the rounding of allocations
-_SPARE_RAM_BYTES = 2 * GIB  # for Python, the tokenizer and the rest of the machine
+_LOCKED_BYTES_PER_TABLE_BYTE = 512  # Its page tables have 8 bytes for each locked page.
 
-
-@attrs.frozen
-class SlotClass:
-    """The slots of the arena that hold experts of one size."""
-
-    slot_bytes: int
-    layers: tuple[int, ...]
-    offsets: tuple[int, ...]
+# By default the prefix cache gets this share of the RAM that the experts leave, within these bounds.
+_PREFIX_CACHE_SHARE = 0.4
+_LEAST_PREFIX_CACHE_BYTES = 2 * GIB
+_MOST_PREFIX_CACHE_BYTES = 8 * GIB
+_PREFIX_CACHE_SHARE_OF_LITTLE_RAM = 1 / 16  # of all the RAM, if the experts do not fit anyway
 
 
 @attrs.frozen
 class MemoryPlan:
+    """The sizes of everything that the program itself does not fix.
+
+    The arena is one allocation. The sequences' state and KV take it from its start on as they grow, a prefill pass
+    borrows what follows their largest size, and expert slots lie over all of it.
+    """
+
     driver_bytes: int  # VRAM that no buffer accounts for
-    arena_bytes: int  # the sequences' state and KV from its start on, and the slots of the classes up to its end
-    classes: tuple[SlotClass, ...]
-    cached_bytes: int | None  # of experts in the file cache, if RAM cannot hold them all
-    store: StoreLimits = attrs.Factory(StoreLimits)
-    shared_stretch: range = range(0)  # of the arena, where the last class, the draft layer's, lies over the others
+    arena_bytes: int
+    expert_cache: CacheLayout
+    expert_ram_bytes: int | None  # how much of the experts RAM is to hold, or None if it holds them all
+    prefix_cache: PrefixCacheLimits
 
     @property
-    def slots(self) -> int:
-        return sum(len(c.offsets) for c in self.classes)
+    def has_little_ram(self) -> bool:
+        return self.expert_ram_bytes is not None
+
+
+class MemoryUse(NamedTuple):
+    """One line of the table that `strata check` prints."""
+
+    where: str
+    what: str
+    size_bytes: int
 
 
 def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset in one allocation, and the size of that."""
-    offsets, end = {}, 0
+    """Returns each buffer's offset in one allocation, and the size of that allocation."""
+    offsets = {}
+    end = 0
     for buffer in buffers:
         offsets[buffer] = end
-        end += round_up(buffer.size_bytes + _OVERREAD, _ALIGNMENT)
+        end += round_up(buffer.size_bytes + _OVERREAD_BYTES, _ALIGNMENT)
     return offsets, end
 
 
 def bytes_of(program: Program, *kinds: Kind) -> int:
-    return lay_out(buffer for buffer in program.buffers if buffer.kind in kinds)[1]
+    """Returns what a program's buffers of these kinds take together."""
+    _, size_bytes = lay_out(buffer for buffer in program.buffers if buffer.kind in kinds)
+    return size_bytes
 
 
 def vram_bytes(program: Program, plan: MemoryPlan) -> int:
@@ -60,125 +81,177 @@ def vram_bytes(program: Program, plan: MemoryPlan) -> int:
 
 
 def _context_bytes(card: Card) -> int:
-    """The driver's context: a fixed part, and a stack for every thread that the card can hold."""
-    return 272 * MIB + card.multiprocessors * card.threads_per_multiprocessor * STACK_BYTES
+    """Returns the size of the driver's context, which has a stack for every thread that the card can hold."""
+    return _CONTEXT_BYTES + card.multiprocessors * card.threads_per_multiprocessor * STACK_BYTES
 
 
-def _slot_classes(program: Program, start: int, end: int) -> tuple[tuple[SlotClass, ...], range]:
-    """Gives each layer the same share of its experts. The classes are mixed evenly, so that any stretch of the arena
-    can be given up at the same loss to each. Also returns the stretch where the draft layer's lies over the others."""
-    shape, own, room = program.shape, program.layers[: program.shape.layers], end - start
-    one_in_each = sum(layer.slot_bytes for layer in own)
-    sizes = {layer.slot_class: layer.slot_bytes for layer in own}
-    layers = {c: tuple(i for i, layer in enumerate(own) if layer.slot_class == c) for c in sizes}
-    counts = {c: min(len(layers[c]) * shape.experts, len(layers[c]) * room // one_in_each) for c in sizes}
-    offsets, at = {c: list[int]() for c in sizes}, start
-    for _, c in sorted(((n + 0.5) / count, c) for c, count in counts.items() for n in range(count)):
-        offsets[c].append(at)
-        at += sizes[c]
-    classes = tuple(SlotClass(sizes[c], layers[c], tuple(offsets[c])) for c in sizes)
+def _lay_out_expert_cache(program: Program, room: range) -> CacheLayout:
+    """Fills a range of the arena with slots, so that each layer has room for the same share of its experts.
+
+    The classes are mixed evenly, so that lending any part of the arena costs each the same.
+    """
+    shape = program.shape
+    own_layers = program.layers[: shape.layers]
+    one_expert_of_each_layer = sum(layer.slot_bytes for layer in own_layers)
+    slot_bytes = {layer.slot_class: layer.slot_bytes for layer in own_layers}
+    layers = {
+        slot_class: tuple(number for number, layer in enumerate(own_layers) if layer.slot_class == slot_class)
+        for slot_class in slot_bytes
+    }
+    turns = []  # For each slot, how far through its class it comes, and that class.
+    for slot_class, members in layers.items():
+        count = min(len(members) * shape.experts, len(members) * len(room) // one_expert_of_each_layer)
+        turns += [((index + 0.5) / count, slot_class) for index in range(count)]
+    offsets: dict[int, list[int]] = {slot_class: [] for slot_class in slot_bytes}
+    end = room.start
+    for _, slot_class in sorted(turns):
+        offsets[slot_class].append(end)
+        end += slot_bytes[slot_class]
+    classes = tuple(SlotClass(slot_bytes[key], layers[key], tuple(offsets[key])) for key in slot_bytes)
     if not shape.draft_experts:
-        return classes, range(0)
-    size, count = program.layers[-1].slot_bytes, shape.draft_experts
-    count = min(count * room // (one_in_each * shape.experts + size * count), (end - program.sequences_bytes) // size)
-    stretch = range(end - count * size, end)
-    return (
-        *classes,
-        SlotClass(size, (shape.layers,), tuple(stretch[::size])),
-    ), stretch if stretch.start < at else range(0)
+        return CacheLayout(classes)
+
+    # The draft layer gets the same share of its experts, at the end of the arena, where no sequence reaches.
+    draft_slot_bytes = program.layers[-1].slot_bytes
+    all_experts_bytes = one_expert_of_each_layer * shape.experts + draft_slot_bytes * shape.draft_experts
+    fair_count = shape.draft_experts * len(room) // all_experts_bytes
+    count = min(fair_count, (room.stop - program.sequences_bytes) // draft_slot_bytes)
+    draft_range = range(room.stop - count * draft_slot_bytes, room.stop)
+    draft_class = SlotClass(draft_slot_bytes, (shape.layers,), tuple(draft_range[::draft_slot_bytes]))
+    return CacheLayout((*classes, draft_class), draft_range if draft_range.start < end else range(0))
 
 
-def _store(program: Program, settings: Settings, ram_bytes: int, spare_bytes: int) -> StoreLimits:
-    """By default it takes no RAM that the experts need, unless they do not fit anyway."""
+def _plan_prefix_cache(program: Program, settings: Settings, ram_bytes: int, spare_bytes: int) -> PrefixCacheLimits:
+    """`spare_bytes` is what the model leaves of the RAM, and is negative if the model does not fit."""
     if settings.conversation_cache_mib is not None:
         budget = settings.conversation_cache_mib * MIB
         if budget > ram_bytes:
             raise SetupError(f"--conversation-cache-mib exceeds the {ram_bytes // MIB} MiB of free RAM. Lower it.")
     elif spare_bytes < 0:
-        budget = ram_bytes // 16
+        budget = int(_PREFIX_CACHE_SHARE_OF_LITTLE_RAM * ram_bytes)
     else:
-        budget = min(spare_bytes, max(2 * GIB, 2 * spare_bytes // 5), 8 * GIB)
-    if not (program.page_bytes and settings.prompt_cache):
-        return StoreLimits()
-    state_blocks, conversations = ceil_div(program.slot_bytes, program.page_bytes), settings.conversation_cache_slots
-    most = conversations * (program.limits.pages + (settings.prompt_cache + 1) * (state_blocks + 1))
-    return StoreLimits(min(budget // program.block_bytes, most), state_blocks, settings.prompt_cache, conversations)
+        share = max(int(_PREFIX_CACHE_SHARE * spare_bytes), _LEAST_PREFIX_CACHE_BYTES)
+        budget = min(share, _MOST_PREFIX_CACHE_BYTES, spare_bytes)
+    if not program.page_bytes or not settings.prompt_cache:
+        return PrefixCacheLimits()
+
+    state_frames = ceil_div(program.slot_bytes, program.page_bytes)
+    conversations = settings.conversation_cache_slots
+    # Each checkpoint, and the one being made, has its state and an unfinished page to itself.
+    frames_of_a_conversation = program.limits.pages + (settings.prompt_cache + 1) * (state_frames + 1)
+    frames = min(budget // program.frame_bytes, conversations * frames_of_a_conversation)
+    return PrefixCacheLimits(frames, state_frames, settings.prompt_cache, conversations)
 
 
-def _cached_bytes(program: Program, room: int) -> int | None:
-    """A prompt pass reads up to a layer's experts before any is dropped."""
-    layer_bytes = program.shape.experts * max(layer.slot_bytes for layer in program.layers[: program.shape.layers])
-    return None if bytes_of(program, Kind.EXPERTS) <= room else max(room - layer_bytes, 0)
+def _expert_ram_bytes(program: Program, room_bytes: int) -> int | None:
+    if bytes_of(program, Kind.EXPERTS) <= room_bytes:
+        return None
+    # A prefill pass reads up to a layer's experts before any is dropped.
+    largest_expert_bytes = max(layer.slot_bytes for layer in program.layers[: program.shape.layers])
+    return max(room_bytes - program.shape.experts * largest_expert_bytes, 0)
+
+
+def _vram_budget(program: Program, settings: Settings, card: Card, needed_bytes: int, name: str) -> int:
+    """Returns the VRAM that may be used. Raises SetupError if that is less than is needed."""
+    on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
+    budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
+    if needed_bytes <= budget:
+        return budget
+    if budget == on_card:
+        cause = f"{card.name} has {max(on_card, 0) / GIB:.2f} GiB to spare"
+        remedy = "Close what else uses the card, pass --device cpu"
+    else:
+        cause = f"--vram is {settings.vram:g}"
+        remedy = "Raise --vram"
+    needed_gib = ceil_div(100 * needed_bytes, GIB) / 100  # This is rounded up, so that passing it is enough.
+    raise SetupError(
+        f"{name} needs {needed_gib} GiB of VRAM before any expert, but {cause}. {remedy}, or lower --max-context and "
+        f"--parallel, which take {program.sequences_bytes / GIB:.2f} GiB of it."
+    )
 
 
 def plan_gpu(
     program: Program, settings: Settings, card: Card, ram_bytes: int, name: str, pass_bytes: int
 ) -> MemoryPlan:
-    """Gives the experts what the rest leaves, and prompt passes room of their own only if some is left then.
+    """Gives the expert cache the VRAM that the rest leaves. Raises SetupError if the rest does not fit.
 
-    Raises SetupError if the rest does not fit.
+    Only if every expert fits do the sequences and the `pass_bytes` of a prefill pass get room of their own.
     """
-    room, expert_bytes = ram_bytes - _SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED), bytes_of(program, Kind.EXPERTS)
-    store = _store(program, settings, ram_bytes, room - expert_bytes)
-    cached_bytes = _cached_bytes(program, room - store.blocks * program.block_bytes)
-    locked_bytes = (cached_bytes is None) * expert_bytes + store.blocks * program.block_bytes
-    driver_bytes = _context_bytes(card) + _CODE_BYTES + locked_bytes // 512  # 8 bytes for each page
-    fixed_bytes, sequences_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS), program.sequences_bytes
-    needed = fixed_bytes + sequences_bytes
-    on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
-    budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
-    if needed > budget:
-        cause, remedy = (
-            (
-                f"{card.name} has {max(on_card, 0) / GIB:.2f} GiB to spare",
-                "Close what else uses the card, pass --device cpu",
-            )
-            if budget == on_card
-            else (f"--vram is {settings.vram:g}", "Raise --vram")
-        )
-        raise SetupError(
-            f"{name} needs {round_up(100 * needed, GIB) // GIB / 100} GiB of VRAM before any expert, but {cause}. "
-            f"{remedy}, or lower --max-context and --parallel, which take {sequences_bytes / GIB:.2f} GiB of it."
-        )
+    expert_bytes = bytes_of(program, Kind.EXPERTS)
+    ram_room = ram_bytes - SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED)
+    prefix_cache = _plan_prefix_cache(program, settings, ram_bytes, ram_room - expert_bytes)
+    prefix_cache_bytes = prefix_cache.frames * program.frame_bytes
+    expert_ram_bytes = _expert_ram_bytes(program, ram_room - prefix_cache_bytes)
 
-    shape, sizes = program.shape, [layer.slot_bytes for layer in program.layers]
-    wanted = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(sizes))
+    locked_bytes = prefix_cache_bytes + (expert_bytes if expert_ram_bytes is None else 0)
+    driver_bytes = _context_bytes(card) + _CODE_BYTES + locked_bytes // _LOCKED_BYTES_PER_TABLE_BYTE
+    fixed_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS)
+    budget = _vram_budget(program, settings, card, fixed_bytes + program.sequences_bytes, name)
+
+    shape = program.shape
+    slot_bytes = [layer.slot_bytes for layer in program.layers]
+    wanted_bytes = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(slot_bytes))
     if settings.expert_cache is not None:
-        wanted = min(wanted, settings.expert_cache * max(sizes[: shape.layers]))
-    end = min(sequences_bytes + pass_bytes + wanted, (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT)
-    classes, shared_stretch = _slot_classes(program, max(end - wanted, 0), end)
-    return MemoryPlan(driver_bytes, end, classes, cached_bytes, store, shared_stretch)
+        wanted_bytes = min(wanted_bytes, settings.expert_cache * max(slot_bytes[: shape.layers]))
+    most_arena_bytes = (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT
+    arena_bytes = min(program.sequences_bytes + pass_bytes + wanted_bytes, most_arena_bytes)
+    expert_cache = _lay_out_expert_cache(program, range(max(arena_bytes - wanted_bytes, 0), arena_bytes))
+    return MemoryPlan(driver_bytes, arena_bytes, expert_cache, expert_ram_bytes, prefix_cache)
+
+
+def _working_ram_bytes(program: Program) -> int:
+    return program.sequences_bytes + bytes_of(program, Kind.SCRATCH, Kind.SHARED)
+
+
+def spare_ram_without_gpu(program: Program, ram_bytes: int) -> int:
+    """Returns the RAM that a model leaves when it runs on the CPU with its context full. That may be negative."""
+    return ram_bytes - SPARE_RAM_BYTES - _working_ram_bytes(program) - bytes_of(program, Kind.WEIGHTS, Kind.EXPERTS)
 
 
 def plan_cpu(program: Program, settings: Settings, ram_bytes: int, name: str) -> MemoryPlan:
-    """Weights are read where the file is mapped, so only the rest must fit."""
-    needed = program.sequences_bytes + bytes_of(program, Kind.SCRATCH, Kind.SHARED)
-    if needed > ram_bytes:
+    """The weights are read where the file is mapped, so only the rest must fit. Raises SetupError if it does not."""
+    needed_bytes = _working_ram_bytes(program)
+    if needed_bytes > ram_bytes:
         raise SetupError(
-            f"{name} needs {needed / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
+            f"{name} needs {needed_bytes / GIB:.2f} GiB of RAM beside its weights, but {ram_bytes / GIB:.2f} GiB are "
             "available. Lower --max-context or --parallel."
         )
-    spare_bytes = ram_bytes - _SPARE_RAM_BYTES - needed - bytes_of(program, Kind.WEIGHTS, Kind.EXPERTS)
-    return MemoryPlan(0, program.sequences_bytes, (), None, _store(program, settings, ram_bytes, spare_bytes))
-
-
-def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[tuple[str, str, int]]:
-    """Rows of (where, what, bytes)."""
-    where, stretches = "VRAM" if plan.classes else "RAM", program.stretches
-    rows = [(where, kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
-    rows += [(where, f"{kind.value}, at most", len(stretch)) for kind, stretch in stretches.by_kind().items()]
-    cache_bytes, far_bytes = plan.arena_bytes - program.sequences_bytes, program.far_pages.size_bytes
-    experts, expert_bytes = program.shape.all_experts, bytes_of(program, Kind.EXPERTS)
-    if plan.classes:
-        rows.append(("VRAM", f"expert cache (up to {plan.slots:,} of {experts:,} experts)", cache_bytes))
-        rows.append(("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))
-    rows += [("RAM", Kind.SHARED.value, bytes_of(program, Kind.SHARED) - far_bytes), ("RAM", Kind.KV.value, far_bytes)]
-    rows.append(("RAM", "stored conversations, at most", plan.store.blocks * program.block_bytes))
-    in_ram = max(
-        0, min(expert_bytes, ram_bytes - _SPARE_RAM_BYTES - sum(size for where, _, size in rows if where == "RAM"))
+    return MemoryPlan(
+        driver_bytes=0,
+        arena_bytes=program.sequences_bytes,
+        expert_cache=CacheLayout(),
+        expert_ram_bytes=None,
+        prefix_cache=_plan_prefix_cache(program, settings, ram_bytes, spare_ram_without_gpu(program, ram_bytes)),
     )
-    on_drive = expert_bytes - in_ram
-    if plan.cached_bytes is not None:
-        in_ram, on_drive = plan.cached_bytes, max(expert_bytes - plan.cached_bytes - cache_bytes, 0)
-    rows += [("RAM", "experts", in_ram), ("drive", "experts that RAM cannot hold", on_drive)]
-    return [row for row in (*rows, ("drive", Kind.FILE.value, bytes_of(program, Kind.FILE))) if row[2]]
+
+
+def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[MemoryUse]:
+    """Returns a line for everything that takes any memory."""
+    has_gpu = bool(plan.expert_cache.classes)
+    beside_kernels = "VRAM" if has_gpu else "RAM"
+    uses = [MemoryUse(beside_kernels, kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
+    for kind, part in program.sequence_ranges.by_kind().items():
+        uses.append(MemoryUse(beside_kernels, f"{kind.value}, at most", len(part)))
+    expert_cache_bytes = plan.arena_bytes - program.sequences_bytes
+    if has_gpu:
+        slots = f"up to {plan.expert_cache.slots:,} of {program.shape.all_experts:,} experts"
+        uses.append(MemoryUse("VRAM", f"expert cache ({slots})", expert_cache_bytes))
+        uses.append(MemoryUse("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))
+
+    far_bytes = program.far_pages.size_bytes
+    uses.append(MemoryUse("RAM", Kind.SHARED.value, bytes_of(program, Kind.SHARED) - far_bytes))
+    uses.append(MemoryUse("RAM", Kind.KV.value, far_bytes))
+    uses.append(MemoryUse("RAM", "stored conversations, at most", plan.prefix_cache.frames * program.frame_bytes))
+
+    expert_bytes = bytes_of(program, Kind.EXPERTS)
+    if plan.expert_ram_bytes is None:
+        room_bytes = ram_bytes - SPARE_RAM_BYTES - sum(use.size_bytes for use in uses if use.where == "RAM")
+        in_ram = min(expert_bytes, max(room_bytes, 0))
+        on_drive = expert_bytes - in_ram
+    else:
+        in_ram = plan.expert_ram_bytes
+        on_drive = max(expert_bytes - in_ram - expert_cache_bytes, 0)
+    uses.append(MemoryUse("RAM", "experts", in_ram))
+    uses.append(MemoryUse("drive", "experts that RAM cannot hold", on_drive))
+    uses.append(MemoryUse("drive", Kind.FILE.value, bytes_of(program, Kind.FILE)))
+    return [use for use in uses if use.size_bytes]

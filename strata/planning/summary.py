@@ -2,38 +2,54 @@
 
 from strata.kernels.sizes import MIB, ceil_div
 from strata.planning.blueprint import Blueprint
+from strata.settings.fields import Settings
 from strata.settings.rules import flag
 
 
-def _store(blueprint: Blueprint) -> str:
-    store, settings = blueprint.plan.store, blueprint.settings
-    names = "prompt_cache", "conversation_cache_slots", "conversation_cache_mib"
-    if store.blocks <= store.state_blocks:
-        return f"off ({next((f'{flag(name)} 0' for name in names if getattr(settings, name) == 0), 'too little RAM')})"
-    mib = ceil_div(store.blocks * blueprint.program.block_bytes, MIB)
-    return f"{mib:,} MiB of RAM, for up to {store.conversations} with {store.checkpoints} checkpoints each"
+def _prefix_cache(blueprint: Blueprint) -> str:
+    limits = blueprint.plan.prefix_cache
+    if limits.frames > limits.state_frames:
+        mib = ceil_div(limits.frames * blueprint.program.frame_bytes, MIB)
+        return f"{mib:,} MiB of RAM, for up to {limits.conversations} with {limits.checkpoints} checkpoints each"
+    for name in ("prompt_cache", "conversation_cache_slots", "conversation_cache_mib"):
+        if getattr(blueprint.settings, name) == 0:
+            return f"off ({flag(name)} 0)"
+    return "off (too little RAM)"
+
+
+def _dependent_launch(blueprint: Blueprint) -> str:
+    if blueprint.overlaps_kernels:
+        return "on"
+    return "off (it needs sm_90)" if blueprint.settings.dependent_launch else "off (--dependent-launch 0)"
+
+
+def _lossy_routing(settings: Settings) -> str:
+    names = ("route_tail_skip", "route_resident")
+    in_use = [f"{flag(name)} {getattr(settings, name)}" for name in names if getattr(settings, name)]
+    return ", ".join(in_use) or "off"
 
 
 def describe_choices(blueprint: Blueprint) -> list[str]:
-    settings, shape, limits = blueprint.settings, blueprint.program.shape, blueprint.program.limits
+    settings = blueprint.settings
+    reasons = blueprint.reasons
+    shape = blueprint.program.shape
+    limits = blueprint.program.limits
     lines = [
         f"{blueprint.files.name}: {shape.layers} layers of {shape.experts} experts, context {limits.context:,}, "
-        f"{limits.kv} KV, {limits.slots} at once; on {blueprint.hardware}",
-        f"drafts: {blueprint.drafts}",
-        f"prompts: {blueprint.prompts}",
-        f"conversation store: {_store(blueprint)}",
+        f"{limits.kv} KV, {limits.slots} at once; on {reasons.hardware}",
+        f"drafts: {reasons.drafts}",
+        f"prompts: {reasons.prefill}",
+        f"conversation store: {_prefix_cache(blueprint)}",
     ]
-    if not blueprint.device:
+    if not blueprint.card:
         return lines
-    lossy = {flag(name): getattr(settings, name) for name in ("route_tail_skip", "route_resident")}
     sharing = "by layer" if settings.expert_cache_per_layer else "shared by size"
     share = "follows the measured speeds" if settings.pcie_frac is None else f"{settings.pcie_frac:g} (--pcie-frac)"
-    no_overlap = "off (it needs sm_90)" if settings.dependent_launch else "off (--dependent-launch 0)"
     return [
         *lines,
-        f"expert cache: {blueprint.plan.slots:,} slots, {sharing}, filled from {blueprint.profile_source}",
+        f"expert cache: {blueprint.plan.expert_cache.slots:,} slots, {sharing}, filled from {reasons.profile}",
         f"PCIe share: {share}",
         "swaps: overlapped, for as long as each saves more time than it costs",
-        f"dependent launch: {'on' if blueprint.overlaps_kernels else no_overlap}",
-        f"lossy routing: {', '.join(f'{name} {value}' for name, value in lossy.items() if value) or 'off'}",
+        f"dependent launch: {_dependent_launch(blueprint)}",
+        f"lossy routing: {_lossy_routing(settings)}",
     ]

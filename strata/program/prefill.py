@@ -18,7 +18,7 @@ _SCORES_BYTES = 128 << 20  # the indexer takes as many rows at a time as have th
 
 
 @attrs.frozen
-class PromptExperts:
+class PrefillExperts:
     layer: int
     products: tuple[list[Step], list[Step]]  # by each of the two tables of places; the first has the shared expert's
     to_host: Step
@@ -28,18 +28,18 @@ class PromptExperts:
 
 
 @attrs.frozen
-class PromptLayer:
+class PrefillLayer:
     """The n-grams have one of their own, with only the first two parts."""
 
     ngram_rows: Step | None  # for the pool, before the others
     mixing: list[Step]  # those that look at earlier rows; they leave their result in the residual alone
     routing: list[Step]  # the rest, up to the choice of experts
     state: range  # its bytes of a slot
-    experts: PromptExperts | None
+    experts: PrefillExperts | None
 
 
 @attrs.frozen
-class PromptExchange:
+class PrefillExchange:
     """In page-locked RAM."""
 
     places: Buffer  # two tables
@@ -49,9 +49,9 @@ class PromptExchange:
 
 
 @attrs.frozen
-class PromptProgram:
-    layers: list[PromptLayer]
-    exchange: PromptExchange
+class PrefillProgram:
+    layers: list[PrefillLayer]
+    exchange: PrefillExchange
     shared: list[Buffer]
     kept: dict[Buffer, int]  # working buffers for the whole of a layer, with their bytes for each row
     frames: list[dict[Buffer, int]]  # and those that take turns with the same bytes
@@ -87,7 +87,7 @@ class _Deriver:
         self.kept: dict[Buffer, int] = {}
         self.frames: list[dict[Buffer, int]] = [{}]
         self.shared: list[Buffer] = []
-        self.layers: list[PromptLayer] = []
+        self.layers: list[PrefillLayer] = []
         self._steps: list[Step] = []
         self._mixing: list[Step] = []
         self._ngram_rows: Step | None = None
@@ -100,7 +100,7 @@ class _Deriver:
         sizes = [8 * shape.experts, 4 * self._rows * shape.used]
         self._pool_picks = min(C.MOST_POOL_PICKS, self._rows * shape.used)
         sizes += (4 * self._pool_picks, (1 + shape.experts) * sizeof(C.Job))
-        self.exchange = PromptExchange(*(self._in_ram(size).buffer for size in sizes))
+        self.exchange = PrefillExchange(*(self._in_ram(size).buffer for size in sizes))
         self._pool_x, self._pool_out = (self._in_ram(4 * self._pool_picks * shape.width) for _ in range(2))
 
     def _in_ram(self, size_bytes: int) -> Pointer:
@@ -147,10 +147,10 @@ class _Deriver:
         fields |= {"gates": step["gates"] and self._gates, "width": self._shape.width}
         return Step("prompt_add", C.PromptAdd, fields | _same(step, "scale", "streams"))
 
-    def end_layer(self, experts: PromptExperts | None = None) -> None:
+    def end_layer(self, experts: PrefillExperts | None = None) -> None:
         if self._steps:
             mixing, routing = self._mixing or self._steps, self._steps[len(self._mixing or self._steps) :]
-            self.layers.append(PromptLayer(self._ngram_rows, mixing, routing, next(self._states), experts))
+            self.layers.append(PrefillLayer(self._ngram_rows, mixing, routing, next(self._states), experts))
         self._steps, self._mixing, self._ngram_rows = [], [], None
 
     def begin(self, step: Step) -> None:
@@ -296,7 +296,7 @@ class _Deriver:
             for at in (0, 4 * step["experts"])
         )
         rows = {"host_list": self.exchange.pool_picks.at(), "width": width}
-        experts = PromptExperts(
+        experts = PrefillExperts(
             layer=step["ticket"] - 1,
             products=([*self._steps[routing_end:], *first], second),
             to_host=Step("to_host", C.HostRows, rows | {"x": self._x, "host_x": self._pool_x, "used": used}),
@@ -322,14 +322,14 @@ def _shapes(step: Step, struct: Any) -> dict[str, int]:
     return {name.lower(): n for name, n in step.shapes().items() if hasattr(struct, name.lower())}
 
 
-def derive_prompt_program(program: Program) -> PromptProgram:
+def derive_prefill_program(program: Program) -> PrefillProgram:
     deriver = _Deriver(program)
     for step in program.steps:
         if step.name not in ("route", "experts", "draft_window"):
             getattr(deriver, step.name)(step)
     deriver.end_layer()
     deriver.layers[-1] = attrs.evolve(deriver.layers[-1], routing=[], experts=None)  # only the head would read those
-    return PromptProgram(
+    return PrefillProgram(
         deriver.layers, deriver.exchange, deriver.shared, deriver.kept, deriver.frames, deriver.score_rows,
         4 * program.shape.streams * program.shape.width,
     )  # fmt: skip

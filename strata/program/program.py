@@ -16,7 +16,7 @@ from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 # The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.
 LANDINGS_AT = 4
 LANDINGS_WORDS: int = ctypes.sizeof(C.Landings) // 4
-_PAGES_AT_ONCE = 32  # a change of holding stops the windows for a few milliseconds
+_PAGES_AT_ONCE = 32  # a change of reservation stops the windows for a few milliseconds
 
 
 @attrs.frozen
@@ -60,13 +60,13 @@ class Limits:
     def group_of(self, page: int) -> int:
         return page // _PAGES_AT_ONCE
 
-    def holding(self, slots: Iterable[int], groups: Iterable[int]) -> "Holding":
+    def reservation(self, slots: Iterable[int], groups: Iterable[int]) -> "Reservation":
         """With none, the first of each, for the next request."""
-        return Holding(frozenset(slots) or frozenset([0]), frozenset(groups) or frozenset([0]))
+        return Reservation(frozenset(slots) or frozenset([0]), frozenset(groups) or frozenset([0]))
 
 
 @attrs.frozen
-class Holding:
+class Reservation:
     """The slots and the groups of KV pages that the sequences have. The bytes of the others hold experts."""
 
     slots: frozenset[int]
@@ -91,6 +91,9 @@ class Shape:
 
     def layer_of(self, expert: int) -> int:
         return min(expert // self.experts, self.layers)
+
+    def layers_of(self, experts: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.minimum(experts // self.experts, self.layers)
 
     @property
     def all_experts(self) -> int:
@@ -139,7 +142,7 @@ class Exchange:
     page_table: Buffer
 
 
-class Stretches(NamedTuple):
+class SequenceRanges(NamedTuple):
     """Of the arena's bytes."""
 
     state: range
@@ -178,32 +181,32 @@ class Program:
     page_table: Buffer
 
     @property
-    def block_bytes(self) -> int:
+    def frame_bytes(self) -> int:
         """Of a whole page."""
         return self.page_bytes + self.index_bytes
 
     @property
-    def stretches(self) -> Stretches:
+    def sequence_ranges(self) -> SequenceRanges:
         """The most that the sequences can take."""
         keys_at = self.limits.slots * self.slot_bytes
         kv_at = keys_at + self.limits.pool_pages * self.index_bytes
-        return Stretches(
+        return SequenceRanges(
             range(keys_at), range(keys_at, kv_at), range(kv_at, kv_at + self.limits.near_pages * self.page_bytes)
         )
 
-    def lent(self, holding: Holding) -> tuple[range, ...]:
-        """The parts of those that a holding takes."""
-        state, keys, kv = self.stretches
+    def reserved_ranges(self, reservation: Reservation) -> tuple[range, ...]:
+        """The parts of those that a reservation takes."""
+        state, keys, kv = self.sequence_ranges
         return (
-            *_parts(state, self.slot_bytes, holding.slots),
-            *_parts(keys, _PAGES_AT_ONCE * self.index_bytes, holding.groups),
-            *_parts(kv, _PAGES_AT_ONCE * self.page_bytes, holding.groups),
+            *_parts(state, self.slot_bytes, reservation.slots),
+            *_parts(keys, _PAGES_AT_ONCE * self.index_bytes, reservation.groups),
+            *_parts(kv, _PAGES_AT_ONCE * self.page_bytes, reservation.groups),
         )
 
     @property
     def sequences_bytes(self) -> int:
         """Where in the arena the state and KV end at their largest."""
-        return self.stretches.kv.stop
+        return self.sequence_ranges.kv.stop
 
     def window_steps(self, drafts: int) -> list[Step]:
         return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]

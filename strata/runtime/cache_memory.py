@@ -1,52 +1,110 @@
-"""Where the conversation store's blocks lie in RAM, and the copies that a move stands for."""
+"""The prefix cache's RAM, and the copies that a KV transfer stands for."""
 
-from collections.abc import Iterable, Iterator
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
 
-from strata.kernels.sizes import ceil_div
-from strata.kernels.steps import Buffer
+from strata.kernels.devices.base import Copy, Device
+from strata.kernels.sizes import MIB, ceil_div
+from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import Program
-from strata.scheduling.runs import Move
+from strata.runtime.memory import ProgramMemory
+from strata.scheduling.transfers import Direction, KvTransfer, PageCopy
 
-Copy = tuple[int, int, int]  # target, source and bytes
+_TOUCHED_BYTES = 64 * MIB  # by one thread at a time
+_TOUCHING_THREADS = 8
+
+
+def copy_in_ram(copies: Iterable[Copy]) -> None:
+    for copy in copies:
+        ctypes.memmove(copy.target, copy.source, copy.size_bytes)
 
 
 def _joined(copies: Iterable[Copy]) -> list[Copy]:
+    """Makes one copy of those that follow each other on both sides, and leaves out the empty ones."""
     joined: list[Copy] = []
-    for target, source, size_bytes in copies:
-        if joined and (last := joined[-1])[0] + last[2] == target and last[1] + last[2] == source:
-            joined[-1] = last[0], last[1], last[2] + size_bytes
-        elif size_bytes:
-            joined.append((target, source, size_bytes))
+    for copy in copies:
+        last = joined[-1] if joined else None
+        if last and (last.target + last.size_bytes, last.source + last.size_bytes) == (copy.target, copy.source):
+            joined[-1] = last._replace(size_bytes=last.size_bytes + copy.size_bytes)
+        elif copy.size_bytes:
+            joined.append(copy)
     return joined
 
 
-class StoreMemory:
-    """All the blocks' KV records come first, and then their indexer keys. State takes only the first kind."""
+class PrefixCacheMemory:
+    """The frames that scheduling/prefix_cache.py keeps the books of.
 
-    def __init__(self, program: Program, blocks: int, store: int, arena: int, host: dict[Buffer, int]) -> None:
-        self._program, self._store, self._store_keys = program, store, store + blocks * program.page_bytes
-        self._state, self._keys, self._near = (arena + stretch.start for stretch in program.stretches)
-        self._far = host[program.far_pages]
+    A frame has two parts: the KV records of a page, and its indexer keys. All frames' first parts come first, and then
+    their second parts, as in the arena. Recurrent state is cut into pieces that take only the first part of a frame.
+    """
 
-    def state_saves(self, slot: int, blocks: list[int], part: range) -> list[Copy]:
-        """Of those bytes of a slot."""
-        size, state = self._program.page_bytes, self._state + slot * self._program.slot_bytes
+    def __init__(self, program: Program, frames: int, memory: ProgramMemory) -> None:
+        self._program = program
+        self.ram = AnonymousMemory(frames * program.frame_bytes)
+        self.is_locked = False
+        self._frames = frames
+        self._frame_records = self.ram.address
+        self._frame_keys = self.ram.address + frames * program.page_bytes
+        ranges = program.sequence_ranges
+        self._state = memory.arena + ranges.state.start
+        self._keys = memory.arena + ranges.keys.start
+        self._near_pages = memory.arena + ranges.kv.start
+        self._far_pages = memory.host[program.far_pages]
 
-        def piece(n: int) -> Copy:
-            first, end = max(n * size, part.start), min((n + 1) * size, part.stop)
-            return self._store + (blocks[n] - n) * size + first, state + first, end - first
+    def close(self) -> None:
+        self.ram.close()
 
-        return _joined(map(piece, range(part.start // size, ceil_div(part.stop, size)))) if blocks else []
+    def lock(self, device: Device, check_cancelled: CancellationCheck) -> None:
+        """Page-locks the frames if the driver allows it. Threads touch them first, as it would do so page by page."""
+        if not self._frames:
+            return
 
-    def _page_saves(self, pages: list[tuple[int, int]]) -> Iterator[Copy]:
-        size, keys_size, near = self._program.page_bytes, self._program.index_bytes, self._program.limits.near_pages
-        for place, block in pages:
-            page = self._near + place * size if place < near else self._far + (place - near) * size
-            yield self._store + block * size, page, size
-        for place, block in pages:
-            yield self._store_keys + block * keys_size, self._keys + place * keys_size, keys_size
+        def touch(offset: int) -> None:
+            ctypes.memset(self.ram.address + offset, 0, min(_TOUCHED_BYTES, self.ram.size_bytes - offset))
 
-    def copies(self, move: Move) -> list[Copy]:
-        saves = self.state_saves(move.slot, move.state, range(self._program.slot_bytes))
-        saves += _joined(self._page_saves(move.pages))
-        return saves if move.is_save else [(source, target, size_bytes) for target, source, size_bytes in saves]
+        map_in_threads(touch, range(0, self.ram.size_bytes, _TOUCHED_BYTES), _TOUCHING_THREADS, check_cancelled)
+        self.is_locked = device.lock(self.ram.address, self.ram.size_bytes, read_only=False) is not None
+
+    @property
+    def copies_block(self) -> bool:
+        """Returns whether queueing a transfer's copies on a GPU can take as long as the copies themselves."""
+        return not self.is_locked or self._program.far_pages.size_bytes > 0
+
+    def copies_for(self, transfer: KvTransfer) -> tuple[Copy, ...]:
+        whole_state = range(self._program.slot_bytes)
+        saves = self.state_saves(transfer.slot, transfer.state_frames, whole_state)
+        saves += _joined(self._page_saves(transfer.pages))
+        if transfer.direction is Direction.SAVE:
+            return tuple(saves)
+        return tuple(Copy(target=save.source, source=save.target, size_bytes=save.size_bytes) for save in saves)
+
+    def state_saves(self, slot: int, frames: Sequence[int], part: range) -> list[Copy]:
+        """Returns the copies that save these bytes of a slot's state, where `frames` are to hold the whole of it."""
+        if not frames:
+            return []
+        piece_bytes = self._program.page_bytes
+        state = self._state + slot * self._program.slot_bytes
+        copies = []
+        for piece in range(part.start // piece_bytes, ceil_div(part.stop, piece_bytes)):
+            piece_start = piece * piece_bytes
+            start = max(piece_start, part.start)
+            stop = min(piece_start + piece_bytes, part.stop)
+            frame = self._frame_records + frames[piece] * piece_bytes
+            copies.append(Copy(frame + start - piece_start, state + start, stop - start))
+        return _joined(copies)
+
+    def _page_saves(self, pages: Sequence[PageCopy]) -> Iterator[Copy]:
+        record_bytes = self._program.page_bytes
+        for page in pages:
+            yield Copy(self._frame_records + page.frame * record_bytes, self._records_at(page.place), record_bytes)
+        key_bytes = self._program.index_bytes
+        for page in pages:
+            yield Copy(self._frame_keys + page.frame * key_bytes, self._keys + page.place * key_bytes, key_bytes)
+
+    def _records_at(self, place: int) -> int:
+        """Returns the address of a page's KV records. With --kv-resident, the later places of the pool are in RAM."""
+        near_pages = self._program.limits.near_pages
+        if place < near_pages:
+            return self._near_pages + place * self._program.page_bytes
+        return self._far_pages + (place - near_pages) * self._program.page_bytes

@@ -1,168 +1,217 @@
-"""What is large in RAM: the mapped files and the conversation store, locked so that the GPU can reach them."""
+"""The model's tensors as the host sees them: mapped from the files, and page-locked where the GPU is to read them."""
 
 import contextlib
-import ctypes
 import functools
-import mmap
-import os
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import threading
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.errors import EngineError
+from strata.files.identity import FileIdentity
 from strata.kernels.abi import C
-from strata.kernels.devices.cuda import Device
-from strata.kernels.sizes import round_up
+from strata.kernels.devices.base import Copy, Device
 from strata.kernels.steps import Buffer, Kind
+from strata.kernels.system.linux_memory import (
+    PAGE_BYTES,
+    AnonymousMemory,
+    MappableFile,
+    expect_random_faults,
+    forget_pages,
+    whole_pages,
+)
+from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import Program
 
-_TOUCHED_BYTES = 64 << 20
+_LOCKING_THREADS = 4
 
 
-def address_of(memory: mmap.mmap) -> int:
-    return int(np.frombuffer(memory, np.uint8).ctypes.data)
+class _Lock(NamedTuple):
+    """The page-locked pages that hold one tensor."""
 
-
-def anonymous_memory(size_bytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-@attrs.define
-class _Range:
-    """Whole pages of a file that hold whole tensors. A page can be locked only once, so neighbours share a range."""
-
-    path: Path
-    start: int
-    end: int
-    buffers: list[Buffer]
+    host_address: int  # of the first page
+    device_address: int
+    copy: AnonymousMemory | None  # holds the pages if the driver would not lock the file's own
 
 
 class HostWeights:
-    """`host` gives each tensor's address in RAM. `mapped` gives the GPU's address for those that are locked."""
+    """Keeps a model's files open and mapped. The loader owns it.
 
-    def __init__(self, program: Program, store_blocks: int = 0) -> None:
-        self._program, self._tensors = program, program.tensors
-        self._owned = contextlib.ExitStack()
-        self._store = self._owned.enter_context(anonymous_memory(max(store_blocks * program.block_bytes, 1)))
-        self.store, self.is_store_locked = address_of(self._store), False
-        # Experts have their own mapping: the driver refuses a copy that starts in a locked page and ends outside.
-        self._files: dict[tuple[Path, Kind], mmap.mmap] = {}
-        self.host: dict[Buffer, int] = {}
-        self.mapped: dict[Buffer, int] = {}
-        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in {t.path for t in program.tensors.values()}}
-        for descriptor in self._descriptors.values():
-            self._owned.callback(os.close, descriptor)
-        for buffer, tensor in program.tensors.items():
-            if buffer.kind is Kind.FILE:
-                self.host[buffer] = os.open(tensor.path, os.O_RDONLY)
-                self._owned.callback(os.close, self.host[buffer])
-                os.posix_fadvise(self.host[buffer], 0, 0, os.POSIX_FADV_RANDOM)
-                continue
-            if (tensor.path, buffer.kind) not in self._files:
-                mapping = mmap.mmap(self._descriptors[tensor.path], 0, prot=mmap.PROT_READ)
-                self._files[tensor.path, buffer.kind] = self._owned.enter_context(mapping)
-            self.host[buffer] = address_of(self._files[tensor.path, buffer.kind]) + tensor.offset
+    The files are those whose headers were read, whatever has become of their names since. Their bytes can still be
+    changed from outside, which `check_unchanged` notices.
+    """
+
+    def __init__(self, program: Program) -> None:
+        """Raises SetupError if a file has changed since its header was read, and OSError if it cannot be mapped."""
+        self._program = program
+        self._files: dict[FileIdentity, MappableFile] = {}
+        self._whole_mappings: dict[FileIdentity, int] = {}
+        self._locks: dict[Buffer, _Lock] = {}
+        with contextlib.ExitStack() as owned:
+            self._owned = owned
+            for identity in {self._identity_of(buffer) for buffer in program.tensors}:
+                self._files[identity] = self._open(identity)
+                self._whole_mappings[identity] = self._files[identity].map(range(identity.size_bytes))
+            self._mapped_at = {buffer: self._map(buffer) for buffer in program.tensors}
+            self._owned = owned.pop_all()
 
     def close(self) -> None:
-        """Close the device first: that unlocks the pages."""
+        """Unmaps everything. Close the device first, since that unlocks the pages."""
+        for lock in self._locks.values():
+            if lock.copy:
+                lock.copy.close()
         self._owned.close()
 
-    def _pages(self, buffer: Buffer, offset: int, size_bytes: int) -> range:
-        start = self._tensors[buffer].offset + offset
-        return range(start - start % mmap.PAGESIZE, start + size_bytes)
+    def _identity_of(self, buffer: Buffer) -> FileIdentity:
+        identity = self._program.tensors[buffer].file
+        assert identity, "the tensor was only laid out"
+        return identity
 
-    def read_ahead(self, buffer: Buffer, offset: int, size_bytes: int) -> None:
-        """Starts to bring part of a tensor into RAM with large reads, rather than a page fault at a time."""
-        pages = self._pages(buffer, offset, size_bytes)
-        for at in pages[:: C.READ_AHEAD_BYTES]:
-            length = min(C.READ_AHEAD_BYTES, pages.stop - at)
-            os.posix_fadvise(self._descriptors[self._tensors[buffer].path], at, length, os.POSIX_FADV_WILLNEED)
+    def _file_of(self, buffer: Buffer) -> MappableFile:
+        return self._files[self._identity_of(buffer)]
 
-    def read_only_as_asked(self) -> None:
-        """A page fault in an expert then reads no neighbours."""
-        for (_, kind), mapping in self._files.items():
-            if kind is Kind.EXPERTS:
-                mapping.madvise(mmap.MADV_RANDOM)
+    def _open(self, identity: FileIdentity) -> MappableFile:
+        return self._owned.enter_context(contextlib.closing(MappableFile(identity.open())))
 
-    def drop(self, buffer: Buffer, offset: int, size_bytes: int) -> None:
-        """Takes part of a tensor out of the file cache, with the pages that it shares with its neighbours."""
-        path, pages = self._tensors[buffer].path, self._pages(buffer, offset, size_bytes)
-        if mapping := self._files.get((path, buffer.kind)):
-            mapping.madvise(mmap.MADV_DONTNEED, pages.start, len(pages))
-        os.posix_fadvise(
-            self._descriptors[path], pages.start, round_up(len(pages), mmap.PAGESIZE), os.POSIX_FADV_DONTNEED
-        )
+    def _map(self, buffer: Buffer) -> int:
+        """Returns a tensor's address. The n-gram table is read row by row, and its address is a file descriptor."""
+        tensor = self._program.tensors[buffer]
+        identity = self._identity_of(buffer)
+        if buffer.kind is Kind.FILE:
+            file = self._open(identity)
+            file.expect_random_reads()
+            return file.descriptor
+        if buffer.kind is not Kind.EXPERTS:
+            return self._whole_mappings[identity] + tensor.offset
+        # Neighbouring tensors share a page, but an address can be locked only once, and the driver refuses a copy that
+        # starts in a locked page and ends outside. So each tensor of experts has a mapping of its own. That has a page
+        # to spare, since the CPU's kernels may read a few bytes past the last row.
+        end = min(tensor.offset + tensor.size_bytes + PAGE_BYTES, identity.size_bytes)
+        return self._file_of(buffer).map(range(tensor.offset, end))
+
+    def check_unchanged(self) -> None:
+        """Raises EngineError if anything that was read from the files so far may be wrong.
+
+        A write changes a file's time before its bytes, so a result that was computed before this call passes is sound.
+        """
+        for identity, file in self._files.items():
+            if cause := identity.change_in(file.descriptor):
+                raise EngineError(f"{identity.path} was {cause} while it was in use. Restore it, and start again.")
+            if file.has_faulted:
+                raise EngineError(f"{identity.path} could not be read. Check its drive, and start again.")
+
+    # Addresses. Locking may move a tensor, so ask for these afterwards.
+
+    def host_addresses(self) -> dict[Buffer, int]:
+        """Returns where the CPU reads each tensor."""
+        locked = {buffer: lock.host_address + self._offset_in_page(buffer) for buffer, lock in self._locks.items()}
+        return self._mapped_at | locked
+
+    def device_addresses(self) -> dict[Buffer, int]:
+        """Returns where the GPU reads each page-locked tensor."""
+        return {buffer: lock.device_address + self._offset_in_page(buffer) for buffer, lock in self._locks.items()}
+
+    def _offset_in_page(self, buffer: Buffer) -> int:
+        return self._program.tensors[buffer].offset % PAGE_BYTES
 
     @functools.cached_property
-    def _parts(self) -> NDArray[np.int64]:
-        """By expert and matrix, its offset in a slot, its address and its bytes. Locking may move them."""
+    def _copies_into_a_slot(self) -> NDArray[np.int64]:
+        """Has, by expert and matrix, the fields of the Copy that would bring it into an expert slot at address 0."""
+        addresses = self.host_addresses()
         layers = []
         for number, layer in enumerate(self._program.layers):
-            sizes = np.array([part.first.size_bytes for part in layer.matrices])
-            firsts = [self.host[part.first.data.buffer] + part.first.data.offset for part in layer.matrices]
-            experts, strides = range(len(self._program.shape.numbers(number))), [p.stride_bytes for p in layer.matrices]
-            sources = firsts + np.outer(experts, strides)
-            layers.append(np.stack(np.broadcast_arrays(sizes.cumsum() - sizes, sources, sizes), axis=-1))
+            experts = np.arange(len(self._program.shape.numbers(number)))
+            sizes = np.array([matrix.first.size_bytes for matrix in layer.matrices])
+            targets = sizes.cumsum() - sizes
+            firsts = [addresses[matrix.first.data.buffer] + matrix.first.data.offset for matrix in layer.matrices]
+            sources = firsts + np.outer(experts, [matrix.stride_bytes for matrix in layer.matrices])
+            layers.append(np.stack(np.broadcast_arrays(targets, sources, sizes), axis=-1))
         return np.concatenate(layers)
 
-    def copies(self, swaps: NDArray[np.int64], arena: int) -> NDArray[np.int64]:
-        """From rows of a Swap's fields, the rows for Device.copy_batch. Lock the experts first."""
-        copies: NDArray[np.int64] = self._parts[swaps[:, 0]]
-        copies[:, :, 0] += arena + (swaps[:, 1:] - C.AT_VRAM) * C.SLOT_UNIT
-        return copies.reshape(-1, 3)
+    def copies_for(self, swaps: NDArray[np.int64], arena: int) -> NDArray[np.int64]:
+        """Takes rows of a Swap's fields, and returns the rows of a Copy's fields that carry them out."""
+        experts, places = swaps.T
+        slot_addresses = arena + (places - C.AT_VRAM) * C.SLOT_UNIT
+        copies: NDArray[np.int64] = self._copies_into_a_slot[experts]
+        copies[:, :, Copy._fields.index("target")] += slot_addresses[:, None]
+        return copies.reshape(-1, len(Copy._fields))
+
+    # The file cache
+
+    def read_ahead(self, buffer: Buffer, part: range) -> None:
+        """Starts to bring these bytes of a tensor into RAM."""
+        tensor = self._program.tensors[buffer]
+        self._file_of(buffer).read_ahead(range(tensor.offset + part.start, tensor.offset + part.stop))
+
+    def read_only_as_asked(self) -> None:
+        """Makes a page fault in an expert read no neighbouring pages, for when RAM cannot hold all the experts."""
+        for buffer, address in self._mapped_at.items():
+            if buffer.kind is Kind.EXPERTS:
+                expect_random_faults(range(address, address + buffer.size_bytes))
+
+    def drop(self, buffer: Buffer, part: range) -> None:
+        """Takes these bytes of a tensor out of RAM, with the pages that they share with their neighbours."""
+        tensor = self._program.tensors[buffer]
+        if buffer.kind is not Kind.FILE:
+            address = self._mapped_at[buffer]
+            forget_pages(range(address + part.start, address + part.stop))
+        self._file_of(buffer).drop_from_cache(range(tensor.offset + part.start, tensor.offset + part.stop))
+
+    # Page locks. The GPU fetches a layer's experts by itself only if all three of its tensors are locked.
+
+    @property
+    def locked_bytes(self) -> int:
+        return sum(buffer.size_bytes for buffer in self._locks)
 
     def is_locked(self, layer: int) -> bool:
-        return all(part.first.data.buffer in self.mapped for part in self._program.layers[layer].matrices)
+        return all(buffer in self._locks for buffer in self._tensors_of(layer))
 
     def are_locked(self, experts: NDArray[np.int64]) -> bool:
-        shape = self._program.shape
-        return all(map(self.is_locked, set(np.minimum(experts // shape.experts, shape.layers).tolist())))
+        """Returns whether all the experts with these numbers are page-locked."""
+        layers = self._program.shape.layers_of(experts)
+        return all(self.is_locked(layer) for layer in set(layers.tolist()))
 
-    def _ranges(self) -> list[_Range]:
-        ranges: list[_Range] = []
-        experts = [(buffer, tensor) for buffer, tensor in self._tensors.items() if buffer.kind is Kind.EXPERTS]
-        for buffer, tensor in sorted(experts, key=lambda item: (item[1].path, item[1].offset)):
-            start, end = (
-                tensor.offset // mmap.PAGESIZE * mmap.PAGESIZE,
-                round_up(tensor.offset + tensor.size_bytes, mmap.PAGESIZE),
-            )
-            if not ranges or ranges[-1].path != tensor.path or ranges[-1].end <= start:
-                ranges.append(_Range(tensor.path, start, end, []))
-            ranges[-1].end = end
-            ranges[-1].buffers.append(buffer)
-        return ranges
+    def _tensors_of(self, layer: int) -> set[Buffer]:
+        """Returns the tensors that hold a layer's experts. Some files have gate and up in one."""
+        return {matrix.first.data.buffer for matrix in self._program.layers[layer].matrices}
 
-    def lock_store(self, device: Device) -> None:
-        size_bytes = round_up(len(self._store), mmap.PAGESIZE)
-        with ThreadPoolExecutor(8) as threads:  # the driver would fault the pages in one by one
-            parts = range(0, size_bytes, _TOUCHED_BYTES)
-            list(threads.map(lambda at: ctypes.memset(self.store + at, 0, min(_TOUCHED_BYTES, size_bytes - at)), parts))
-        self.is_store_locked = device.lock(self.store, size_bytes, read_only=False) is not None
+    def lock_experts(self, device: Device, check_cancelled: CancellationCheck) -> bool:
+        """Locks whole layers until the driver refuses one, and returns whether it took them all."""
+        refused = threading.Event()
 
-    def lock_experts(self, device: Device) -> None:
-        """Locks the file's own pages, or a copy where the driver refuses those. What it refuses too stays unlocked."""
+        def lock_layer(layer: int) -> None:
+            for buffer in self._tensors_of(layer):
+                if refused.is_set() or not self._lock(device, buffer):
+                    refused.set()
+                    self.unlock_layer(device, layer)
+                    return
 
-        def lock(pages: _Range) -> None:
-            size_bytes, host = pages.end - pages.start, address_of(self._files[pages.path, Kind.EXPERTS]) + pages.start
-            mapped = device.lock(host, size_bytes, read_only=True)
-            if mapped is None:
-                copy = anonymous_memory(size_bytes)
-                with pages.path.open("rb") as file:
-                    file.seek(pages.start)
-                    file.readinto(copy)
-                host = address_of(copy)
-                if (mapped := device.lock(host, size_bytes, read_only=False)) is None:
-                    return copy.close()
-                self._owned.enter_context(copy)
-            for buffer in pages.buffers:
-                offset = self._tensors[buffer].offset - pages.start
-                self.host[buffer], self.mapped[buffer] = host + offset, mapped + offset
-            return None
+        map_in_threads(lock_layer, range(len(self._program.layers)), _LOCKING_THREADS, check_cancelled)
+        return not refused.is_set()
 
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lock, self._ranges()))
+    def _lock(self, device: Device, buffer: Buffer) -> bool:
+        """Locks a tensor's own pages, or a copy where the driver locks no file's pages. Returns whether it could."""
+        tensor = self._program.tensors[buffer]
+        pages = whole_pages(range(tensor.offset, tensor.offset + tensor.size_bytes))
+        host_address = self._mapped_at[buffer] - self._offset_in_page(buffer)
+        device_address = device.lock(host_address, len(pages), read_only=True)
+        if device_address is not None:
+            self._locks[buffer] = _Lock(host_address, device_address, copy=None)
+            return True
+        copy = AnonymousMemory(len(pages))
+        device_address = device.lock(copy.address, len(pages), read_only=False)
+        if device_address is None:
+            copy.close()
+            return False
+        self._locks[buffer] = _Lock(copy.address, device_address, copy)
+        self._file_of(buffer).read_into(copy.address, pages)
+        return True
+
+    def unlock_layer(self, device: Device, layer: int) -> None:
+        """Unlocks as much of a layer's experts as is locked."""
+        for buffer in self._tensors_of(layer):
+            if lock := self._locks.pop(buffer, None):
+                device.unlock(lock.host_address)
+                if lock.copy:
+                    lock.copy.close()

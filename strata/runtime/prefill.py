@@ -1,8 +1,10 @@
-"""Binds the steps of a prompt pass to the memory that it has borrowed, and launches them."""
+"""Binds the steps of a prefill pass to the memory that the pass has borrowed, and launches them.
+
+A span (prompt.h's Span) is some consecutive rows of the pass, and each launch works on one span.
+"""
 
 import ctypes
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,141 +12,172 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels.abi import C
-from strata.kernels.devices.pool import Calls, Pool
+from strata.kernels.devices.pool import Calls
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Buffer, Step
 from strata.planning.blueprint import Blueprint
 from strata.planning.passes import PassPlan
-from strata.program.prefill import ROW_UNIT, PromptExperts, PromptProgram
-from strata.runtime.backend import Backend, array_at, new_clock
-from strata.scheduling.runs import Reading
+from strata.program.prefill import ROW_UNIT, PrefillExperts, PrefillProgram
+from strata.runtime.backend import Backend
+from strata.runtime.memory import AddressBook, array_at
+from strata.runtime.timing import PassTiming
+from strata.scheduling.runs import PrefillJob
 
-_CLOCKS = 4096
+Span = Any
 
 
-class _Arguments:
-    """Those of every step, packed beforehand, since that takes tens of milliseconds. They lie in one array, so
-    that one sum moves all their pointers to the working buffers of another size."""
+class PackedArguments:
+    """The arguments of every step of a pass, packed once, since packing takes tens of milliseconds.
 
-    def __init__(self, prompt: PromptProgram, start: int, on_device: dict[Buffer, int]) -> None:
-        steps = prompt.device_steps()
+    The working buffers' offsets grow in proportion to a chunk's rows, and all arguments lie in one array of words. So
+    one sum over that array moves every pointer to the buffers of another size.
+    """
 
-        def packed(rows: int) -> NDArray[np.uint64]:
-            addresses = on_device | {buffer: start + offset for buffer, offset in prompt.lay_out(rows)[0].items()}
-            return np.frombuffer(b"".join(step.pack(lambda b: addresses.get(b, 0)) for step in steps), np.uint64)
+    def __init__(self, prefill: PrefillProgram, working_memory: int, on_device: AddressBook) -> None:
+        steps = prefill.device_steps()
 
-        self._empty = packed(0)
-        self._growth, self._words = packed(ROW_UNIT) - self._empty, self._empty.copy()
-        starts = itertools.accumulate((ctypes.sizeof(step.struct) for step in steps), initial=0)
-        self.of: dict[Step, Any] = {
-            step: step.struct.from_buffer(self._words.data, at) for step, at in zip(steps, starts, strict=False)
+        def packed_for(rows: int) -> NDArray[np.uint64]:
+            offsets, _ = prefill.lay_out(rows)
+            addresses = on_device | {buffer: working_memory + offset for buffer, offset in offsets.items()}
+            packed = b"".join(step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps)
+            return np.frombuffer(packed, np.uint64)
+
+        self._for_no_rows = packed_for(0)
+        self._growth = packed_for(ROW_UNIT) - self._for_no_rows
+        self._words = self._for_no_rows.copy()
+        self.of: dict[Step, Any] = {}  # Each step's struct is a view of the words.
+        offset = 0
+        for step in steps:
+            self.of[step] = step.struct.from_buffer(self._words.data, offset)
+            offset += ctypes.sizeof(step.struct)
+
+    def make_room(self, chunk_rows: int) -> None:
+        self._words[:] = self._for_no_rows + self._growth * ceil_div(chunk_rows, ROW_UNIT)
+
+
+class PassLauncher:
+    """The GPU's side of prefill passes. The verifier owns it, and actors/prefill.py decides what it runs when.
+
+    Nothing here waits. What a method writes to RAM for the GPU must stay as it is until the GPU is idle.
+    """
+
+    def __init__(self, blueprint: Blueprint, backend: Backend, instruction_set: str) -> None:
+        assert backend.device and blueprint.prefill
+        memory = backend.memory
+        prefill = blueprint.prefill
+        self._backend = backend
+        self._device = backend.device
+        self._prefill = prefill
+        self._launches = blueprint.prefill_launches
+        self._arguments = PackedArguments(prefill, memory.arena + blueprint.program.sequences_bytes, memory.on_device)
+        self.timing = PassTiming(backend.device) if blueprint.settings.decode_timing else None
+
+        pool_steps = [layer.experts.on_pool if layer.experts else layer.ngram_rows for layer in prefill.layers]
+        self._pool_calls = {
+            step: Calls(instruction_set, [step], lambda buffer: memory.host.get(buffer, 0), by_ticket=False)
+            for step in pool_steps
+            if step
         }
 
-    def make_room(self, rows: int) -> None:
-        self._words[:] = self._empty + self._growth * ceil_div(rows, ROW_UNIT)
+        exchange = prefill.exchange
+        self._picks = self._array(exchange.picks, np.int32)
+        self._cached_places, self._staged_places = self._array(exchange.places, np.uint32).reshape(2, -1)
+        self._pool_picks = self._array(exchange.pool_picks, np.int32)
+        self._pool_jobs = self._array(exchange.pool_jobs, C.Job)
+        self._pool_jobs["place"] = C.AT_DRIVE if blueprint.plan.has_little_ram else C.AT_RAM
 
-
-class PromptPasses:
-    """Nothing here waits. What is written to RAM for the GPU must stay until the device is idle."""
-
-    def __init__(self, blueprint: Blueprint, backend: Backend, pool: Pool) -> None:
-        assert blueprint.device and blueprint.prompt
-        self._device, self._prompt, self._launches = blueprint.device, blueprint.prompt, blueprint.prompt_launches
-        self._backend, self._pool = backend, pool
-        self._arguments = _Arguments(self._prompt, backend.arena + blueprint.program.sequences_bytes, backend.on_device)
-        on_pool = [layer.experts.on_pool if layer.experts else layer.ngram_rows for layer in self._prompt.layers]
-        self._calls = {
-            step: Calls(pool.instruction_set, [step], lambda buffer: backend.host.get(buffer, 0), serving=False)
-            for step in filter(None, on_pool)
-        }
-        exchange = self._prompt.exchange
-        self._picks, self._pool_picks = self._array(exchange.picks), self._array(exchange.pool_picks)
-        self._jobs, self._places = self._array(exchange.pool_jobs, C.Job), self._array(exchange.places, np.uint32)
-        self._jobs["place"] = C.AT_RAM if blueprint.plan.cached_bytes is None else C.AT_DRIVE
-        self.is_timed = blueprint.settings.decode_timing
-        self._clock = new_clock(self._device, _CLOCKS * self.is_timed)
-        self._timed: list[str] = []
-        self.stage_us: Counter[str] = Counter()
-
-    def _array(self, buffer: Buffer, kind: Any = np.int32) -> NDArray[Any]:
-        values: NDArray[Any] = array_at(self._backend.host[buffer], buffer).view(kind)
+    def _array(self, buffer: Buffer, element: Any) -> NDArray[Any]:
+        values: NDArray[Any] = array_at(self._backend.memory.host[buffer], buffer).view(element)
         return values
 
-    def begin(self, reading: Reading, plan: PassPlan) -> list[Any]:
-        """Returns the span of each chunk."""
+    def begin(self, job: PrefillJob, plan: PassPlan) -> list[Span]:
+        """Readies the sequence's slot and the working buffers for a pass, and returns the span of each chunk."""
         self._arguments.make_room(plan.chunk_rows)
-        first = reading.position
-        self._backend.take_up(reading, first, first + plan.rows + 1)
-        whole = C.Span(self._backend.arena + plan.residual_at, reading.slot, first, plan.rows, reading.replay)
-        return self.cut(whole, range(first, first + plan.rows, plan.chunk_rows))
+        positions = range(job.position, job.position + plan.rows)
+        self._backend.fill_slot(job.sequence, range(positions.start, positions.stop + 1))
+        whole = C.Span(
+            residual=self._backend.memory.arena + plan.residual_at,
+            slot=job.sequence.slot,
+            position=job.position,
+            count=plan.rows,
+            replay=job.replay,
+        )
+        return self.cut(whole, positions[:: plan.chunk_rows])
 
-    def cut(self, span: Any, positions: Iterable[int]) -> list[Any]:
-        """Into pieces, at those of the positions that it has."""
-        rows = sorted({0, span.count, *(at - span.position for at in positions if 0 < at - span.position < span.count)})
+    def cut(self, span: Span, positions: Iterable[int]) -> list[Span]:
+        """Cuts a span into pieces, at those of the positions that lie inside it."""
+        rows = {position - span.position for position in positions}
+        bounds = sorted({0, span.count, *(row for row in rows if 0 < row < span.count)})
         return [
             C.Span(
-                span.residual + first * self._prompt.residual_row_bytes,
-                span.slot,
-                span.position + first,
-                end - first,
-                0 if first else span.replay,
+                residual=span.residual + first * self._prefill.residual_row_bytes,
+                slot=span.slot,
+                position=span.position + first,
+                count=end - first,
+                replay=span.replay if first == 0 else 0,
             )
-            for first, end in itertools.pairwise(rows)
+            for first, end in itertools.pairwise(bounds)
         ]
 
-    def save_state(self, part: range, slot: int, blocks: list[int]) -> None:
-        for copy in self._backend.store.state_saves(slot, blocks, part):
-            self._device.copy_in_turn(*copy)
-
-    def run(self, steps: Sequence[Step], span: Any) -> None:
+    def run(self, steps: Sequence[Step], span: Span) -> None:
+        """Queues the kernels of these steps for a span."""
         for step in steps:
-            arguments, most = self._arguments.of[step], self._prompt.score_rows if step.name == "index" else span.count
+            arguments = self._arguments.of[step]
             arguments.span = span
-            for done in range(0, span.count, most):
-                arguments.span.done, arguments.span.count = done, (rows := min(most, span.count - done))
+            most_rows = self._prefill.score_rows if step.name == "index" else span.count
+            for done in range(0, span.count, most_rows):
+                rows = min(most_rows, span.count - done)
+                arguments.span.done = done
+                arguments.span.count = rows
                 for one in self._launches[step]:
-                    self._device.run(
-                        one.launch, one.grid(rows), arguments, self._next_clock(step.label or one.launch.kernel.name)
-                    )
+                    clock = self.timing.clock_for(step.label or one.launch.kernel.name) if self.timing else None
+                    self._device.launch_kernel(one.launch, one.grid(rows), arguments, clock)
+        self._device.flush()
 
-    def _next_clock(self, name: str) -> int:
-        if not self.is_timed or len(self._timed) == _CLOCKS:
-            return 0
-        self._timed.append(name)
-        return self._clock[0] + 8 * (len(self._timed) - 1)
+    def save_state(self, part: range, slot: int, frames: Sequence[int]) -> None:
+        """Queues the copies of one layer's part of a slot's state into a checkpoint's frames."""
+        for copy in self._backend.prefix_cache.state_saves(slot, frames, part):
+            self._device.copy_between_kernels(copy)
 
-    def read_clocks(self) -> None:
-        """With decode_timing, and the device idle. A stage's time includes any wait of the GPU before it."""
-        if self._timed:
-            ends = np.frombuffer(self._device.read(self._clock[0], 8 * len(self._timed)), np.int64)
-            for name, ns in zip(self._timed[1:], np.diff(np.maximum.accumulate(ends)).tolist(), strict=True):
-                self.stage_us[name] += ns // 1000
-            self._timed.clear()
+    def set_cached_places(self, places: NDArray[np.uint32]) -> None:
+        """Tells the first products of a layer where the expert cache has its experts."""
+        self._cached_places[:] = places
 
-    def set_places(self, table: int, places: NDArray[np.uint32]) -> None:
-        self._places.reshape(2, -1)[table] = places
+    def set_staged_places(self, places: NDArray[np.uint32]) -> None:
+        """Tells the second products of a layer where its staged experts are."""
+        self._staged_places[:] = places
 
     def picks(self, count: int) -> NDArray[np.int32]:
-        """The expert of each, once the device has run the layer's steps."""
+        """Returns the expert of each pick, once the GPU has run a layer's routing."""
         return self._picks[:count]
 
     def send_to_pool(
-        self, experts: PromptExperts, picks: NDArray[np.int32], counts: NDArray[np.intp], chosen: NDArray[np.intp]
-    ) -> Any:
-        """Has the inputs of the `chosen` experts, which ascend, copied, and makes their jobs. Returns their span."""
-        is_chosen = np.zeros(len(counts), bool)
+        self, experts: PrefillExperts, picks: NDArray[np.int32], rows: NDArray[np.intp], chosen: NDArray[np.intp]
+    ) -> Span:
+        """Writes the pool's jobs for the `chosen` experts, and queues the copy of their inputs to RAM.
+
+        `chosen` is in ascending order, and `rows` has the number of picks of every expert. Returns the span of the
+        pool's picks, by which their results are fetched.
+        """
+        is_chosen = np.zeros(len(rows), bool)
         is_chosen[chosen] = True
-        (own,) = is_chosen.take(picks).nonzero()
-        self._pool_picks[: len(own)] = own[picks[own].argsort(kind="stable")]
-        self.run([experts.to_host], span := C.Span(count=len(own)))
-        jobs, rows = self._jobs[: len(chosen)], counts[chosen]
-        jobs["expert"], jobs["count"] = chosen, rows
-        jobs["pick"] = (rows.cumsum() - rows)[:, None] + np.arange(C.MAX_ROWS)
-        self._jobs["count"][len(chosen)] = 0
+        pool_picks = np.flatnonzero(is_chosen.take(picks))
+        self._pool_picks[: len(pool_picks)] = pool_picks[picks[pool_picks].argsort(kind="stable")]
+        span = C.Span(count=len(pool_picks))
+        self.run([experts.to_host], span)
+
+        chosen_rows = rows[chosen]
+        first_picks = chosen_rows.cumsum() - chosen_rows
+        jobs = self._pool_jobs[: len(chosen)]
+        jobs["expert"] = chosen
+        jobs["count"] = chosen_rows
+        jobs["pick"] = first_picks[:, None] + np.arange(C.MAX_ROWS)
+        self._pool_jobs["count"][len(chosen)] = 0  # This ends the list.
         return span
 
-    def start_pool(self, step: Step, span: Any = None) -> None:
-        """With no window in flight. The pool's `done_fd` tells when it has finished."""
+    def pool_calls(self, step: Step, span: Span | None = None) -> Calls:
+        """Returns a step as work for the CPU pool. The same step's earlier work must have ended."""
+        calls = self._pool_calls[step]
         if span is not None:
-            self._calls[step].arguments[0].span = span
-        self._pool.start(self._calls[step], 0, self._backend.mailbox)
+            calls.arguments[0].span = span
+        return calls

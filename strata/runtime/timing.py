@@ -1,25 +1,37 @@
-"""Where a window's time goes, for `decode_timing`: each stage's time on the GPU beside the bytes that it reads."""
+"""Says where the GPU's time goes, for --decode-timing. Each launch is timed from the end of the one before it."""
 
-from collections.abc import Callable
+from collections import Counter
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels.abi import C
-from strata.kernels.launch.base import Launch
+from strata.kernels.devices.base import Device, Launch
 from strata.kernels.steps import Step
-from strata.planning.blueprint import Blueprint, GraphKey
+from strata.planning.graphs import GraphKey, Graphs
+from strata.runtime.memory import LaunchClock
+from strata.runtime.window_buffers import WindowBuffers
 
-_WINDOWS_PER_REPORT, _WINDOWS_PER_SAMPLE = 64, 8  # reading the GPU's clocks takes time itself
+_WINDOWS_PER_REPORT = 64
+_WINDOWS_PER_SAMPLE = 8  # Reading the GPU's clocks takes time itself.
+_PASS_CLOCKS = 4096  # the most launches of one layer that are timed
 
 
 def stage_name(launch: Launch, step: Step) -> str:
-    return "draft " * step.drafts + (f"{step.label} projection" if step.label else launch.kernel.name)
+    """Returns the name under which a launch is reported."""
+    name = f"{step.label} projection" if step.label else launch.kernel.name
+    return f"draft {name}" if step.drafts else name
+
+
+def durations_ns(ends: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Takes the ends of launches in order, and returns the time of each but the first. One that did nothing has 0."""
+    return np.diff(np.maximum.accumulate(ends))
 
 
 def launch_bytes(launch: Launch, step: Step) -> int:
-    """The weights and recurrent state that a launch must move for one row."""
+    """Returns the bytes of weights and recurrent state that a launch must move for one row."""
     match launch.kernel.name:
         case "project":
             return sum(matrix.row_bytes * (step["common"] or matrix.rows) for matrix in step["matrix"])
@@ -28,50 +40,97 @@ def launch_bytes(launch: Launch, step: Step) -> int:
         case "mix_up":
             return int(step["up"].size_bytes)
         case "route":
-            return int(step["shared_ff"] and step["shared_down"].size_bytes)
+            return int(step["shared_down"].size_bytes) if step["shared_ff"] else 0
         case "experts":
             return int(step["used"] * sum(step[name].size_bytes for name in ("gate", "up", "down")))
         case "delta_net":
-            return int(2 * 4 * step["value_heads"] * step["key_size"] * step["value_size"])
+            state_bytes = 4 * step["value_heads"] * step["key_size"] * step["value_size"]
+            return int(2 * state_bytes)  # The state is read and written.
     return 0
 
 
-class WindowTiming:
-    """Reports on unbroken stretches of windows that use the same graphs."""
+@attrs.define
+class _Stage:
+    """The launches of one name in a window."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._graphs = blueprint.graphs
-        self._keys: tuple[GraphKey, ...] = ()
+    launches: int = 0
+    us: float = 0
+    size_bytes: int = 0
+
+
+class WindowTiming:
+    """Reports on each unbroken series of windows that use the same graphs. The verifier owns it."""
+
+    def __init__(self, graphs: Graphs) -> None:
+        self._graphs = graphs
+        self._start_series(())
+
+    def _start_series(self, keys: tuple[GraphKey, ...]) -> None:
+        self._keys = keys
         self._picks: list[NDArray[Any]] = []
         self._ended_at: list[float] = []
         self._samples: list[NDArray[np.int64]] = []
 
-    def add(
-        self, keys: tuple[GraphKey, ...], picks: NDArray[Any], now: float, launch_ends: Callable[[], NDArray[np.int64]]
-    ) -> str | None:
-        if keys != self._keys or len(self._picks) == _WINDOWS_PER_REPORT:
-            self._keys, self._picks, self._ended_at, self._samples = keys, [], [], []
+    def add(self, window: WindowBuffers, picks: NDArray[Any], ended_at: float) -> str | None:
+        """Takes a window that has just ended, and returns a report if that completes a series."""
+        if window.graph_keys != self._keys or len(self._picks) == _WINDOWS_PER_REPORT:
+            self._start_series(window.graph_keys)
         self._picks.append(picks)
-        self._ended_at.append(now)
+        self._ended_at.append(ended_at)
         if len(self._picks) % _WINDOWS_PER_SAMPLE == 0:
-            self._samples.append(np.diff(np.maximum.accumulate(launch_ends())))
+            self._samples.append(durations_ns(window.launch_ends()))
         return self._report() if len(self._picks) == _WINDOWS_PER_REPORT else None
 
     def _report(self) -> str:
-        launch_us, routes = np.mean(self._samples, axis=0) / 1000, np.concatenate(self._picks)["route"]
-        stages: dict[str, NDArray[np.float64]] = {}
+        launch_us = np.mean(self._samples, axis=0) / 1000
         launches = [launch for key in self._keys for launch in self._graphs[key]]
+        stages: dict[str, _Stage] = {}
         for (launch, step), us in zip(launches[1:], launch_us, strict=True):
-            name = stage_name(launch, step)
-            stages[name] = stages.get(name, 0) + np.array([1, us, launch_bytes(launch, step) / 1e6])
+            stage = stages.setdefault(stage_name(launch, step), _Stage())
+            stage.launches += 1
+            stage.us += us
+            stage.size_bytes += launch_bytes(launch, step)
+
+        routes = np.concatenate(self._picks)["route"]
         period_us = 1e6 * np.diff(self._ended_at).mean()
-        hit, fetched, on_cpu = (100 * np.mean(routes == route) for route in (C.BY_HIT, C.BY_FETCH, C.BY_CPU))
         lines = [
             f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
-            f"{period_us:.0f} us each, of which "
-            f"{period_us - launch_us.sum():.0f} between graphs; "
-            f"experts {hit:.1f}% hit, {fetched:.1f}% fetched, {on_cpu:.1f}% on the CPU",
+            f"{period_us:.0f} us each, of which {period_us - launch_us.sum():.0f} between graphs; "
+            f"experts {np.mean(routes == C.BY_HIT):.1%} hit, {np.mean(routes == C.BY_FETCH):.1%} fetched, "
+            f"{np.mean(routes == C.BY_CPU):.1%} on the CPU",
             f"  {'stage':36}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
         ]
-        lines += [f"  {name:36}{n:9.0f}{us:8.0f}{us / n:9.1f}{mb:8.0f}" for name, (n, us, mb) in stages.items()]
+        for name, stage in stages.items():
+            us_each = stage.us / stage.launches
+            lines.append(f"  {name:36}{stage.launches:9}{stage.us:8.0f}{us_each:9.1f}{stage.size_bytes / 1e6:8.0f}")
+        return "\n".join(lines)
+
+
+class PassTiming:
+    """Adds up the stages of a prefill pass. A stage's time includes any wait of the GPU before it."""
+
+    def __init__(self, device: Device) -> None:
+        self._clock = LaunchClock(device, _PASS_CLOCKS)
+        self._unread_stages: list[str] = []
+        self._stage_us: Counter[str] = Counter()
+
+    def clock_for(self, stage: str) -> int | None:
+        """Returns the address at which the next launch is to leave its time, if there is one left."""
+        if len(self._unread_stages) == self._clock.launches:
+            return None
+        self._unread_stages.append(stage)
+        return self._clock.address_of(len(self._unread_stages) - 1)
+
+    def read(self) -> None:
+        """Takes the times of the launches so far. The GPU must be idle."""
+        ends = self._clock.read()[: len(self._unread_stages)]
+        for stage, ns in zip(self._unread_stages[1:], durations_ns(ends).tolist(), strict=True):
+            self._stage_us[stage] += ns // 1000
+        self._unread_stages.clear()
+
+    def take_report(self) -> str:
+        """Returns the total and a line for each stage, and starts again."""
+        lines = [f"{self._stage_us.total() / 1000:.1f} ms on the GPU"]
+        lines += [f"  {stage:24}{us / 1000:9.1f}" for stage, us in self._stage_us.items()]
+        self._stage_us.clear()
         return "\n".join(lines)

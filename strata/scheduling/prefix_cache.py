@@ -1,171 +1,222 @@
-"""The conversation store: checkpoints in RAM that a prompt can resume from, and which of them to give up.
+"""The prefix cache: checkpoints in RAM that a prompt can resume from, and the policy of which to give up.
 
-RAM is cut into blocks of a KV page's size. A checkpoint has a block for each page, which others with that prefix share,
-and a few for its recurrent state.
+Its RAM is cut into frames, each the size of a KV page. A checkpoint has a frame for each of its pages, which it shares
+with other checkpoints of the same prefix, and a few frames for its recurrent state. This module only keeps the books.
+The copies are ordered in transfers.py.
 """
 
 import heapq
 from collections.abc import Iterable
 
 import attrs
-import numpy as np
-from numpy.typing import NDArray
 
 from strata.scheduling.kv_pages import Page
+from strata.scheduling.prompt import Prompt
 
-Ids = NDArray[np.int32]
-NEARBY = 16  # tokens that cost less to read again than a checkpoint does
-_LATEST = 2  # a conversation goes on from its reply's end, or from before the reply if the template rewrites that
+NEARBY_TOKENS = 16  # So few tokens cost less to read again than a checkpoint does.
+
+# A conversation goes on from its reply's end, or from before the reply if the chat template rewrites that.
+_LIVE_CHECKPOINTS = 2
 
 
 @attrs.frozen
-class StoreLimits:
-    blocks: int = 0
-    state_blocks: int = 0  # of one checkpoint
+class PrefixCacheLimits:
+    """The size of the prefix cache. The default is a cache that keeps nothing."""
+
+    frames: int = 0
+    state_frames: int = 0  # of one checkpoint; 0 for a model without recurrent state
     checkpoints: int = 0  # of one conversation
     conversations: int = 0
 
 
 @attrs.define(eq=False)
 class Conversation:
+    """A line of prompts, each of which went on from the one before, and its checkpoints, the oldest first."""
+
     length: int  # of its last prompt
-    asked: int  # how many of those tokens the next prompt has too, if it belongs to this conversation
-    checkpoints: list["Checkpoint"] = attrs.Factory(list)  # the oldest first
+    settled: int  # how many of those tokens the next prompt has too, if it belongs to this conversation
+    checkpoints: list["Checkpoint"] = attrs.Factory(list)
 
 
 @attrs.define(eq=False)
 class Checkpoint:
-    """The state is that at `base`, with the later rows' updates pending, so it serves for any position from there on.
+    """All that is needed to go on from one position of a sequence.
 
-    `ids` has one token more than was read, since the draft layer's KV looks that far.
+    The recurrent state is that at `base`, with the updates of the later rows pending. So the checkpoint serves for any
+    position from `base` to its own. `prompt` has one token more than was read, since the draft layer looks that far.
     """
 
     conversation: Conversation
-    ids: Ids
+    prompt: Prompt
     base: int
     pages: list[Page]
-    state: list[int]  # its blocks
-    used_at: int = 0
+    state_frames: tuple[int, ...]
+    used_at: int = 0  # by the cache's clock
 
     @property
     def position(self) -> int:
-        return len(self.ids) - 1
+        return len(self.prompt) - 1
 
-    def shares(self, ids: Ids) -> int:
-        """How many of its first tokens those have too."""
-        differs = ids[: len(self.ids)] != self.ids[: len(ids)]
-        return int(differs.argmax()) if differs.any() else len(differs)
-
-    def resumes_at(self, ids: Ids) -> int:
-        """The position from which this leaves those tokens to be read, or 0."""
-        if min(len(ids), len(self.ids)) <= self.base or ids[self.base] != self.ids[self.base]:
+    def resumes_at(self, prompt: Prompt) -> int:
+        """Returns the position from which that prompt would still have to be read, or 0 if this is of no use."""
+        if min(len(prompt), len(self.prompt)) <= self.base:
             return 0
-        position = self.shares(ids) - 1
+        position = self.prompt.shared_length(prompt) - 1
         return position if position >= self.base else 0
 
 
-class Store:
-    """Gives up what costs least to read again. So that the old go too, the clock moves on by each loss, and a
-    checkpoint is worth its cost plus the clock at its last use (GreedyDual). The longest conversation never makes room
-    for one of under half its length."""
+@attrs.frozen
+class Match:
+    """The checkpoint that serves a prompt best, and the position from which the prompt is then read."""
 
-    def __init__(self, limits: StoreLimits) -> None:
-        self.limits, self._clock, self._reserved = limits, 0, 0
-        self._free = list(range(limits.blocks))  # a heap, so that neighbouring pages are copied together
-        self.conversations: list[Conversation] = []
+    checkpoint: Checkpoint
+    position: int
+
+
+class PrefixCache:
+    """The checkpoints of all conversations. The scheduler's Batch owns it.
+
+    To make room it gives up what costs least to read again, by GreedyDual: a checkpoint is worth its cost plus the
+    clock at its last use, and each eviction moves the clock on, so that old checkpoints go in the end however costly.
+    The longest conversation never makes room for one of under half its length.
+    """
+
+    def __init__(self, limits: PrefixCacheLimits) -> None:
+        self.limits = limits
+        self.conversations: list[Conversation] = []  # the one that was added to last comes last
+        self._clock = 0
+        self._reserved_frames = 0
+        self._free = list(range(limits.frames))  # This is a heap, so that neighbouring pages are copied together.
 
     @property
-    def used_blocks(self) -> int:
-        return self.limits.blocks - len(self._free)
+    def used_frames(self) -> int:
+        return self.limits.frames - len(self._free)
 
-    def find(self, ids: Ids) -> tuple[int, Checkpoint | None]:
-        """The furthest position to resume from. Among equals, the latest checkpoint's."""
-        found = [(one.resumes_at(ids), one) for own in self.conversations for one in own.checkpoints]
-        position, best = max(reversed(found), key=lambda pair: pair[0], default=(0, None))
-        return position, best if position else None
+    def _checkpoints(self) -> list[Checkpoint]:
+        return [checkpoint for conversation in self.conversations for checkpoint in conversation.checkpoints]
 
-    def parting(self, ids: Ids) -> int:
-        """Where those tokens first differ from the conversation that they follow furthest, or 0 if they never do."""
-        lasts = (own.checkpoints[-1] for own in self.conversations)
-        shared, spare = max(((n := one.shares(ids), n - len(one.ids)) for one in lasts), default=(0, 0))
-        return shared if spare and shared < len(ids) else 0
+    def find(self, prompt: Prompt) -> Match | None:
+        """Returns the checkpoint that leaves the least of a prompt to read. Among equals, that is the latest."""
+        best = None
+        for checkpoint in self._checkpoints():
+            position = checkpoint.resumes_at(prompt)
+            if position and (best is None or position >= best.position):
+                best = Match(checkpoint, position)
+        return best
 
-    def resume(self, checkpoint: Checkpoint, ids: Ids, new: Conversation) -> Conversation:
-        """Returns the checkpoint's conversation if those tokens go on with it, and else `new`."""
-        own, checkpoint.used_at = checkpoint.conversation, self._clock
-        if checkpoint.resumes_at(ids) + NEARBY < min(own.asked, own.checkpoints[-1].position):
+    def parting(self, prompt: Prompt) -> int | None:
+        """Returns where a prompt first differs from the conversation that it follows furthest, if it does differ."""
+        stored = [conversation.checkpoints[-1].prompt for conversation in self.conversations]
+        shared = [prompt.shared_length(other) for other in stored]
+        furthest = max(shared, default=len(prompt))
+        goes_on_from_one = any(length == furthest == len(other) for length, other in zip(shared, stored, strict=True))
+        return None if goes_on_from_one or furthest == len(prompt) else furthest
+
+    def resume(self, match: Match, prompt: Prompt, new: Conversation) -> Conversation:
+        """Notes a checkpoint's use. Returns its conversation if the prompt goes on with that, and otherwise `new`."""
+        match.checkpoint.used_at = self._clock
+        old = match.checkpoint.conversation
+        if match.position + NEARBY_TOKENS < min(old.settled, old.checkpoints[-1].position):
             return new
-        self._drop([one for one in own.checkpoints if not one.resumes_at(ids)])
-        own.length, own.asked = new.length, new.asked
-        return own
+        self._drop([checkpoint for checkpoint in old.checkpoints if not checkpoint.resumes_at(prompt)])
+        old.length = new.length
+        old.settled = new.settled
+        return old
 
-    def reserve_state(self, conversation: Conversation) -> list[int] | None:
-        """Blocks for a checkpoint whose pages are yet to come. They go to `add`, or to `unreserve`."""
-        if not self._make_room(conversation, [], self.limits.state_blocks):
-            return None
-        self._reserved += self.limits.state_blocks
-        return self._take(self.limits.state_blocks)
+    def reserve_state(self, conversation: Conversation) -> tuple[int, ...]:
+        """Returns frames for the state of a checkpoint that is yet to come, or none if there is no room.
 
-    def unreserve(self, blocks: list[int]) -> None:
-        self._reserved -= len(blocks)
-        self._release(blocks)
+        They must go to `add` with their checkpoint, or else to `unreserve`.
+        """
+        if not self._make_room(conversation, [], self.limits.state_frames):
+            return ()
+        self._reserved_frames += self.limits.state_frames
+        return self._take(self.limits.state_frames)
+
+    def unreserve(self, frames: tuple[int, ...]) -> None:
+        self._reserved_frames -= len(frames)
+        self._release(frames)
 
     def add(self, checkpoint: Checkpoint) -> list[Page] | None:
-        """Gives it the blocks that it lacks, and returns the pages to copy into theirs. None if there is no room."""
-        own, limits = checkpoint.conversation, self.limits
+        """Gives a checkpoint the frames that it lacks, and returns the pages that must now be copied into theirs.
+
+        Returns None, and keeps nothing, if there is no room.
+        """
         for page in checkpoint.pages:
             page.keepers += 1
-        fresh = [page for page in checkpoint.pages if page.block is None]
-        state_blocks = limits.state_blocks - len(checkpoint.state)
-        if not self._make_room(own, checkpoint.pages, len(fresh) + state_blocks):
+        new_pages = [page for page in checkpoint.pages if page.frame is None]
+        lacking_state_frames = self.limits.state_frames - len(checkpoint.state_frames)
+        if not self._make_room(checkpoint.conversation, checkpoint.pages, len(new_pages) + lacking_state_frames):
             self._let_go(checkpoint.pages)
-            self.unreserve(checkpoint.state)
+            self.unreserve(checkpoint.state_frames)
             return None
-        self._reserved -= len(checkpoint.state)
-        checkpoint.state, checkpoint.used_at = checkpoint.state + self._take(state_blocks), self._clock
-        for page, block in zip(fresh, self._take(len(fresh)), strict=True):
-            page.block = block
-        self.conversations = [*(other for other in self.conversations if other is not own), own]
-        own.checkpoints.append(checkpoint)
-        most = limits.checkpoints if limits.state_blocks else 1
-        while len(own.checkpoints) > most:  # the later half stays, since most edits are to the last message
-            self._drop([min(own.checkpoints[: -max(most // 2, 1)], key=self._cost)])
-        if len(self.conversations) > limits.conversations:
-            spared = self._spared(own)
-            others = (other for other in self.conversations[:-1] if other.checkpoints[-1] not in spared)
-            self._evict(min(others, key=lambda other: self._worth(other.checkpoints[-1])).checkpoints)
-        return fresh
+
+        self._reserved_frames -= len(checkpoint.state_frames)
+        checkpoint.state_frames += self._take(lacking_state_frames)
+        checkpoint.used_at = self._clock
+        for page, frame in zip(new_pages, self._take(len(new_pages)), strict=True):
+            page.frame = frame
+
+        conversation = checkpoint.conversation
+        conversation.checkpoints.append(checkpoint)
+        self.conversations = [other for other in self.conversations if other is not conversation]
+        self.conversations.append(conversation)
+        self._limit_checkpoints(conversation)
+        self._limit_conversations(conversation)
+        return new_pages
 
     def clear(self) -> None:
-        self._drop([one for own in self.conversations for one in own.checkpoints])
+        self._drop(self._checkpoints())
+
+    def _limit_checkpoints(self, conversation: Conversation) -> None:
+        """Without recurrent state, the latest checkpoint serves for every earlier position, so one is enough."""
+        most = self.limits.checkpoints if self.limits.state_frames else 1
+        protected = max(most // 2, 1)  # The later half stays, since most edits are to the last message.
+        while len(conversation.checkpoints) > most:
+            self._drop([min(conversation.checkpoints[:-protected], key=self._cost)])
+
+    def _limit_conversations(self, newcomer: Conversation) -> None:
+        if len(self.conversations) <= self.limits.conversations:
+            return
+        spared = self._spared(newcomer)
+        others = [other for other in self.conversations if other is not newcomer]
+        candidates = [other for other in others if other.checkpoints[-1] not in spared]
+        victim = min(candidates, key=lambda other: self._worth(other.checkpoints[-1]))
+        self._evict(victim.checkpoints)
 
     def _cost(self, checkpoint: Checkpoint) -> int:
-        """The tokens that its conversation would read again without it."""
-        own, position = checkpoint.conversation.checkpoints, checkpoint.position
-        if checkpoint in own[-_LATEST:]:
-            return position
-        return position - max((one.position for one in own if one.position < position), default=0)
+        """Returns the tokens that a checkpoint's conversation would read again without it."""
+        siblings = checkpoint.conversation.checkpoints
+        if checkpoint in siblings[-_LIVE_CHECKPOINTS:]:
+            return checkpoint.position
+        earlier = [sibling.position for sibling in siblings if sibling.position < checkpoint.position]
+        return checkpoint.position - max(earlier, default=0)
 
     def _worth(self, checkpoint: Checkpoint) -> int:
         return checkpoint.used_at + self._cost(checkpoint)
 
     def _spared(self, newcomer: Conversation) -> list[Checkpoint]:
-        longest = max(self.conversations, key=lambda own: own.checkpoints[-1].position, default=newcomer)
-        is_long = longest is not newcomer and longest.checkpoints[-1].position > 2 * newcomer.length
-        return longest.checkpoints[-_LATEST:] * is_long
+        """Returns the checkpoints that must not make room for this conversation."""
+        longest = max(self.conversations, key=lambda other: other.checkpoints[-1].position, default=newcomer)
+        if longest is newcomer or longest.checkpoints[-1].position <= 2 * newcomer.length:
+            return []
+        return longest.checkpoints[-_LIVE_CHECKPOINTS:]
 
-    def _make_room(self, newcomer: Conversation, pages: list[Page], blocks: int) -> bool:
-        """Gives up nothing unless that helps. `pages` are to stay."""
-        spared, limits = self._spared(newcomer), self.limits
-        if limits.conversations <= bool(spared):
+    def _make_room(self, newcomer: Conversation, staying: list[Page], frames: int) -> bool:
+        """Evicts until so many frames are free, and returns True. If that cannot succeed, it evicts nothing."""
+        spared = self._spared(newcomer)
+        conversations_needed = 2 if spared else 1
+        if self.limits.conversations < conversations_needed:
             return False
-        if blocks > len(self._free):
-            staying = {page for page in pages if page.block is not None}.union(*(one.pages for one in spared))
-            if len(staying) + len(spared) * limits.state_blocks + self._reserved + blocks > limits.blocks:
+        if frames > len(self._free):
+            pinned_pages = {page for page in staying if page.frame is not None}
+            pinned_pages.update(page for checkpoint in spared for page in checkpoint.pages)
+            pinned_frames = len(pinned_pages) + len(spared) * self.limits.state_frames + self._reserved_frames
+            if pinned_frames + frames > self.limits.frames:
                 return False
-        while blocks > len(self._free):
-            others = (one for own in self.conversations for one in own.checkpoints if one not in spared)
-            self._evict([min(others, key=self._worth)])
+        while frames > len(self._free):
+            candidates = [checkpoint for checkpoint in self._checkpoints() if checkpoint not in spared]
+            self._evict([min(candidates, key=self._worth)])
         return True
 
     def _evict(self, checkpoints: list[Checkpoint]) -> None:
@@ -176,19 +227,19 @@ class Store:
         for checkpoint in checkpoints:
             checkpoint.conversation.checkpoints.remove(checkpoint)
             self._let_go(checkpoint.pages)
-            self._release(checkpoint.state)
-        self.conversations = [own for own in self.conversations if own.checkpoints]
+            self._release(checkpoint.state_frames)
+        self.conversations = [conversation for conversation in self.conversations if conversation.checkpoints]
 
     def _let_go(self, pages: list[Page]) -> None:
         for page in pages:
             page.keepers -= 1
-            if not page.keepers and page.block is not None:
-                self._release([page.block])
-                page.block = None
+            if not page.keepers and page.frame is not None:
+                self._release([page.frame])
+                page.frame = None
 
-    def _take(self, count: int) -> list[int]:
-        return [heapq.heappop(self._free) for _ in range(count)]
+    def _take(self, count: int) -> tuple[int, ...]:
+        return tuple(heapq.heappop(self._free) for _ in range(count))
 
-    def _release(self, blocks: list[int]) -> None:
-        for block in blocks:
-            heapq.heappush(self._free, block)
+    def _release(self, frames: Iterable[int]) -> None:
+        for frame in frames:
+            heapq.heappush(self._free, frame)

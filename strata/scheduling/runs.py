@@ -1,122 +1,178 @@
-"""What a window, a prompt pass and a move of the conversation store are made of."""
+"""The work that the scheduler orders, as immutable values: runs for decode windows, and jobs for prefill passes.
+
+These are made between two windows, while the GPU may be waiting, so the small ones are named tuples, which are quick.
+"""
 
 import ctypes
 import math
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-Mask = NDArray[np.uint32] | None  # token t is allowed if bit t % 32 of word t // 32 is set; None allows all
+from strata.errors import StrataError
+from strata.scheduling.prompt import TokenIds
 
+# Token t is allowed if bit t % 32 of word t // 32 is set. None allows every token.
+Mask = NDArray[np.uint32] | None
 
-class Constraint(Protocol):
-    def masks(self, reply: Sequence[int], drafts: Sequence[int]) -> list[Mask]:
-        """What may follow the reply so far, and then each draft for as long as those are allowed.
-
-        It runs between windows, and the reply only grows. RequestError fails this request alone.
-        """
+AWAITED_TOKEN = 0  # stands in a run's tokens for one that the window before is still choosing
 
 
 class Run(NamedTuple):
-    """One sequence's rows of a window. These are made between windows, where a tuple's speed counts."""
+    """One sequence's rows in a decode window, one for each of `tokens`.
+
+    The rows end in one of two ways. While a prompt is being read, `next_token` follows them and nothing is sampled.
+    Otherwise the last token that is no draft, and each draft after it, samples a token.
+    """
 
     slot: int
-    position: int
-    tokens: list[int]
-    pages: list[int]
-    end: int  # no row or draft may reach this position
-    replay: int
+    position: int  # of the first row
+    tokens: tuple[int, ...]
+    pages: tuple[int, ...]  # the sequence's KV pages, in order
+    end: int  # No row or draft may reach this position.
+    replay: int  # the rows that the sequence's last window kept, which now enter its recurrent state
     sampling: ctypes.Structure
-    scored: int = 0  # how many of the last rows whose next token is known have it scored
-    next_token: int | None = None  # None if the last row is to choose it
+    scored: int = 0  # Of the rows whose next token is known, this many at the end report its log-probability.
+    next_token: int | None = None
     guessed: int = 0  # how many of the last tokens are drafts
-    drafts: int = 0  # how many the draft layer is to propose
-    awaited: int = 0  # if not 0, the last token is not known yet: it is choice awaited - 1 of the window before
-    constraint: Constraint | None = None
-    masks: tuple[Mask, ...] = ()  # with a constraint, of each row that chooses
-    failure: str = ""  # why the constraint gave none
+    drafts: int = 0  # how many drafts the draft layer is to propose for the next window
+    awaited: int | None = None  # If set, the last token is this choice of the window before, which is still running.
+    request_id: int = 0
+    is_constrained: bool = False  # whether the sampler has to make masks for this run
+    masks: tuple[Mask, ...] = ()  # for each row that samples
+    failure: StrataError | None = None  # If set, the run's result is void, and its request ends with this error.
 
     @property
     def sampled(self) -> int:
-        """How many of the last rows choose a token."""
+        """Returns how many of the last rows sample a token."""
         return 1 + self.guessed if self.next_token is None else 0
 
+    @property
+    def first_draft(self) -> int:
+        """Returns the index in `tokens` at which the drafts begin."""
+        return len(self.tokens) - self.guessed
 
-@attrs.frozen(eq=False)
-class Reading:
-    """What a prompt pass may read: a sequence's tokens from `position` on, but for the last."""
-
-    slot: int
-    position: int
-    tokens: NDArray[np.int32]
-    pages: list[int]
-    replay: int
-    sampling: ctypes.Structure
-    marks: dict[int, list[int]] = attrs.Factory(dict)  # the store's blocks for the state at some positions
-
-
-class Move(NamedTuple):
-    """Copies between a slot and the page pool on one side, and the store's blocks on the other."""
-
-    is_save: bool
-    slot: int
-    state: list[int]  # the blocks, if the state is copied
-    pages: list[Any]  # pairs of place and block
-    resumed: Reading | None = None  # the sequence that a load is for, with its tokens before `position`
+    def with_masks(self, masks: Sequence[Mask]) -> "Run":
+        """Returns this run under these masks. They end at the first forbidden draft, and so do the drafts."""
+        guessed = min(self.guessed, len(masks) - 1)
+        return self._replace(tokens=self.tokens[: self.first_draft + guessed], guessed=guessed, masks=tuple(masks))
 
 
 class Proposal(NamedTuple):
-    tokens: list[int]
-    awaited: int = 0  # as in Run, for one more token
+    """The drafts for a sequence's next window."""
+
+    tokens: tuple[int, ...] = ()
+    awaited: int | None = None  # If set, one more draft follows, which is this choice of the window in flight.
+
+    @property
+    def all_tokens(self) -> tuple[int, ...]:
+        return self.tokens if self.awaited is None else (*self.tokens, AWAITED_TOKEN)
 
 
 class Outcome(NamedTuple):
+    """What a window made of one run."""
+
     run: Run
-    choices: list[Any]  # window.h's Choice for each scored row, then for each token in `chosen`
-    chosen: list[int]  # the drafts that were right, and one token more
+    choices: tuple[Any, ...]  # window.h's Choice for each scored row, and then for each token of `chosen`
+    chosen: tuple[int, ...]  # the drafts that were right, and one token more
+
+    @classmethod
+    def of(cls, run: Run, choices: Sequence[Any]) -> "Outcome":
+        """Accepts a run's drafts for as long as each is the token that the row before it sampled."""
+        drafts = run.tokens[run.first_draft :]
+        chosen: list[int] = []
+        for index, choice in enumerate(choices[run.scored :]):
+            chosen.append(choice.token)
+            if index == len(drafts) or choice.token != drafts[index]:
+                break
+        return cls(run, tuple(choices[: run.scored + len(chosen)]), tuple(chosen))
 
     @property
     def kept(self) -> int:
-        """The rows that stand."""
+        """Returns how many of the run's rows stand. The others belong to rejected drafts."""
         return len(self.run.tokens) - self.run.sampled + len(self.chosen)
 
     @property
     def is_finite(self) -> bool:
-        """Whether the logits of every row that stands were finite. Otherwise the chosen tokens mean nothing."""
+        """Returns whether the logits of every row that stands were finite. If not, the chosen tokens mean nothing."""
         return not any(math.isnan(choice.logprob) for choice in self.choices)
 
 
-def outcome(run: Run, choices: list[Any]) -> Outcome:
-    """Keeps a run's drafts for as long as each is the token that the row before it chose."""
-    chosen = []
-    for choice in choices[run.scored :]:
-        chosen.append(choice.token)
-        if len(chosen) > run.guessed or choice.token != run.tokens[len(chosen) - 1 - run.guessed]:
-            break
-    return Outcome(run, choices[: run.scored + len(chosen)], chosen)
+class Allowance(NamedTuple):
+    """How far a decoding sequence may go in the next window without asking the scheduler, and its pages up to there."""
+
+    end: int
+    pages: tuple[int, ...]
 
 
-def following(outcomes: list[Outcome], ends: list[int], end_tokens: Container[int]) -> list[Run] | None:
-    """The next window of the same decoding sequences, which may now reach `ends`. None if one of them is done."""
+def _continued(run: Run, allowance: Allowance, token: int, kept: int, awaited: int | None = None) -> Run:
+    """Returns the run of one row that follows a decoding run, of which `kept` rows stand."""
+    return Run(
+        slot=run.slot,
+        position=run.position + kept,
+        tokens=(token,),
+        pages=allowance.pages,
+        end=allowance.end,
+        replay=kept,
+        sampling=run.sampling,
+        awaited=awaited,
+        request_id=run.request_id,
+        is_constrained=run.is_constrained,
+    )
+
+
+def runs_after(
+    outcomes: Sequence[Outcome], allowances: Sequence[Allowance], end_tokens: Container[int]
+) -> list[Run] | None:
+    """Returns the next window of the same decoding sequences, or None if one of them is done."""
     runs = []
-    for (run, _, chosen), end in zip(outcomes, ends, strict=True):
-        position = run.position + len(chosen)
-        if position >= end or run.failure or any(token in end_tokens for token in chosen):
+    for outcome, allowance in zip(outcomes, allowances, strict=True):
+        kept = len(outcome.chosen)
+        has_ended = outcome.run.failure or any(token in end_tokens for token in outcome.chosen)
+        if has_ended or outcome.run.position + kept >= allowance.end:
             return None
-        runs.append(
-            Run(run.slot, position, chosen[-1:], run.pages, end, len(chosen), run.sampling, constraint=run.constraint)
-        )
+        runs.append(_continued(outcome.run, allowance, outcome.chosen[-1], kept))
     return runs
 
 
-def ahead_of(runs: list[Run], ends: list[int]) -> list[Run] | None:
-    """As `following`, while these runs of one row are still in flight. If one then ends its reply, a row is wasted."""
-    if any(run.position + 1 >= end or run.scored or run.constraint for run, end in zip(runs, ends, strict=True)):
-        return None
-    return [
-        Run(run.slot, run.position + 1, [0], run.pages, ends[i], 1, run.sampling, awaited=i + 1)
-        for i, run in enumerate(runs)
-    ]
+def runs_ahead_of(in_flight: Sequence[Run], allowances: Sequence[Allowance]) -> list[Run] | None:
+    """Returns the next window while these runs of one row each are still in flight, or None if that cannot be done.
+
+    Each new run takes its token on the GPU. If that token ends a reply, the row is wasted.
+    """
+    runs = []
+    for choice, (run, allowance) in enumerate(zip(in_flight, allowances, strict=True)):
+        if run.scored or run.is_constrained or run.failure or run.position + 1 >= allowance.end:
+            return None
+        runs.append(_continued(run, allowance, AWAITED_TOKEN, kept=1, awaited=choice))
+    return runs
+
+
+@attrs.frozen(eq=False)
+class SlotContents:
+    """What a sequence slot has to be told about a sequence that does not enter it through a window at position 0."""
+
+    slot: int
+    tokens: TokenIds
+    pages: tuple[int, ...]
+    sampling: ctypes.Structure
+
+
+@attrs.frozen(eq=False)
+class PrefillJob:
+    """The tokens that one prefill pass may read: those from `position` on, but for the last.
+
+    The last token is there because the draft layer looks one token ahead. The pass takes as many as VRAM has room for.
+    """
+
+    sequence: SlotContents
+    position: int
+    replay: int  # as in Run
+    checkpoint_frames: Mapping[int, tuple[int, ...]]  # by position, the prefix cache's frames for the state there
+
+    @property
+    def unread(self) -> int:
+        return len(self.sequence.tokens) - 1 - self.position

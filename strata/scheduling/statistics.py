@@ -1,4 +1,4 @@
-"""What the scheduler and the router report of themselves. Not public."""
+"""What the scheduler and the router report about themselves. The monitoring routes turn these into their figures."""
 
 import attrs
 import numpy as np
@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 @attrs.frozen
 class Running:
+    """A sequence that has a slot."""
+
     slot: int
     tokens: int  # the prompt and the reply so far
     read: int  # those of them that the model has seen
@@ -14,18 +16,20 @@ class Running:
 
 @attrs.frozen
 class SchedulerStatistics:
+    """The sequences and their memory at one moment."""
+
     running: tuple[Running, ...]
     waiting: int
     generated: int  # tokens, since the start
-    kv_bytes: int  # in use
-    stored_bytes: int  # of the conversation store, in RAM
-    conversations: int
+    kv_bytes: int  # of the pages in use
+    stored_bytes: int  # of the prefix cache's RAM in use
+    conversations: int  # in the prefix cache
 
 
 @attrs.frozen(eq=False)
 class RouterStatistics:
-    """Without a GPU nothing is placed, and `table` is None."""
+    """Where the experts are, and how their picks were served."""
 
-    table: NDArray[np.uint32] | None  # window.h's place of each expert, by its number
+    table: NDArray[np.uint32] | None  # window.h's place of each expert, by its number; None without a GPU
     picks: tuple[int, ...]  # of all windows so far, by window.h's route
     pcie_share: float

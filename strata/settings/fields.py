@@ -8,7 +8,8 @@ from strata.settings.rules import Rule, choice, gibibytes, integer, number, opti
 from strata.text.template import EFFORTS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-DEFAULT_CONTEXT = 32768
+SHORTEST_DEFAULT_CONTEXT = 32768  # or the model's own, if that is shorter
+LONGEST_DEFAULT_CONTEXT = 262144
 DEFAULT_PASS_ROWS = 32768
 
 # These bounds are far beyond any machine. They catch a slip, such as bytes given for MiB.

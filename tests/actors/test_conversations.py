@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import trio
 
-import strata
 from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.direct import errors
+from support.engines import open_engine
 from support.expected import SIXTEEN_BIT, each_architecture
 
 TURN = tiny_models.TOKENS.index("<|im_start|>")
@@ -37,9 +37,9 @@ async def converse(engine):
 
 @each_architecture
 async def test_resuming_after_windows_changes_no_bit(models, architecture):
-    async with strata.open_engine(models[architecture], device="cpu", prompt_cache=0) as engine:
+    async with open_engine(models[architecture], device="cpu", prompt_cache=0) as engine:
         cold = await converse(engine)
-    async with strata.open_engine(models[architecture], device="cpu") as engine:
+    async with open_engine(models[architecture], device="cpu") as engine:
         resumed = await converse(engine)
     assert [reply.tokens for reply in resumed] == [reply.tokens for reply in cold]
     assert [reply.finish.cached_tokens for reply in cold] == [0] * 6
@@ -55,7 +55,7 @@ async def test_resuming_after_passes_agrees_with_a_cold_read(tmp_path, cuda, kv_
     prompts.append(prompts[0] + turn(6, 9))
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 20}
     for checkpoints in (0, 6):
-        async with strata.open_engine(path, prompt_cache=checkpoints, kv_resident=kv_resident, **settings) as engine:
+        async with open_engine(path, prompt_cache=checkpoints, kv_resident=kv_resident, **settings) as engine:
             cached, logits[checkpoints] = [], []
             for prompt in prompts:
                 cached.append((await engine.complete(prompt, max_tokens=1)).finish.cached_tokens)
@@ -69,7 +69,7 @@ async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits,
     monkeypatch.setattr(Drafting, "add_drafts", lambda *both: [run._replace(drafts=1) for run in real(*both)])
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,), drafted, prompt = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), [], turn(1, 71)
-    async with strata.open_engine(path, device=device, max_context=256) as engine:
+    async with open_engine(path, device=device, max_context=256) as engine:
         for _ in range(2):
             reply = await engine.complete(prompt, max_tokens=1, **SEEDED)
             drafted.append(last_logits())
@@ -88,11 +88,11 @@ async def test_clients_that_share_a_prefix_get_what_they_get_alone_in_a_small_st
             prompt += [token.id for token in replies[n, number].tokens]
 
     alone, together = {}, {}
-    async with strata.open_engine(models["qwen4exp"], prompt_cache=0, **settings) as engine:
+    async with open_engine(models["qwen4exp"], prompt_cache=0, **settings) as engine:
         for n in range(5):
             await chat(n, alone)
     async with (
-        strata.open_engine(models["qwen4exp"], conversation_cache_slots=3, prompt_cache=3, **settings) as engine,
+        open_engine(models["qwen4exp"], conversation_cache_slots=3, prompt_cache=3, **settings) as engine,
         trio.open_nursery() as nursery,
     ):
         for n in range(5):

@@ -5,11 +5,8 @@ import pytest
 import trio
 
 import strata
-from strata.api.embedded.start import Hooks, start_engine
-from strata.scheduling.drafting import DepthTuner
-from strata.settings.configuration import Configuration
-from strata.settings.sources import read_keywords
 from support import tiny_models
+from support.engines import always_drafting, open_engine
 
 SEEDED = {"seed": 3, "temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 14, "logit_bias": {41: 50, 99: 60}}
 
@@ -37,18 +34,16 @@ class Cycle:
         return masks
 
 
-def open_constrained(model, constraint, drafter=None, **settings):
+def open_constrained(model, constraint, **options):
     """Opens an engine in which `constraint` binds the requests whose prompt begins with the token 1."""
 
     def constrain(prepared, own_constraint, tokenizer):
         return constraint if prepared.tokens[0] == 1 else None
 
-    configuration = Configuration.load(read_keywords(str(model), settings))
-    return start_engine(configuration, Hooks(drafter=drafter, constrain=constrain))
+    return open_engine(model, constrain=constrain, new_depth_tuner=always_drafting(3), **options)
 
 
-async def test_a_mask_beats_any_bias_with_drafts_or_without(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3)
+async def test_a_mask_beats_any_bias_with_drafts_or_without(tmp_path, device):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     cycle = Cycle()

@@ -8,13 +8,13 @@ import pytest
 
 import strata
 from strata.experts.cache import ExpertCache
+from strata.experts.placement import PICK
 from strata.experts.profile import read_profile, write_profile
 from strata.kernels.abi import C
-from strata.planning.blueprint import draw_up
 from strata.program.program import Shape
-from strata.runtime.backend import PICK
-from strata.settings.fields import Settings
+from support.devices import plan
 from support.direct import open_direct
+from support.engines import open_engine
 from support.single_steps import Arrays
 
 SHAPE = Shape(layers=2, width=96, streams=1, vocabulary=9, experts=12, used=3)
@@ -47,23 +47,23 @@ def test_a_wrong_profile(tmp_path, data, shape, says):
         read_profile(tmp_path / "p.bin", shape)
 
 
-async def test_what_is_learned_fills_the_cache_at_the_next_start(models, emulated, tmp_path, monkeypatch):
+async def test_what_is_learned_fills_the_cache_at_the_next_start(models, tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
-    async with strata.open_engine(
-        models["granitemoe"], device=emulated, expert_cache=8, expert_profile_save="auto", spec=0
+    async with open_engine(
+        models["granitemoe"], device="emulator", expert_cache=8, expert_profile_save="auto", spec=0
     ) as engine:
         await engine.complete([7], max_tokens=80, logit_bias={7: 100})
-    with open_direct(models["granitemoe"], device=emulated, expert_cache=13) as model:
+    with open_direct(models["granitemoe"], device="emulator", expert_cache=13) as model:
         model.run([[7] * 16])
         assert (model.traces[0]["route"] == C.BY_HIT).all()
 
 
-def test_per_layer_shares_hold_against_a_lopsided_profile(models, emulated, tmp_path):
+def test_per_layer_shares_hold_against_a_lopsided_profile(models, tmp_path):
     write_profile(tmp_path / "p.bin", SHAPE, np.arange(12), slots=12)
     for per_layer, expected in [(False, [8, 0]), (True, [5, 5])]:
-        settings = Settings(expert_cache=12, expert_profile=str(tmp_path / "p.bin"), expert_cache_per_layer=per_layer)
-        with draw_up(models["granitemoe"], settings) as blueprint:
-            filled = ExpertCache(SHAPE, blueprint.plan, [C.AT_LOCKED] * 2, blueprint.profile).first_fill()
+        settings = {"expert_cache": 12, "expert_profile": str(tmp_path / "p.bin"), "expert_cache_per_layer": per_layer}
+        blueprint = plan(models["granitemoe"], "emulator", **settings)
+        filled = ExpertCache(SHAPE, blueprint.plan.expert_cache, [C.AT_LOCKED] * 2, blueprint.profile).first_fill()
         assert np.bincount([swap.expert // 12 for swap in filled], minlength=2).tolist() == expected
 
 

@@ -9,22 +9,21 @@ import time
 import numpy as np
 import pytest
 
-import strata
 from strata.experts.ram_tier import RamTier
 from strata.kernels.abi import C
 from strata.kernels.sizes import GIB
 from strata.kernels.steps import Kind
 from strata.planning import memory as memory_plan
-from strata.planning.blueprint import draw_up
 from strata.runtime.host_weights import HostWeights
-from strata.settings.fields import Settings
 from support import tiny_models
+from support.devices import plan
+from support.engines import open_engine
 from support.expected import DATA
 
 
 def test_ram_holds_the_best_that_vram_lacks(models):
-    with draw_up(models["granitemoe"], Settings(device="cpu")) as blueprint:
-        tier = RamTier(blueprint.program, int(3.5 * blueprint.program.layers[0].slot_bytes))
+    blueprint = plan(models["granitemoe"], device="cpu")
+    tier = RamTier(blueprint.program, int(3.5 * blueprint.program.layers[0].slot_bytes))
     table, expected = np.where(np.arange(24) == 23, C.AT_VRAM, C.AT_DRIVE), np.arange(24, dtype=np.float32)
     tier.add(np.array([5, 20, 21, 22, 23]))
     assert tier.trim(table, expected).tolist() == [5, 23]
@@ -46,35 +45,30 @@ def test_a_tensor_leaves_the_file_cache_and_is_read_ahead(tmp_path):
     with path.open() as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with (
-        draw_up(path, Settings(device="cpu")) as blueprint,
-        contextlib.closing(HostWeights(blueprint.program)) as weights,
-    ):
+    blueprint = plan(path)
+    with contextlib.closing(HostWeights(blueprint.program)) as weights:
         buffer = [buffer for buffer in blueprint.program.tensors if buffer.kind is Kind.EXPERTS][-1]
-        whole = weights.host[buffer], buffer.size_bytes
+        whole = weights.host_addresses()[buffer], buffer.size_bytes
         if cached_share(*whole):
             pytest.skip("this file system keeps its files in RAM")
         weights.read_only_as_asked()
-        weights.read_ahead(buffer, 0, buffer.size_bytes)
+        weights.read_ahead(buffer, range(buffer.size_bytes))
         deadline = time.monotonic() + 10
         while cached_share(*whole) < 1:
             assert time.monotonic() < deadline
         assert any(ctypes.string_at(*whole))
-        weights.drop(buffer, 0, buffer.size_bytes)
+        weights.drop(buffer, range(buffer.size_bytes))
         assert cached_share(*whole) == 0
 
 
-async def test_little_ram_changes_no_reply(models, cuda, monkeypatch, caplog):
-    monkeypatch.setattr(memory_plan, "_SPARE_RAM_BYTES", 0)
+async def test_little_ram_changes_no_reply(models, cuda, last_logits, monkeypatch, caplog):
     caplog.set_level("INFO")
     oracle, held, real = np.load(DATA / "qwen4exp.npz"), [], RamTier.trim
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 10}
     settings["prompt_cache"] = 0
-    with draw_up(models["qwen4exp"], Settings(**settings)) as blueprint:
-        program = blueprint.program
-        ram_bytes = (
-            memory_plan.bytes_of(program, Kind.SHARED) + (program.shape.experts + 6) * program.layers[0].slot_bytes
-        )
+    blueprint = plan(models["qwen4exp"], **settings)
+    program = blueprint.program
+    ram_bytes = memory_plan.bytes_of(program, Kind.SHARED) + (program.shape.experts + 6) * program.layers[0].slot_bytes
 
     def trim(tier, table, expected):
         dropped = real(tier, table, expected)
@@ -83,7 +77,9 @@ async def test_little_ram_changes_no_reply(models, cuda, monkeypatch, caplog):
         return dropped
 
     monkeypatch.setattr(RamTier, "trim", trim)
-    async with strata.open_engine(models["qwen4exp"], ram=ram_bytes / GIB, **settings) as engine:
+    async with open_engine(
+        models["qwen4exp"], ram=(memory_plan.SPARE_RAM_BYTES + ram_bytes) / GIB, **settings
+    ) as engine:
         reply = await engine.complete(oracle["tokens"].tolist(), temperature=0, max_tokens=6)  # the seventh is a tie
     assert [token.id for token in reply.tokens] == oracle["greedy"][:6].tolist() and reply.finish.prompt_passes
     assert 3 < max(held) <= 6 and "the rest is read from the drive" in caplog.text

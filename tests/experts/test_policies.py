@@ -7,13 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.benchmarks.studies import SimulatedCache
-from strata.experts.cache import ExpertCache, Trace
+from strata.experts.cache import ExpertCache
 from strata.experts.costs import SwapCost
-from strata.experts.slots import PLACEMENTS
+from strata.experts.placement import PICK, Trace
+from strata.experts.slots import PLACEMENTS, CacheLayout, SlotClass
 from strata.kernels.abi import C
-from strata.planning.memory import MemoryPlan, SlotClass
 from strata.program.program import Shape
-from strata.runtime.backend import PICK
 
 SHAPE = Shape(layers=3, width=32, streams=1, vocabulary=9, experts=24, used=3)
 
@@ -27,13 +26,13 @@ def simulate(slots, seed, drafting, lending=0):
     """
     random, shape = np.random.default_rng(seed), attrs.evolve(SHAPE, draft_experts=30)
     end, units = 1024 * slots, [1, 2, 1, 3]  # of a slot, by layer
-    stretch = range(end - 768 * (slots // 2), end)
+    shared_range = range(end - 768 * (slots // 2), end)
     classes = (
         SlotClass(256, (0, 2), tuple(at for at in range(0, end, 256) if at % 1024 < 512)),
         SlotClass(512, (1,), tuple(range(512, end, 1024))),
-        SlotClass(768, (3,), tuple(stretch[::768])),
+        SlotClass(768, (3,), tuple(shared_range[::768])),
     )
-    cache = ExpertCache(shape, MemoryPlan(0, end, classes, None, shared_stretch=stretch), [C.AT_LOCKED] * 4)
+    cache = ExpertCache(shape, CacheLayout(classes, shared_range), [C.AT_LOCKED] * 4)
     popularity = [np.exp(2 * random.standard_normal(len(shape.numbers(layer)))) for layer in range(4)]
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
 
@@ -44,7 +43,7 @@ def simulate(slots, seed, drafting, lending=0):
     wanted = ()
     for drafts in drafting:
         if random.random() < lending:
-            cache.lend(wanted := (range(random.integers(stretch.start + 1)),))
+            cache.lend(wanted := (range(random.integers(shared_range.start + 1)),))
         fresh = placements.pop(0) if placements else None
         current, offers = fresh or current, [list(offer) for offer in fresh.offers] if fresh else [[], [], []]
         while traces and random.random() < 0.8:
@@ -68,7 +67,7 @@ def simulate(slots, seed, drafting, lending=0):
                     written += [unit for unit, _ in bytes_of(place, expert)]
         listed = [unit for n in np.flatnonzero(table >= C.AT_VRAM) for unit, _ in bytes_of(table[n], n)]
         assert len({*written, *listed}) == len(written) + len(listed)
-        if wanted and current.lent and current.lent[0] is wanted[0]:
+        if wanted and current.vacated and current.vacated[0] is wanted[0]:
             assert not any(256 * (unit - C.AT_VRAM) in wanted[0] for unit in (*written, *listed))
         hits.append((hit[:3].mean(), hit[3]))
         traces.append((Trace(picks[None, :3], picks[3 : 3 + drafts]), fresh))

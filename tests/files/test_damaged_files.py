@@ -17,9 +17,8 @@ from strata import SetupError
 from strata.files.gguf_header import read_header
 from strata.files.shards import open_model
 from strata.kernels.formats import FORMATS
-from strata.planning.blueprint import draw_up
-from strata.settings.fields import Settings
 from support import tiny_models
+from support.devices import plan
 
 Kind = gguf.GGUFValueType
 seeded = functools.partial(settings, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -34,8 +33,8 @@ values = st.one_of(
 
 
 def plans_or_refuses(path, device):
-    with contextlib.suppress(SetupError), draw_up(path, Settings(device=device)) as blueprint:
-        assert blueprint.program.layers
+    with contextlib.suppress(SetupError):
+        assert plan(path, device).program.layers
 
 
 @seeded(max_examples=40)
@@ -88,7 +87,7 @@ def test_changed_or_missing_bytes(models, tmp_path, architecture, data):
 
 @seeded(max_examples=200)
 @given(architecture=architectures, data=st.data())
-def test_any_value_under_any_key_and_any_tensor_changed(models, emulated, tmp_path, architecture, data):
+def test_any_value_under_any_key_and_any_tensor_changed(models, tmp_path, architecture, data):
     metadata = tiny_models.described(architecture)
     tensors = {t.name: (t.name, t.shape, t.format) for t in open_model(models[architecture]).tensors.values()}
     unset = ["nextn_predict_layers", "attention.recurrent_layers", "rope.dimension_count", "attention.key_length"]
@@ -106,7 +105,7 @@ def test_any_value_under_any_key_and_any_tensor_changed(models, emulated, tmp_pa
         {key: value for key, value in metadata.items() if value is not None},
         list(tensors.values()),
     )
-    plans_or_refuses(tmp_path / "m.gguf", data.draw(st.sampled_from(["cpu", emulated])))
+    plans_or_refuses(tmp_path / "m.gguf", data.draw(st.sampled_from(["cpu", "emulator"])))
 
 
 def counts(*, tensors=0, keys=0):

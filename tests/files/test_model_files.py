@@ -7,12 +7,14 @@ import time
 import pytest
 
 from strata.api.cli.main import main
+from strata.api.embedded.start import NO_HOOKS, Hooks
 from strata.benchmarks import flash_next
 from strata.benchmarks.generate import generate
 from strata.benchmarks.gguf_layout import lay_out
 from strata.files.gguf_header import read_header
 from strata.files.shards import open_model
 from support import tiny_models
+from support.emulator import EmulatedDevice
 from support.serving import strata
 
 
@@ -25,8 +27,8 @@ def shards(tmp_path):
 def refusal(capsys):
     """Runs `strata check`, which must fail with one line, and returns that line."""
 
-    def refusal(model, *options):
-        assert main(["check", "-m", str(model), *options]) == 1
+    def refusal(model, *options, hooks=NO_HOOKS):
+        assert main(["check", "-m", str(model), *options], hooks) == 1
         out, error = capsys.readouterr()
         assert not out
         assert error.count("\n") == 1
@@ -152,8 +154,10 @@ def test_qwen35_s_own_mtp_layer_is_left_out(tmp_path, capsys, refusal):
     assert re.search(r"3 layers of 12 experts.*\n.*by prompt lookup only", capsys.readouterr().out)
 
 
-def test_a_card_that_is_nearly_full(models, emulated, refusal):
-    assert "the emulator has 0.00 GiB to spare" in refusal(models["qwen4exp"], "--vram-reserve-mib", "9000")
+def test_a_card_that_is_nearly_full(models, refusal):
+    assert "the emulator has 0.00 GiB to spare" in refusal(
+        models["qwen4exp"], "--vram-reserve-mib", "9000", hooks=Hooks(open_gpu=EmulatedDevice)
+    )
 
 
 @pytest.mark.parametrize("command", [["serve", "--port", "0"], ["run", "Hello"]], ids=["serve", "run"])

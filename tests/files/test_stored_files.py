@@ -14,6 +14,7 @@ from strata.kernels.devices.nvrtc import cubins
 from strata.kernels.launch.decode import launches
 from strata.kernels.steps import Step
 from strata.kernels.system.whole_file import write_whole
+from strata.kernels.threads import never_cancelled
 from strata.program.program import Shape
 from support.devices import CARDS
 from support.file_limit import files_end_at
@@ -57,22 +58,25 @@ def test_a_profile_outlives_a_full_disk(tmp_path):
 
 
 def test_the_kernel_cache_is_used_and_survives_damage_and_other_versions(tmp_path):
-    first = cubins([KERNEL], 86, tmp_path)
+    first = cubins([KERNEL], 86, tmp_path, never_cancelled)
     (stored,) = tmp_path.iterdir()
     inode = stored.stat().st_ino
     whole = stored.read_bytes()
-    assert cubins([KERNEL], 86, tmp_path) == first
+    assert cubins([KERNEL], 86, tmp_path, never_cancelled) == first
     assert stored.stat().st_ino == inode
     for content in (whole[:-100], b"", whole.replace(b"strata cubin 1", b"strata cubin 2")):
         stored.write_bytes(content)
-        assert cubins([KERNEL], 86, tmp_path) == first
+        assert cubins([KERNEL], 86, tmp_path, never_cancelled) == first
         assert stored.read_bytes() == whole != content
 
 
 def test_a_kernel_cache_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     with files_end_at(1000):
-        compiled = [cubins([KERNEL], 86, folder)[KERNEL] for folder in (tmp_path / "full", tmp_path / "file/kernels")]
+        compiled = [
+            cubins([KERNEL], 86, folder, never_cancelled)[KERNEL]
+            for folder in (tmp_path / "full", tmp_path / "file/kernels")
+        ]
     assert all(cubin.startswith(b"\x7fELF") for cubin in compiled)
     assert not list((tmp_path / "full").iterdir())
     assert caplog.text.count("kernels cannot be kept") == 2

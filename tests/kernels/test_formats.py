@@ -7,7 +7,7 @@ import pytest
 from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS
-from support.devices import use
+from support.devices import available
 from support.expected import DATA
 from support.single_steps import Arrays
 
@@ -16,9 +16,9 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])
-def where(request, monkeypatch):
+def where(request):
     if request.param in ("emulator", "gpu"):
-        return use(request.param, monkeypatch)
+        return available(request.param)
     if request.param not in native.instruction_sets():
         pytest.skip("this CPU lacks it")
     return request.param

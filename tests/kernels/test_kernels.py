@@ -10,18 +10,18 @@ import pytest
 
 from strata import architectures
 from strata.kernels.abi import C
-from strata.kernels.devices import cuda as driver
-from strata.kernels.devices.nvrtc import Kernel, compile_cubin
+from strata.kernels.devices.base import BoundLaunch, Kernel, Launch
+from strata.kernels.devices.nvrtc import compile_cubin
 from strata.kernels.formats import FORMATS
-from strata.kernels.launch.base import Launch
 from strata.kernels.launch.decode import launches
-from strata.kernels.launch.prefill import prompt_launches
+from strata.kernels.launch.prefill import prefill_launches
 from strata.kernels.steps import Step
+from strata.kernels.threads import never_cancelled
 from strata.planning import published
-from strata.program.prefill import derive_prompt_program
+from strata.program.prefill import derive_prefill_program
 from strata.program.program import Limits
-from support import emulator
-from support.devices import CARDS, has_gpu
+from support.devices import CARDS, has_gpu, open_real_gpu
+from support.emulator import EmulatedDevice, build
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +54,9 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
     kernels = {
         launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
     }
-    for step in derive_prompt_program(program).device_steps():
+    for step in derive_prefill_program(program).device_steps():
         kernels |= {
-            one.launch.kernel.name: one.launch.kernel for one in prompt_launches(step, 512, CARDS[architecture])
+            one.launch.kernel.name: one.launch.kernel for one in prefill_launches(step, 512, CARDS[architecture])
         }
     assert len(kernels) == 43
     compile_all(kernels.values(), architecture)
@@ -74,16 +74,16 @@ def test_every_weight_type_compiles_for_the_oldest_card(steps):
 def test_gpu_intrinsics_are_as_emulated():
     if not has_gpu():
         pytest.skip("no GPU")
-    kernel = Kernel(str(emulator.HERE / "probe.cu"), "probe", "Probe", (("THREADS", 64), ("REGISTERS", 64)))
+    kernel = Kernel(str(build.HERE / "probe.cu"), "probe", "Probe", (("THREADS", 64), ("REGISTERS", 64)))
     launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
     words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
-    for kind in (driver.Device, emulator.Device):
+    for kind in (open_real_gpu, EmulatedDevice):
         with contextlib.closing(kind()) as device:
             address = device.allocate(words.nbytes)
-            device.copy_ahead([(address, words.ctypes.data, words.nbytes)])
+            device.queue_copies([(address, words.ctypes.data, words.nbytes)])
             device.finish_copies()
-            device.load([launch], emulator.BUILT)
-            device.launch(device.record([(launch, ctypes.c_uint64(address))], overlap=False))
+            device.load_kernels([launch], build.BUILT, never_cancelled)
+            device.launch_graph(device.record_graph([BoundLaunch(launch, ctypes.c_uint64(address))], overlap=False))
             while not device.is_idle():
                 pass
             results.append(device.read(address, words.nbytes))

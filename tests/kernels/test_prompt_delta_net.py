@@ -61,7 +61,7 @@ def row_by_row(shape, given, position, replay):
     return normed.reshape(rows, -1) * sigmoid(x["z"]), state
 
 
-def in_chunks(shape, given, position, replay):
+def in_chunks(device, shape, given, position, replay):
     key_heads, heads, key_size, _ = shape
     arrays = Arrays(1)  # a window could not hold the rows
     arrays.rows, chunks = len(given["z"]), ceil_div(len(given["z"]), C.DELTA_ROWS)
@@ -71,7 +71,7 @@ def in_chunks(shape, given, position, replay):
     own = {name: arrays.add(x) for name, x in (given | {"qkv": given["qkv"][TAPS - 1 :], "ring": ring}).items()}
     inputs, out = {name: own.pop(name) for name in ("qkv", "z", "beta", "alpha")}, arrays.add(given["z"] * np.nan)
     arrays.run(
-        "cuda", "delta_net", C.PromptDeltaNet, span=C.Span(position=position, count=arrays.rows, replay=replay),
+        device, "delta_net", C.PromptDeltaNet, span=C.Span(position=position, count=arrays.rows, replay=replay),
         step=Step("delta_net", C.DeltaNet, own | {"eps": EPS}), **inputs, out=out,
         keys=arrays.blank(chunks, key_heads, ceil_div(key_size, 32), sizeof(C.DeltaKeys) // 4),
         chunks=arrays.blank(chunks, heads, sizeof(C.DeltaChunk) // 4),
@@ -82,7 +82,7 @@ def in_chunks(shape, given, position, replay):
     return arrays[out], arrays[own["state"]]
 
 
-def check(shape, given, position, replay):
+def check(device, shape, given, position, replay):
     for got, wanted in zip(*(way(shape, given, position, replay) for way in (in_chunks, row_by_row)), strict=True):
         got, wanted = (x.reshape(len(x), -1) for x in (got, wanted))  # by row, and by head
         assert (np.linalg.norm(got - wanted, axis=1) < 0.005 * np.linalg.norm(wanted, axis=1)).all()
@@ -91,7 +91,7 @@ def check(shape, given, position, replay):
 @pytest.mark.parametrize("rows, position, replay", [(1, 0, 0), (2, 1, 1), (32, 13, 4), (33, 0, 0), (71, 1000, 0)])
 def test_a_span_may_start_and_end_anywhere(cuda, rows, position, replay):
     shape = (2, 9, 40, 24)
-    check(shape, draw(shape, rows), position, replay)
+    check(cuda, shape, draw(shape, rows), position, replay)
 
 
 @pytest.mark.parametrize(
@@ -101,4 +101,4 @@ def test_a_span_may_start_and_end_anywhere(cuda, rows, position, replay):
 )
 def test_extreme_inputs_at_the_real_head_size(cuda, kind):
     shape = (1, 2, 128, 128)
-    check(shape, draw(shape, 100, **kind), 50, 2)
+    check(cuda, shape, draw(shape, 100, **kind), 50, 2)

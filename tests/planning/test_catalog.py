@@ -8,8 +8,9 @@ from strata.benchmarks.flash_next import metadata
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog, flash_next, memory, published
-from strata.planning.blueprint import draw_up
 from strata.settings.fields import Settings
+from support.devices import plan
+from support.emulator import EmulatedDevice
 from support.tiny_models import write_sparse
 
 FILES = {file.name: file for file in published.PUBLISHED}
@@ -18,7 +19,7 @@ HEADER_BYTES = 11_024_256 + 192  # of ISTA's two shards
 
 @pytest.fixture(autouse=True)
 def plenty_of_ram(monkeypatch):
-    monkeypatch.setattr(ram, "available_ram_bytes", lambda: 256 * GIB)
+    monkeypatch.setattr(ram, "available_ram_bytes", lambda model_files=None: 256 * GIB)
 
 
 def size_bytes(name, part=""):
@@ -37,12 +38,12 @@ def test_the_types_add_up_to_the_published_sizes():
 @pytest.mark.parametrize(
     "given", [{"vram": 7, "ram": 40, "kv": "k8v4", "max_context": 65536, "kv_resident": 8192}, {"device": "cpu"}]
 )
-def test_the_plan_is_that_of_a_start(tmp_path, emulated, given):
+def test_the_plan_is_that_of_a_start(tmp_path, given):
     entries = list(flash_next.Tensors(published.IQ3_XXS).model())
-    settings = Settings(**given)
-    with draw_up(write_sparse(tmp_path / "m.gguf", metadata(48, 512, [7] * 16), entries), settings) as start:
-        fit = catalog.fit(FILES["IQ3_XXS"], settings, start.device and start.device.card, start.ram_bytes)
-        assert fit.placement.uses == memory.describe(start.program, start.plan, start.ram_bytes)
+    path = write_sparse(tmp_path / "m.gguf", metadata(48, 512, [7] * 16), entries)
+    start = plan(path, **{"device": "emulator", **given})
+    fit = catalog.fit(FILES["IQ3_XXS"], start.settings, start.card, start.ram_bytes)
+    assert fit.placement.uses == memory.describe(start.program, start.plan, start.ram_bytes)
 
 
 @pytest.mark.parametrize(
@@ -56,16 +57,16 @@ def test_the_plan_is_that_of_a_start(tmp_path, emulated, given):
     ],
 )
 def test_the_recommendation_follows_the_machine(capsys, given, says):
-    show(Settings(device="cpu", **given), [*published.RANKED, FILES["Q8_0"]])
+    show(Settings(device="cpu", **given), EmulatedDevice, [*published.RANKED, FILES["Q8_0"]])
     assert says in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_a_smaller_kv_format_gives_a_longer_context(capsys):
     for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
-        show(Settings(device="cpu", vram=7, kv=kv), [FILES["Q2_0"]])
+        show(Settings(device="cpu", vram=7, kv=kv), EmulatedDevice, [FILES["Q2_0"]])
         assert f"66.4 {longest:>8}" in capsys.readouterr().out
 
 
 def test_a_context_beyond_the_models_is_refused():
     with pytest.raises(SetupError, match="has a context of 262,144 tokens"):
-        show(Settings(device="cpu", max_context=300_000))
+        show(Settings(device="cpu", max_context=300_000), EmulatedDevice)

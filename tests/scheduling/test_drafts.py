@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import trio
 
-import strata
 from strata.api.cli.main import main
 from strata.benchmarks import gpu_kernels
 from strata.program import blocks
-from strata.scheduling.drafting import DepthTuner, Drafting
+from strata.scheduling.depth_tuner import DepthTuner, Source
+from strata.scheduling.drafting import Drafting
 from strata.scheduling.runs import Run
 from support import tiny_models
+from support.devices import opener_of
 from support.direct import errors, open_direct
+from support.engines import always_drafting, open_engine
 from support.expected import DATA
 
 ORACLE = np.load(DATA / "qwen4exp.npz")
@@ -35,15 +37,15 @@ class Reader:
         )
 
     def window(self, tokens, **fields):
-        run = Run(0, self.position, list(map(int, tokens)), [2, 0, 3], 192, self.replay, self.sampling, **fields)
+        run = Run(0, self.position, tuple(map(int, tokens)), (2, 0, 3), 192, self.replay, self.sampling, **fields)
         logits = self.model.window([run], outputs=1)
-        (outcome,) = self.model.flight.outcomes()
+        (outcome,) = self.model.last_window.outcomes()
         self.position, self.replay = self.position + outcome.kept, outcome.kept
         return outcome, logits[0]
 
     @property
     def proposal(self):
-        return self.model.flight.proposals()[0].tokens
+        return list(self.model.last_window.proposals()[0].tokens)
 
     def read(self, tokens, end):
         while self.position < end:
@@ -81,7 +83,7 @@ def test_drafts_are_common_tokens_or_ones_that_were_seen(with_draft, device, mon
 
 def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypatch, capsys):
     monkeypatch.setattr(gpu_kernels, "_WINDOWS", 3)
-    gpu_kernels.main([str(with_draft), "--rows", "3", "--context", "32"])
+    gpu_kernels.main([str(with_draft), "--rows", "3", "--context", "32"], opener_of(cuda))
     assert "draft logits projection" in capsys.readouterr().out
 
     def half_a_mixer(step, *rest, real=gpu_kernels.launches):
@@ -89,7 +91,7 @@ def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypat
 
     monkeypatch.setattr(gpu_kernels, "launches", half_a_mixer)
     with pytest.raises(SystemExit, match=r"mix is .* off the CPU's result"):
-        gpu_kernels.main([str(with_draft), "--rows", "1"])
+        gpu_kernels.main([str(with_draft), "--rows", "1"], opener_of(cuda))
 
 
 def test_an_unlikely_draft_ends_the_chain(with_draft):
@@ -115,15 +117,12 @@ def test_the_further_draft_fixture(request, device):
     assert overall < 0.01 and worst < 0.02
 
 
-@pytest.fixture
-def always_draft(monkeypatch):
-    """Whether drafts pay is a matter of timing, which these tests must not depend on."""
-    monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3)
+ALWAYS_DRAFT = {"new_depth_tuner": always_drafting(3)}
 
 
-async def test_drafts_change_no_reply(with_draft, device, always_draft):
+async def test_drafts_change_no_reply(with_draft, device):
     prompts, count = [list(range(9, 60)), [7, 8]], 24
-    async with strata.open_engine(with_draft, device=device, spec=0) as engine:
+    async with open_engine(with_draft, device=device, spec=0) as engine:
         plain = [await engine.complete(prompt, max_tokens=count, logprobs=2, **SEEDED) for prompt in prompts]
     known = {
         prompt[0]: prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)
@@ -138,7 +137,9 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
         drafted[n] = await engine.complete(prompts[n], max_tokens=count, logprobs=2, **SEEDED)
 
     async with (
-        strata.open_engine(with_draft, device=device, spec_min_p=0, drafter=mostly_right, expert_cache=20) as engine,
+        open_engine(
+            with_draft, device=device, spec_min_p=0, drafter=mostly_right, expert_cache=20, **ALWAYS_DRAFT
+        ) as engine,
         trio.open_nursery() as nursery,
     ):
         nursery.start_soon(ask, 0)
@@ -149,25 +150,23 @@ async def test_drafts_change_no_reply(with_draft, device, always_draft):
     assert 3 in proposals
 
 
-async def test_the_last_draft_reaches_a_window_that_was_queued_without_it(
-    with_draft, device, always_draft, monkeypatch
-):
+async def test_the_last_draft_reaches_a_window_that_was_queued_without_it(with_draft, device, monkeypatch):
     seen, real = [], Drafting.observe
     monkeypatch.setattr(
         Drafting, "observe", lambda drafting, outcomes: (seen.extend(outcomes), real(drafting, outcomes))
     )
     biased = {"logit_bias": {70: 30, 71: 27}, "max_tokens": 40, "seed": 1, "temperature": 1, "logprobs": 1}
-    async with strata.open_engine(with_draft, device=device, spec=0) as engine:
+    async with open_engine(with_draft, device=device, spec=0) as engine:
         plain = await engine.complete([1, 2], **biased)
-    async with strata.open_engine(with_draft, device=device, spec_min_p=0) as engine:
+    async with open_engine(with_draft, device=device, spec_min_p=0, **ALWAYS_DRAFT) as engine:
         drafted = await engine.complete([1, 2], **biased)
     assert drafted.tokens == plain.tokens
-    assert any(run.awaited and len(chosen) == 4 for run, _, chosen in seen), "no awaited draft was kept"
+    assert any(run.awaited is not None and len(chosen) == 4 for run, _, chosen in seen), "no awaited draft was kept"
 
 
-async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(models, always_draft):
+async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(models):
     looping = {"logit_bias": {tiny_models.TOKENS.index("th"): 100}, "max_tokens": 40}
-    async with strata.open_engine(models["granitemoe"], device="cpu") as engine:
+    async with open_engine(models["granitemoe"], **ALWAYS_DRAFT) as engine:
         reply = await engine.complete("a", **looping)
         assert (reply.text, reply.finish.drafts_accepted) == (
             "th" * 40,
@@ -184,9 +183,11 @@ async def test_prompt_lookup_continues_a_repeat_and_a_stop_cuts_accepted_drafts(
 def test_the_tuner_comes_within_3_percent_of_the_best_depth(right, row_cost, step_cost):
     tuner, random, made, tokens, spent = DepthTuner(3), np.random.default_rng(0), 1, [], []
     for window in range(3000):
-        steps = tuner.depth("source", 1)
+        steps = tuner.depth(Source.DRAFT_LAYER, 1)
         carried, plain_s = min(made, steps), (0.004 + 0.02 * 0.98**window) * random.normal(1, 0.08)  # a cache warms up
-        tuner.score("source", [1] * max(made, window % 32 == 0), (random.random(1 + carried) < right).tolist())
+        tuner.score(
+            Source.DRAFT_LAYER, [1] * max(made, window % 32 == 0), (random.random(1 + carried) < right).tolist()
+        )
         tokens.append(sum(right**n for n in range(1 + carried)))
         spent.append(1 + row_cost * carried + step_cost * steps)
         tuner.time(1, 1 + carried, steps, plain_s * spent[-1])
@@ -211,9 +212,8 @@ def test_which_draft_layer_is_used_and_why(tmp_path, models, capsys):
 
 
 @pytest.mark.parametrize("drafts", [False, True])
-async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft, monkeypatch, drafts):
+async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft, drafts):
     """Windows are queued ahead or carry drafts, so a sequence may leave while rows of it are still in flight."""
-    monkeypatch.setattr(DepthTuner, "depth", lambda tuner, *_: 3 * drafts)
     random, settings = np.random.default_rng(0), {"device": "cpu", "max_context": 160, "parallel": 3, "spec_min_p": 0}
     likely = dict.fromkeys((70, 71, 72, tiny_models.END_OF_TURN), 4) | {70: 9, 71: 8}
     requests = [
@@ -221,7 +221,7 @@ async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft
         | {"seed": n, "logit_bias": likely, "stop": "hhgh", "temperature": 1}
         for n in range(40)
     ]
-    async with strata.open_engine(with_draft, spec=0, **settings) as engine:
+    async with open_engine(with_draft, spec=0, **settings) as engine:
         expected = [await engine.complete(**request) for request in requests]
     assert {reply.finish.reason for reply in expected} == {"stop", "length"}
 
@@ -233,6 +233,9 @@ async def test_arrivals_stops_and_cancellations_change_no_other_reply(with_draft
             if leave_after >= len(reply.tokens):
                 assert (await anext(events)).reason == reply.finish.reason
 
-    async with strata.open_engine(with_draft, **settings) as engine, trio.open_nursery() as nursery:
+    async with (
+        open_engine(with_draft, new_depth_tuner=always_drafting(3 if drafts else 0), **settings) as engine,
+        trio.open_nursery() as nursery,
+    ):
         for request, reply in zip(requests, expected, strict=True):
             nursery.start_soon(ask, request, reply, random.choice([0, 3, 99, 99]))

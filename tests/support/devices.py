@@ -1,35 +1,83 @@
-"""The cards that tests stand in for, and the choice between the CPU, the emulator and a real GPU."""
+"""The cards that tests stand in for, and the choice between the CPU, the emulator and a real GPU.
+
+A test names its device as "cpu", "emulator" or "gpu", or gives a function that opens one.
+"""
 
 import functools
+import os
+from pathlib import Path
 
+import attrs
 import pytest
 
-from strata.kernels.devices import cuda as driver
-from strata.kernels.launch.base import Card
-from support import emulator
+from strata.kernels.devices.base import Card, DeviceError
+from strata.kernels.devices.cuda import CudaDevice
+from strata.planning.blueprint import make_blueprint
+from strata.planning.card import find_hardware
+from strata.settings.fields import Settings
+from support.emulator import EmulatedDevice
+
+AS_CARD = "TESTS_AS_CARD"  # the variable that carries pytest's --as-card
+
+
+def card(name, architecture, multiprocessors, threads_each, shared_kib):
+    return Card(
+        name=name,
+        architecture=architecture,
+        multiprocessors=multiprocessors,
+        threads_per_multiprocessor=threads_each,
+        shared_bytes=shared_kib << 10,
+        free_bytes=0,
+        has_dependent_launch=architecture >= 90,
+    )
+
 
 CARDS = {
-    75: Card("RTX 2080 Ti", 75, 68, 1024, 64 << 10, 0),
-    86: Card("RTX 3090", 86, 82, 1536, 99 << 10, 0),
-    89: Card("RTX 4090", 89, 128, 1536, 99 << 10, 0),
-    90: Card("H100", 90, 132, 2048, 227 << 10, 0),
-    120: Card("RTX 5090", 120, 170, 1536, 99 << 10, 0),
+    75: card("RTX 2080 Ti", 75, multiprocessors=68, threads_each=1024, shared_kib=64),
+    86: card("RTX 3090", 86, multiprocessors=82, threads_each=1536, shared_kib=99),
+    89: card("RTX 4090", 89, multiprocessors=128, threads_each=1536, shared_kib=99),
+    90: card("H100", 90, multiprocessors=132, threads_each=2048, shared_kib=227),
+    120: card("RTX 5090", 120, multiprocessors=170, threads_each=1536, shared_kib=99),
 }
 
 
 @functools.cache
 def has_gpu():
     try:
-        driver.Device().close()
-    except driver.CudaError:
+        CudaDevice().close()
+    except DeviceError:
         return False
     return True
 
 
-def use(kind, monkeypatch):
-    """Returns the value of the `device` setting."""
-    if kind == "gpu" and not has_gpu():
+def open_real_gpu():
+    """With --as-card, the GPU runs that card's PTX, within that card's limits."""
+    if AS_CARD not in os.environ:
+        return CudaDevice()
+    device = CudaDevice(compiles_to_ptx=True)
+    device.card = attrs.evolve(CARDS[int(os.environ[AS_CARD])], free_bytes=device.card.free_bytes)
+    return device
+
+
+def available(device):
+    """Returns the device, or skips the test if it is a GPU that this machine lacks."""
+    if device == "gpu" and not has_gpu():
         pytest.skip("no GPU")
-    if kind == "emulator":
-        monkeypatch.setattr(driver, "Device", emulator.Device)
-    return "cpu" if kind == "cpu" else "cuda"
+    return device
+
+
+def opener_of(device):
+    if callable(device):
+        return device
+    return EmulatedDevice if device == "emulator" else open_real_gpu
+
+
+def setting_for(device):
+    """Returns the value of --device."""
+    return "cpu" if device == "cpu" else "cuda"
+
+
+def plan(model, device="cpu", **settings):
+    """Returns the blueprint of a start."""
+    settings = Settings(device=setting_for(device), **settings)
+    return make_blueprint(Path(model), settings, find_hardware(settings, opener_of(device)))

@@ -6,57 +6,70 @@ from pathlib import Path
 import numpy as np
 
 from strata.benchmarks import direct
-from strata.planning.blueprint import draw_up
-from strata.scheduling.batch import Batch, Sequence
-from strata.scheduling.prefix_store import Store, StoreLimits
+from strata.planning.blueprint import make_blueprint
+from strata.planning.card import open_hardware
+from strata.scheduling.batch import Batch
+from strata.scheduling.prefix_cache import PrefixCache, PrefixCacheLimits
+from strata.scheduling.prompt import Prompt
+from strata.scheduling.sequence import Sequence
 from strata.settings.fields import Settings
+from support.devices import opener_of, setting_for
 
 
 class Model:
+    """`traces` has the picks of each window of the last `run`, and `last_window` that window's buffers."""
+
     def __init__(self, runner):
-        self.runner, self.blueprint, self.traces = runner, runner.blueprint, []
+        self.runner = runner
+        self.blueprint = runner.blueprint
+        self.traces = []
+        self.last_window = None
 
     def window(self, runs, outputs=None):
-        """Returns the logits. Notes in `traces` how the experts were served."""
-        self.flight = self.runner.window(runs)
-        self.traces.append(self.flight.trace().picks)
+        """Runs a window, and returns its logits."""
+        self.last_window = self.runner.window(runs)
+        self.traces.append(self.last_window.trace().picks)
         return self.runner.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
 
     def run(self, prompts, new_tokens=0, **options):
-        """For each prompt, the logits at every position and the tokens that follow. The prompts share windows."""
+        """Returns, for each prompt, the logits at every position and the tokens that follow. They share windows."""
         self.traces = []
-        tokenizer, batch = self.blueprint.tokenizer, Batch(self.blueprint.program.limits, Store(StoreLimits()))
-        sampling = self.blueprint.sampling.with_options({"temperature": 0, **options})
-        sequences = {
-            Sequence(
-                list(map(int, p)), sampling.for_device(len(p), tokenizer.size, ()), 1, len(p) + max(new_tokens - 1, 0)
-            ): p
-            for p in prompts
-        }
+        blueprint = self.blueprint
+        batch = Batch(blueprint.program.limits, PrefixCache(PrefixCacheLimits()))
+        sampling = blueprint.sampling.with_options({"temperature": 0, **options})
+        sequences = []
+        for number, prompt in enumerate(prompts):
+            for_device = sampling.for_device(len(prompt), blueprint.tokenizer.size, ())
+            end = len(prompt) + max(new_tokens - 1, 0)
+            sequences.append(Sequence(number, Prompt.of(prompt), for_device, end=end, scored=1))
+            batch.add(sequences[-1])
+
         logits = {sequence: [] for sequence in sequences}
-        for sequence in sequences:
-            batch.add(sequence)
         while window := batch.next_window():
             rows = iter(self.window(list(window.values())))
-            for sequence, outcome in zip(window, self.flight.outcomes(), strict=True):
+            for sequence, outcome in zip(window, self.last_window.outcomes(), strict=True):
                 logits[sequence] += [next(rows) for _ in outcome.choices]
                 sequence.commit(outcome)
                 if sequence.read == sequence.end:
                     batch.remove(sequence)
-        return [(np.array(logits[s]), s.tokens[len(prompt) :][:new_tokens]) for s, prompt in sequences.items()]
+        return [
+            (np.array(logits[sequence]), sequence.tokens[len(prompt) :][:new_tokens])
+            for sequence, prompt in zip(sequences, prompts, strict=True)
+        ]
 
 
 @contextlib.contextmanager
-def open_direct(path, instruction_set=None, **settings):
-    with (
-        draw_up(Path(path), Settings(**{"max_context": 256, "mtp": "off", "prefill": "0", **settings})) as blueprint,
-        direct.open_direct(blueprint, instruction_set) as runner,
-    ):
-        yield Model(runner)
+def open_direct(path, instruction_set=None, device="cpu", **settings):
+    """Without the actors there are no prefill passes, so none are planned."""
+    settings = Settings(**{"device": setting_for(device), "max_context": 256, "mtp": "off", "prefill": "0", **settings})
+    with open_hardware(settings, opener_of(device)) as opened:
+        blueprint = make_blueprint(Path(path), settings, opened.hardware)
+        with direct.open_direct(blueprint, opened.device, instruction_set) as runner:
+            yield Model(runner)
 
 
 def errors(logits, expected):
-    """Relative L2 over all positions, and at the worst position."""
+    """Returns the relative L2 error over all positions, and that at the worst position."""
     difference = logits[: len(expected)] - expected
     by_position = np.linalg.norm(difference, axis=1) / np.linalg.norm(expected, axis=1)
     return np.linalg.norm(difference) / np.linalg.norm(expected), by_position.max()

@@ -7,8 +7,8 @@ import random
 import jsonschema
 import pytest
 
-import strata
 from support import scripted
+from support.engines import open_engine
 from support.scripted import GRANITE, LS, QWEN, said
 from support.tiny_models import CHATML, TOKENS, VOCABULARY
 
@@ -28,7 +28,7 @@ FORMS = {"xml": QWEN, "hermes": CHATML, "granite": GRANITE}
 @contextlib.asynccontextmanager
 async def opened(folder, template=QWEN, **settings):
     threads = {"pool_workers": 1, "pool_affinity": "none", "max_context": 4096}
-    async with strata.open_engine(scripted.write_model(folder, template), **threads | settings) as engine:
+    async with open_engine(scripted.write_model(folder, template), **threads | settings) as engine:
         yield engine
 
 
@@ -47,7 +47,7 @@ async def test_drafts_change_no_constrained_reply(tmp_path, device):
         {"json_schema": SCHEMA, "reasoning_budget": 6, "seed": 1},
         {"tools": TOOLS, "tool_choice": {"name": "mark"}, "reasoning_budget": 6, "seed": 2},
     ]
-    if device == "cuda":
+    if device != "cpu":
         options = options[:1]
     async with opened(tmp_path, device=device, spec=0) as engine:
         plain = [await engine.chat(HELLO, **one) for one in options]

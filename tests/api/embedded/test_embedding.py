@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import strata
-from strata.kernels.devices.cuda import CudaError
+from strata.kernels.devices.base import DeviceError
 from strata.runtime.backend import Backend
 from support.expected import HELLO, ROOT, SEEDED
 
@@ -38,7 +38,7 @@ def test_asyncio_gets_the_same_replies_and_can_cancel(models):
 
 def test_asyncio_gets_the_errors_of_the_start_and_of_the_gpu(models, monkeypatch):
     def fail(*_):
-        raise CudaError("CUDA_ERROR_LAUNCH_FAILED")
+        raise DeviceError("CUDA_ERROR_LAUNCH_FAILED")
 
     async def ask(model):
         async with strata.open_engine(model, device="cpu") as engine:

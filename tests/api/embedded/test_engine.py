@@ -7,13 +7,12 @@ import trio
 import strata
 from strata.experts.cache import ExpertCache
 from strata.kernels.abi import C
-from strata.kernels.devices import cuda as driver
 from strata.kernels.sizes import GIB
-from strata.planning.blueprint import draw_up
 from strata.planning.memory import VRAM_KINDS, bytes_of
 from strata.program import program
-from strata.settings.fields import Settings
 from support import tiny_models
+from support.devices import opener_of, plan
+from support.engines import open_engine
 from support.expected import DATA, HELLO, SEEDED
 
 
@@ -45,7 +44,7 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
         )[1],
     )
     for settings in [{}, {"expert_cache": 10, "pcie_frac": 0}, {"expert_cache": 14, "pcie_frac": 1}]:
-        async with strata.open_engine(models["granitemoe"], device=cuda, **settings) as engine:
+        async with open_engine(models["granitemoe"], device=cuda, **settings) as engine:
             replies.append(await engine.complete([5, 6, 7], max_tokens=40, logprobs=3, **SEEDED))
     assert replies[0].tokens == replies[1].tokens == replies[2].tokens
     assert len(swapped) > 3, "more than the three first fills"
@@ -54,10 +53,10 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
 
 async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda, monkeypatch):
     monkeypatch.setattr(program, "_PAGES_AT_ONCE", 1)
-    settings, resident = {"device": cuda, "max_context": 256, "spec": 0}, []
-    with draw_up(models["qwen4exp"], Settings(**settings)) as blueprint:
-        least_bytes = blueprint.plan.driver_bytes + bytes_of(blueprint.program, *VRAM_KINDS)
-        least_bytes += blueprint.program.sequences_bytes
+    settings, resident = {"device": cuda, "max_context": 256, "spec": 0, "prefill": "0"}, []
+    blueprint = plan(models["qwen4exp"], **settings)
+    least_bytes = blueprint.plan.driver_bytes + bytes_of(blueprint.program, *VRAM_KINDS)
+    least_bytes += blueprint.program.sequences_bytes
 
     def publish(cache, share, real=ExpertCache.publish):
         resident.append((cache.table >= C.AT_VRAM).sum())
@@ -69,7 +68,7 @@ async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda
         async def ask(length):
             found[length] = (await engine.complete([7] * length, max_tokens=8, logprobs=2, **SEEDED)).tokens
 
-        async with strata.open_engine(models["qwen4exp"], **settings, **more) as engine:
+        async with open_engine(models["qwen4exp"], **settings, **more) as engine:
             async with trio.open_nursery() as nursery:
                 for length in (3, 60, 9, 5):
                     nursery.start_soon(ask, length)
@@ -83,18 +82,22 @@ async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda
 
 
 @pytest.mark.parametrize("refused", ["the file", "everything"])
-async def test_refused_page_locks_change_no_reply(models, cuda, monkeypatch, refused):
-    async def reply():
-        async with strata.open_engine(models["granitemoe"], device=cuda, expert_cache=8, pcie_frac=1) as engine:
+async def test_refused_page_locks_change_no_reply(models, cuda, refused):
+    def open_refusing():
+        device = opener_of(cuda)()
+        lock = device.lock
+
+        def lock_or_refuse(address, size_bytes, *, read_only):
+            return None if read_only or refused == "everything" else lock(address, size_bytes, read_only=read_only)
+
+        device.lock = lock_or_refuse
+        return device
+
+    async def reply(device):
+        async with open_engine(models["granitemoe"], device, expert_cache=8, pcie_frac=1) as engine:
             return (await engine.complete([5, 6, 7], max_tokens=8, **SEEDED)).tokens
 
-    expected, real = await reply(), driver.Device.lock
-    monkeypatch.setattr(
-        driver.Device,
-        "lock",
-        lambda d, at, size, read_only: None if read_only or refused == "everything" else real(d, at, size, read_only),
-    )
-    assert await reply() == expected
+    assert await reply(open_refusing) == await reply(cuda)
 
 
 async def test_clients_together_get_what_they_get_alone_even_when_pages_run_out(models):
@@ -137,9 +140,9 @@ async def test_the_callers_own_error_passes_through_and_the_engine_is_closed(mod
         await engine.chat(HELLO)
 
 
-async def test_decode_timing_reports_each_stage(models, emulated, caplog):
+async def test_decode_timing_reports_each_stage(models, caplog):
     caplog.set_level("INFO")
-    async with strata.open_engine(models["granitemoe"], device=emulated, decode_timing=True, spec=0) as engine:
+    async with open_engine(models["granitemoe"], device="emulator", decode_timing=True, spec=0) as engine:
         await engine.complete([1], max_tokens=66, ignore_eos=True)
     assert "64 windows of 1 rows" in caplog.text and "100.0% hit" in caplog.text and "combine" in caplog.text
 

@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import strata
+from support.engines import open_engine
 
 SHORT = {"max_tokens": 10, "ignore_eos": True}
 
@@ -31,7 +32,7 @@ async def test_only_the_page_loads_before_the_model():
 
 
 async def test_requests_are_counted_as_they_run_wait_and_end(models):
-    async with strata.open_engine(models["granitemoe"], device="cpu", parallel=1) as engine, watching(engine) as http:
+    async with open_engine(models["granitemoe"], device="cpu", parallel=1) as engine, watching(engine) as http:
         finish = (await engine.complete([5, 6, 7], **SHORT)).finish
         (slot,) = (await http.get("/slots?fail_on_no_slot=1")).json()
         assert slot == {"id": 0, "n_ctx": engine.max_context, "speculative": True, "is_processing": False}
@@ -52,7 +53,7 @@ async def test_requests_are_counted_as_they_run_wait_and_end(models):
 
 async def test_the_experts_are_counted_by_place_and_route(models, cuda):
     settings = {"device": cuda, "expert_cache": 10, "pcie_frac": 0}
-    async with strata.open_engine(models["granitemoe"], **settings) as engine, watching(engine) as http:
+    async with open_engine(models["granitemoe"], **settings) as engine, watching(engine) as http:
         await engine.complete([5, 6, 7], **SHORT)
         cache = (await http.get("/stats")).json()["cache"]
         counted = await metrics(http)

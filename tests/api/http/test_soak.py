@@ -4,13 +4,15 @@ import collections
 import contextlib
 import random
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
 from support import tiny_models
-from support.serving import ROUTES, asking, child_processes, serving
+from support.devices import setting_for
+from support.serving import ROUTES, STRATA, asking, child_processes, serving
 
 CLIENTS = 8
 CHAT = "/v1/chat/completions"
@@ -80,11 +82,19 @@ def leave_early(http, route, body, patience_s):
         next(reply.iter_lines())
 
 
-def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request):
+EMULATOR_SLOWDOWN = 4  # The emulator gets this many times fewer requests.
+
+
+def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request, device):
+    """On a GPU or the emulator, this meets passes, drafts, swaps and KV transfers, all at their default settings."""
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (model,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     kinds = collections.Counter()
     each = request.config.getoption("--soak") // (2 * CLIENTS)
+    program = STRATA
+    if device == "emulator":
+        each //= EMULATOR_SLOWDOWN
+        program = [sys.executable, "-m", "support.emulator"]
 
     def client(seed):
         with httpx.Client(base_url=url, timeout=60) as http:
@@ -101,7 +111,8 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
         return usage(model)
 
     options = "--conversation-cache-mib", 4, "--pool-workers", 1, "--pool-affinity", "none"
-    with serving("-m", model, *options) as url:
+    options += ("--device", setting_for(device), "--expert-cache", 30)
+    with serving("-m", model, *options, program=program) as url:
         before = run_half(first_seed=0)
         after = run_half(first_seed=CLIENTS)
         stats = httpx.get(url + "/stats").json()

@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 import trio
 
-import strata
 from strata.api.cli.main import main
 from strata.api.http.calibrator import Calibration
 from strata.experts.profile import write_profile
 from strata.kernels.abi import C
 from strata.planning import calibration
-from strata.planning.blueprint import draw_up
 from strata.planning.calibration import Arm, Work, judge, t_tail
 from strata.scheduling.drafting import Drafting
-from strata.settings.fields import Settings
 from support import scripted
+from support.devices import plan
+from support.engines import open_engine
 from support.serving import serving
 
 KEY = "sk-9f8e7d"
@@ -53,8 +52,8 @@ def test_the_c_plus_plus_engines_command_line_starts_the_server(tmp_path):
     model, log = scripted.write_model(tmp_path), []
     (tmp_path / "mtp").mkdir()
     (tmp_path / "mtp/experts.bin").touch()
-    with draw_up(model, Settings(device="cpu")) as blueprint:
-        write_profile(tmp_path / "profile.bin", blueprint.program.shape, np.arange(5), 5)
+    blueprint = plan(model, device="cpu")
+    write_profile(tmp_path / "profile.bin", blueprint.program.shape, np.arange(5), 5)
     arguments = (
         f"--serve --pack {tmp_path}/pack --native {model} --ple-gguf {model} --expert-profile {tmp_path}/profile.bin "
         f"--expert-cache auto --prefill auto --spec 4 --spec-min-p 0.5 --mtp {tmp_path}/mtp --max-context 262144 "
@@ -139,11 +138,11 @@ CPU = {"device": "cpu", "pool_workers": 1, "pool_affinity": "none"}
 
 async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slow_at_full_depth, tmp_path, caplog):
     async def source(model="qwen4exp", **settings):
-        async with strata.open_engine(models[model], **CPU, **settings) as engine:
+        async with open_engine(models[model], **CPU, **settings) as engine:
             await engine.complete([7], max_tokens=2)
             return slow_at_full_depth[-1], engine.configuration.values["spec"].source
 
-    async with strata.open_engine(models["qwen4exp"], **CPU) as engine:
+    async with open_engine(models["qwen4exp"], **CPU) as engine:
         assert (await calibrate(engine, 8))[-2].endswith("kept")
         assert (await engine.statistics()).scheduler.conversations == 0
         await engine.complete([7], max_tokens=2)
@@ -159,7 +158,7 @@ async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slo
 
 
 async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(models, slow_at_full_depth):
-    async with strata.open_engine(models["qwen4exp"], **CPU) as engine:
+    async with open_engine(models["qwen4exp"], **CPU) as engine:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(calibrate, engine, 200)
             while 1 not in slow_at_full_depth:
@@ -177,8 +176,8 @@ async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(mod
         assert slow_at_full_depth[-1] == 3
 
 
-async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(models, emulated):
-    async with strata.open_engine(models["granitemoe"], device=emulated, expert_cache=8, spec=0) as engine:
+async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(models):
+    async with open_engine(models["granitemoe"], device="emulator", expert_cache=8, spec=0) as engine:
         replies, by_cpu = [], []
         for share in (0.0, 0.0, 1.0, 1.0):  # a few placements are made ahead
             engine.tune(attrs.evolve(engine.configuration.settings, pcie_frac=share))

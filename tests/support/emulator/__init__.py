@@ -1,144 +1,225 @@
-"""Stands in for the driver module's Device: the same .cu files, built by the host compiler and run on the CPU.
+"""A Device without a GPU: the same .cu files, built by the host's compiler and run on the CPU.
 
-It finds indexing and protocol bugs, not races or timing. VRAM starts as NaNs, and ends at a page that faults.
+It finds errors of indexing, of protocol and of waiting, but no races within a kernel, and says nothing about speed.
+
+- VRAM starts as NaNs, and ends at a page that faults.
+- Its streams are queues. Nothing in them runs until the driver is asked about it, as on Windows at its worst. Then a
+  seed decides how far each stream gets. So a result that is read without waiting for it is not there yet.
+- It can be given WSL2's limits: a ceiling on page-locked RAM, and no locks on a file's pages.
 """
 
 import ctypes
 import functools
-import hashlib
 import mmap
-import os
-import subprocess
-import tempfile
+import random
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections import deque
 
-import attrs
+from strata.kernels.devices.base import CLOCK_BYTES, Card, CardInUseError, PageLockError, SharedMemory, Vram
+from strata.kernels.sizes import GIB, MIB, round_up
+from strata.kernels.system.linux_host import allowed_cpus
+from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.threads import map_in_threads, never_cancelled
+from support.emulator import build
 
-from strata.kernels.abi import SOURCES
-from strata.kernels.devices.nvrtc import sources_digest
-from strata.kernels.launch.base import Card
-from strata.kernels.sizes import round_up
-from strata.runtime.host_weights import address_of
-
-HERE = Path(__file__).parent
-BUILT = HERE.parents[2] / "build/emulator"
-FLAGS = ["-std=c++17", "-O1", "-march=native", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
-FLAGS += [f"-I{HERE}", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}"]
-KERNEL_FLAGS = ["-fvisibility=hidden", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-# C's own math.h, and the libraries that fibers.cpp has loaded: that halves the time to build a small kernel.
-KERNEL_FLAGS += ["-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS", "-nostdlib"]
-
-
-@functools.cache
-def digest():
-    own = b"".join((HERE / name).read_bytes() for name in ("intrinsics.cuh", "fibers.h", "fibers.cpp", "__init__.py"))
-    return sources_digest().encode() + own
+CARD = Card(
+    name="the emulator",
+    architecture=75,
+    multiprocessors=2,
+    threads_per_multiprocessor=1024,
+    shared_bytes=64 << 10,
+    free_bytes=8 * GIB,
+)
+DRIVERS_OWN_BYTES = 16 * MIB  # of page-locked RAM, that must be left for any allocation to succeed
+SLOWEST_COPY_S = 1  # A copy is complete after this long, since building kernels can keep the engine from asking.
+OTHER_STREAMS_CHANCE = 0.2  # that a question about one stream lets the other advance too
 
 
-def build(source, flags=()):
-    path = BUILT / f"{hashlib.sha256(digest() + source.encode()).hexdigest()}.so"
-    if not path.exists():
-        BUILT.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
-            command = ["c++", *FLAGS, *flags, "-xc++", "-", "-o", f"{folder}/built.so"]
-            subprocess.run(command, input=source, text=True, check=True)
-            Path(folder, "built.so").replace(path)
-    return path
-
-
-@functools.cache
-def runtime():
-    library = ctypes.CDLL(build('#include "fibers.cpp"'), ctypes.RTLD_GLOBAL)
-    library.launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_uint32] * 5, ctypes.c_bool]
-    return library
-
-
-@functools.cache
-def entry(kernel):
-    return ctypes.CDLL(build(kernel.source(), KERNEL_FLAGS)).entry
-
-
-class Device:
-    card = Card("the emulator", 75, 2, 1024, 64 << 10, 8 << 30)
+class Stream:
+    """Work that is queued, and runs in order when the device lets it."""
 
     def __init__(self):
-        self.memory, self.queued, self.locked = [], [], []
+        self.queue = deque()
+        self.queued = 0
+        self.done = 0
+
+    def add(self, work):
+        self.queue.append(work)
+        self.queued += 1
+
+    def advance(self, count):
+        for _ in range(count):
+            self.queue.popleft()()
+            self.done += 1
+
+
+def run_kernel(launch, grid, arguments, clock, *, must_await):
+    """`must_await` makes it an error if the kernel does not wait for its inputs, as dependent launch needs."""
+    kernel = launch.kernel
+    shape = (*grid, launch.threads, launch.shared_bytes)
+    build.runtime().launch(build.entry(kernel), kernel.name.encode(), arguments, *shape, must_await)
+    if clock:
+        ctypes.c_uint64.from_address(clock).value = time.monotonic_ns()
+
+
+def snapshot(arguments):
+    """Copies a launch's arguments into aligned memory, as a driver does."""
+    return type(arguments).from_buffer_copy(arguments)
+
+
+class EmulatedDevice:
+    """See strata.kernels.devices.base.Device for the methods. Tests subclass it to make something fail."""
+
+    def __init__(self, seed=0, lockable_bytes=None, locks_files=True):
+        self.card = CARD
+        self._random = random.Random(seed)
+        self._lockable_bytes = lockable_bytes
+        self._locks_files = locks_files
+        self._memory = []
+        self._locked = {}  # sizes by address
+        self._locking = threading.Lock()
+        self._loaded = set()
+        self._compute = Stream()
+        self._copies = Stream()
 
     def close(self):
-        while self.memory:
-            self.memory.pop().close()
-
-    def memory_bytes(self):
-        return self.card.free_bytes, 8 << 30
+        while self._memory:
+            self._memory.pop().close()
 
     def abandon(self):
-        self.abandoned, self.memory = self.memory, []
+        self._abandoned = self._memory
+        self._memory = []
+
+    # Memory
+
+    def vram(self):
+        return Vram(self.card.free_bytes, CARD.free_bytes)
+
+    @property
+    def locked_bytes(self):
+        return sum(self._locked.values())
+
+    def _can_lock(self, size_bytes):
+        return self._lockable_bytes is None or self.locked_bytes + size_bytes <= self._lockable_bytes
+
+    def _check_drivers_room(self):
+        if not self._can_lock(DRIVERS_OWN_BYTES):
+            raise CardInUseError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    def _new_memory(self, size_bytes):
+        size_bytes = round_up(size_bytes, 256)
+        memory = AnonymousMemory(size_bytes + mmap.PAGESIZE)
+        self._memory.append(memory)
+        guard_page = memory.address + memory.size_bytes - mmap.PAGESIZE
+        no_access = 0
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard_page), ctypes.c_size_t(mmap.PAGESIZE), no_access) == 0
+        ctypes.memset(guard_page - size_bytes, 0xFF, size_bytes)
+        return guard_page - size_bytes
 
     def allocate(self, size_bytes):
-        size_bytes = round_up(size_bytes, 256)
-        pages = round_up(size_bytes, mmap.PAGESIZE)
-        self.memory.append(mmap.mmap(-1, pages + mmap.PAGESIZE, mmap.MAP_PRIVATE))
-        end = address_of(self.memory[-1]) + pages
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-        ctypes.memset(end - size_bytes, 0xFF, size_bytes)
-        return end - size_bytes
+        self._check_drivers_room()
+        return self._new_memory(size_bytes)
 
     def allocate_shared(self, size_bytes):
-        return (self.allocate(size_bytes),) * 2
+        if not self._can_lock(size_bytes):
+            raise PageLockError("CUDA_ERROR_OUT_OF_MEMORY")
+        address = self._new_memory(size_bytes)
+        self._locked[address] = size_bytes
+        return SharedMemory(address, address)
 
-    def lock(self, host, size_bytes, read_only):
-        assert all(host + size_bytes <= first or end <= host for first, end in self.locked), "a page is locked twice"
-        self.locked.append((host, host + size_bytes))
-        return host
+    def lock(self, host_address, size_bytes, *, read_only):
+        with self._locking:
+            for start, size in self._locked.items():
+                assert host_address + size_bytes <= start or start + size <= host_address, "a page is locked twice"
+            if (read_only and not self._locks_files) or not self._can_lock(size_bytes):
+                return None
+            self._locked[host_address] = size_bytes
+            return host_address
 
-    def copy_ahead(self, copies):
-        for _, source, size_bytes in copies:
-            assert not any(first <= source < end < source + size_bytes for first, end in self.locked), "partly locked"
-        self.queued.append(list(copies))
-        return self.queued[-1]
+    def unlock(self, host_address):
+        with self._locking:
+            del self._locked[host_address]
 
-    def copy_batch(self, copies):
-        assert all(any(first <= source < end for first, end in self.locked) for source in copies[:, 1]), "not locked"
-        return self.copy_ahead(copies.tolist())
-
-    def finish_copies(self):
-        while self.queued:
-            self.has_copied(self.queued[-1])
-
-    def has_copied(self, mark):
-        """Says no until it has been asked once for each batch up to that one, so that a swap is not done at once."""
-        if not any(copies is mark for copies in self.queued):
-            return True
-        for copy in reversed(self.queued.pop(0)):
-            ctypes.memmove(*copy)
-        return False
+    def _locked_end(self, address):
+        """Returns the end of the locked range that has this address, if there is one."""
+        return next((start + size for start, size in self._locked.items() if start <= address < start + size), None)
 
     def read(self, address, size_bytes):
         return bytearray(ctypes.string_at(address, size_bytes))
 
-    def load(self, launches, cache):
-        runtime()
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            list(threads.map(entry, {launch.kernel for launch in launches}))
+    # The streams
 
-    def record(self, launches, overlap, clock=0):
-        return list(launches), clock
+    def _advance(self, asked, other):
+        """Lets the stream that was asked about run any part of its queue, and now and then the other stream too."""
+        if self._random.random() < OTHER_STREAMS_CHANCE:
+            other.advance(self._random.randint(0, len(other.queue)))
+        asked.advance(self._random.choice([0, self._random.randint(0, len(asked.queue)), len(asked.queue)]))
 
-    def launch(self, graph):
+    def queue_copies(self, copies):
+        copies = list(copies)
+        for _, source, size_bytes in copies:
+            end = self._locked_end(source)
+            assert end is None or source + size_bytes <= end, "a copy's source is only partly locked"
+
+        def copy_all():
+            for copy in reversed(copies):  # Those of one call must not depend on each other.
+                ctypes.memmove(*copy)
+
+        self._copies.add(copy_all)
+        return self._copies.queued, time.monotonic()
+
+    def queue_copy_batch(self, copies):
+        assert all(self._locked_end(source) for _, source, _ in copies.tolist()), "a batch's source is not locked"
+        return self.queue_copies(copies.tolist())
+
+    def has_copied(self, event):
+        number, queued_at = event
+        self._advance(self._copies, self._compute)
+        if time.monotonic() - queued_at > SLOWEST_COPY_S:
+            self._copies.advance(number - self._copies.done)
+        return self._copies.done >= number
+
+    def finish_copies(self):
+        self._copies.advance(len(self._copies.queue))
+
+    def load_kernels(self, launches, cache, check_cancelled):
+        """A kernel is built only when it is first recorded or launched, since most tests need no prefill kernel."""
+        self._check_drivers_room()
+        self._loaded.update(launch.kernel for launch in launches)
+
+    def _build(self, kernels):
+        assert kernels <= self._loaded, "a kernel was not loaded"
+        build.runtime()
+        map_in_threads(build.entry, kernels, len(allowed_cpus()), never_cancelled)
+
+    def record_graph(self, launches, *, overlap, clock=None):
+        self._check_drivers_room()
+        self._build({bound.launch.kernel for bound in launches})
+        return [(bound.launch, snapshot(bound.arguments)) for bound in launches], clock
+
+    def launch_graph(self, graph):
         launches, clock = graph
-        for i, (launch, arguments) in enumerate(launches):
-            kernel, shape = launch.kernel, (*launch.grid, launch.threads, launch.shared_bytes)
-            runtime().launch(entry(kernel), kernel.name.encode(), ctypes.addressof(arguments), *shape, i > 0)
-            if clock:
-                ctypes.c_uint64.from_address(clock + 8 * i).value = time.monotonic_ns()
 
-    def run(self, launch, grid, arguments, clock=0):
-        self.launch(([(attrs.evolve(launch, grid=grid), arguments)], clock))
+        def run_all():
+            for index, (launch, arguments) in enumerate(launches):
+                own_clock = clock and clock + CLOCK_BYTES * index
+                run_kernel(launch, launch.grid, ctypes.byref(arguments), own_clock, must_await=index > 0)
 
-    def copy_in_turn(self, target, source, size_bytes):
-        ctypes.memmove(target, source, size_bytes)
+        self._compute.add(run_all)
+
+    def launch_kernel(self, launch, grid, arguments, clock=None):
+        assert launch.kernel in self._loaded, "a kernel was not loaded"
+        build.entry(launch.kernel)
+        arguments = ctypes.byref(snapshot(arguments))
+        self._compute.add(functools.partial(run_kernel, launch, grid, arguments, clock, must_await=False))
+
+    def copy_between_kernels(self, copy):
+        self._compute.add(functools.partial(ctypes.memmove, *copy))
+
+    def flush(self):
+        self._advance(self._compute, self._copies)
 
     def is_idle(self):
-        return True
+        self._advance(self._compute, self._copies)
+        return not self._compute.queue

@@ -1,0 +1,195 @@
+"""The bounded channels between the actors. Each actor is given its own ends, and no others.
+
+                      Request, Cancel                   RunWindow, RunLayer, RunTransfer
+              engine -----------------> scheduler <------------------------------------> verifier
+                                            ^                                            ^  ^  ^
+                                            | TakeTokens, Events               MaskRuns  |  |  |  ComputeExperts
+                                            +-----------------> sampler <----------------+  |  +----------------> pool
+                                                                                            |
+                          Swaps           Swaps                   Traced, Borrow, Placement |
+              swapper <--------- loader <------- router <-----------------------------------+
+
+The swapper answers the sender of each copy. A capacity is either the most that the protocol can have under way, so
+that `send_nowait` is safe, or it holds a sender back whose receiver never waits for that sender.
+"""
+
+from typing import TypeVar
+
+import attrs
+import trio
+from trio import MemoryReceiveChannel as Receiver
+from trio import MemorySendChannel as Sender
+
+from strata.actors import messages
+from strata.errors import StrataError
+from strata.experts.cache import MAX_REFILLS
+from strata.experts.costs import PoolSpeed
+from strata.experts.placement import Placement
+from strata.experts.slots import PLACEMENTS
+from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
+
+Message = TypeVar("Message")
+
+ToScheduler = messages.Request | messages.Cancel | messages.Report[SchedulerStatistics] | messages.Tune
+Order = messages.RunWindow | messages.RunLayer | messages.RunTransfer | messages.Tune
+Result = messages.Launched | messages.WindowEnded | messages.LayerEnded | messages.Failed
+ToSampler = (
+    messages.OpenReply | messages.CloseReply | messages.PrefillAdvanced | messages.TakeTokens | messages.MaskRuns
+)
+SamplersAnswer = messages.Opened | messages.Events | StrataError
+ToRouter = (
+    messages.Traced | messages.Borrow | messages.Swapped | PoolSpeed | messages.Report[RouterStatistics] | messages.Tune
+)
+ToLoader = messages.Swaps | messages.ExpertsUsed
+ToSwapper = messages.Swaps | messages.TransferCopies
+ToPool = messages.ReadNgramRows | messages.ComputeExperts | messages.MeasureDecoding
+
+_MOST_TRANSFERS = 256  # This is more than can be in flight, so the swapper never waits for the scheduler.
+_MOST_STAGED_BATCHES = 4  # A pass has at most two in flight for its layer, and one for the next.
+_MOST_SWAP_MESSAGES = 2 * MAX_REFILLS
+
+
+def poll(receiver: Receiver[Message]) -> Message | None:
+    """Returns the next message if there is one, and does not wait."""
+    try:
+        return receiver.receive_nowait()
+    except trio.WouldBlock:
+        return None
+
+
+@attrs.frozen(kw_only=True)
+class EngineEnds:
+    """The way in from outside the actors."""
+
+    scheduler: Sender[ToScheduler]
+    router: Sender[ToRouter]
+
+
+@attrs.frozen(kw_only=True)
+class SchedulerEnds:
+    inbox: Receiver[ToScheduler]
+    verifier: Sender[Order]
+    renewals: Sender[messages.Renew]
+    results: Receiver[Result]
+    transferred: Receiver[messages.Transferred]
+    sampler: Sender[ToSampler]
+    from_sampler: Receiver[SamplersAnswer]
+    router: Sender[ToRouter]
+
+
+@attrs.frozen(kw_only=True)
+class VerifierEnds:
+    orders: Receiver[Order]
+    renewals: Receiver[messages.Renew]
+    results: Sender[Result]
+    transferred: Sender[messages.Transferred]
+    sampler: Sender[ToSampler]
+    masked_runs: Receiver[messages.MaskedRuns]
+    router: Sender[ToRouter]
+    placements: Receiver[Placement]
+    loader: Sender[ToLoader]
+    swapper: Sender[ToSwapper]
+    staged: Receiver[messages.Swapped]
+    pool: Sender[ToPool]
+    pool_done: Receiver[messages.PoolDone]
+
+
+@attrs.frozen(kw_only=True)
+class SamplerEnds:
+    inbox: Receiver[ToSampler]
+    scheduler: Sender[SamplersAnswer]
+    verifier: Sender[messages.MaskedRuns]
+
+
+@attrs.frozen(kw_only=True)
+class RouterEnds:
+    inbox: Receiver[ToRouter]
+    placements: Sender[Placement]
+    loader: Sender[ToLoader]
+    pool: Sender[ToPool]
+
+
+@attrs.frozen(kw_only=True)
+class LoaderEnds:
+    inbox: Receiver[ToLoader]
+    swapper: Sender[ToSwapper]
+
+
+@attrs.frozen(kw_only=True)
+class SwapperEnds:
+    inbox: Receiver[ToSwapper]
+    router: Sender[ToRouter]
+    verifier: Sender[messages.Swapped]
+    scheduler: Sender[messages.Transferred]
+
+
+@attrs.frozen(kw_only=True)
+class PoolEnds:
+    inbox: Receiver[ToPool]
+    verifier: Sender[messages.PoolDone]
+    router: Sender[ToRouter]
+
+
+@attrs.frozen(kw_only=True)
+class Wiring:
+    """Every end of every channel, for the nursery to hand out."""
+
+    engine: EngineEnds
+    scheduler: SchedulerEnds
+    verifier: VerifierEnds
+    sampler: SamplerEnds
+    router: RouterEnds
+    loader: LoaderEnds
+    swapper: SwapperEnds
+    pool: PoolEnds
+
+
+def connect() -> Wiring:
+    to_scheduler, scheduler_inbox = trio.open_memory_channel[ToScheduler](256)
+    send_orders, orders = trio.open_memory_channel[Order](1)
+    send_renewals, renewals = trio.open_memory_channel[messages.Renew](1)
+    send_results, results = trio.open_memory_channel[Result](2)
+    send_transferred, transferred = trio.open_memory_channel[messages.Transferred](_MOST_TRANSFERS)
+    to_sampler, sampler_inbox = trio.open_memory_channel[ToSampler](16)
+    send_samplers_answers, samplers_answers = trio.open_memory_channel[SamplersAnswer](1)
+    send_masked_runs, masked_runs = trio.open_memory_channel[messages.MaskedRuns](1)
+    to_router, router_inbox = trio.open_memory_channel[ToRouter](16)
+    send_placements, placements = trio.open_memory_channel[Placement](PLACEMENTS)
+    to_loader, loader_inbox = trio.open_memory_channel[ToLoader](_MOST_SWAP_MESSAGES)
+    to_swapper, swapper_inbox = trio.open_memory_channel[ToSwapper](_MOST_SWAP_MESSAGES + _MOST_TRANSFERS)
+    send_staged, staged = trio.open_memory_channel[messages.Swapped](_MOST_STAGED_BATCHES)
+    to_pool, pool_inbox = trio.open_memory_channel[ToPool](2)
+    send_pool_done, pool_done = trio.open_memory_channel[messages.PoolDone](1)
+    return Wiring(
+        engine=EngineEnds(scheduler=to_scheduler, router=to_router),
+        scheduler=SchedulerEnds(
+            inbox=scheduler_inbox,
+            verifier=send_orders,
+            renewals=send_renewals,
+            results=results,
+            transferred=transferred,
+            sampler=to_sampler,
+            from_sampler=samplers_answers,
+            router=to_router,
+        ),
+        verifier=VerifierEnds(
+            orders=orders,
+            renewals=renewals,
+            results=send_results,
+            transferred=send_transferred,
+            sampler=to_sampler,
+            masked_runs=masked_runs,
+            router=to_router,
+            placements=placements,
+            loader=to_loader,
+            swapper=to_swapper,
+            staged=staged,
+            pool=to_pool,
+            pool_done=pool_done,
+        ),
+        sampler=SamplerEnds(inbox=sampler_inbox, scheduler=send_samplers_answers, verifier=send_masked_runs),
+        router=RouterEnds(inbox=router_inbox, placements=send_placements, loader=to_loader, pool=to_pool),
+        loader=LoaderEnds(inbox=loader_inbox, swapper=to_swapper),
+        swapper=SwapperEnds(inbox=swapper_inbox, router=to_router, verifier=send_staged, scheduler=send_transferred),
+        pool=PoolEnds(inbox=pool_inbox, verifier=send_pool_done, router=to_router),
+    )

@@ -1,0 +1,182 @@
+"""The interface between the engine and a GPU, and the plain data that crosses it.
+
+The engine knows a GPU only as a `Device`, which it is given at its start. `cuda.py` implements that for NVIDIA's cards,
+and the tests' emulator on the CPU. What one card can do and another cannot is a field of `Card`.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.threads import CancellationCheck
+
+STACK_BYTES = 192  # of one GPU thread; by default the driver keeps 1,024 for every thread that the card can hold
+CLOCK_BYTES = 8  # a launch that is timed leaves the nanosecond of its end in one 64-bit word
+
+Grid = tuple[int, int, int]
+Graph = object  # recorded launches, which mean something only to the device that recorded them
+CopyEvent = object  # a point in a device's copy stream
+
+
+class DeviceError(Exception):
+    """The GPU or its driver has failed. The message is the driver's name for the error."""
+
+
+class CardInUseError(DeviceError):
+    """The card lacks the VRAM, or another process has it to itself."""
+
+
+class PageLockError(DeviceError):
+    """The driver has no page-locked RAM left to give. Using less VRAM would not help."""
+
+
+@attrs.frozen
+class Card:
+    """What a GPU offers. Planning needs no more than this, so a start can be planned for a card that is not there."""
+
+    name: str
+    architecture: int  # 86 for sm_86
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_bytes: int  # the most shared memory that one thread block can have
+    free_bytes: int  # of VRAM
+    has_dependent_launch: bool = False  # whether a kernel can start while the one before it finishes
+
+
+@attrs.frozen(cache_hash=True)
+class Kernel:
+    """One function of a .cu file, specialised by compile-time constants."""
+
+    file: str
+    name: str
+    arguments: str  # the name of the struct that it takes
+    constants: tuple[tuple[str, int | str], ...]
+
+    def source(self) -> str:
+        """Returns the translation unit that builds this kernel alone."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        entry = f"ENTRY({self.name}, {self.arguments})\n"
+        return f'{defines}#define BUILD_{self.name.upper()}\n#include "{self.file}"\n{entry}'
+
+
+@attrs.frozen
+class Launch:
+    """A kernel, with the grid, the threads in a block and the dynamic shared memory that it runs with."""
+
+    kernel: Kernel
+    grid: Grid
+    threads: int
+    shared_bytes: int
+
+
+class BoundLaunch(NamedTuple):
+    """A launch with its arguments, whose pointers are final."""
+
+    launch: Launch
+    arguments: ctypes.Structure
+
+
+class Copy(NamedTuple):
+    """A copy between two addresses, each of which may be in RAM or in VRAM."""
+
+    target: int
+    source: int
+    size_bytes: int
+
+
+class SharedMemory(NamedTuple):
+    """Page-locked RAM, which the host and the GPU may know by different addresses."""
+
+    host_address: int
+    device_address: int
+
+
+class Vram(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+class Device(Protocol):
+    """An open GPU, with a compute stream and a copy stream. Any thread may call it, and any call may raise DeviceError.
+
+    Each stream runs its work in order, and the two run beside each other and beside the host. A driver may hold queued
+    work back until it is asked about that stream, as Windows' does. So whoever waits for the GPU in any way but
+    `is_idle` or `has_copied` must call `flush` as it waits.
+
+    While a graph is in flight, do not allocate, lock, load or record: those may wait for the graph, which may itself be
+    waiting for the host.
+    """
+
+    card: Card
+
+    def close(self) -> None:
+        """Waits for both streams, then frees and unlocks all that this object made. A second call does nothing."""
+
+    def abandon(self) -> None:
+        """Makes `close` do nothing, for when a stalled thread or kernel may still use the device's memory."""
+
+    def vram(self) -> Vram:
+        """Returns how much VRAM is free now, and how much the card has."""
+
+    def allocate(self, size_bytes: int) -> int:
+        """Returns the address of new VRAM. Raises CardInUseError if there is too little."""
+
+    def allocate_shared(self, size_bytes: int) -> SharedMemory:
+        """Returns new page-locked RAM. Raises PageLockError if the driver refuses."""
+
+    def lock(self, host_address: int, size_bytes: int, *, read_only: bool) -> int | None:
+        """Page-locks whole pages of RAM, and returns the GPU's address for them, or None if the driver refuses."""
+
+    def unlock(self, host_address: int) -> None:
+        """Undoes the `lock` that began at this address."""
+
+    def queue_copies(self, copies: Iterable[Sequence[int]]) -> CopyEvent:
+        """Queues copies, each with a Copy's fields, on the copy stream, and returns the event that follows them.
+
+        The call blocks for a copy within RAM, and for one whose RAM is not page-locked.
+        """
+
+    def queue_copy_batch(self, copies: NDArray[np.int64]) -> CopyEvent:
+        """Does the same in less time, for rows of a Copy's fields that are independent and read page-locked RAM."""
+
+    def has_copied(self, event: CopyEvent) -> bool:
+        """Returns whether the copies before this event are complete."""
+
+    def finish_copies(self) -> None:
+        """Blocks until the copy stream is empty."""
+
+    def read(self, address: int, size_bytes: int) -> bytearray:
+        """Returns bytes of VRAM as they are now. It does not wait for the compute stream."""
+
+    def load_kernels(self, launches: Sequence[Launch], cache: Path, check_cancelled: CancellationCheck) -> None:
+        """Makes the kernels of these launches ready, and compiles those that the folder `cache` lacks."""
+
+    def record_graph(self, launches: Sequence[BoundLaunch], *, overlap: bool, clock: int | None = None) -> Graph:
+        """Records launches of loaded kernels, in order. `overlap` needs a card with dependent launch.
+
+        `clock` is the address of a word of VRAM for each launch, which is raised to the nanosecond of its end.
+        """
+
+    def launch_graph(self, graph: Graph) -> None:
+        """Queues a graph on the compute stream."""
+
+    def launch_kernel(self, launch: Launch, grid: Grid, arguments: ctypes.Structure, clock: int | None = None) -> None:
+        """Queues one loaded kernel on the compute stream, with `grid` for its own. The arguments are copied at once."""
+
+    def copy_between_kernels(self, copy: Copy) -> None:
+        """Queues a copy on the compute stream. Its source is read only when its turn comes."""
+
+    def flush(self) -> None:
+        """Makes the driver start whatever it has held back from the compute stream, and does not wait."""
+
+    def is_idle(self) -> bool:
+        """Returns whether the compute stream has finished. Raises DeviceError if a kernel has failed."""
+
+
+# Opens a GPU, or raises DeviceError with the reason why there is none to use.
+DeviceOpener = Callable[[], Device]

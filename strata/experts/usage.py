@@ -1,0 +1,67 @@
+"""Scores each expert by how often it has been picked lately."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.experts.profile import Ranking
+from strata.program.program import Shape
+
+HORIZON_ROWS = 1024  # A score is the number of picks to expect in this many rows.
+
+
+class _Memory(NamedTuple):
+    rows: int  # after which a pick counts 1/e
+    weight: float
+
+
+# The long memory knows the model's favourites, and the short one the present topic.
+_MEMORIES = (_Memory(rows=4096, weight=0.7), _Memory(rows=64, weight=0.3))
+_LONG = 0
+
+
+class Usage:
+    """The picks of every expert, with older ones counting less. The router's ExpertCache owns it."""
+
+    def __init__(self, shape: Shape, profile: Ranking | None) -> None:
+        self._shape = shape
+        self.scores = np.zeros(shape.all_experts, np.float32)
+        self.one_pick = 0.0  # what the latest pick added to a score
+        self._counts = np.zeros((len(_MEMORIES), shape.all_experts), np.float32)
+        self._counted_rows = np.zeros(len(_MEMORIES))
+        if profile is not None:
+            self._start_from(profile)
+
+    def _start_from(self, profile: Ranking) -> None:
+        """A profile has only ranks. It counts as HORIZON_ROWS of use that falls off with the rank, with a mean of 1."""
+        shape = self._shape
+        relative_use = np.log(shape.all_experts / np.arange(0.5, len(profile))) ** 2 / 2
+        picks = relative_use * HORIZON_ROWS * shape.used / shape.experts
+        self.scores[profile] = picks
+        self._counts[_LONG, profile] = picks
+        self._counted_rows[_LONG] = HORIZON_ROWS
+
+    def count(self, experts: NDArray[np.intp], rows: int) -> None:
+        """Takes the expert of each pick in a window of so many rows."""
+        self.scores[:] = 0
+        self.one_pick = 0
+        for index, memory in enumerate(_MEMORIES):
+            kept = math.exp(-rows / memory.rows)
+            counts = self._counts[index]
+            counts *= kept
+            np.add.at(counts, experts, np.float32(1))
+            self._counted_rows[index] = self._counted_rows[index] * kept + rows
+            one_pick = float(memory.weight * HORIZON_ROWS / max(self._counted_rows[index], 1))
+            self.scores += counts * one_pick
+            self.one_pick += one_pick
+
+    def expected(self) -> NDArray[np.float32]:
+        """Returns each expert's picks for each row. One pick is added to each score, so that none is ruled out."""
+        return np.divide(self.scores + 1, HORIZON_ROWS, dtype=np.float32)
+
+    def ranking(self) -> Ranking:
+        """Ranks the model's own experts, without the draft layer's, by the long memory."""
+        own_experts = self._shape.layers * self._shape.experts
+        return np.argsort(-self._counts[_LONG, :own_experts], kind="stable")

@@ -1,0 +1,141 @@
+"""Fits a model to a machine: traces its program for some context and draft layer, and plans that program's memory.
+
+The default context is found here, by trying.
+"""
+
+import bisect
+from pathlib import Path
+
+import attrs
+
+from strata import architectures
+from strata.errors import SetupError
+from strata.files.shards import ModelFiles, open_model
+from strata.kernels.abi import C
+from strata.kernels.devices.base import Card
+from strata.kernels.sizes import MIB, ceil_div
+from strata.planning import memory
+from strata.planning.graphs import CAPACITIES
+from strata.planning.memory import MemoryPlan
+from strata.planning.passes import PassPlanner
+from strata.program.prefill import PrefillProgram, derive_prefill_program
+from strata.program.program import Limits, Program
+from strata.settings.fields import LONGEST_DEFAULT_CONTEXT, Settings
+
+_CONTEXT_STEP = 16384  # The default context is a multiple of this, or the model's own.
+_NEGLIGIBLE_RAM_BYTES = 64 * MIB
+
+
+@attrs.frozen
+class Fit:
+    """A program, and the memory that it gets."""
+
+    program: Program
+    plan: MemoryPlan
+    prefill: PrefillProgram | None  # None if prompts are read through windows
+    prefill_summary: str  # how prompts are read, and why
+    full_pass_bytes: int = 0  # what the longest pass borrows
+
+
+@attrs.frozen
+class Fitter:
+    """One model, its settings, and a machine with a card or without."""
+
+    files: ModelFiles
+    settings: Settings
+    card: Card | None
+    ram_bytes: int
+
+    def fit(self, context: int, draft_file: Path | None) -> Fit:
+        """Raises SetupError if the files cannot be used, or the memory is too small."""
+        weights = architectures.read_weights(self.files)
+        if draft_file:
+            weights.add_draft(open_model(draft_file))
+        program = architectures.trace(weights, self._limits(context))
+        if self.card:
+            return self._fit_to_gpu(program, self.card)
+        plan = memory.plan_cpu(program, self.settings, self.ram_bytes, str(self.files.path))
+        return Fit(program, plan, prefill=None, prefill_summary="through windows")
+
+    def _limits(self, context: int) -> Limits:
+        settings = self.settings
+        limits = Limits(
+            rows=C.MAX_ROWS,
+            slots=settings.parallel,
+            context=context,
+            kv=settings.kv,
+            drafts=settings.drafts,
+            draft_min_p=settings.spec_min_p,
+        )
+        if not self.card:
+            return limits
+        return attrs.evolve(
+            limits,
+            rows=CAPACITIES[-1],
+            kv_resident=settings.kv_resident,
+            cache_per_layer=settings.expert_cache_per_layer,
+            route_tail_skip=settings.route_tail_skip,
+            route_resident=settings.route_resident,
+        )
+
+    def _fit_to_gpu(self, program: Program, card: Card) -> Fit:
+        settings = self.settings
+        name = str(self.files.path)
+        why_no_passes = "--prefill 0"
+        if settings.pass_rows:
+            prefill = derive_prefill_program(program)
+            planner = PassPlanner(program, prefill, settings.pass_rows)
+            limits = attrs.evolve(program.limits, pass_rows=settings.pass_rows)
+            with_passes = attrs.evolve(program, buffers=[*program.buffers, *prefill.shared], limits=limits)
+            plan = memory.plan_gpu(with_passes, settings, card, self.ram_bytes, name, planner.most_bytes)
+            if plan.arena_bytes - program.sequences_bytes >= planner.least_bytes:
+                summary = f"in passes of up to {settings.pass_rows:,} rows"
+                return Fit(with_passes, plan, prefill, summary, planner.most_bytes)
+            why_no_passes = f"a pass needs {ceil_div(planner.least_bytes, MIB)} MiB beside the longest context"
+        plan = memory.plan_gpu(program, settings, card, self.ram_bytes, name, pass_bytes=0)
+        return Fit(program, plan, prefill=None, prefill_summary=f"through windows, which is slow ({why_no_passes})")
+
+    def with_longest_context(self, shortest: Fit, trained_context: int, draft_file: Path | None) -> Fit:
+        """Returns the fit with the longest context that costs nothing beside `shortest`, until that context is used.
+
+        KV takes memory only as it grows, but the arena must be able to hold all of it beside a pass and the drafts.
+        """
+        longest = min(trained_context, LONGEST_DEFAULT_CONTEXT)
+        contexts = [*range(shortest.program.limits.context + _CONTEXT_STEP, longest, _CONTEXT_STEP), longest]
+        good = [shortest]
+
+        def is_too_long(context: int) -> bool:
+            try:
+                fit = self.fit(context, draft_file)
+            except SetupError:
+                return True
+            if not self._leaves_room(fit, shortest):
+                return True
+            good.append(fit)
+            return False
+
+        if longest > shortest.program.limits.context and is_too_long(longest):
+            bisect.bisect_left(contexts[:-1], True, key=is_too_long)
+        return max(good, key=lambda fit: fit.program.limits.context)
+
+    def _leaves_room(self, fit: Fit, shortest: Fit) -> bool:
+        program = fit.program
+        if not self.card:  # The prefix cache is to have room for a whole context too.
+            return memory.spare_ram_without_gpu(program, self.ram_bytes) >= program.sequences_bytes
+        if self.settings.pass_rows and not fit.prefill:
+            return False
+        draft_bytes = 0
+        if program.shape.draft_experts:
+            draft_class = shortest.plan.expert_cache.classes[-1]
+            draft_bytes = draft_class.slot_bytes * len(draft_class.offsets)
+        has_vram = fit.plan.arena_bytes - program.sequences_bytes >= max(fit.full_pass_bytes, draft_bytes)
+        return has_vram and not _takes_the_experts_ram(fit.plan, shortest.plan)
+
+
+def _takes_the_experts_ram(plan: MemoryPlan, shortest: MemoryPlan) -> bool:
+    """With --kv-resident, the later KV pages take page-locked RAM from the start."""
+    if plan.expert_ram_bytes is None:
+        return False
+    if shortest.expert_ram_bytes is None:
+        return True
+    return plan.expert_ram_bytes < shortest.expert_ram_bytes - _NEGLIGIBLE_RAM_BYTES

@@ -1,0 +1,197 @@
+"""Writes a decode window into the buffers that window.h describes, starts it, and reads its results."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.experts.placement import PICK, Trace
+from strata.kernels.abi import C
+from strata.kernels.devices.base import BoundLaunch, Device, Graph
+from strata.kernels.devices.pool import Calls, Pool
+from strata.kernels.threads import CancellationCheck
+from strata.planning.blueprint import Blueprint
+from strata.planning.graphs import GraphKey, graphs_for_window
+from strata.runtime.memory import AddressBook, LaunchClock, array_at
+from strata.scheduling.runs import Outcome, Proposal, Run
+
+
+def _copied_picks(picks: NDArray[Any]) -> NDArray[Any]:
+    """Copies whole words, which numpy does much faster than field by field."""
+    copied: NDArray[Any] = picks.view(np.uint32).copy().view(PICK)
+    return copied
+
+
+class WindowBuffers:
+    """One of the two sets of buffers that windows take turns with, and the window that used it last."""
+
+    def __init__(self, blueprint: Blueprint, pool: Pool, host: AddressBook) -> None:
+        """With a GPU, `record_graphs` must follow."""
+        program = blueprint.program
+        exchange = program.exchange
+        limits = program.limits
+        self._blueprint = blueprint
+        self._limits = limits
+        self._pool = pool
+        self._device: Device | None = None
+
+        self._window = C.Window.from_address(host[exchange.window])
+        self._mailbox = C.Mailbox.from_address(host[exchange.mailbox])
+        choice_count = limits.draft_choice(limits.drafts, 0)
+        self._choices = (C.Choice * choice_count).from_address(host[exchange.choices])
+        self._placement = array_at(host[exchange.placement], exchange.placement).view(np.uint32)
+        self._masks = array_at(host[exchange.masks], exchange.masks).view(np.uint32).reshape(limits.rows, -1)
+        picks = array_at(host[exchange.picks], exchange.picks).view(PICK)
+        used = program.shape.used
+        draft_pick_count = limits.drafts * limits.slots * used
+        self._draft_picks = picks[:draft_pick_count].reshape(-1, limits.slots, used)
+        self._picks = picks[draft_pick_count:].reshape(-1, program.shape.layers, used)
+
+        # Beside a GPU the pool answers the doorbell. Alone, it runs every step.
+        has_gpu = blueprint.card is not None
+        steps_for = program.ticket_steps if has_gpu else program.window_steps
+        self._calls_by_depth = [
+            Calls(pool.instruction_set, steps_for(depth), lambda buffer: host.get(buffer, 0), by_ticket=has_gpu)
+            for depth in range(1 + len(program.draft_chain))
+        ]
+        self._graphs: dict[GraphKey, Graph] = {}
+        self._clocks: dict[GraphKey, LaunchClock] = {}
+
+        self.runs: tuple[Run, ...] = ()
+        self.depth = 0  # of the window's draft chain
+        self.graph_keys: tuple[GraphKey, ...] = ()
+
+    def record_graphs(self, device: Device, addresses: AddressBook, check_cancelled: CancellationCheck) -> None:
+        """Records every graph that a window can be made of, for the GPU's addresses of these buffers."""
+        blueprint = self._blueprint
+        self._device = device
+        steps = blueprint.program.window_steps(C.MAX_DRAFTS)
+        arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
+        for key, launches in blueprint.graphs.items():
+            check_cancelled()
+            clock = None
+            if blueprint.settings.decode_timing:
+                self._clocks[key] = LaunchClock(device, len(launches))
+                clock = self._clocks[key].address
+            bound = [BoundLaunch(launch, arguments[step]) for launch, step in launches]
+            self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels, clock=clock)
+
+    # Starting a window
+
+    def start(self, serial: int, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> None:
+        """Writes a window, and sets the pool and the GPU to work on it. `serial` grows from one window to the next."""
+        window = self._window
+        window.serial = serial
+        window.runs = len(runs)
+        window.rows = 0
+        window.outputs = 0
+        for index, run in enumerate(runs):
+            self._append(index, run)
+        if placement is not None:
+            self._placement[:] = placement
+        self.runs = tuple(runs)
+        self.depth = max(run.drafts for run in runs)
+
+        self._pool.start(self._calls_by_depth[self.depth], ctypes.addressof(self._mailbox), ctypes.addressof(window))
+        if self._device:
+            self.graph_keys = graphs_for_window(window.rows, len(runs), self.depth)
+            for key in self.graph_keys:
+                self._device.launch_graph(self._graphs[key])
+            self._device.flush()
+
+    def _append(self, index: int, run: Run) -> None:
+        window = self._window
+        first_row = window.rows
+        count = len(run.tokens)
+        for earlier, token in enumerate(run.tokens):
+            position = run.position + earlier
+            page = run.pages[position // C.PAGE_TOKENS]
+            row = C.Row(token=token, position=position, slot=run.slot, page=page, earlier=earlier)
+            window.row[first_row + earlier] = row
+        if run.awaited is not None:
+            window.row[first_row + count - 1].awaited = 1 + run.awaited
+        window.rows += count
+
+        self._append_outputs(run, first_row)
+        page_after_last = (run.position + count - 1) // C.PAGE_TOKENS + 1
+        window.run[index] = C.Run(
+            first=first_row,
+            count=count,
+            replay=run.replay,
+            sampled=run.sampled,
+            output=window.outputs - run.sampled,
+            next_token=run.next_token or 0,
+            next_page=run.pages[min(page_after_last, len(run.pages) - 1)],
+            drafts=run.drafts,
+        )
+
+    def _append_outputs(self, run: Run, first_row: int) -> None:
+        """Asks for the logits of a run's scored rows, and then of those that sample."""
+        window = self._window
+        count = len(run.tokens)
+        first_sampled = count - run.sampled
+        for row in range(first_sampled - run.scored, count):
+            output = C.Output(row=first_row + row, choice=window.outputs)
+            if row < first_sampled:
+                output.given = True
+                output.token = run.tokens[row + 1] if row + 1 < count else run.next_token
+            elif run.masks and (mask := run.masks[row - first_sampled]) is not None:
+                output.masked = True
+                self._masks[window.outputs] = mask[: self._masks.shape[1]]
+            window.output[window.outputs] = output
+            window.outputs += 1
+
+    # Reading its results
+
+    def has_reached(self, depth: int) -> bool:
+        """Returns whether the GPU has begun this depth of the draft chain, so that earlier choices can be read."""
+        stamp = self._window.serial * (C.TICKET_END + 1) + depth
+        return bool(self._mailbox.progress >= stamp)
+
+    def outcomes(self) -> list[Outcome]:
+        """Returns each run's outcome, once the window has ended or has reached its draft chain."""
+        choices = iter((C.Choice * self._window.outputs).from_buffer_copy(self._choices))
+        return [Outcome.of(run, list(itertools.islice(choices, run.scored + run.sampled))) for run in self.runs]
+
+    def proposals(self, *, last_is_pending: bool = False) -> list[Proposal]:
+        """Returns the draft layer's proposal for each run. If the last depth is still running, its draft is awaited."""
+        known_depth = self.depth - 1 if last_is_pending else self.depth
+        return [self._proposal(index, run, known_depth) for index, run in enumerate(self.runs)]
+
+    def _proposal(self, index: int, run: Run, known_depth: int) -> Proposal:
+        limits = self._limits
+        least_logprob = limits.least_draft_logprob
+        tokens: list[int] = []
+        for depth in range(run.drafts):
+            if depth == known_depth:
+                return Proposal(tuple(tokens), awaited=limits.draft_choice(depth, index))
+            choice = self._choices[limits.draft_choice(depth, index)]
+            if not choice.logprob >= least_logprob:  # An unlikely draft ends the chain, and so does a NaN.
+                break
+            tokens.append(choice.token)
+        return Proposal(tuple(tokens))
+
+    def learn_awaited_tokens(self, before: "WindowBuffers") -> None:
+        """Fills in the tokens that this window's runs awaited, once the window before it has ended."""
+        self.runs = tuple(
+            run if run.awaited is None else run._replace(tokens=(*run.tokens[:-1], before._choices[run.awaited].token))
+            for run in self.runs
+        )
+
+    def trace(self) -> Trace:
+        """Returns a copy of the ended window's picks."""
+        # The draft layer ran for a sequence up to its first unlikely draft.
+        proposals = zip(self.runs, self.proposals(), strict=True)
+        depths = [min(run.drafts, 1 + len(proposal.tokens)) for run, proposal in proposals]
+        draft_picks = self._picks[:0, 0]
+        if any(depths):
+            rows_by_depth = [sum(depth > index for depth in depths) for index in range(len(self._draft_picks))]
+            draft_picks = np.concatenate([self._draft_picks[index, :rows] for index, rows in enumerate(rows_by_depth)])
+        return Trace(_copied_picks(self._picks[: self._window.rows]), _copied_picks(draft_picks))
+
+    def launch_ends(self) -> NDArray[np.int64]:
+        """Returns the nanosecond at which each launch of the window ended. This needs --decode-timing."""
+        return np.concatenate([self._clocks[key].read() for key in self.graph_keys])

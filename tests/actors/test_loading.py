@@ -1,0 +1,280 @@
+"""Starting on a machine that is short of something, stopping half-way, and files that change while they are in use."""
+
+import functools
+import itertools
+import mmap
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import trio
+
+import strata
+from strata.kernels.abi import C
+from strata.kernels.devices import nvrtc
+from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
+from strata.kernels.sizes import MIB
+from strata.kernels.steps import Kind
+from strata.planning.card import open_hardware
+from strata.planning.memory import bytes_of
+from strata.settings.fields import Settings
+from support import tiny_models
+from support.devices import plan
+from support.emulator import DRIVERS_OWN_BYTES, EmulatedDevice, build
+from support.engines import open_engine
+from support.expected import SEEDED
+
+LONG = list(range(150))  # This is long enough for a pass and a checkpoint.
+
+
+class NthCall:
+    """Makes the nth call of some functions fail, whichever of them that is."""
+
+    def __init__(self, error):
+        self.error = error
+        self.n = 0
+        self.calls = 0
+
+    def wrap(self, function):
+        def call(*arguments, **named):
+            self.calls += 1
+            if self.calls == self.n:
+                raise self.error
+            return function(*arguments, **named)
+
+        return call
+
+
+FAULTS = {  # the error, and the methods of the device and the functions of the system that raise it
+    "allocation": (CardInUseError("CUDA_ERROR_OUT_OF_MEMORY"), ["allocate", "load_kernels", "record_graph"], []),
+    "mapping": (OSError(12, "Cannot allocate memory"), [], [(mmap, "mmap")]),
+    "read": (OSError(5, "Input/output error"), [], [(os, "posix_fadvise")]),
+    "copy": (DeviceError("CUDA_ERROR_UNKNOWN"), ["queue_copies", "copy_between_kernels", "has_copied"], []),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+async def test_the_nth_call_fails(models, monkeypatch, kind):
+    """Each try is a start, a pass, a checkpoint and a resumed prompt, with most experts missing."""
+    error, methods, functions = FAULTS[kind]
+    nth = NthCall(error)
+    failing = type("Failing", (EmulatedDevice,), {name: nth.wrap(getattr(EmulatedDevice, name)) for name in methods})
+    for module, name in functions:
+        monkeypatch.setattr(module, name, nth.wrap(getattr(module, name)))
+    settings = {"kv": "fp16", "max_context": 256, "prefill_cpu_share": 0, "spec": 0, "expert_cache": 10}
+
+    async def serve(replies):
+        async with open_engine(
+            models["granitemoe"], failing, pool_workers=1, pool_affinity="none", **settings
+        ) as engine:
+            with trio.fail_after(120):
+                for _ in range(2):
+                    replies.append((await engine.complete(LONG, max_tokens=1, **SEEDED)).tokens)
+
+    expected = []
+    await serve(expected)
+    outcomes = set()
+    for nth.n in itertools.count(1):
+        nth.calls = 0
+        replies = []
+        try:
+            await serve(replies)
+            outcomes.add("served")
+        except (strata.SetupError, strata.EngineError) as failure:
+            assert nth.calls >= nth.n
+            assert any(words in str(failure) for words in ("CUDA_ERROR", "memory", "output error"))
+            outcomes.add("refused")
+        assert replies == expected[: len(replies)]
+        if nth.calls < nth.n:
+            break
+    assert nth.n > 3
+    assert ("refused" in outcomes) == (kind != "allocation"), "only a lack of VRAM is retried"
+
+
+async def reply_of(model, device, **settings):
+    """Returns a seeded reply, the blueprint, and the expert table."""
+    async with open_engine(model, device, max_context=256, spec=0, **settings) as engine:
+        reply = await engine.complete([5, 6, 7], max_tokens=6, **SEEDED)
+        return reply.tokens, engine.loaded_model.blueprint, (await engine.statistics()).router.table
+
+
+async def test_vram_that_is_not_there_after_all_shrinks_the_cache(models, caplog):
+    requested = []
+
+    class Overstated(EmulatedDevice):
+        def allocate(self, size_bytes):
+            requested.append(size_bytes)
+            if size_bytes > 0.9 * requested[0]:
+                raise CardInUseError("CUDA_ERROR_OUT_OF_MEMORY")
+            return super().allocate(size_bytes)
+
+    expected, whole, _ = await reply_of(models["qwen4exp"], "emulator", prefill="0")
+    tokens, smaller, _ = await reply_of(models["qwen4exp"], Overstated, prefill="0")
+    assert tokens == expected
+    assert 0 < smaller.plan.expert_cache.slots < whole.plan.expert_cache.slots
+    assert "smaller expert cache" in caplog.text
+
+
+def test_a_card_that_is_still_held_is_waited_for_briefly():
+    opened = itertools.count()
+    looks = itertools.count()
+
+    class BeingFreed(EmulatedDevice):
+        def __init__(self):
+            if next(opened) < 2:
+                raise CardInUseError("CUDA_ERROR_DEVICE_UNAVAILABLE")
+            super().__init__()
+
+        def vram(self):
+            return super().vram()._replace(free_bytes=MIB) if next(looks) < 5 else super().vram()
+
+    with pytest.raises(strata.SetupError, match="The GPU is in use"), open_hardware(Settings(), BeingFreed):
+        pass
+    with open_hardware(Settings(), BeingFreed, wait_s=0.15) as (hardware, _):
+        assert hardware.card.free_bytes == MIB
+    with open_hardware(Settings(), BeingFreed, wait_s=5) as (hardware, device):
+        assert hardware.card == device.card
+
+
+@pytest.mark.parametrize("locks_files", [True, False], ids=["the file's pages", "copies"])
+@pytest.mark.parametrize("room_mib", [20, 128, 129, 200])
+async def test_a_ceiling_on_locked_ram_changes_no_reply(models, locks_files, room_mib):
+    """Under WSL2 and Windows the driver locks only so much, and at that ceiling it cannot allocate anything else."""
+    settings = {"expert_cache": 8, "pcie_frac": 1, "conversation_cache_mib": 64}
+    expected, blueprint, _ = await reply_of(models["qwen4exp"], "emulator", **settings)
+    program = blueprint.program
+    ceiling_bytes = bytes_of(program, Kind.SHARED) + room_mib * MIB
+    if room_mib == 129:  # The reserve fits, and most of the experts.
+        ceiling_bytes += 9 * bytes_of(program, Kind.EXPERTS) // 10 - MIB
+    limited = functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes, locks_files=locks_files)
+    tokens, _, table = await reply_of(models["qwen4exp"], limited, **settings)
+    assert tokens == expected
+    homes = set(table[table < C.AT_VRAM].tolist())
+    assert homes == {20: {C.AT_RAM}, 128: {C.AT_RAM}, 129: {C.AT_RAM, C.AT_LOCKED}, 200: {C.AT_LOCKED}}[room_mib]
+
+
+async def test_a_ceiling_just_above_the_experts_leaves_the_driver_its_reserve(models):
+    program = plan(models["granitemoe"], "emulator", max_context=256, spec=0).program
+    ceiling_bytes = bytes_of(program, Kind.SHARED, Kind.EXPERTS) + DRIVERS_OWN_BYTES + 4096
+    tokens, _, _ = await reply_of(models["granitemoe"], functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes))
+    assert len(tokens) == 6
+
+
+async def test_too_little_locked_ram_is_not_blamed_on_vram(models, caplog):
+    with pytest.raises(strata.SetupError, match="too little page-locked RAM"):
+        await reply_of(models["granitemoe"], functools.partial(EmulatedDevice, lockable_bytes=1000))
+    assert "VRAM" not in caplog.text
+
+
+@pytest.mark.parametrize("slow_method", ["queue_copies", "lock", "record_graph"])
+async def test_loading_can_be_cancelled(models, slow_method):
+    calls = []
+    closed = []
+
+    def slowly(device, *arguments, **named):
+        calls.append(slow_method)
+        time.sleep(0.2)
+        return getattr(EmulatedDevice, slow_method)(device, *arguments, **named)
+
+    slow = type("Slow", (EmulatedDevice,), {slow_method: slowly, "close": lambda device: closed.append(device)})
+
+    async def load():
+        async with open_engine(models["qwen4exp"], slow, max_context=256, spec=0):
+            pytest.fail("it was loaded to the end")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(load)
+        while not calls:
+            await trio.sleep(0.01)
+        nursery.cancel_scope.cancel()
+    assert len(calls) == 1
+    assert closed
+
+
+def test_compiling_can_be_cancelled_and_keeps_what_it_has_made(tmp_path):
+    constants = (("REGISTERS", 64), ("THREADS", 64))
+    probe = str(build.HERE / "probe.cu")
+    kernels = [Kernel(probe, "probe", "Probe", (*constants, ("VARIANT", number))) for number in range(500)]
+
+    def cancel_once_one_is_kept():
+        if any(not path.name.startswith(".") for path in tmp_path.iterdir()):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        nvrtc.cubins(kernels, 86, tmp_path, cancel_once_one_is_kept)
+    assert 0 < len(list(tmp_path.iterdir())) < 100
+
+
+# The model's file changes
+
+
+async def test_a_file_that_is_repointed_or_deleted_changes_no_reply(models, tmp_path, device):
+    original = shutil.copy(models["qwen4exp"], tmp_path / "original.gguf")
+    link = tmp_path / "link.gguf"
+    link.symlink_to(original)
+    async with open_engine(link, device, max_context=256, spec=0, expert_cache=10) as engine:
+        expected = await engine.complete("the inner", max_tokens=6, **SEEDED)
+        link.unlink()
+        link.symlink_to(models["granitemoe"])
+        shutil.copy(models["granitemoe"], tmp_path / "next.gguf").replace(original)
+        assert (await engine.complete("the inner", max_tokens=6, **SEEDED)).tokens == expected.tokens
+        original.unlink()
+        assert (await engine.complete("the inner", max_tokens=6, **SEEDED)).tokens == expected.tokens
+
+
+CHANGING_THE_FILE = """
+import os, sys, trio, strata
+from support.engines import open_engine
+
+async def main(path, device, change):
+    async with open_engine(path, device, max_context=256, spec=0, expert_cache=10) as engine:
+        await engine.complete([1, 2], max_tokens=2)
+        if change == "truncated":
+            os.truncate(path, 4096)
+        else:
+            with open(path, "r+b") as file:
+                file.seek(os.path.getsize(path) // 2)
+                file.write(bytes(4096))
+        async with engine.stream_completion([3, 4], max_tokens=4) as events:
+            async for event in events:
+                print("a token came")
+
+try:
+    trio.run(main, *sys.argv[1:])
+except strata.EngineError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("change", ["overwritten", "truncated"])
+@pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
+def test_a_file_that_is_overwritten_or_truncated_stops_the_engine(tmp_path, device, architecture, change):
+    """It runs in a process of its own, which a SIGBUS would end."""
+    (path,) = tiny_models.write(tmp_path / "m.gguf", architecture)
+    command = [sys.executable, "-c", CHANGING_THE_FILE, path, device, change]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(f"{path} was {change} while it was in use")
+
+
+OTHER_BUS_ERROR = """
+import mmap, sys
+from strata.kernels.system.linux_memory import MappableFile
+
+MappableFile(open(sys.argv[1], "rb")).map(range(10))
+with open(sys.argv[1], "r+b") as file:
+    own = mmap.mmap(file.fileno(), 0)
+    file.truncate(0)
+    own[0]
+"""
+
+
+def test_a_bus_error_of_the_host_program_is_still_its_own(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(100))
+    command = [sys.executable, "-X", "faulthandler", "-c", OTHER_BUS_ERROR, tmp_path / "file"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode < 0
+    assert "Fatal Python error: Bus error" in result.stderr
