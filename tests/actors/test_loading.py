@@ -256,7 +256,7 @@ def test_a_file_that_is_overwritten_or_truncated_stops_the_engine(tmp_path, devi
     (path,) = tiny_models.write(tmp_path / "m.gguf", architecture)
     command = [sys.executable, "-c", CHANGING_THE_FILE, path, device, change]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
+    assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith(f"{path} was {change} while it was in use")
 
 

@@ -152,7 +152,7 @@ class CountingDevice:
     def allocate(self, size_bytes):
         return 1 << 42
 
-    def copy_ahead(self, copies):
+    def queue_copies(self, copies):
         self.copies += copies
 
     def finish_copies(self):

@@ -83,7 +83,9 @@ def in_chunks(device, shape, given, position, replay):
 
 
 def check(device, shape, given, position, replay):
-    for got, wanted in zip(*(way(shape, given, position, replay) for way in (in_chunks, row_by_row)), strict=True):
+    for got, wanted in zip(
+        in_chunks(device, shape, given, position, replay), row_by_row(shape, given, position, replay), strict=True
+    ):
         got, wanted = (x.reshape(len(x), -1) for x in (got, wanted))  # by row, and by head
         assert (np.linalg.norm(got - wanted, axis=1) < 0.005 * np.linalg.norm(wanted, axis=1)).all()
 

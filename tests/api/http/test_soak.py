@@ -116,7 +116,7 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
         before = run_half(first_seed=0)
         after = run_half(first_seed=CLIENTS)
         stats = httpx.get(url + "/stats").json()
-    print(dict(kinds), stats["totals"], before, after, sep="\n")
+    print(dict(kinds), stats["totals"], stats["slots"], before, after, sep="\n")
     assert len(kinds) == 9 and stats["totals"]["cancelled"] > 0 and stats["totals"]["cached_tokens"] > 0
     assert (stats["totals"]["failed"], stats["waiting"], stats["kv_bytes"]) == (0, 0, 0)
     assert not any(slot["is_processing"] for slot in stats["slots"])
