@@ -1,33 +1,286 @@
-"""The constants and structs of the C headers, read from the headers so that each is declared once."""
+"""The constants and the plain structs that Python shares with the CPU library and the CUDA kernels.
 
-import ctypes
+Each mirrors the declaration of the same name in kernels/common, where the protocol and the fields are described.
+tests/kernels/test_abi.py has the C compiler confirm every value, type and offset. The structs that are the arguments
+of steps are in decode_steps.py and prefill_steps.py.
+"""
+
 import re
+from collections.abc import Sequence
+from ctypes import Array, c_float, c_int32, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, Final
 
-SOURCES = Path(__file__).parent
+from strata.kernels.c_types import F32, I32, U32, U64, ZEROS, Struct, c_struct, new_struct
 
-_SCALARS = {
-    "u16": ctypes.c_uint16,
-    "u32": ctypes.c_uint32,
-    "i32": ctypes.c_int32,
-    "u64": ctypes.c_uint64,
-    "float": ctypes.c_float,
-}
+SOURCES = Path(__file__).parent  # holds the folders common, cuda and cpu
+
+# window.h
+
+MAX_ROWS: Final = 64  # of a decode window
+PAGE_TOKENS: Final = 64
+MAX_BIASES: Final = 1024
+MAX_LOGPROBS: Final = 20
+MAX_LANDINGS: Final = 63
+MAX_FETCHES: Final = 32  # in one layer
+MOST_POOL_PICKS: Final = 2048  # in one layer of a prefill pass
+MAX_DRAFTS: Final = 7
+SLOT_UNIT: Final = 256  # an expert slot is named by its offset in the arena, in units of this many bytes
+READ_AHEAD_BYTES: Final = 131072
+TICKET_END: Final = 1023
+DEADLINE_S: Final = 20
+
+# The values of Mailbox.fault.
+FAULT_NONE: Final = 0
+FAULT_ABORTED: Final = 1
+FAULT_POOL_LATE: Final = 2
+FAULT_GPU_LATE: Final = 3
+FAULT_READ: Final = 4
+
+# The places of an expert, as the expert table holds them. AT_VRAM + n is the expert slot at n * SLOT_UNIT.
+AT_DRIVE: Final = 0
+AT_RAM: Final = 1
+AT_LOCKED: Final = 2
+AT_VRAM: Final = 3
+
+# The values of Pick.route.
+BY_HIT: Final = 0
+BY_FETCH: Final = 1
+BY_CPU: Final = 2
+BY_SKIP: Final = 3
 
 
-def _parse(text: str) -> SimpleNamespace:
-    text = re.sub(r"//.*|\bconst\b", "", text)
-    names: dict[str, Any] = {name: int(value) for name, value in re.findall(r"\b([A-Z][A-Z0-9_]+) = (\d+)", text)}
-    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", text, re.DOTALL):
-        fields = []
-        for base, declarators in re.findall(r"(\w+)([^;]+);", body):
-            for star, field, length in re.findall(r"(\*?)\s*(\w+)(?:\[(\w+)\])?", declarators):
-                kind: Any = ctypes.c_uint64 if star else _SCALARS.get(base) or names[base]
-                fields.append((field, kind * int(names.get(length, length)) if length else kind))
-        names[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+@c_struct
+class Row(Struct):
+    """One token of a decode window."""
+
+    token: I32 = 0
+    position: I32 = 0
+    slot: I32 = 0
+    page: I32 = 0
+    earlier: I32 = 0
+    awaited: I32 = 0
+    source: I32 = 0
+
+
+@c_struct
+class Run(Struct):
+    """One sequence's consecutive rows in a decode window."""
+
+    first: I32 = 0
+    count: I32 = 0
+    replay: I32 = 0
+    sampled: I32 = 0
+    output: I32 = 0
+    next_token: I32 = 0
+    next_page: I32 = 0
+    drafts: I32 = 0
+
+
+@c_struct
+class Output(Struct):
+    """A row whose logits are wanted."""
+
+    row: I32 = 0
+    choice: I32 = 0
+    given: I32 = 0
+    token: I32 = 0
+    masked: I32 = 0
+
+
+@c_struct
+class Window(Struct):
+    """Everything that the host says about one decode window."""
+
+    serial: U64 = 0
+    rows: I32 = 0
+    runs: I32 = 0
+    outputs: I32 = 0
+    padding: I32 = 0
+    row: Annotated[Array[Row], Row * MAX_ROWS] = ZEROS
+    run: Annotated[Array[Run], Run * MAX_ROWS] = ZEROS
+    output: Annotated[Array[Output], Output * MAX_ROWS] = ZEROS
+
+
+@c_struct
+class Sampling(Struct):
+    """One sequence's sampling options, as the sampling kernels read them."""
+
+    seed: U64 = 0
+    temperature: F32 = 0
+    top_p: F32 = 0
+    min_p: F32 = 0
+    presence_penalty: F32 = 0
+    frequency_penalty: F32 = 0
+    repeat_penalty: F32 = 0
+    top_k: I32 = 0
+    repeat_last_n: I32 = 0
+    reply_start: I32 = 0
+    logprobs: I32 = 0
+    biases: I32 = 0
+    bias_token: Annotated[Sequence[int], c_int32 * MAX_BIASES] = ZEROS
+    bias: Annotated[Sequence[float], c_float * MAX_BIASES] = ZEROS
+
+
+@c_struct
+class Choice(Struct):
+    """A sampled, scored or drafted token, with its log-probability and its best alternatives."""
+
+    token: I32 = 0
+    logprob: F32 = 0
+    top_token: Annotated[Sequence[int], c_int32 * MAX_LOGPROBS] = ZEROS
+    top_logprob: Annotated[Sequence[float], c_float * MAX_LOGPROBS] = ZEROS
+
+
+@c_struct
+class Landings(Struct):
+    """The free expert slots of one size that a window's fetches may land in."""
+
+    count: I32 = 0
+    place: Annotated[Sequence[int], c_uint32 * MAX_LANDINGS] = ZEROS
+
+
+@c_struct
+class Pick(Struct):
+    """One row's choice of one expert, and how that expert was computed."""
+
+    expert: I32 = 0
+    route: I32 = 0
+    landed: U32 = 0
+    weight: F32 = 0
+
+
+@c_struct
+class Job(Struct):
+    """One expert and the picks that it is to compute."""
+
+    expert: I32 = 0
+    count: I32 = 0
+    place: U32 = 0
+    landed: U32 = 0
+    copied: Annotated[Sequence[int], c_uint32 * 2] = ZEROS
+    multiplied: U32 = 0
+    padding: U32 = 0
+    pick: Annotated[Sequence[int], c_uint16 * MAX_ROWS] = ZEROS
+
+
+@c_struct
+class Mailbox(Struct):
+    """The doorbell between the GPU and the CPU pool. The `_line` fields give each word a cache line to itself."""
+
+    bell: U64 = 0
+    bell_line: Annotated[Sequence[int], c_uint64 * 15] = ZEROS
+    answer: U64 = 0
+    answer_line: Annotated[Sequence[int], c_uint64 * 15] = ZEROS
+    progress: U64 = 0
+    progress_line: Annotated[Sequence[int], c_uint64 * 15] = ZEROS
+    fault: U32 = 0
+
+
+# steps.h
+
+MAX_MATRICES: Final = 5  # of one projection step
+CHUNK_TOKENS: Final = 256  # the sampler sums the vocabulary in chunks of this size
+
+# The formats of a key or a value in a KV page.
+KV_FP16: Final = 0
+KV_INT8: Final = 1
+KV_Q4: Final = 2
+
+
+@c_struct
+class Matrix(Struct):
+    """A weight matrix at its address. Before addresses are known, it is a `steps.Matrix`."""
+
+    data: U64 = 0
+    codebook: U64 = 0
+    type: I32 = 0
+    rows: I32 = 0
+    columns: I32 = 0
+    row_bytes: I32 = 0
+
+
+@c_struct
+class Plan(Struct):
+    """How the route step has divided one layer's experts among hits, fetches and the CPU pool."""
+
+    hits: I32 = 0
+    fetches: I32 = 0
+    cpu_picks: I32 = 0
+    padding: I32 = 0
+    cpu_pick: Annotated[Sequence[int], c_uint16 * 1024] = ZEROS
+
+
+@c_struct
+class Chunk(Struct):
+    """The sampler's summary of CHUNK_TOKENS logits."""
+
+    top: F32 = 0
+    total: F32 = 0
+    adjusted_top: F32 = 0
+
+
+# prompt.h
+
+DELTA_ROWS: Final = 32  # DeltaNet's prefill takes the rows in chunks of this size
+DELTA_SQUARE: Final = DELTA_ROWS * DELTA_ROWS
+
+
+@c_struct
+class Span(Struct):
+    """The consecutive rows of one sequence that a prefill launch works on."""
+
+    residual: U64 = 0
+    slot: I32 = 0
+    position: I32 = 0
+    count: I32 = 0
+    replay: I32 = 0
+    done: I32 = 0
+    padding: I32 = 0
+
+
+@c_struct
+class Tile(Struct):
+    """The picks of one expert that one block of a prefill product takes."""
+
+    expert: I32 = 0
+    first: I32 = 0
+    count: I32 = 0
+    padding: I32 = 0
+
+
+@c_struct
+class DeltaKeys(Struct):
+    """The normalised queries and keys of one DeltaNet chunk, for 32 channels of a key head."""
+
+    q: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
+    k: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
+    k_transposed: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
+
+
+@c_struct
+class DeltaChunk(Struct):
+    """What DeltaNet's recurrence needs of one chunk, for one value head."""
+
+    solved: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
+    scores: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
+    from_start: Annotated[Sequence[float], c_float * DELTA_ROWS] = ZEROS
+    to_end: Annotated[Sequence[float], c_float * DELTA_ROWS] = ZEROS
+
+
+def _with_step_structs(text: str) -> Any:
+    """Returns this module's names, and the structs of `text` that it lacks."""
+    names: dict[str, Any] = {**globals(), "u32": c_uint32, "i32": c_int32, "u64": c_uint64, "float": c_float}
+    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", re.sub(r"//.*|\bconst\b", "", text), re.DOTALL):
+        if name not in names:
+            fields = []
+            for base, declarators in re.findall(r"(\w+)([^;]+);", body):
+                for star, field, length in re.findall(r"(\*?)\s*(\w+)(?:\[(\w+)\])?", declarators):
+                    kind: Any = c_uint64 if star else names[base]
+                    fields.append((field, kind * names[length] if length else kind))
+            names[name] = new_struct(name, fields)
     return SimpleNamespace(**names)
 
 
-C = _parse("".join((SOURCES / "common" / name).read_text() for name in ("window.h", "steps.h", "prompt.h")))
+C = _with_step_structs("".join((SOURCES / "common" / name).read_text() for name in ("steps.h", "prompt.h")))
