@@ -3,7 +3,6 @@
 channels.py shows who sends what to whom, and docs/architecture.md the order of a window's and a pass's messages.
 """
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -16,6 +15,7 @@ from strata.errors import EngineError, StrataError
 from strata.events import Event
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.placement import Placement, Trace
+from strata.kernels import abi
 from strata.kernels.devices.base import Copy
 from strata.kernels.devices.pool import Calls
 from strata.planning.passes import PassPlan
@@ -164,7 +164,7 @@ class OpenReply:
 
 @attrs.frozen
 class Opened:
-    sampling: ctypes.Structure  # window.h's Sampling
+    sampling: abi.Sampling
 
 
 @attrs.frozen

@@ -21,13 +21,14 @@ from strata.actors.placements import Placements
 from strata.actors.waiting import until_idle
 from strata.experts.costs import PoolSpeed
 from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
+from strata.kernels.abi import Span
 from strata.kernels.steps import Step
 from strata.planning.blueprint import Blueprint
 from strata.planning.passes import PassPlan, PassPlanner
 from strata.program.prefill import NGRAM_ROWS, PrefillExperts, PrefillLayer
 from strata.program.program import Reservation
 from strata.runtime.backend import Backend
-from strata.runtime.prefill import PassLauncher, Span
+from strata.runtime.prefill import PassLauncher
 from strata.scheduling.runs import PrefillJob
 from strata.settings.fields import Settings
 

@@ -19,7 +19,7 @@ from strata.experts.costs import PcieSpeed, PoolSpeed, SwapCost, pcie_share
 from strata.experts.placement import Trace
 from strata.experts.profile import learned_path, write_profile
 from strata.experts.slots import PLACEMENTS
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Device
 from strata.planning.blueprint import Blueprint
 from strata.planning.card import ReserveWatch
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _WINDOWS_PER_CHECK = 64  # of the pool's speed and the free VRAM
 _WINDOWS_PER_SAVE = 1 << 14  # of the expert profile
 _LEAST_WINDOWS_TO_SAVE = 64  # Fewer would replace a learned profile with noise.
-_ROUTES = C.BY_SKIP + 1
+_ROUTES = abi.BY_SKIP + 1
 
 
 class Router:
@@ -115,7 +115,9 @@ class Router:
     async def _learn_from_window(self, cache: ExpertCache, trace: Trace, window: Traced) -> None:
         routes = np.bincount(trace.picks["route"].ravel(), minlength=_ROUTES)
         self._picks_by_route += routes
-        self._swap_cost.add(len(trace.picks), routes[C.BY_FETCH], routes[C.BY_CPU], self._last_swaps, window.seconds)
+        self._swap_cost.add(
+            len(trace.picks), routes[abi.BY_FETCH], routes[abi.BY_CPU], self._last_swaps, window.seconds
+        )
         swaps = cache.observe(trace, window.placement, self._swap_cost.in_misses)
         self._last_swaps = len(swaps)
         if window.placement:
@@ -124,7 +126,7 @@ class Router:
         if swaps:
             await self._ends.loader.send(Swaps(np.array(swaps)))
         if self._blueprint.plan.has_little_ram:
-            on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == C.BY_CPU]
+            on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == abi.BY_CPU]
             await self._ends.loader.send(ExpertsUsed(on_cpu, cache.table.copy(), cache.usage.expected()))
 
         self._windows += 1

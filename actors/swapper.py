@@ -15,7 +15,7 @@ from strata.actors.messages import Swapped, Swaps, TransferCopies, Transferred
 from strata.errors import EngineError
 from strata.experts.cache import MAX_REFILLS
 from strata.experts.costs import PcieSpeed
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import CopyEvent, Device, DeviceError
 from strata.kernels.sizes import MIB
 from strata.runtime.host_weights import HostWeights
@@ -100,8 +100,8 @@ class Swapper:
         oldest = self._queued[0]
         now = time.perf_counter()
         if not self._device.has_copied(oldest.event):
-            if now - max(oldest.queued_at, self._oldest_began_at) > C.DEADLINE_S:
-                raise DeviceError(f"no end within {C.DEADLINE_S} s")
+            if now - max(oldest.queued_at, self._oldest_began_at) > abi.DEADLINE_S:
+                raise DeviceError(f"no end within {abi.DEADLINE_S} s")
             is_urgent = any(queued.is_awaited for queued in self._queued)
             await trio.sleep(0 if is_urgent else _SLEEP_S)
             return

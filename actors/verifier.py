@@ -16,7 +16,7 @@ from strata.actors.prefill import Prefiller
 from strata.actors.waiting import recover_from_fault
 from strata.actors.windows import WindowLoop
 from strata.errors import EngineError
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import DeviceError
 from strata.planning.blueprint import Blueprint
 from strata.program.program import Reservation
@@ -51,7 +51,7 @@ class Verifier:
 
     def abort(self) -> None:
         """Cuts short whatever is in flight, so that the CPU pool and the device can be closed."""
-        self._backend.fault = C.FAULT_ABORTED
+        self._backend.fault = abi.FAULT_ABORTED
 
     async def run(self) -> None:
         """Raises EngineError if the engine cannot go on. Cancellation leaves work in flight, so call `abort` then."""

@@ -4,20 +4,20 @@ import trio
 
 from strata.actors.messages import Failed
 from strata.errors import EngineError
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import DeviceError
 from strata.runtime.backend import Backend
 
 _FAULTS = {
-    C.FAULT_POOL_LATE: f"the GPU waited {C.DEADLINE_S} s for the CPU pool",
-    C.FAULT_GPU_LATE: f"the GPU did not answer within {C.DEADLINE_S} s",
-    C.FAULT_READ: "a row of the n-gram table could not be read from the drive",
+    abi.FAULT_POOL_LATE: f"the GPU waited {abi.DEADLINE_S} s for the CPU pool",
+    abi.FAULT_GPU_LATE: f"the GPU did not answer within {abi.DEADLINE_S} s",
+    abi.FAULT_READ: "a row of the n-gram table could not be read from the drive",
 }
 
 
 async def until_idle(backend: Backend) -> None:
     """Returns once the compute stream is empty. It polls, and the other actors run in between."""
-    deadline = trio.current_time() + C.DEADLINE_S
+    deadline = trio.current_time() + abi.DEADLINE_S
     while not backend.is_idle():
         if trio.current_time() > deadline:
             raise DeviceError("a kernel that does not end")
@@ -28,5 +28,5 @@ async def recover_from_fault(backend: Backend) -> Failed:
     """Clears the back end's fault, and returns the message for it. The CPU pool must have ended its work already."""
     await until_idle(backend)  # Kernels that are still to run need the fault, or they would wait for the pool.
     failed = Failed(EngineError(f"The request failed: {_FAULTS[backend.fault]}."))
-    backend.fault = C.FAULT_NONE
+    backend.fault = abi.FAULT_NONE
     return failed

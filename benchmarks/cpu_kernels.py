@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.benchmarks.generate import block_pool
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS, Format
@@ -31,10 +32,10 @@ def _product(instruction_set: str, format: Format, blocks: NDArray[np.uint8], ru
         arrays[buffer] = values
         return buffer.at()
 
-    window, mailbox, rows = C.Window(rows=1), C.Mailbox(), blocks.nbytes // format.bytes_for(_COLUMNS)
+    window, mailbox, rows = abi.Window(rows=1), abi.Mailbox(), blocks.nbytes // format.bytes_for(_COLUMNS)
     matrix = Matrix(held(blocks), held(format.codebook()) if format.codebook_bytes else None, format, rows, _COLUMNS)
     x, out = np.random.default_rng(0).standard_normal(_COLUMNS, np.float32), np.zeros(rows, np.float32)
-    fields = dict(window=held(np.frombuffer(window, np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
+    fields = dict(window=held(np.frombuffer(bytes(window), np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
     step = Step("project", C.Project, fields | {"matrices": 1, "repeats": 1, "scale": 1.0})
     calls, seconds = (
         native.Calls(instruction_set, [step], lambda buffer: arrays[buffer].ctypes.data, by_ticket=False),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.benchmarks.direct import Direct, open_direct
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import BoundLaunch, Device, DeviceOpener, Launch
 from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.devices.pool import Calls
@@ -77,7 +77,7 @@ class _Replay:
             pass
         if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
             calls = Calls(pool.instruction_set, [step], lambda buffer: self._host.get(buffer, 0), by_ticket=False)
-            mailbox = C.Mailbox()
+            mailbox = abi.Mailbox()
             pool.start(calls, ctypes.addressof(mailbox))
             while not pool.done.take():
                 pool.done.wait_blocking(timeout_s=1)
@@ -154,7 +154,7 @@ def main(arguments: list[str] | None = None, open_gpu: DeviceOpener = CudaDevice
     parser.add_argument("--context", type=int, default=0, help="tokens that are read first; the indexer needs 2,052")
     parser.add_argument("--gb-per-s", type=float, default=3140, help="the card's bandwidth; the default is an H100's")
     a = parser.parse_args(arguments)
-    context = a.context + _WINDOWS * max(a.rows) + C.PAGE_TOKENS
+    context = a.context + _WINDOWS * max(a.rows) + abi.PAGE_TOKENS
     settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0, prefill="0")
     with (
         open_hardware(settings, open_gpu) as (hardware, device),

@@ -21,7 +21,7 @@ from strata.experts.cache import ExpertCache
 from strata.experts.placement import Placement, Trace
 from strata.experts.slots import PLACEMENTS, CacheLayout, SlotClass
 from strata.files import hub
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.planning.blueprint import Blueprint, make_blueprint
 from strata.planning.card import Hardware
 from strata.program.program import Shape
@@ -35,11 +35,11 @@ class SimulatedCache:
     """The engine's policy and its delays, on a device that fetches every miss."""
 
     def __init__(self, shape: Shape, fraction: float) -> None:
-        offsets = range(0, int(fraction * shape.all_experts) * C.SLOT_UNIT, C.SLOT_UNIT)
-        slots = SlotClass(C.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
+        offsets = range(0, int(fraction * shape.all_experts) * abi.SLOT_UNIT, abi.SLOT_UNIT)
+        slots = SlotClass(abi.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
         self._shape, self._cache = (
             shape,
-            ExpertCache(shape, CacheLayout((slots,)), [C.AT_LOCKED] * shape.layers),
+            ExpertCache(shape, CacheLayout((slots,)), [abi.AT_LOCKED] * shape.layers),
         )
         self._cache.swapped(self._cache.first_fill())
         self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
@@ -52,8 +52,8 @@ class SimulatedCache:
         """Ends a window that used `placement`."""
         shape, placement, picks = self._shape, self._placements.popleft(), picks.copy()
         places = placement.words[shape.table_at + picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]]
-        missed = np.flatnonzero((places < C.AT_VRAM) & (picks["route"] != C.BY_SKIP))
-        picks["route"] = C.BY_FETCH
+        missed = np.flatnonzero((places < abi.AT_VRAM) & (picks["route"] != abi.BY_SKIP))
+        picks["route"] = abi.BY_FETCH
         landed = missed[: len(placement.offers[0])]
         picks["landed"].flat[landed] = placement.offers[0][: len(landed)]
         self._cache.swapped(self._cache.observe(Trace(picks, picks[:0, 0]), placement, swap_cost=1))
@@ -105,7 +105,7 @@ def _belady_misses(uses: list[int], slots: int) -> int:
 
 def policies(blueprint: Blueprint, topics: list[list[int]]) -> None:
     shape = blueprint.program.shape
-    picks = np.concatenate([picks for picks, _ in _windows(blueprint, topics, C.MAX_ROWS, None)])
+    picks = np.concatenate([picks for picks, _ in _windows(blueprint, topics, abi.MAX_ROWS, None)])
     uses = (picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]).ravel()
     first_topic = np.bincount(uses[: len(topics[0]) * picks[0].size], minlength=shape.layers * shape.experts)
     print(
@@ -154,7 +154,7 @@ def kv(blueprint: Blueprint, topics: list[list[int]]) -> None:
     exact = None
     print(f"{sum(map(len, topics))} tokens\n{'':8}{'KL':>9}{'top-1':>8}")
     for name in ("fp16", "int8", "k8v4", "q4_0"):
-        windows = _windows(_with_limits(blueprint, kv=name), topics, C.MAX_ROWS, None, scores=True)
+        windows = _windows(_with_limits(blueprint, kv=name), topics, abi.MAX_ROWS, None, scores=True)
         rows = np.concatenate([logits for _, logits in windows])
         exact = rows if exact is None else exact
         print(f"{name:8}{_divergence(rows, exact)}")

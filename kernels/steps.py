@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.formats import Format
 
 
@@ -88,12 +88,19 @@ class Step:
         return {name.upper(): int(self[name]) for name, kind, *_ in self.struct._fields_ if kind is ctypes.c_int32}
 
     def pack(self, address: Addresses) -> ctypes.Structure:
-        def raw(value: object) -> object:
+        def raw(value: object) -> Any:
             match value:
                 case Pointer(buffer, offset):
                     return address(buffer) + offset
                 case Matrix(data, codebook, format, rows, columns):
-                    return C.Matrix(raw(data), raw(codebook), format.id, rows, columns, value.row_bytes)
+                    return abi.Matrix(
+                        data=raw(data),
+                        codebook=raw(codebook),
+                        type=format.id,
+                        rows=rows,
+                        columns=columns,
+                        row_bytes=value.row_bytes,
+                    )
                 case Step():
                     return value.pack(address)
                 case tuple():

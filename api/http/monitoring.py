@@ -15,7 +15,7 @@ from strata.api.embedded.engine import Engine
 from strata.api.embedded.loaded_model import ModelInfo
 from strata.api.http.asgi import engine_of
 from strata.api.http.metrics import prometheus_text
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 
 _VERSION = importlib.metadata.version("strata-moe")
@@ -29,8 +29,8 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _UNCACHED = {"Cache-Control": "no-store"}
-_ROUTES_OF_PICKS = {"hit": C.BY_HIT, "fetch": C.BY_FETCH, "cpu": C.BY_CPU, "skip": C.BY_SKIP}
-_PLACES = {"drive": C.AT_DRIVE, "ram": C.AT_RAM, "locked": C.AT_LOCKED, "vram": C.AT_VRAM}
+_ROUTES_OF_PICKS = {"hit": abi.BY_HIT, "fetch": abi.BY_FETCH, "cpu": abi.BY_CPU, "skip": abi.BY_SKIP}
+_PLACES = {"drive": abi.AT_DRIVE, "ram": abi.AT_RAM, "locked": abi.AT_LOCKED, "vram": abi.AT_VRAM}
 
 
 def _file_route(url: str, path: Path) -> Route:
@@ -59,9 +59,9 @@ def _expert_cache(info: ModelInfo, router: RouterStatistics) -> dict[str, Any] |
     if router.table is None:
         return None
     # From AT_VRAM on, the table's value also tells the expert slot, which is of no interest here.
-    places = np.minimum(router.table, C.AT_VRAM).astype(np.uint8)
+    places = np.minimum(router.table, abi.AT_VRAM).astype(np.uint8)
     layer_starts = range(0, len(places), info.experts_per_layer)
-    in_vram_by_layer = np.add.reduceat(places == C.AT_VRAM, layer_starts, dtype=np.int64).tolist()
+    in_vram_by_layer = np.add.reduceat(places == abi.AT_VRAM, layer_starts, dtype=np.int64).tolist()
     return {
         "places": (places + ord("0")).tobytes().decode(),  # one digit for each expert
         "counts": {name: int(np.count_nonzero(places == place)) for name, place in _PLACES.items()},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Card, Kernel, Launch
 from strata.kernels.formats import Format
 from strata.kernels.sizes import ceil_div, round_up
@@ -30,7 +30,7 @@ def staged_bytes(size: int) -> int:
 def kv_pair_bytes(key_type: int, value_type: int, size: int) -> int:
     """As in formulas.h."""
     steps = 2 * ceil_div(size, 32)
-    record_bytes = {C.KV_FP16: 2 * size, C.KV_INT8: size + steps, C.KV_Q4: size // 2 + steps}
+    record_bytes = {abi.KV_FP16: 2 * size, abi.KV_INT8: size + steps, abi.KV_Q4: size // 2 + steps}
     return round_up(round_up(record_bytes[key_type], 8) + round_up(record_bytes[value_type], 8), 16)
 
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import Launcher, input_bytes, staged_bytes
 from strata.kernels.launch.matvec import Part, matvec
@@ -68,7 +68,7 @@ class _WindowLauncher(Launcher):
         if not step["q"]:
             return launches
         if index_heads:
-            keys = step["pages"] * C.PAGE_TOKENS // step["index_ratio"]
+            keys = step["pages"] * abi.PAGE_TOKENS // step["index_ratio"]
             launches.append(self.launch("indexer", "index_score", (max(1, ceil_div(keys, 128)), rows), 128))
             launches.append(self.launch("indexer", "index_select", (1, rows), 1024))
         group = heads // kv_heads
@@ -136,7 +136,7 @@ class _WindowLauncher(Launcher):
         return [self.launch("draft", "draft_input", (2 * self.step["streams"], self.capacity), 512)]
 
     def sample(self) -> list[Launch]:
-        blocks = ceil_div(self.step["vocabulary"], 8 * C.CHUNK_TOKENS)
+        blocks = ceil_div(self.step["vocabulary"], 8 * abi.CHUNK_TOKENS)
         return [
             self.launch("sample", "sample_adjust", (blocks, self.capacity), 256),
             self.launch("sample", "sample_choose", (1, self.capacity), 1024),

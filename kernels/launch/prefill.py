@@ -4,7 +4,7 @@ from ctypes import sizeof
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import Launcher, kv_pair_bytes, staged_bytes
 from strata.kernels.sizes import ceil_div, round_up
@@ -106,11 +106,11 @@ class _PromptLauncher(Launcher):
         heads, strips = step["value_heads"], ceil_div(step["value_size"], 16)
         # Blocks take half a head if each can then have a multiprocessor.
         warps = min(strips, 4 if 2 * heads <= self.card.multiprocessors else 8)
-        staged = ceil_div(step["key_size"], 32) * sizeof(C.DeltaKeys) + sizeof(C.DeltaChunk)
+        staged = ceil_div(step["key_size"], 32) * sizeof(abi.DeltaKeys) + sizeof(abi.DeltaChunk)
         grid = (ceil_div(strips, warps), 1, heads)
         prepare = self.launch(file, "delta_prepare", [step["key_heads"] + heads], 128, REGISTERS=96)
         return [
-            RowLaunch(prepare, per=C.DELTA_ROWS),
+            RowLaunch(prepare, per=abi.DELTA_ROWS),
             self.once(self.launch(file, "delta_recur", grid, 32 * warps, 2 * staged, REGISTERS=255)),
             RowLaunch(self.launch(file, "delta_output", [ceil_div(heads, 8)], 256, REGISTERS=48), per=4),
         ]

@@ -8,7 +8,7 @@ import mmap
 import os
 from typing import BinaryIO
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import round_up
 from strata.kernels.system.libraries import load_library
 
@@ -102,8 +102,8 @@ class MappableFile:
     def read_ahead(self, span: range) -> None:
         """Starts to bring these bytes into the file cache with large reads, and not a page fault at a time."""
         pages = whole_pages(span)
-        for start in pages[:: C.READ_AHEAD_BYTES]:
-            size_bytes = min(C.READ_AHEAD_BYTES, pages.stop - start)
+        for start in pages[:: abi.READ_AHEAD_BYTES]:
+            size_bytes = min(abi.READ_AHEAD_BYTES, pages.stop - start)
             os.posix_fadvise(self.descriptor, start, size_bytes, os.POSIX_FADV_WILLNEED)
 
     def drop_from_cache(self, span: range) -> None:

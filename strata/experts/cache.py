@@ -16,7 +16,7 @@ from strata.experts.placement import Placement, Swap, Trace
 from strata.experts.profile import Ranking
 from strata.experts.slots import CacheLayout, Slots
 from strata.experts.usage import Usage
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.program.program import Shape
 
 # Swaps share PCIe with the windows' fetches, so few are in flight. More are allowed while slots are vacant.
@@ -96,7 +96,7 @@ class ExpertCache:
         self._victims.clear()
         if placement:
             places = trace.flat("landed")
-            has_landed = places >= C.AT_VRAM
+            has_landed = places >= abi.AT_VRAM
             self.take_back(placement, dict(zip(places[has_landed].tolist(), experts[has_landed].tolist(), strict=True)))
         self._follow_drafting(has_drafted=len(trace.draft_picks) > 0)
 
@@ -105,8 +105,8 @@ class ExpertCache:
             swaps += self._fill(slots, most=MAX_REFILLS - len(self._inbound))
         # A landing is free, so swaps go to the missed experts that were not fetched, if there are any. The fetched ones
         # need swaps too, since the early layers use up the offers.
-        is_absent = self.table[experts] < C.AT_VRAM
-        cannot_land = is_absent & (trace.flat("route") >= C.BY_CPU)
+        is_absent = self.table[experts] < abi.AT_VRAM
+        cannot_land = is_absent & (trace.flat("route") >= abi.BY_CPU)
         missed = np.unique(experts[cannot_land if cannot_land.any() else is_absent])
         best_missed = missed[np.argsort(-self.usage.scores[missed])[:MAX_SWAPS]]
         for expert in best_missed.tolist():
@@ -121,7 +121,7 @@ class ExpertCache:
             clear_gains = 0
             for place in offers:
                 expert = landed.get(place)
-                if expert is None or expert in self._inbound or self.table[expert] >= C.AT_VRAM:
+                if expert is None or expert in self._inbound or self.table[expert] >= abi.AT_VRAM:
                     slots.release(place)
                     continue
                 if self.usage.scores[expert] - self.usage.one_pick > 2 * self._worst(slots).score:
@@ -147,7 +147,7 @@ class ExpertCache:
         count = min(most, slots.most_resident - slots.resident - slots.inbound, len(slots.free))
         if count <= 0:
             return []
-        is_absent = self.table[slots.members] < C.AT_VRAM
+        is_absent = self.table[slots.members] < abi.AT_VRAM
         candidates = slots.members[is_absent & ~np.isin(slots.members, list(self._inbound))]
         best = candidates[np.argsort(-self.usage.scores[candidates], kind="stable")[:count]]
         return [self._start_swap(expert) for expert in np.sort(best).tolist()]
@@ -185,7 +185,7 @@ class ExpertCache:
     def _worst(self, slots: Slots) -> _Victim:
         """Returns a class's worst resident. One search finds enough of them for a window's landings."""
         if not self._victims.get(slots):
-            is_resident = self.table[slots.members] >= C.AT_VRAM
+            is_resident = self.table[slots.members] >= abi.AT_VRAM
             scores = np.where(is_resident, self.usage.scores[slots.members], np.inf)
             count = slots.offer_size + 1
             worst = np.argpartition(scores, min(count, len(scores)) - 1)[:count]

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.program.program import LANDINGS_AT, LANDINGS_WORDS, Shape
 
-PICK = np.dtype(C.Pick)
+PICK = np.dtype(abi.Pick)
 
 
 class Swap(NamedTuple):

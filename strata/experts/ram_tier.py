@@ -6,7 +6,7 @@ Dropping an expert is always safe, since it is read from the drive again when it
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.program.program import Program
 
 _SLACK = 0.01  # This share of the budget is freed beyond the need, so that the worst are not sought after every window.
@@ -32,7 +32,7 @@ class RamTier:
 
         New experts go last, since a copy may still be waiting for them.
         """
-        dropped = self.held & (table >= C.AT_VRAM)
+        dropped = self.held & (table >= abi.AT_VRAM)
         others = np.flatnonzero(self.held & ~dropped)
         if self._sizes[others].sum() > self._budget_bytes:
             best_first = others[np.lexsort((-expected[others], ~self._is_new[others]))]

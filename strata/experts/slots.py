@@ -5,7 +5,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import ceil_div
 from strata.program.program import Shape
 
@@ -64,7 +64,7 @@ class Slots:
         self._offsets = np.array(slot_class.offsets, np.int64)
         # The numbers of the experts that belong here. The layers take turns, so that ties favour none of them.
         self.members = np.array([shape.numbers(layer) for layer in slot_class.layers]).T.ravel()
-        self.free: list[int] = (C.AT_VRAM + self._offsets[::-1] // C.SLOT_UNIT).tolist()
+        self.free: list[int] = (abi.AT_VRAM + self._offsets[::-1] // abi.SLOT_UNIT).tolist()
         self.resident = 0
         self.inbound = 0  # swaps in flight
         self.closed_ranges: tuple[range, ...] = ()
@@ -84,7 +84,7 @@ class Slots:
         if self._open_slots >= len(self.members):
             return 0
         wanted = ceil_div(len(self._class.layers), 2) * self._eagerness
-        return min(wanted, C.MAX_LANDINGS, self._open_slots // _SLOTS_PER_OFFER)
+        return min(wanted, abi.MAX_LANDINGS, self._open_slots // _SLOTS_PER_OFFER)
 
     @property
     def most_resident(self) -> int:
@@ -146,7 +146,7 @@ class Slots:
         if not arena_range:
             return []
         overlaps = (self._offsets < arena_range.stop) & (self._offsets + self._class.slot_bytes > arena_range.start)
-        places: list[int] = (C.AT_VRAM + self._offsets[overlaps] // C.SLOT_UNIT).tolist()
+        places: list[int] = (abi.AT_VRAM + self._offsets[overlaps] // abi.SLOT_UNIT).tolist()
         return places
 
     @property

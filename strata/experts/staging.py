@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.experts.costs import PcieSpeed, PoolSpeed, pool_work
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.program.program import Program
 
 ExpertNumbers = NDArray[np.intp]  # here, counted from a layer's first expert
@@ -23,14 +23,14 @@ class Staging:
         self.layer = layer
         self.first_expert = layer * experts  # the number of the layer's first expert in the expert table
         self.slot_bytes = program.layers[layer].slot_bytes
-        self._size_bytes = len(borrowed) // C.SLOT_UNIT * C.SLOT_UNIT
+        self._size_bytes = len(borrowed) // abi.SLOT_UNIT * abi.SLOT_UNIT
         last_offset = self._size_bytes - self.slot_bytes
         offsets = np.arange(0, last_offset + 1, self.slot_bytes)
         if layer % 2:
             offsets = last_offset - offsets
-        self._slot_places = C.AT_VRAM + (borrowed.start + offsets) // C.SLOT_UNIT
+        self._slot_places = abi.AT_VRAM + (borrowed.start + offsets) // abi.SLOT_UNIT
         self._is_absent = np.zeros(experts, bool)
-        self.places = np.full(experts, C.AT_DRIVE, np.uint32)  # AT_DRIVE, unless an expert is staged or on its way
+        self.places = np.full(experts, abi.AT_DRIVE, np.uint32)  # AT_DRIVE, unless an expert is staged or on its way
         self.was_on_pool = np.zeros(experts, bool)
         self.used_slots = 0
         self.batches_in_flight = 0
@@ -38,13 +38,13 @@ class Staging:
     def look_at(self, table: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Notes which experts the cache lacks, and returns this layer's part of the expert table."""
         own = table[self.first_expert : self.first_expert + len(self.places)]
-        self._is_absent = own < C.AT_VRAM
+        self._is_absent = own < abi.AT_VRAM
         return own
 
     @property
     def unstaged(self) -> ExpertNumbers:
         """Returns the experts that are neither in the cache nor staged."""
-        return np.flatnonzero(self._is_absent & (self.places == C.AT_DRIVE))
+        return np.flatnonzero(self._is_absent & (self.places == abi.AT_DRIVE))
 
     @property
     def used_bytes(self) -> int:
@@ -64,7 +64,7 @@ class Staging:
 
     def clear(self) -> None:
         """Frees every slot. No kernel may still read them."""
-        self.places[:] = C.AT_DRIVE
+        self.places[:] = abi.AT_DRIVE
         self.used_slots = 0
 
 
@@ -92,7 +92,7 @@ class MissSplit:
             pays = pool_s <= backlog_s + fetch_s + self._gpu_tail_s
         else:
             pays = taken <= self.fixed_cpu_share * len(rows)
-        fits = (sorted_rows <= _MOST_POOL_ROWS) & (sorted_rows.cumsum() <= C.MOST_POOL_PICKS)
+        fits = (sorted_rows <= _MOST_POOL_ROWS) & (sorted_rows.cumsum() <= abi.MOST_POOL_PICKS)
         chosen = np.zeros(len(rows), bool)
         chosen[order] = pays & fits
         return chosen

@@ -11,7 +11,7 @@ import attrs
 from strata import architectures
 from strata.errors import SetupError
 from strata.files.shards import ModelFiles, open_model
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Card
 from strata.kernels.sizes import MIB, ceil_div
 from strata.planning import memory
@@ -60,7 +60,7 @@ class Fitter:
     def _limits(self, context: int) -> Limits:
         settings = self.settings
         limits = Limits(
-            rows=C.MAX_ROWS,
+            rows=abi.MAX_ROWS,
             slots=settings.parallel,
             context=context,
             kv=settings.kv,

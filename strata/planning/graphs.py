@@ -7,7 +7,7 @@ holds it. It runs the model's graph, then one for each depth of its draft chain,
 import functools
 from typing import NamedTuple
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.decode import launches
 from strata.kernels.steps import Step
@@ -15,7 +15,7 @@ from strata.program.program import Program
 
 CAPACITIES = (1, 2, 4, 16)
 _MODEL = 0
-_FINISH = C.MAX_DRAFTS + 1
+_FINISH = abi.MAX_DRAFTS + 1
 
 
 class GraphKey(NamedTuple):

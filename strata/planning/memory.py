@@ -7,7 +7,7 @@ import attrs
 
 from strata.errors import SetupError
 from strata.experts.slots import CacheLayout, SlotClass
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import STACK_BYTES, Card
 from strata.kernels.sizes import GIB, MIB, ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind
@@ -193,7 +193,7 @@ def plan_gpu(
     wanted_bytes = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(slot_bytes))
     if settings.expert_cache is not None:
         wanted_bytes = min(wanted_bytes, settings.expert_cache * max(slot_bytes[: shape.layers]))
-    most_arena_bytes = (budget - fixed_bytes) // C.SLOT_UNIT * C.SLOT_UNIT
+    most_arena_bytes = (budget - fixed_bytes) // abi.SLOT_UNIT * abi.SLOT_UNIT
     arena_bytes = min(program.sequences_bytes + pass_bytes + wanted_bytes, most_arena_bytes)
     expert_cache = _lay_out_expert_cache(program, range(max(arena_bytes - wanted_bytes, 0), arena_bytes))
     return MemoryPlan(driver_bytes, arena_bytes, expert_cache, expert_ram_bytes, prefix_cache)

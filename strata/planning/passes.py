@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import ceil_div, round_up
 from strata.program.prefill import MOST_CHUNK_ROWS, ROW_UNIT, PrefillProgram
 from strata.program.program import Program
@@ -101,14 +101,14 @@ class PassPlanner:
         if capacity not in self._working_bytes:
             _, self._working_bytes[capacity] = self._prefill.lay_out(capacity)
         residual_at = self._start + self._working_bytes[capacity]
-        end = residual_at + round_up(rows * self._prefill.residual_row_bytes, C.SLOT_UNIT)
+        end = residual_at + round_up(rows * self._prefill.residual_row_bytes, abi.SLOT_UNIT)
         return PassPlan(rows, chunk_rows, residual_at, staging=range(end, end), why=why)
 
     def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, rows: int) -> int:
         """Returns the staging for the layer that lacks the most, once the pass has evicted what lies in its way."""
         shape = self._shape
         places = table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64)
-        offsets = (places - C.AT_VRAM) * C.SLOT_UNIT
+        offsets = (places - abi.AT_VRAM) * abi.SLOT_UNIT
         is_absent = offsets < 0
         is_in_the_way = (offsets + self._slot_bytes[:, None] > self._start) & (offsets < borrowed_end)
         missing = (is_absent | is_in_the_way).sum(axis=1)

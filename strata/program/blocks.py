@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.launch.base import kv_pair_bytes
 from strata.kernels.sizes import ceil_div, round_up
@@ -26,7 +27,12 @@ from strata.program.recorder import Recorder
 from strata.program.weights import Weights
 
 _COMMON_TOKENS = 1 << 16  # BPE numbers its tokens from the most frequent on
-_KV_TYPES = {"fp16": (C.KV_FP16,) * 2, "int8": (C.KV_INT8,) * 2, "k8v4": (C.KV_INT8, C.KV_Q4), "q4_0": (C.KV_Q4,) * 2}
+_KV_TYPES = {
+    "fp16": (abi.KV_FP16,) * 2,
+    "int8": (abi.KV_INT8,) * 2,
+    "k8v4": (abi.KV_INT8, abi.KV_Q4),
+    "q4_0": (abi.KV_Q4,) * 2,
+}
 _STAGING_BYTES = 32 << 20  # for the fetches of one layer; any more go to the CPU
 _MAX_SPLITS = 66  # of a row's attended tokens: at 32 a tile, enough for a sparse row's 2,051 in one round
 
@@ -180,7 +186,7 @@ class Blocks:
             "attention", C.Attention, **self._rec.products(branch.x, inputs),
             **(self._indexer_fields(indexer) if indexer else {"index_ratio": 1}),
             page_table=self._rec.page_table, pages=limits.pages, q_norm=q_norm, k_norm=k_norm, eps=self._eps,
-            kv=self._rec.in_page(C.PAGE_TOKENS * kv_heads * kv_pair_bytes(key_type, value_type, head_size)),
+            kv=self._rec.in_page(abi.PAGE_TOKENS * kv_heads * kv_pair_bytes(key_type, value_type, head_size)),
             key_type=key_type, value_type=value_type,
             frequencies=self._weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents),
             rotated=rope.rotated, adjacent_pairs=rope.adjacent_pairs, scale=scale or 1 / math.sqrt(head_size),
@@ -198,8 +204,8 @@ class Blocks:
             "index_k_norm": indexer.k_norm,
             "index_ring": self._rec.in_state(ring_rows * size),
             "ring_rows": ring_rows,
-            "index_keys": self._rec.in_page(ceil_div(C.PAGE_TOKENS, ratio) * size * 2, Kind.INDEX),
-            "scores": self._rec.per_row("scores", round_up(limits.pages * C.PAGE_TOKENS // ratio, 8)),
+            "index_keys": self._rec.in_page(ceil_div(abi.PAGE_TOKENS, ratio) * size * 2, Kind.INDEX),
+            "scores": self._rec.per_row("scores", round_up(limits.pages * abi.PAGE_TOKENS // ratio, 8)),
             "selected": self._rec.per_row("selected", indexer.budget),
             "index_heads": indexer.q.rows // size,
             "index_size": size,
@@ -218,7 +224,7 @@ class Blocks:
         shape, (gate, up, down) = self._shape, experts
         inputs = {"router": router} | ({"gate": shared.gate, "up": shared.up, "share": shared.weight} if shared else {})
         logits, *shared_inputs = self._rec.products(branch.x, inputs).values()
-        job_words = (shape.used + 1) * sizeof(C.Job) // 4
+        job_words = (shape.used + 1) * sizeof(abi.Job) // 4
         fields: dict[str, Any] = dict(
             x=branch.x, gates=branch.gates, logits=logits, residual=self._rec.residual, scale=self._scale,
             gate=gate.first, up=up.first, down=down.first,
@@ -246,15 +252,15 @@ class Blocks:
         is_apart = limits.cache_per_layer or self._rec.is_drafting
         shared = (other.slot_class for other in layers if other.slot_bytes == layer.slot_bytes and not is_apart)
         layers.append(attrs.evolve(layer, slot_class=next(shared, len({other.slot_class for other in layers}))))
-        staging_bytes = max(layer.slot_bytes, min(_STAGING_BYTES, C.MAX_FETCHES * layer.slot_bytes))
+        staging_bytes = max(layer.slot_bytes, min(_STAGING_BYTES, abi.MAX_FETCHES * layer.slot_bytes))
         return {
             "staging": self._rec.reused("staging", staging_bytes),
             "most_fetches": staging_bytes // layer.slot_bytes,
-            "plan": self._rec.reused("plan", sizeof(C.Plan)),
+            "plan": self._rec.reused("plan", sizeof(abi.Plan)),
             "table": placement + 4 * (shape.table_at + index * shape.experts),
             "landings": placement + 4 * (LANDINGS_AT + layers[-1].slot_class * LANDINGS_WORDS),
             "pcie_share": placement,
-            "picks": self._rec.picks + index * shape.used * sizeof(C.Pick),
+            "picks": self._rec.picks + index * shape.used * sizeof(abi.Pick),
             "layers": shape.layers,
             "ticket": index + 1,
             "skip_from": limits.route_tail_skip,
@@ -306,7 +312,7 @@ class Blocks:
         self._rec.step(
             "sample", C.Sample, **logits, **self._draft_vocabulary,
             adjusted=self._rec.per_row("adjusted", shape.vocabulary), history=self._rec.history,
-            chunks=self._rec.per_row("chunks", ceil_div(shape.vocabulary, C.CHUNK_TOKENS) * sizeof(C.Chunk) // 4),
+            chunks=self._rec.per_row("chunks", ceil_div(shape.vocabulary, abi.CHUNK_TOKENS) * sizeof(abi.Chunk) // 4),
             host_sampling=exchange.sampling.at(), host_choices=exchange.choices.at(),
             vocabulary=shape.vocabulary, pages=self._limits.pages, ahead=self._rec.is_drafting,
             sampling=self._rec.sampling, host_masks=exchange.masks.at(),

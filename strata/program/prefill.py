@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.launch.base import kv_pair_bytes
 from strata.kernels.sizes import ceil_div, round_up
@@ -12,7 +13,7 @@ from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program.program import Program
 
 MOST_CHUNK_ROWS = 8192
-ROW_UNIT = C.SLOT_UNIT  # working buffers have room for a multiple of it, so their offsets are linear in the rows
+ROW_UNIT = abi.SLOT_UNIT  # working buffers have room for a multiple of it, so their offsets are linear in the rows
 NGRAM_ROWS = 1024  # read at a time; from a drive that takes about 0.1 s
 _SCORES_BYTES = 128 << 20  # the indexer takes as many rows at a time as have their scores in this
 
@@ -65,7 +66,7 @@ class PrefillProgram:
         def place(buffers: dict[Buffer, int], at: int) -> int:
             for buffer, row_bytes in buffers.items():
                 size_bytes = buffer.size_bytes + rows * row_bytes
-                offsets[buffer], at = at, at + round_up(size_bytes + 32, C.SLOT_UNIT)
+                offsets[buffer], at = at, at + round_up(size_bytes + 32, abi.SLOT_UNIT)
             return at
 
         start = place(self.kept, 0)
@@ -98,8 +99,8 @@ class _Deriver:
         self._places = self._new(0, self.kept, fixed_bytes=4 * shape.experts)
         self.score_rows = self._rows
         sizes = [8 * shape.experts, 4 * self._rows * shape.used]
-        self._pool_picks = min(C.MOST_POOL_PICKS, self._rows * shape.used)
-        sizes += (4 * self._pool_picks, (1 + shape.experts) * sizeof(C.Job))
+        self._pool_picks = min(abi.MOST_POOL_PICKS, self._rows * shape.used)
+        sizes += (4 * self._pool_picks, (1 + shape.experts) * sizeof(abi.Job))
         self.exchange = PrefillExchange(*(self._in_ram(size).buffer for size in sizes))
         self._pool_x, self._pool_out = (self._in_ram(4 * self._pool_picks * shape.width) for _ in range(2))
 
@@ -216,11 +217,11 @@ class _Deriver:
         inputs = self._projected(step, "qkv", "z") | self._projected(step, "beta", "alpha", floats=True)
         self._y = self._new(2 * values)
         chunk_bytes = {
-            "keys": step["key_heads"] * ceil_div(step["key_size"], 32) * sizeof(C.DeltaKeys),
-            "chunks": step["value_heads"] * sizeof(C.DeltaChunk),
-            "values": 2 * values * C.DELTA_ROWS,
+            "keys": step["key_heads"] * ceil_div(step["key_size"], 32) * sizeof(abi.DeltaKeys),
+            "chunks": step["value_heads"] * sizeof(abi.DeltaChunk),
+            "values": 2 * values * abi.DELTA_ROWS,
         }
-        working = {name: self._new(size // C.DELTA_ROWS, fixed_bytes=size) for name, size in chunk_bytes.items()}
+        working = {name: self._new(size // abi.DELTA_ROWS, fixed_bytes=size) for name, size in chunk_bytes.items()}
         fields = {"step": step, "out": self._y, **inputs, **working, **_shapes(step, C.PromptDeltaNet)}
         self._step("delta_net", C.PromptDeltaNet, **fields)
         self._keep(step, inputs["qkv"], "ring", channels, step["taps"] - 1)
@@ -233,13 +234,13 @@ class _Deriver:
         if step["index_heads"]:
             self._keep(step, inputs["index_k"], "index_ring", step["index_size"], step["index_ratio"] - 1)
         if step["index_heads"] and step["q"]:
-            row_bytes = 4 * round_up(step["pages"] * C.PAGE_TOKENS // step["index_ratio"], 8)
+            row_bytes = 4 * round_up(step["pages"] * abi.PAGE_TOKENS // step["index_ratio"], 8)
             self.score_rows = min(self.score_rows, max(128, _SCORES_BYTES // row_bytes // 128 * 128))
             fields["scores"] = self._new(0, fixed_bytes=self.score_rows * row_bytes)
             fields["selected"] = self._new(4 * step["index_budget"])
             self._step("index", C.PromptAttention, **fields)
         if step["q"] and step["far_kv"]:  # each row reads thousands of records, so they cross the link beforehand
-            part_bytes = C.PAGE_TOKENS * step["kv_heads"]
+            part_bytes = abi.PAGE_TOKENS * step["kv_heads"]
             part_bytes *= kv_pair_bytes(step["key_type"], step["value_type"], step["head_size"])
             near = self._new(0, fixed_bytes=(self._limits.pool_pages - self._limits.near_pages) * part_bytes)
             self._step("far_pages", C.FarPages, step=step, to=near, part_bytes=part_bytes, pages=step["pages"])
@@ -265,7 +266,7 @@ class _Deriver:
         """With the route and experts steps before it, which have the same fields."""
         used, width, gate, up = step["used"], step["width"], step["gate"], step["up"]
         weights, order, picked = self._new(4 * used), self._new(4 * used), self._new(2 * used * width)
-        tiles = self._new(used, fixed_bytes=(2 + step["experts"]) * sizeof(C.Tile))
+        tiles = self._new(used, fixed_bytes=(2 + step["experts"]) * sizeof(abi.Tile))
         self._step(
             "route", C.PromptRoute, **self._projected(step, "logits", floats=True), weights=weights, order=order,
             tiles=tiles, picks=self._new(4 * used), host_picks=self.exchange.picks.at(),

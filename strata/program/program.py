@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.files.gguf_header import Tensor
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 
 # The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.
 LANDINGS_AT = 4
-LANDINGS_WORDS: int = ctypes.sizeof(C.Landings) // 4
+LANDINGS_WORDS: int = ctypes.sizeof(abi.Landings) // 4
 _PAGES_AT_ONCE = 32  # a change of reservation stops the windows for a few milliseconds
 
 
@@ -41,7 +41,7 @@ class Limits:
     @property
     def pages(self) -> int:
         """Of one sequence at its longest."""
-        return ceil_div(self.context, C.PAGE_TOKENS)
+        return ceil_div(self.context, abi.PAGE_TOKENS)
 
     @property
     def pool_pages(self) -> int:
@@ -51,7 +51,7 @@ class Limits:
     @property
     def near_pages(self) -> int:
         """Those of the pool that are in the arena. The others are far."""
-        return min(ceil_div(self.kv_resident, C.PAGE_TOKENS) or self.pool_pages, self.pool_pages)
+        return min(ceil_div(self.kv_resident, abi.PAGE_TOKENS) or self.pool_pages, self.pool_pages)
 
     def draft_choice(self, draft: int, run: int) -> int:
         """Its number among a window's choices."""
@@ -123,7 +123,7 @@ class ExpertLayer:
 
     @property
     def slot_bytes(self) -> int:
-        return round_up(sum(experts.first.size_bytes for experts in self.matrices), C.SLOT_UNIT)
+        return round_up(sum(experts.first.size_bytes for experts in self.matrices), abi.SLOT_UNIT)
 
 
 @attrs.frozen

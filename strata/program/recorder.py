@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.sizes import ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
@@ -37,29 +38,29 @@ class Recorder:
         self._records = {kind: self.new(kind, 0) for kind in _STRIDES}  # their ends so far
         self._state_ends = [0]
         self._depth_picks = limits.slots * shape.used
-        picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(C.Pick)
-        choices_bytes = limits.draft_choice(limits.drafts, 0) * sizeof(C.Choice)
+        picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(abi.Pick)
+        choices_bytes = limits.draft_choice(limits.drafts, 0) * sizeof(abi.Choice)
         self.exchange = Exchange(
-            window=self.new(Kind.SHARED, sizeof(C.Window)).buffer,
+            window=self.new(Kind.SHARED, sizeof(abi.Window)).buffer,
             placement=self.new(Kind.SHARED, 4 * shape.placement_words).buffer,
-            sampling=self.new(Kind.SHARED, limits.slots * sizeof(C.Sampling)).buffer,
+            sampling=self.new(Kind.SHARED, limits.slots * sizeof(abi.Sampling)).buffer,
             masks=self.new(Kind.SHARED, 4 * limits.rows * ceil_div(shape.vocabulary, 32)).buffer,
-            mailbox=self.new(Kind.SHARED, sizeof(C.Mailbox)).buffer,
+            mailbox=self.new(Kind.SHARED, sizeof(abi.Mailbox)).buffer,
             choices=self.new(Kind.SHARED, choices_bytes).buffer,
             earlier_choices=self.new(Kind.SHARED, choices_bytes).buffer,
             picks=self.new(Kind.SHARED, picks_bytes).buffer,
-            history=self.per_slot(limits.pages * C.PAGE_TOKENS, Kind.SHARED).buffer,
+            history=self.per_slot(limits.pages * abi.PAGE_TOKENS, Kind.SHARED).buffer,
             page_table=self.per_slot(limits.pages, Kind.SHARED).buffer,
         )
         self.mailbox = self.exchange.mailbox.at()
-        self._window = self.new(Kind.SCRATCH, sizeof(C.Window))
+        self._window = self.new(Kind.SCRATCH, sizeof(abi.Window))
         self.placement = self.new(Kind.SCRATCH, 4 * shape.placement_words)
         self._draft_picks = self.new(Kind.SCRATCH, picks_bytes)
-        self.picks = self._draft_picks + limits.drafts * self._depth_picks * sizeof(C.Pick)
-        self.history = self.per_slot(limits.pages * C.PAGE_TOKENS)
+        self.picks = self._draft_picks + limits.drafts * self._depth_picks * sizeof(abi.Pick)
+        self.history = self.per_slot(limits.pages * abi.PAGE_TOKENS)
         self.page_table = self.per_slot(limits.pages)
         self.residual = self.per_row("residual", shape.streams * shape.width)
-        self.sampling = self.new(Kind.SCRATCH, limits.slots * sizeof(C.Sampling))
+        self.sampling = self.new(Kind.SCRATCH, limits.slots * sizeof(abi.Sampling))
         self.arena = self.new(Kind.ARENA, 0)
         self.step(
             "begin", C.Begin, host_window=self.exchange.window.at(), host_placement=self.exchange.placement.at(),
@@ -77,7 +78,7 @@ class Recorder:
 
     def _carve(self, kind: Kind, size_bytes: int) -> Pointer:
         part = self._records[kind]
-        self._records[kind] += round_up(size_bytes, C.SLOT_UNIT)
+        self._records[kind] += round_up(size_bytes, abi.SLOT_UNIT)
         return part
 
     def in_state(self, words: int) -> Pointer:
@@ -128,13 +129,13 @@ class Recorder:
         chain, window, choices, limits = [], self._window, self.exchange.choices.at(), self.limits
         for depth in range(1 + limits.drafts):
             fields: dict[str, Any] = dict(
-                window=window, next=self.new(Kind.SCRATCH, sizeof(C.Window)), host_choices=choices, depth=depth,
+                window=window, next=self.new(Kind.SCRATCH, sizeof(abi.Window)), host_choices=choices, depth=depth,
                 history=self.history, page_table=self.page_table, pages=limits.pages,
                 least_logprob=limits.least_draft_logprob, mailbox=self.mailbox,
             )  # fmt: skip
             window, before = fields["next"], max(depth - 1, 0)
-            choices = self.exchange.choices.at(limits.draft_choice(before, 0) * sizeof(C.Choice))
-            picks = self._draft_picks + before * self._depth_picks * sizeof(C.Pick)
+            choices = self.exchange.choices.at(limits.draft_choice(before, 0) * sizeof(abi.Choice))
+            picks = self._draft_picks + before * self._depth_picks * sizeof(abi.Pick)
             by_struct: dict[type, dict[str, object]] = {
                 C.Sample: {"host_choices": choices},
                 C.Moe: {"picks": picks, "layers": 1, "ticket": self.shape.layers + depth},

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Copy, Device
 from strata.kernels.devices.pool import Pool
 from strata.kernels.steps import Buffer
@@ -42,8 +42,8 @@ class Backend:
         self.window_ended = pool.done
         self.mailbox_address = memory.host[program.exchange.mailbox]
         self._program = program
-        self._mailbox = C.Mailbox.from_address(self.mailbox_address)
-        self._sampling = (C.Sampling * program.limits.slots).from_address(memory.host[program.exchange.sampling])
+        self._mailbox = abi.Mailbox.from_address(self.mailbox_address)
+        self._sampling = (abi.Sampling * program.limits.slots).from_address(memory.host[program.exchange.sampling])
         self._serial = 0
         first = WindowBuffers(blueprint, pool, memory.host)
         second = WindowBuffers(blueprint, pool, memory.second_set(memory.host))

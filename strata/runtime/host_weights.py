@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.errors import EngineError
 from strata.files.identity import FileIdentity
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Copy, Device
 from strata.kernels.steps import Buffer, Kind
 from strata.kernels.system.linux_memory import (
@@ -132,7 +132,7 @@ class HostWeights:
     def copies_for(self, swaps: NDArray[np.int64], arena: int) -> NDArray[np.int64]:
         """Takes rows of a Swap's fields, and returns the rows of a Copy's fields that carry them out."""
         experts, places = swaps.T
-        slot_addresses = arena + (places - C.AT_VRAM) * C.SLOT_UNIT
+        slot_addresses = arena + (places - abi.AT_VRAM) * abi.SLOT_UNIT
         copies: NDArray[np.int64] = self._copies_into_a_slot[experts]
         copies[:, :, Copy._fields.index("target")] += slot_addresses[:, None]
         return copies.reshape(-1, len(Copy._fields))

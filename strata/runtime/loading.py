@@ -10,7 +10,7 @@ import logging
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Pool
 from strata.kernels.sizes import GIB, MIB
@@ -131,6 +131,6 @@ class ModelMemory:
             log.info("the conversation store is not page-locked, so switching conversations is slower")
 
     def _homes(self, weights: HostWeights) -> tuple[int, ...]:
-        unlocked = C.AT_DRIVE if self._blueprint.plan.has_little_ram else C.AT_RAM
+        unlocked = abi.AT_DRIVE if self._blueprint.plan.has_little_ram else abi.AT_RAM
         layers = range(len(self._blueprint.program.layers))
-        return tuple(C.AT_LOCKED if weights.is_locked(layer) else unlocked for layer in layers)
+        return tuple(abi.AT_LOCKED if weights.is_locked(layer) else unlocked for layer in layers)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
+from strata.kernels.abi import Span
 from strata.kernels.devices.pool import Calls
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Buffer, Step
@@ -22,8 +23,6 @@ from strata.runtime.backend import Backend
 from strata.runtime.memory import AddressBook, array_at
 from strata.runtime.timing import PassTiming
 from strata.scheduling.runs import PrefillJob
-
-Span = Any
 
 
 class PackedArguments:
@@ -83,8 +82,8 @@ class PassLauncher:
         self._picks = self._array(exchange.picks, np.int32)
         self._cached_places, self._staged_places = self._array(exchange.places, np.uint32).reshape(2, -1)
         self._pool_picks = self._array(exchange.pool_picks, np.int32)
-        self._pool_jobs = self._array(exchange.pool_jobs, C.Job)
-        self._pool_jobs["place"] = C.AT_DRIVE if blueprint.plan.has_little_ram else C.AT_RAM
+        self._pool_jobs = self._array(exchange.pool_jobs, abi.Job)
+        self._pool_jobs["place"] = abi.AT_DRIVE if blueprint.plan.has_little_ram else abi.AT_RAM
 
     def _array(self, buffer: Buffer, element: Any) -> NDArray[Any]:
         values: NDArray[Any] = array_at(self._backend.memory.host[buffer], buffer).view(element)
@@ -95,7 +94,7 @@ class PassLauncher:
         self._arguments.make_room(plan.chunk_rows)
         positions = range(job.position, job.position + plan.rows)
         self._backend.fill_slot(job.sequence, range(positions.start, positions.stop + 1))
-        whole = C.Span(
+        whole = Span(
             residual=self._backend.memory.arena + plan.residual_at,
             slot=job.sequence.slot,
             position=job.position,
@@ -109,7 +108,7 @@ class PassLauncher:
         rows = {position - span.position for position in positions}
         bounds = sorted({0, span.count, *(row for row in rows if 0 < row < span.count)})
         return [
-            C.Span(
+            Span(
                 residual=span.residual + first * self._prefill.residual_row_bytes,
                 slot=span.slot,
                 position=span.position + first,
@@ -163,7 +162,7 @@ class PassLauncher:
         is_chosen[chosen] = True
         pool_picks = np.flatnonzero(is_chosen.take(picks))
         self._pool_picks[: len(pool_picks)] = pool_picks[picks[pool_picks].argsort(kind="stable")]
-        span = C.Span(count=len(pool_picks))
+        span = Span(count=len(pool_picks))
         self.run([experts.to_host], span)
 
         chosen_rows = rows[chosen]
@@ -171,7 +170,7 @@ class PassLauncher:
         jobs = self._pool_jobs[: len(chosen)]
         jobs["expert"] = chosen
         jobs["count"] = chosen_rows
-        jobs["pick"] = first_picks[:, None] + np.arange(C.MAX_ROWS)
+        jobs["pick"] = first_picks[:, None] + np.arange(abi.MAX_ROWS)
         self._pool_jobs["count"][len(chosen)] = 0  # This ends the list.
         return span
 

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import Device, Launch
 from strata.kernels.steps import Step
 from strata.planning.graphs import GraphKey, Graphs
@@ -96,8 +96,8 @@ class WindowTiming:
         lines = [
             f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
             f"{period_us:.0f} us each, of which {period_us - launch_us.sum():.0f} between graphs; "
-            f"experts {np.mean(routes == C.BY_HIT):.1%} hit, {np.mean(routes == C.BY_FETCH):.1%} fetched, "
-            f"{np.mean(routes == C.BY_CPU):.1%} on the CPU",
+            f"experts {np.mean(routes == abi.BY_HIT):.1%} hit, {np.mean(routes == abi.BY_FETCH):.1%} fetched, "
+            f"{np.mean(routes == abi.BY_CPU):.1%} on the CPU",
             f"  {'stage':36}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
         ]
         for name, stage in stages.items():

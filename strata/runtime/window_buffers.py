@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.experts.placement import PICK, Trace
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices.base import BoundLaunch, Device, Graph
 from strata.kernels.devices.pool import Calls, Pool
 from strata.kernels.threads import CancellationCheck
@@ -38,10 +38,10 @@ class WindowBuffers:
         self._pool = pool
         self._device: Device | None = None
 
-        self._window = C.Window.from_address(host[exchange.window])
-        self._mailbox = C.Mailbox.from_address(host[exchange.mailbox])
+        self._window = abi.Window.from_address(host[exchange.window])
+        self._mailbox = abi.Mailbox.from_address(host[exchange.mailbox])
         choice_count = limits.draft_choice(limits.drafts, 0)
-        self._choices = (C.Choice * choice_count).from_address(host[exchange.choices])
+        self._choices = (abi.Choice * choice_count).from_address(host[exchange.choices])
         self._placement = array_at(host[exchange.placement], exchange.placement).view(np.uint32)
         self._masks = array_at(host[exchange.masks], exchange.masks).view(np.uint32).reshape(limits.rows, -1)
         picks = array_at(host[exchange.picks], exchange.picks).view(PICK)
@@ -68,7 +68,7 @@ class WindowBuffers:
         """Records every graph that a window can be made of, for the GPU's addresses of these buffers."""
         blueprint = self._blueprint
         self._device = device
-        steps = blueprint.program.window_steps(C.MAX_DRAFTS)
+        steps = blueprint.program.window_steps(abi.MAX_DRAFTS)
         arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
         for key, launches in blueprint.graphs.items():
             check_cancelled()
@@ -108,16 +108,16 @@ class WindowBuffers:
         count = len(run.tokens)
         for earlier, token in enumerate(run.tokens):
             position = run.position + earlier
-            page = run.pages[position // C.PAGE_TOKENS]
-            row = C.Row(token=token, position=position, slot=run.slot, page=page, earlier=earlier)
+            page = run.pages[position // abi.PAGE_TOKENS]
+            row = abi.Row(token=token, position=position, slot=run.slot, page=page, earlier=earlier)
             window.row[first_row + earlier] = row
         if run.awaited is not None:
             window.row[first_row + count - 1].awaited = 1 + run.awaited
         window.rows += count
 
         self._append_outputs(run, first_row)
-        page_after_last = (run.position + count - 1) // C.PAGE_TOKENS + 1
-        window.run[index] = C.Run(
+        page_after_last = (run.position + count - 1) // abi.PAGE_TOKENS + 1
+        window.run[index] = abi.Run(
             first=first_row,
             count=count,
             replay=run.replay,
@@ -134,10 +134,10 @@ class WindowBuffers:
         count = len(run.tokens)
         first_sampled = count - run.sampled
         for row in range(first_sampled - run.scored, count):
-            output = C.Output(row=first_row + row, choice=window.outputs)
+            output = abi.Output(row=first_row + row, choice=window.outputs)
             if row < first_sampled:
                 output.given = True
-                output.token = run.tokens[row + 1] if row + 1 < count else run.next_token
+                output.token = run.tokens[row + 1] if row + 1 < count else (run.next_token or 0)
             elif run.masks and (mask := run.masks[row - first_sampled]) is not None:
                 output.masked = True
                 self._masks[window.outputs] = mask[: self._masks.shape[1]]
@@ -148,12 +148,12 @@ class WindowBuffers:
 
     def has_reached(self, depth: int) -> bool:
         """Returns whether the GPU has begun this depth of the draft chain, so that earlier choices can be read."""
-        stamp = self._window.serial * (C.TICKET_END + 1) + depth
+        stamp = self._window.serial * (abi.TICKET_END + 1) + depth
         return bool(self._mailbox.progress >= stamp)
 
     def outcomes(self) -> list[Outcome]:
         """Returns each run's outcome, once the window has ended or has reached its draft chain."""
-        choices = iter((C.Choice * self._window.outputs).from_buffer_copy(self._choices))
+        choices = iter((abi.Choice * self._window.outputs).from_buffer_copy(self._choices))
         return [Outcome.of(run, list(itertools.islice(choices, run.scored + run.sampled))) for run in self.runs]
 
     def proposals(self, *, last_is_pending: bool = False) -> list[Proposal]:

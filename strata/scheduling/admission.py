@@ -3,7 +3,7 @@
 import bisect
 from operator import attrgetter
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import ceil_div
 from strata.program.program import Limits, Reservation
 from strata.scheduling.kv_pages import PagePool
@@ -86,7 +86,7 @@ class Admission:
         return min(len(sequence.tokens) + _WINDOWS_AHEAD * (1 + self._limits.drafts), sequence.end)
 
     def _missing_pages(self, sequence: Sequence) -> int:
-        return max(ceil_div(self.reach(sequence), C.PAGE_TOKENS) - len(sequence.pages), 0)
+        return max(ceil_div(self.reach(sequence), abi.PAGE_TOKENS) - len(sequence.pages), 0)
 
     def give_pages(self, sequence: Sequence) -> bool:
         """Gives a sequence the pages that it lacks, and returns True, or returns False if there are too few."""
@@ -155,7 +155,7 @@ class Admission:
         match = self._cache.find(prompt)
         if match and match.position < LEAST_STORED_TOKENS:
             match = None
-        shared_pages = match.checkpoint.pages[: match.position // C.PAGE_TOKENS] if match else []
+        shared_pages = match.checkpoint.pages[: match.position // abi.PAGE_TOKENS] if match else []
         in_use_already = sum(page.users > 0 for page in shared_pages)
         if self._missing_pages(sequence) - in_use_already > self._pool.spare:
             self._too_large.add(sequence)

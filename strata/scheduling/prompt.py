@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 
 TokenIds = NDArray[np.int32]
 _HASH_BYTES = 16
@@ -38,21 +38,21 @@ class Prompt:
         ids = np.concatenate([self.ids, np.asarray(tokens, np.int32)])
         ids.flags.writeable = False
         hashes = list(self.page_hashes)
-        for page in range(len(hashes), len(ids) // C.PAGE_TOKENS):
+        for page in range(len(hashes), len(ids) // abi.PAGE_TOKENS):
             earlier = hashes[-1] if hashes else b""
-            own = ids[page * C.PAGE_TOKENS : (page + 1) * C.PAGE_TOKENS]
+            own = ids[page * abi.PAGE_TOKENS : (page + 1) * abi.PAGE_TOKENS]
             hashes.append(hashlib.blake2b(earlier + own.tobytes(), digest_size=_HASH_BYTES).digest())
         return type(self)(ids, tuple(hashes))
 
     def prefix(self, length: int) -> Self:
         """Returns the first tokens of this prompt."""
-        return type(self)(self.ids[:length], self.page_hashes[: length // C.PAGE_TOKENS])
+        return type(self)(self.ids[:length], self.page_hashes[: length // abi.PAGE_TOKENS])
 
     def shared_length(self, other: "Prompt") -> int:
         """Returns how many tokens the two prompts have in common at their start."""
         pages = range(min(len(self.page_hashes), len(other.page_hashes)))
         shared_pages = bisect.bisect_left(pages, True, key=lambda n: self.page_hashes[n] != other.page_hashes[n])
-        start = shared_pages * C.PAGE_TOKENS
-        end = min(start + C.PAGE_TOKENS, len(self), len(other))
+        start = shared_pages * abi.PAGE_TOKENS
+        end = min(start + abi.PAGE_TOKENS, len(self), len(other))
         differs = self.ids[start:end] != other.ids[start:end]
         return start + int(differs.argmax()) if differs.any() else end

@@ -3,16 +3,16 @@
 These are made between two windows, while the GPU may be waiting, so the small ones are named tuples, which are quick.
 """
 
-import ctypes
 import math
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
+from strata.kernels import abi
 from strata.scheduling.prompt import TokenIds
 
 # Token t is allowed if bit t % 32 of word t // 32 is set. None allows every token.
@@ -34,7 +34,7 @@ class Run(NamedTuple):
     pages: tuple[int, ...]  # the sequence's KV pages, in order
     end: int  # No row or draft may reach this position.
     replay: int  # the rows that the sequence's last window kept, which now enter its recurrent state
-    sampling: ctypes.Structure
+    sampling: abi.Sampling
     scored: int = 0  # Of the rows whose next token is known, this many at the end report its log-probability.
     next_token: int | None = None
     guessed: int = 0  # how many of the last tokens are drafts
@@ -76,11 +76,11 @@ class Outcome(NamedTuple):
     """What a window made of one run."""
 
     run: Run
-    choices: tuple[Any, ...]  # window.h's Choice for each scored row, and then for each token of `chosen`
+    choices: tuple[abi.Choice, ...]  # one for each scored row, and then for each token of `chosen`
     chosen: tuple[int, ...]  # the drafts that were right, and one token more
 
     @classmethod
-    def of(cls, run: Run, choices: Sequence[Any]) -> "Outcome":
+    def of(cls, run: Run, choices: Sequence[abi.Choice]) -> "Outcome":
         """Accepts a run's drafts for as long as each is the token that the row before it sampled."""
         drafts = run.tokens[run.first_draft :]
         chosen: list[int] = []
@@ -158,7 +158,7 @@ class SlotContents:
     slot: int
     tokens: TokenIds
     pages: tuple[int, ...]
-    sampling: ctypes.Structure
+    sampling: abi.Sampling
 
 
 @attrs.frozen(eq=False)

@@ -1,13 +1,12 @@
 """A sequence: one request's tokens, and how far the model has come through them."""
 
-import ctypes
 import enum
 from collections.abc import Sequence as Series
 
 import attrs
 import numpy as np
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.scheduling.kv_pages import Page
 from strata.scheduling.prefix_cache import Conversation
 from strata.scheduling.prompt import Prompt
@@ -16,7 +15,7 @@ from strata.scheduling.runs import Outcome
 CHECKPOINT_INTERVAL = 16384  # the most tokens between two checkpoints
 
 # Nothing shorter is stored or resumed. So a short prompt's reply cannot depend on how a pass rounded another's rows.
-LEAST_STORED_TOKENS = C.PAGE_TOKENS
+LEAST_STORED_TOKENS = abi.PAGE_TOKENS
 
 
 class Fate(enum.Enum):
@@ -33,7 +32,7 @@ class Sequence:
 
     request_id: int  # These grow in order of arrival.
     _prompt: Prompt
-    sampling: ctypes.Structure
+    sampling: abi.Sampling
     end: int = attrs.field(kw_only=True)  # the most tokens that the model will read: all but the longest reply's last
     scored: int = attrs.field(kw_only=True)  # The tokens before this one have been scored, or need no score.
     is_constrained: bool = attrs.field(kw_only=True, default=False)
@@ -74,7 +73,7 @@ class Sequence:
         """
         turns = np.flatnonzero(np.isin(self._prompt.ids, turn_starts)).tolist()
         last = len(self.tokens) - 1
-        ends_with_header = turns and turns[-1] >= last - C.PAGE_TOKENS
+        ends_with_header = turns and turns[-1] >= last - abi.PAGE_TOKENS
         if not ends_with_header:
             turns.append(last)
         self.conversation.settled = turns[-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.scheduling.kv_pages import Page
 from strata.scheduling.prefix_cache import Checkpoint, Match, PrefixCache
 from strata.scheduling.runs import SlotContents
@@ -95,7 +95,7 @@ class Transfers:
             cache.unreserve(saved_state)
             return None
 
-        full_pages, last_page_tokens = divmod(position, C.PAGE_TOKENS)
+        full_pages, last_page_tokens = divmod(position, abi.PAGE_TOKENS)
         unshared_places = sequence.pages[len(sequence.shared_pages) : full_pages]
         sequence.shared_pages += [Page(place, users=1) for place in unshared_places]
         pages = sequence.shared_pages[:full_pages]
@@ -125,7 +125,7 @@ class Transfers:
         """
         checkpoint = match.checkpoint
         pages = [PageCopy.of(page) for page in absent]
-        full_pages, last_page_tokens = divmod(match.position, C.PAGE_TOKENS)
+        full_pages, last_page_tokens = divmod(match.position, abi.PAGE_TOKENS)
         if last_page_tokens:
             pages.append(PageCopy.of(checkpoint.pages[full_pages], sequence.pages[full_pages]))
         state_frames = () if has_state else checkpoint.state_frames

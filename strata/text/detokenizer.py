@@ -1,9 +1,10 @@
 """Turns a reply's tokens into its events, and decides where the reply ends."""
 
 import codecs
-from typing import Any, Literal
+from typing import Literal
 
 from strata.events import Event, Text, Token, ToolCall, ToolCallStart
+from strata.kernels import abi
 from strata.text.reply_parser import Part, ReplyFormat, ReplyParser
 from strata.text.sampling import Sampling
 from strata.text.scanner import Ending
@@ -39,7 +40,7 @@ class ReplyText:
         self.reason: Literal["stop", "length", "tool_calls"] | None = None
         self.stop_text: str | None = None
 
-    def token(self, choice: Any) -> Token:
+    def token(self, choice: abi.Choice) -> Token:
         """Returns the token that the device's sampler wrote into a `Choice`, which window.h declares."""
         token_bytes = self._tokenizer.token_bytes
         alternatives = tuple(

@@ -1,6 +1,5 @@
 """What a request may ask of the sampler and of the reply, and the model's own defaults."""
 
-import ctypes
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,11 +9,11 @@ import attrs
 
 from strata.errors import RequestError
 from strata.files.shards import ModelFiles
-from strata.kernels.abi import C
+from strata.kernels import abi
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
-_MAX_REQUEST_BIASES = C.MAX_BIASES - 16  # The rest are kept for `ignore_eos`, which bans each end token.
+_MAX_REQUEST_BIASES = abi.MAX_BIASES - 16  # The rest are kept for `ignore_eos`, which bans each end token.
 _MAX_BIAS = 1e9
 _BANNING_BIAS = -1e30  # This is finite, so that the sampler's arithmetic cannot make a NaN of it.
 _GREEDY_TEMPERATURE = 1e-6  # Up to this temperature the likeliest token is taken.
@@ -97,7 +96,7 @@ class Sampling:
     )
     seed: int | None = _whole_option(default=None)  # None and -1 draw a new seed.
     # This many alternatives come with each token's own log probability.
-    logprobs: int | None = _whole_option(default=None, least=0, most=C.MAX_LOGPROBS)
+    logprobs: int | None = _whole_option(default=None, least=0, most=abi.MAX_LOGPROBS)
     stop: Sequence[str] = _option(
         default=(),
         wanted=f"up to {_MAX_STOPS} texts of up to {_MAX_STOP_LENGTH} characters",
@@ -112,13 +111,13 @@ class Sampling:
             raise RequestError(f"{min(unknown)} is no sampling option. Use {', '.join(attrs.fields_dict(Sampling))}.")
         return attrs.evolve(self, **{name: value for name, value in options.items() if value is not None})
 
-    def for_device(self, prompt_tokens: int, vocabulary: int, end_tokens: Iterable[int]) -> ctypes.Structure:
+    def for_device(self, prompt_tokens: int, vocabulary: int, end_tokens: Iterable[int]) -> abi.Sampling:
         """Returns the options as the `Sampling` struct of window.h. Draws the seed if the request has none."""
         biases = dict(self.logit_bias or {})
         if self.ignore_eos:
             biases |= dict.fromkeys(end_tokens, _BANNING_BIAS)
         seed = secrets.randbits(_SEED_BITS) if self.seed is None or self.seed == _RANDOM_SEED else self.seed
-        packed: ctypes.Structure = C.Sampling(
+        return abi.Sampling(
             seed=seed % 2**_SEED_BITS,
             temperature=self.temperature if self.temperature > _GREEDY_TEMPERATURE else 0,
             top_k=self.top_k if 0 < self.top_k < vocabulary else 0,
@@ -134,7 +133,6 @@ class Sampling:
             bias_token=tuple(biases),
             bias=tuple(max(bias, _BANNING_BIAS) for bias in biases.values()),
         )
-        return packed
 
 
 @attrs.frozen

@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import strata
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices import nvrtc
 from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
 from strata.kernels.sizes import MIB
@@ -152,8 +152,10 @@ async def test_a_ceiling_on_locked_ram_changes_no_reply(models, locks_files, roo
     limited = functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes, locks_files=locks_files)
     tokens, _, table = await reply_of(models["qwen4exp"], limited, **settings)
     assert tokens == expected
-    homes = set(table[table < C.AT_VRAM].tolist())
-    assert homes == {20: {C.AT_RAM}, 128: {C.AT_RAM}, 129: {C.AT_RAM, C.AT_LOCKED}, 200: {C.AT_LOCKED}}[room_mib]
+    homes = set(table[table < abi.AT_VRAM].tolist())
+    assert (
+        homes == {20: {abi.AT_RAM}, 128: {abi.AT_RAM}, 129: {abi.AT_RAM, abi.AT_LOCKED}, 200: {abi.AT_LOCKED}}[room_mib]
+    )
 
 
 async def test_a_ceiling_just_above_the_experts_leaves_the_driver_its_reserve(models):

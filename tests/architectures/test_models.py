@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from support import tiny_models
 from support.direct import errors, open_direct
 from support.expected import DATA, EIGHT_BIT, SIXTEEN_BIT, each_architecture, oracle_of
@@ -54,8 +54,8 @@ def test_placement_changes_no_bit(quantised, cuda):
         with open_direct(quantised, device=cuda, expert_cache=cache, pcie_frac=share) as model:
             results.append(model.run([prompt], 6, temperature=1, seed=5)[0])
             routes.append({int(route) for trace in model.traces for route in trace["route"].flat})
-            landed += sum((trace["landed"] >= C.AT_VRAM).sum() for trace in model.traces)
-    assert routes == [{C.BY_HIT}, {C.BY_CPU}, {C.BY_FETCH}, {C.BY_HIT, C.BY_FETCH, C.BY_CPU}] and landed
+            landed += sum((trace["landed"] >= abi.AT_VRAM).sum() for trace in model.traces)
+    assert routes == [{abi.BY_HIT}, {abi.BY_CPU}, {abi.BY_FETCH}, {abi.BY_HIT, abi.BY_FETCH, abi.BY_CPU}] and landed
     for logits, tokens in results[1:]:
         assert logits.tobytes() == results[0][0].tobytes() and tokens == results[0][1]
 

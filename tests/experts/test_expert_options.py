@@ -10,6 +10,7 @@ import strata
 from strata.experts.cache import ExpertCache
 from strata.experts.placement import PICK
 from strata.experts.profile import read_profile, write_profile
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.program.program import Shape
 from support.devices import plan
@@ -55,7 +56,7 @@ async def test_what_is_learned_fills_the_cache_at_the_next_start(models, tmp_pat
         await engine.complete([7], max_tokens=80, logit_bias={7: 100})
     with open_direct(models["granitemoe"], device="emulator", expert_cache=13) as model:
         model.run([[7] * 16])
-        assert (model.traces[0]["route"] == C.BY_HIT).all()
+        assert (model.traces[0]["route"] == abi.BY_HIT).all()
 
 
 def test_per_layer_shares_hold_against_a_lopsided_profile(models, tmp_path):
@@ -63,20 +64,20 @@ def test_per_layer_shares_hold_against_a_lopsided_profile(models, tmp_path):
     for per_layer, expected in [(False, [8, 0]), (True, [5, 5])]:
         settings = {"expert_cache": 12, "expert_profile": str(tmp_path / "p.bin"), "expert_cache_per_layer": per_layer}
         blueprint = plan(models["granitemoe"], "emulator", **settings)
-        filled = ExpertCache(SHAPE, blueprint.plan.expert_cache, [C.AT_LOCKED] * 2, blueprint.profile).first_fill()
+        filled = ExpertCache(SHAPE, blueprint.plan.expert_cache, [abi.AT_LOCKED] * 2, blueprint.profile).first_fill()
         assert np.bincount([swap.expert // 12 for swap in filled], minlength=2).tolist() == expected
 
 
 def route(where, logits, cached, **lossy):
     rows, experts = np.shape(logits)
-    arrays, jobs = Arrays(rows), np.zeros(40, np.dtype(C.Job))
+    arrays, jobs = Arrays(rows), np.zeros(40, np.dtype(abi.Job))
     picks = arrays.add(np.zeros((rows, 4), PICK))
     arrays.run(
         where, "route", C.Moe, logits=arrays.add(np.float32(logits)), picks=picks, mailbox=arrays.mailbox, **lossy,
-        table=arrays.add(np.uint32([C.AT_VRAM if n in cached else C.AT_RAM for n in range(experts)])),
+        table=arrays.add(np.uint32([abi.AT_VRAM if n in cached else abi.AT_RAM for n in range(experts)])),
         pcie_share=arrays.add(np.float32([0])), jobs=arrays.add(jobs), host_jobs=arrays.add(jobs),
         x=arrays.add(np.ones((rows, 32), np.float32)), host_x=arrays.blank(rows, 32), packed_x=arrays.blank(rows, 32),
-        plan=arrays.add(bytes(C.Plan())), experts=experts, used=4, width=32, layers=1,
+        plan=arrays.add(bytes(abi.Plan())), experts=experts, used=4, width=32, layers=1,
     )  # fmt: skip
     return arrays[picks]
 
@@ -84,7 +85,7 @@ def route(where, logits, cached, **lossy):
 def test_tail_skip_drops_only_uncached_experts_that_no_row_ranks_high(device):
     picks = route(device, [[9, 8, 7, 6, 0, 0], [9, 0, 8, 0, 7, 6]], cached={4}, skip_from=2)
     assert picks["expert"].tolist() == [[0, 1, 2, 3], [0, 2, 4, 5]]
-    assert (picks["route"] == C.BY_SKIP).tolist() == [[False, False, False, True]] * 2
+    assert (picks["route"] == abi.BY_SKIP).tolist() == [[False, False, False, True]] * 2
     assert picks["weight"].sum(axis=1) == pytest.approx(1), "the others are not renormalised"
 
 

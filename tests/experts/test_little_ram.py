@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from strata.experts.ram_tier import RamTier
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import GIB
 from strata.kernels.steps import Kind
 from strata.planning import memory as memory_plan
@@ -24,7 +24,7 @@ from support.expected import DATA
 def test_ram_holds_the_best_that_vram_lacks(models):
     blueprint = plan(models["granitemoe"], device="cpu")
     tier = RamTier(blueprint.program, int(3.5 * blueprint.program.layers[0].slot_bytes))
-    table, expected = np.where(np.arange(24) == 23, C.AT_VRAM, C.AT_DRIVE), np.arange(24, dtype=np.float32)
+    table, expected = np.where(np.arange(24) == 23, abi.AT_VRAM, abi.AT_DRIVE), np.arange(24, dtype=np.float32)
     tier.add(np.array([5, 20, 21, 22, 23]))
     assert tier.trim(table, expected).tolist() == [5, 23]
     tier.add(np.array([1]))
@@ -73,7 +73,7 @@ async def test_little_ram_changes_no_reply(models, cuda, last_logits, monkeypatc
     def trim(tier, table, expected):
         dropped = real(tier, table, expected)
         held.append(tier.held.sum())
-        assert not (tier.held & (table >= C.AT_VRAM)).any()
+        assert not (tier.held & (table >= abi.AT_VRAM)).any()
         return dropped
 
     monkeypatch.setattr(RamTier, "trim", trim)

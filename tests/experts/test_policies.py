@@ -11,7 +11,7 @@ from strata.experts.cache import ExpertCache
 from strata.experts.costs import SwapCost
 from strata.experts.placement import PICK, Trace
 from strata.experts.slots import PLACEMENTS, CacheLayout, SlotClass
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.program.program import Shape
 
 SHAPE = Shape(layers=3, width=32, streams=1, vocabulary=9, experts=24, used=3)
@@ -32,7 +32,7 @@ def simulate(slots, seed, drafting, lending=0):
         SlotClass(512, (1,), tuple(range(512, end, 1024))),
         SlotClass(768, (3,), tuple(shared_range[::768])),
     )
-    cache = ExpertCache(shape, CacheLayout(classes, shared_range), [C.AT_LOCKED] * 4)
+    cache = ExpertCache(shape, CacheLayout(classes, shared_range), [abi.AT_LOCKED] * 4)
     popularity = [np.exp(2 * random.standard_normal(len(shape.numbers(layer)))) for layer in range(4)]
     contents, copying, traces, hits = {}, cache.first_fill(), [], []
 
@@ -53,22 +53,22 @@ def simulate(slots, seed, drafting, lending=0):
         written = [unit for swap in copying for unit, _ in bytes_of(swap.place, swap.expert)]
         contents |= dict.fromkeys(written)
         picks, table, hit = np.zeros((4, 3), PICK), current.words[shape.table_at :], np.zeros(4)
-        picks["route"] = C.BY_CPU
+        picks["route"] = abi.BY_CPU
         for layer, odds in enumerate(popularity[: 3 + drafts]):
             picks["expert"][layer] = random.choice(len(odds), 3, replace=False, p=odds / odds.sum())
             for pick in picks[layer]:
                 expert, offer = 24 * layer + pick["expert"], offers[[0, 1, 0, 2][layer]]
-                if table[expert] >= C.AT_VRAM:
+                if table[expert] >= abi.AT_VRAM:
                     assert all(contents[unit] == held for unit, held in bytes_of(table[expert], expert))
                     hit[layer] += 1 / 3
                 elif offer and random.random() < 0.5:
                     pick["landed"] = place = offer.pop()
                     contents |= bytes_of(place, expert)
                     written += [unit for unit, _ in bytes_of(place, expert)]
-        listed = [unit for n in np.flatnonzero(table >= C.AT_VRAM) for unit, _ in bytes_of(table[n], n)]
+        listed = [unit for n in np.flatnonzero(table >= abi.AT_VRAM) for unit, _ in bytes_of(table[n], n)]
         assert len({*written, *listed}) == len(written) + len(listed)
         if wanted and current.vacated and current.vacated[0] is wanted[0]:
-            assert not any(256 * (unit - C.AT_VRAM) in wanted[0] for unit in (*written, *listed))
+            assert not any(256 * (unit - abi.AT_VRAM) in wanted[0] for unit in (*written, *listed))
         hits.append((hit[:3].mean(), hit[3]))
         traces.append((Trace(picks[None, :3], picks[3 : 3 + drafts]), fresh))
         if random.random() < 0.4:
@@ -104,4 +104,4 @@ def test_the_last_layer_adapts_too_when_every_miss_is_fetched():
     for _ in range(200):  # the last layer always wants the same three, and the others anything
         picks["expert"] = [*(random.choice(64, 3, replace=False) for _ in range(7)), [61, 62, 63]]
         cache.misses(picks)
-    assert (cache.placement.words[shape.table_at + 8 * 64 - 3 :][:3] >= C.AT_VRAM).all()
+    assert (cache.placement.words[shape.table_at + 8 * 64 - 3 :][:3] >= abi.AT_VRAM).all()

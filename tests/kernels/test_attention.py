@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.steps import Step
@@ -16,15 +17,15 @@ ROWS, HEADS = 16, 3
 def as_stored(x, kind):
     """Four-bit values follow ggml's Q4_0, after a Hadamard transform of runs of 32 or fewer."""
     size = x.shape[-1]
-    if kind == C.KV_FP16:
+    if kind == abi.KV_FP16:
         return x
     mixing = np.ones((1, 1))
-    while kind == C.KV_Q4 and len(mixing) < 32 and size % (2 * len(mixing)) == 0:
+    while kind == abi.KV_Q4 and len(mixing) < 32 and size % (2 * len(mixing)) == 0:
         mixing = np.kron([[1, 1], [1, -1]], mixing) / np.sqrt(2)
     mixing = np.kron(np.eye(size // len(mixing)), mixing)
     groups = np.pad(x @ mixing, [(0, 0), (0, -size % 32)]).reshape(-1, 32)
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
-    step, most = (np.abs(extreme) / 127, 127) if kind == C.KV_INT8 else (extreme / -8, 7)
+    step, most = (np.abs(extreme) / 127, 127) if kind == abi.KV_INT8 else (extreme / -8, 7)
     return (np.minimum(np.round(groups / step), most) * step).reshape(len(x), -1)[:, :size] @ mixing
 
 
@@ -53,7 +54,7 @@ def attend(where, size, types, by_pass):
 
 
 each_format = pytest.mark.parametrize(
-    "size, types", [(48, (C.KV_INT8, C.KV_Q4)), (128, (C.KV_Q4, C.KV_Q4))], ids=["k8v4", "q4_0"]
+    "size, types", [(48, (abi.KV_INT8, abi.KV_Q4)), (128, (abi.KV_Q4, abi.KV_Q4))], ids=["k8v4", "q4_0"]
 )
 
 
@@ -84,7 +85,7 @@ def in_windows(where, inputs, types, budget, cuts):
     for first, end in itertools.pairwise([0, *cuts]):
         arrays.window.rows = end - first
         for row in range(end - first):
-            arrays.window.row[row] = C.Row(position=first + row, page=[2, 0, 1][(first + row) // 64], earlier=row)
+            arrays.window.row[row] = abi.Row(position=first + row, page=[2, 0, 1][(first + row) // 64], earlier=row)
         own = {name: arrays.add(values[first:end]) for name, values in inputs.items()}
         arrays.run(where, "attention", C.Attention, **state, **own)
         results.append(arrays[state["out"]][: end - first].copy())
@@ -99,10 +100,10 @@ def in_windows(where, inputs, types, budget, cuts):
 @pytest.mark.parametrize(
     "size, heads, types",
     [
-        (72, 2, (C.KV_FP16, C.KV_FP16)),
-        (64, 4, (C.KV_INT8, C.KV_INT8)),
-        (40, 6, (C.KV_INT8, C.KV_Q4)),
-        (136, 14, (C.KV_Q4, C.KV_Q4)),
+        (72, 2, (abi.KV_FP16, abi.KV_FP16)),
+        (64, 4, (abi.KV_INT8, abi.KV_INT8)),
+        (40, 6, (abi.KV_INT8, abi.KV_Q4)),
+        (136, 14, (abi.KV_Q4, abi.KV_Q4)),
     ],
     ids=["fp16", "int8", "k8v4", "q4_0"],
 )

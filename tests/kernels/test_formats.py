@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS
@@ -131,12 +132,12 @@ def run_expert(format, where):
             raw.nbytes // 2,
             both[rows:],
         )
-    jobs = arrays.add(bytes((C.Job * 3)(C.Job(expert=1, count=2, place=C.AT_LOCKED, pick=(1, 5)))))
+    jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=2, place=abi.AT_LOCKED, pick=(1, 5)))))
     out, inputs = arrays.blank(6, width), arrays.add(x)
     arrays.run(
         where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
         packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
-        plan=arrays.add(bytes(C.Plan(fetches=1))), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
+        plan=arrays.add(bytes(abi.Plan(fetches=1))), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
     )  # fmt: skip
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
     return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T

@@ -5,6 +5,7 @@ from ctypes import sizeof
 import numpy as np
 import pytest
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Step
@@ -64,18 +65,18 @@ def row_by_row(shape, given, position, replay):
 def in_chunks(device, shape, given, position, replay):
     key_heads, heads, key_size, _ = shape
     arrays = Arrays(1)  # a window could not hold the rows
-    arrays.rows, chunks = len(given["z"]), ceil_div(len(given["z"]), C.DELTA_ROWS)
+    arrays.rows, chunks = len(given["z"]), ceil_div(len(given["z"]), abi.DELTA_ROWS)
     ring = np.full((RING_ROWS, given["qkv"].shape[1]), np.nan, np.float32)
     for back in range(1, min(position + 1, TAPS)):
         ring[(position - back) % RING_ROWS] = given["qkv"][TAPS - 1 - back]
     own = {name: arrays.add(x) for name, x in (given | {"qkv": given["qkv"][TAPS - 1 :], "ring": ring}).items()}
     inputs, out = {name: own.pop(name) for name in ("qkv", "z", "beta", "alpha")}, arrays.add(given["z"] * np.nan)
     arrays.run(
-        device, "delta_net", C.PromptDeltaNet, span=C.Span(position=position, count=arrays.rows, replay=replay),
+        device, "delta_net", C.PromptDeltaNet, span=abi.Span(position=position, count=arrays.rows, replay=replay),
         step=Step("delta_net", C.DeltaNet, own | {"eps": EPS}), **inputs, out=out,
-        keys=arrays.blank(chunks, key_heads, ceil_div(key_size, 32), sizeof(C.DeltaKeys) // 4),
-        chunks=arrays.blank(chunks, heads, sizeof(C.DeltaChunk) // 4),
-        values=arrays.blank(chunks, C.DELTA_ROWS, given["z"].shape[1] // 2),
+        keys=arrays.blank(chunks, key_heads, ceil_div(key_size, 32), sizeof(abi.DeltaKeys) // 4),
+        chunks=arrays.blank(chunks, heads, sizeof(abi.DeltaChunk) // 4),
+        values=arrays.blank(chunks, abi.DELTA_ROWS, given["z"].shape[1] // 2),
         **dict(zip(("key_heads", "value_heads", "key_size", "value_size"), shape, strict=True)),
         taps=TAPS, pending_rows=PENDING_ROWS, ring_rows=RING_ROWS,
     )  # fmt: skip

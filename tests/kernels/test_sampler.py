@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.text.sampling import Sampling
 from support.single_steps import Arrays
@@ -15,11 +16,11 @@ LOGITS[[4000, 7, 5002, 300, 301, 2600]] = 12, 11.6, 11.2, 10.8, 10.4, 10
 
 def sample(where, logits=LOGITS, history=(), first_position=100, **options):
     """The choices at ROWS positions from `first_position` on, or all after `history`."""
-    arrays, tokens = Arrays(ROWS), np.zeros(PAGES * C.PAGE_TOKENS, np.int32)
+    arrays, tokens = Arrays(ROWS), np.zeros(PAGES * abi.PAGE_TOKENS, np.int32)
     tokens[: len(history)] = history
     for row in range(ROWS):
         arrays.window.row[row].position = len(history) - 1 if history else first_position + row
-    choices = arrays.add(bytes((C.Choice * ROWS)()))
+    choices = arrays.add(bytes((abi.Choice * ROWS)()))
     sampling = arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000])))
     arrays.run(
         where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))),
@@ -28,7 +29,7 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
         host_sampling=sampling, sampling=sampling,
         vocabulary=VOCABULARY, pages=PAGES,
     )  # fmt: skip
-    return (C.Choice * ROWS).from_buffer(arrays[choices])
+    return (abi.Choice * ROWS).from_buffer(arrays[choices])
 
 
 def draws(where, windows=1, **options):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import ceil_div
 from strata.program.program import Limits
 from strata.scheduling.batch import Batch
@@ -18,7 +18,7 @@ from strata.scheduling.transfers import Direction
 
 TURN = 9  # the token that opens a turn
 LAYERS = 3
-PAGE = C.PAGE_TOKENS
+PAGE = abi.PAGE_TOKENS
 
 
 def turn(seed, length):

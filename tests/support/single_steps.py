@@ -5,7 +5,7 @@ import contextlib
 import attrs
 import numpy as np
 
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.devices import pool as native
 from strata.kernels.devices.base import BoundLaunch
 from strata.kernels.launch.decode import launches
@@ -19,10 +19,10 @@ from support.devices import opener_of
 class Arrays:
     def __init__(self, rows):
         self.rows, self.arrays = rows, {}
-        self.window = C.Window(serial=1, rows=rows, outputs=rows)
+        self.window = abi.Window(serial=1, rows=rows, outputs=rows)
         for row in range(rows):
             self.window.output[row] = row, row
-        self.mailbox = self.add(bytes(C.Mailbox()))
+        self.mailbox = self.add(bytes(abi.Mailbox()))
 
     def add(self, values):
         values = np.frombuffer(values, np.uint8) if isinstance(values, bytes) else np.asarray(values)
@@ -44,7 +44,7 @@ class Arrays:
     def run(self, where, name, struct, /, only=None, **fields):
         """`where` is a device, or an instruction set. `only` names the one kernel of the step to run."""
         rows = (
-            {"span": C.Span(count=self.rows)} if hasattr(struct, "span") else {"window": self.add(bytes(self.window))}
+            {"span": abi.Span(count=self.rows)} if hasattr(struct, "span") else {"window": self.add(bytes(self.window))}
         )
         step = Step(name, struct, rows | fields)
         if where in ("emulator", "gpu"):

@@ -6,7 +6,7 @@ import trio
 
 import strata
 from strata.experts.cache import ExpertCache
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.kernels.sizes import GIB
 from strata.planning.memory import VRAM_KINDS, bytes_of
 from strata.program import program
@@ -39,7 +39,7 @@ async def test_swaps_and_the_split_change_no_reply(models, cuda, monkeypatch):
         ExpertCache,
         "observe",
         lambda cache, trace, *rest, real=ExpertCache.observe: (
-            hits.append(trace.picks["route"] == C.BY_HIT),
+            hits.append(trace.picks["route"] == abi.BY_HIT),
             real(cache, trace, *rest),
         )[1],
     )
@@ -59,7 +59,7 @@ async def test_sequences_borrow_from_the_expert_cache_and_give_back(models, cuda
     least_bytes += blueprint.program.sequences_bytes
 
     def publish(cache, share, real=ExpertCache.publish):
-        resident.append((cache.table >= C.AT_VRAM).sum())
+        resident.append((cache.table >= abi.AT_VRAM).sum())
         return real(cache, share)
 
     async def replies(**more):

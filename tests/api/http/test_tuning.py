@@ -12,7 +12,7 @@ import trio
 from strata.api.cli.main import main
 from strata.api.http.calibrator import Calibration
 from strata.experts.profile import write_profile
-from strata.kernels.abi import C
+from strata.kernels import abi
 from strata.planning import calibration
 from strata.planning.calibration import Arm, Work, judge, t_tail
 from strata.scheduling.drafting import Drafting
@@ -182,7 +182,7 @@ async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(model
         for share in (0.0, 0.0, 1.0, 1.0):  # a few placements are made ahead
             engine.tune(attrs.evolve(engine.configuration.settings, pcie_frac=share))
             replies.append((await engine.complete([7], max_tokens=6, seed=1, ignore_eos=True)).tokens)
-            by_cpu.append((await engine.statistics()).router.picks[C.BY_CPU])
+            by_cpu.append((await engine.statistics()).router.picks[abi.BY_CPU])
     assert by_cpu[0] < by_cpu[1] and by_cpu[2] == by_cpu[3] and len(set(replies)) == 1
 
 
