@@ -39,10 +39,12 @@ async def while_connected(receive: Receive, work: Callable[..., Awaitable[T]], *
     the end of a reply as a disconnect too, and to cancel that send would leave the connection open for ever.
     """
     results: list[T] = []
+    has_left = anyio.Event()
 
     async def cancel_on_leaving() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        has_left.set()
         tasks.cancel_scope.cancel()
 
     with ungrouped():
@@ -50,7 +52,7 @@ async def while_connected(receive: Receive, work: Callable[..., Awaitable[T]], *
             tasks.start_soon(cancel_on_leaving)
             results.append(await work(*arguments))
             tasks.cancel_scope.cancel()
-    if not results:
+    if has_left.is_set():  # The work may have ended too, but the server does not say this twice.
         raise ClientDisconnect
     return results[0]
 

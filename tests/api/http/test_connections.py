@@ -16,6 +16,7 @@ import httpx
 import openai
 import pytest
 import trio
+import trio.testing
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect
 from starlette.routing import Mount
@@ -264,3 +265,16 @@ async def test_an_upload_that_has_stalled_is_refused(models):
     async with strata.open_engine(models["granitemoe"], device="cpu", pool_workers=1) as app.state.engine:
         with trio.fail_after(20):
             assert (await http.post("/tokenize", content=stalled_body())).status_code == 408
+
+
+async def test_a_client_that_leaves_just_as_its_prompt_is_ready_is_not_served():
+    """The server reports a disconnect only once, so whoever takes that message has to act on it."""
+    to_app, from_client = trio.open_memory_channel(1)
+
+    async def prepare():
+        await trio.testing.wait_all_tasks_blocked()
+        to_app.send_nowait({"type": "http.disconnect"})
+        return "the prompt"
+
+    with pytest.raises(ClientDisconnect):
+        await while_connected(from_client.receive, prepare)

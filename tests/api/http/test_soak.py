@@ -12,7 +12,7 @@ import httpx
 
 from support import tiny_models
 from support.devices import setting_for
-from support.serving import ROUTES, STRATA, asking, child_processes, serving
+from support.serving import ROUTES, STRATA, asking, child_processes, serving, wait_until
 
 CLIENTS = 8
 CHAT = "/v1/chat/completions"
@@ -107,6 +107,7 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
         with ThreadPoolExecutor(CLIENTS) as threads:
             for done in threads.map(client, range(first_seed, first_seed + CLIENTS)):
                 kinds.update(done)
+        wait_until(lambda: httpx.get(url + "/stats").json()["kv_bytes"] == 0)
         time.sleep(0.5)
         return usage(model)
 
@@ -116,7 +117,7 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
         before = run_half(first_seed=0)
         after = run_half(first_seed=CLIENTS)
         stats = httpx.get(url + "/stats").json()
-    print(dict(kinds), stats["totals"], stats["slots"], before, after, sep="\n")
+    print(dict(kinds), stats["totals"], before, after, sep="\n")
     assert len(kinds) == 9 and stats["totals"]["cancelled"] > 0 and stats["totals"]["cached_tokens"] > 0
     assert (stats["totals"]["failed"], stats["waiting"], stats["kv_bytes"]) == (0, 0, 0)
     assert not any(slot["is_processing"] for slot in stats["slots"])
