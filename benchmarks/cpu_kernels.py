@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.benchmarks.generate import block_pool
+from strata.benchmarks.random_weights import make_block_pool
 from strata.kernels import abi
 from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
@@ -55,7 +55,7 @@ def main() -> None:
     sets = native.instruction_sets()
     print(f"{'GB/s a core':12}" + "".join(f"{name:>10}" for name in sets))
     for name in _TYPES:
-        blocks, _ = block_pool(np.random.default_rng(0), FORMATS[name], 0.02)
+        blocks = make_block_pool(np.random.default_rng(0), FORMATS[name], 0.02).blocks
         results = [_product(one, FORMATS[name], blocks, 1 if one == "portable" else _RUNS) for one in sets]
         if any(result != results[-1][0] for result, _ in results):
             raise SystemExit(f"{name}: the instruction sets disagree")

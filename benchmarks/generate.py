@@ -5,160 +5,208 @@ the real model. There is no topic drift.
 """
 
 import argparse
+import enum
 import itertools
 import math
 import os
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
-from statistics import NormalDist
 
+import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.benchmarks import flash_next
-from strata.benchmarks.flash_next import Random
+from strata.benchmarks.flash_next import RandomTensor
 from strata.benchmarks.gguf_layout import Layout, lay_out
-from strata.files.gguf_header import Tensor
+from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockPool, draw_router, make_block_pool
+from strata.files.gguf_header import Entry, Tensor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
-from strata.planning.flash_next import EXPERTS_USED, WIDTH
+from strata.planning.flash_next import EXPERTS, LAYERS, NGRAM_HEADS
 
-_JOB_BYTES = 16 << 20  # a pool of random blocks is twice this
-_MASK_BLOCKS = 64  # that one random mask covers
-# The RMS of a random block whose scale is 1.
-_UNIT_RMS = {
-    "Q4_K": 258.6, "Q5_K": 526.3, "Q6_K": 1366, "IQ2_XXS": 53.3, "IQ2_XS": 56.0, "IQ2_S": 56.3, "IQ3_XXS": 142.0,
-    "IQ3_S": 140.2, "IQ4_NL": 67.4, "IQ4_XS": 1244.5, "Q2_0": 1.225, "Q8_0": 73.9,
-}  # fmt: skip
-_Bytes = NDArray[np.uint8]
+_LEAST_LAYERS = 4  # Layer 3 is the first with attention.
+_TABLE_ROWS_UNIT = 128  # The published n-gram table is padded to a multiple of this.
 
 
-def _bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
-    return (values.view(np.uint32) >> 16).astype(np.uint16)
+class _Purpose(enum.IntEnum):
+    """What random numbers are drawn for. The values are part of the seeds, so changing one changes the files."""
+
+    POOL = 0
+    JOB = 1
+    ROUTER = 2
 
 
-def block_pool(rng: np.random.Generator, format: Format, rms: float) -> tuple[_Bytes, _Bytes]:
-    """Valid random blocks, and the bits of a block that may be flipped without harm."""
-    count, name = 2 * _JOB_BYTES // format.block_bytes, format.name
-    if format.is_float:
-        values = rng.standard_normal(count, np.float32) * np.float32(rms)
-        halves = _bf16(values) if name == "BF16" else values.astype(np.float16)
-        return halves.view(np.uint8).reshape(count, 2), np.array([0, 0x80], np.uint8)
-    pool = rng.integers(0, 1 << 16, (count, format.block_bytes // 2), np.uint16)
-    free = np.full(format.block_bytes // 2, 0xFFFF, np.uint16)
-    scale, at = rms / _UNIT_RMS[name] * rng.uniform(0.75, 1.25, count), -1 if name == "Q6_K" else 0
-    if name in ("Q2_0", "IQ4_NL"):  # their codes are not centred on zero, and a random sign removes the bias
-        scale *= rng.choice((-1, 1), count)
-    pool.view(np.float16)[:, at], free[at] = scale, 0
-    if name in ("Q4_K", "Q5_K"):
-        pool.view(np.float16)[:, 1], free[1] = scale * (7.5 if name == "Q4_K" else 15.5), 0
-    return pool.view(np.uint8), free.view(np.uint8)
+def _generator(seed: int, purpose: _Purpose, index: int) -> np.random.Generator:
+    """Each piece of work has a generator of its own, so the bytes do not depend on the threads' order or number."""
+    return np.random.default_rng([seed, purpose, index])
 
 
-def _router(rng: np.random.Generator, experts: int, skew: float) -> NDArray[np.uint16]:
-    """BF16 rows whose lengths give each expert its log-normal chance of beating a common threshold."""
-    chance = np.exp(skew * rng.standard_normal(experts))
-    for _ in range(4):
-        chance = np.clip(chance * min(EXPERTS_USED, experts) / chance.sum(), 1e-6, 0.4)
-    length = np.array([4 / NormalDist().inv_cdf(1 - c) for c in chance])
-    return _bf16((rng.standard_normal((experts, WIDTH)) * length[:, None] / math.sqrt(WIDTH)).astype(np.float32))
+@attrs.frozen
+class _PoolKey:
+    """Tensors that agree in these fields are drawn from the same pool of blocks."""
+
+    format: Format
+    rms: float
+
+    @classmethod
+    def of(cls, tensor: RandomTensor) -> "_PoolKey":
+        return cls(tensor.format, rms=tensor.spread.high)
 
 
-def _write(path: Path, offset: int, data: bytes | memoryview) -> None:
+@attrs.frozen
+class _Job:
+    """A range of one tensor's bytes, which one thread draws and writes."""
+
+    index: int
+    tensor: RandomTensor
+    path: Path
+    offset: int  # in the file
+    size_bytes: int
+
+
+def _write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
     with path.open("r+b") as file:
         file.seek(offset)
         file.write(data)
 
 
-def _fill(layouts: list[Layout], randoms: list[Random], seed: int, skew: float) -> None:
-    placed = list(zip(randoms, (tensor for layout in layouts for tensor in layout.tensors), strict=True))
-    jobs: list[tuple[Random, Tensor, int, int]] = []
-    for random, tensor in placed:
-        step = _JOB_BYTES // random.format.block_bytes // _MASK_BLOCKS * _MASK_BLOCKS * random.format.block_bytes
-        jobs += [(random, tensor, at, min(step, tensor.size_bytes - at)) for at in range(0, tensor.size_bytes, step)]
-    kinds = sorted(
-        {(r.format, r.spread[1]) for r in randoms if r.format.name != "F32"}, key=lambda kind: (kind[0].name, kind[1])
-    )
+def _cut_into_jobs(tensors: Sequence[RandomTensor], places: Sequence[Tensor]) -> list[_Job]:
+    jobs: list[_Job] = []
+    for tensor, place in zip(tensors, places, strict=True):
+        mask_bytes = MASK_BLOCKS * tensor.format.block_bytes
+        job_bytes = MAX_DRAW_BYTES // mask_bytes * mask_bytes
+        for start in range(0, place.size_bytes, job_bytes):
+            size_bytes = min(job_bytes, place.size_bytes - start)
+            jobs.append(_Job(len(jobs), tensor, place.path, place.offset + start, size_bytes))
+    return jobs
 
-    def fill(index: int) -> None:
-        (random, tensor, at, size_bytes), rng = jobs[index], np.random.default_rng([seed, 1, index])
-        if random.format.name == "F32":
-            data = rng.uniform(*random.spread, size_bytes // 4).astype(np.float32).view(np.uint8)
-        else:  # a random stretch of the pool under a fresh mask, so that no two rows or experts are equal
-            pool, free = pools[random.format, random.spread[1]]
-            mask = (
-                rng.integers(0, 256, (math.gcd(_MASK_BLOCKS, size_bytes // len(free)), len(free)), np.uint8) & free
-            ).ravel()
-            data = pool[rng.integers(len(pool) // 2) :].ravel()[:size_bytes].reshape(-1, len(mask)) ^ mask
-        _write(tensor.path, tensor.offset + at, data.data)
 
+def _make_pools(tensors: Sequence[RandomTensor], seed: int, threads: Executor) -> dict[_PoolKey, BlockPool]:
+    needed = {_PoolKey.of(tensor) for tensor in tensors if tensor.format.name != "F32"}
+    keys = sorted(needed, key=lambda key: (key.format.name, key.rms))
+
+    def make_pool(index: int, key: _PoolKey) -> BlockPool:
+        return make_block_pool(_generator(seed, _Purpose.POOL, index), key.format, key.rms)
+
+    return dict(zip(keys, threads.map(make_pool, range(len(keys)), keys), strict=True))
+
+
+def _run_job(job: _Job, pools: dict[_PoolKey, BlockPool], seed: int) -> None:
+    rng = _generator(seed, _Purpose.JOB, job.index)
+    tensor = job.tensor
+    if tensor.format.name == "F32":
+        values = rng.uniform(tensor.spread.low, tensor.spread.high, job.size_bytes // tensor.format.block_bytes)
+        data = values.astype(np.float32).view(np.uint8)
+    else:
+        data = pools[_PoolKey.of(tensor)].draw(rng, job.size_bytes)
+    _write_at(job.path, job.offset, data.data)
+
+
+def _write_weights(tensors: Sequence[RandomTensor], places: Sequence[Tensor], seed: int) -> None:
+    # Writes to one file take turns. In this order, neighbouring jobs go to different shards where there are several.
+    jobs = sorted(_cut_into_jobs(tensors, places), key=lambda job: job.offset)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        made = threads.map(lambda i: block_pool(np.random.default_rng([seed, 0, i]), *kinds[i]), range(len(kinds)))
-        pools = dict(zip(kinds, made, strict=True))
-        # Writes to one file take turns, so neighbouring jobs go to different shards where there are several.
-        list(threads.map(fill, sorted(range(len(jobs)), key=lambda index: jobs[index][1].offset + jobs[index][2])))
-    for i, router in enumerate(tensor for _, tensor in placed if tensor.name.endswith("ffn_gate_inp.weight")):
-        _write(router.path, router.offset, _router(np.random.default_rng([seed, 2, i]), router.shape[1], skew).data)
+        pools = _make_pools(tensors, seed, threads)
+        list(threads.map(lambda job: _run_job(job, pools, seed), jobs))  # Taking the results raises a job's error.
 
 
-def generate(
-    path: Path, layers: int, experts: int, table_rows: int, shards: int, skew: float, seed: int
-) -> list[Layout]:
-    """With several shards, the last holds the n-gram table alone, as in the published files."""
-    primes = (n for n in itertools.count(max(2, table_rows // 16)) if all(n % k for k in range(2, math.isqrt(n) + 1)))
-    head_sizes = list(itertools.islice(primes, 16))
-    randoms = flash_next.model(layers, experts, round_up(sum(head_sizes), 128))
-    entries = [(random.name, random.shape, random.format) for random in randoms]
-    cuts = [n * (len(entries) - 1) // (shards - 1) for n in range(shards)] if shards > 1 else [0]
-    parts = [entries[first:end] for first, end in itertools.pairwise([*cuts, len(entries)])]
-    return _write_all(lay_out(path, flash_next.metadata(layers, experts, head_sizes), parts), randoms, seed, skew)
+def _write_routers(places: Sequence[Tensor], seed: int, skew: float) -> None:
+    """Overwrites the routers, which would pick all experts equally often, with skewed ones."""
+    routers = [place for place in places if place.name.endswith("ffn_gate_inp.weight")]
+    for index, router in enumerate(routers):
+        rows = draw_router(_generator(seed, _Purpose.ROUTER, index), experts=router.shape[1], skew=skew)
+        _write_at(router.path, router.offset, rows.data)
 
 
-def generate_draft(path: Path, layers: int, experts: int, skew: float, seed: int) -> list[Layout]:
-    """An MTP file for the model of that many layers. It costs what a real one does, and predicts nothing."""
-    randoms = flash_next.draft_layer(layers, experts)
-    entries = [(random.name, random.shape, random.format) for random in randoms]
-    return _write_all(
-        lay_out(path, flash_next.metadata(layers, experts, [1] * 16, draft=True), [entries]), randoms, seed + 1, skew
-    )
-
-
-def _write_all(layouts: list[Layout], randoms: list[Random], seed: int, skew: float) -> list[Layout]:
-    needed, free = sum(layout.size_bytes for layout in layouts), shutil.disk_usage(layouts[0].path.parent).free
-    if needed > free:
-        raise OSError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+def _write_files(layouts: Sequence[Layout], tensors: Sequence[RandomTensor], seed: int, skew: float) -> None:
+    needed_bytes = sum(layout.size_bytes for layout in layouts)
+    free_bytes = shutil.disk_usage(layouts[0].path.parent).free
+    if needed_bytes > free_bytes:
+        raise OSError(f"it needs {needed_bytes / 1e9:.1f} GB, and {free_bytes / 1e9:.1f} GB are free")
     for layout in layouts:
         with layout.path.open("wb") as file:
             file.truncate(layout.size_bytes)
-    _fill(layouts, randoms, seed, skew)
-    for layout in layouts:  # last, so that an interrupted run leaves nothing that loads
-        _write(layout.path, 0, layout.header)
+    places = [place for layout in layouts for place in layout.tensors]
+    _write_weights(tensors, places, seed)
+    _write_routers(places, seed, skew)
+    # The headers come last, so that an interrupted run leaves nothing that loads.
+    for layout in layouts:
+        _write_at(layout.path, 0, layout.header)
+
+
+def _is_prime(number: int) -> bool:
+    return number > 1 and all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
+
+
+def _ngram_head_sizes(table_rows: int) -> list[int]:
+    """Returns the rows of each head of the n-gram table. They are consecutive primes, so no two heads hash alike."""
+    primes = filter(_is_prime, itertools.count(table_rows // NGRAM_HEADS))
+    return list(itertools.islice(primes, NGRAM_HEADS))
+
+
+def _split_into_shards(entries: list[Entry], shards: int) -> list[list[Entry]]:
+    """With several shards, the last holds the n-gram table alone, as in the published files."""
+    if shards == 1:
+        return [entries]
+    *others, table = entries
+    cuts = [index * len(others) // (shards - 1) for index in range(shards)]
+    return [*(others[start:end] for start, end in itertools.pairwise(cuts)), [table]]
+
+
+def generate(
+    path: Path, *, layers: int, experts: int, table_rows: int, shards: int, skew: float, seed: int
+) -> list[Layout]:
+    """Writes a model whose n-gram table has a little more than `table_rows` rows, and returns its files."""
+    head_sizes = _ngram_head_sizes(table_rows)
+    tensors = flash_next.model_tensors(layers, experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
+    metadata = flash_next.metadata(layers, experts, head_sizes)
+    layouts = lay_out(path, metadata, _split_into_shards([tensor.entry for tensor in tensors], shards))
+    _write_files(layouts, tensors, seed, skew)
     return layouts
 
 
-def main() -> None:
+def generate_draft(path: Path, *, layers: int, experts: int, skew: float, seed: int) -> list[Layout]:
+    """Writes an MTP file for the model of that many layers. It costs what a real one does, and predicts nothing."""
+    tensors = flash_next.draft_tensors(layers, experts)
+    metadata = flash_next.metadata(layers, experts, head_sizes=[1] * NGRAM_HEADS, draft=True)
+    layouts = lay_out(path, metadata, [[tensor.entry for tensor in tensors]])
+    _write_files(layouts, tensors, seed + 1, skew)  # With the model's own seed, it would repeat the model's weights.
+    return layouts
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--layers", type=int, default=48, help="4 or more, since layer 3 is the first with attention")
-    parser.add_argument("--experts", type=int, default=512)
+    parser.add_argument(
+        "--layers", type=int, default=LAYERS, help="4 or more, since layer 3 is the first with attention"
+    )
+    parser.add_argument("--experts", type=int, default=EXPERTS)
     parser.add_argument("--ple-rows", type=int, default=1 << 20, help="of the n-gram table; the real one has 320000000")
     parser.add_argument("--shards", type=int, default=1, help="the last of several holds only the n-gram table")
     parser.add_argument("--mtp", action="store_true", help="also write a draft layer, as mtp-NAME beside the model")
     parser.add_argument("--skew", type=float, default=1.8, help="log-normal sigma of the experts' popularity")
     parser.add_argument("--seed", type=int, default=0)
-    a = parser.parse_args()
-    if a.layers < 4 or min(a.experts, a.ple_rows, a.shards) < 1 or a.seed < 0:
-        parser.error("--layers must be 4 or more, and the other counts positive")
+    options = parser.parse_args()
+    if options.layers < _LEAST_LAYERS or min(options.experts, options.ple_rows, options.shards) < 1 or options.seed < 0:
+        parser.error(f"--layers must be {_LEAST_LAYERS} or more, and the other counts positive")
+    return options
+
+
+def main() -> None:
+    """Writes the files that the command line asks for, and prints the size of each."""
+    options = _parse_arguments()
+    shared = {"layers": options.layers, "experts": options.experts, "skew": options.skew, "seed": options.seed}
     try:
-        layouts = generate(a.out, a.layers, a.experts, a.ple_rows, a.shards, a.skew, a.seed)
-        if a.mtp:
-            layouts += generate_draft(a.out.with_name(f"mtp-{a.out.name}"), a.layers, a.experts, a.skew, a.seed)
-        for layout in layouts:
-            print(f"{layout.path}: {len(layout.tensors)} tensors, {layout.size_bytes / 1e9:.2f} GB")
+        layouts = generate(options.out, table_rows=options.ple_rows, shards=options.shards, **shared)
+        if options.mtp:
+            layouts += generate_draft(options.out.with_name(f"mtp-{options.out.name}"), **shared)
     except OSError as error:
-        sys.exit(f"{a.out} cannot be written: {error}")
+        sys.exit(f"{options.out} cannot be written: {error}")
+    for layout in layouts:
+        print(f"{layout.path}: {len(layout.tensors)} tensors, {layout.size_bytes / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

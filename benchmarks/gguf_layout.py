@@ -7,58 +7,88 @@ from pathlib import Path
 
 import attrs
 import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from strata.files.gguf_header import Entry, Tensor
 from strata.kernels.sizes import round_up
 
-_TAGS = {"uint16": 2, "uint32": 4, "int32": 5, "float32": 6, "bool": 7, "uint64": 10}
+_GGUF_VERSION = 3
+_VALUE_TYPES_BY_DTYPE = {
+    "uint16": GGUFValueType.UINT16,
+    "uint32": GGUFValueType.UINT32,
+    "int32": GGUFValueType.INT32,
+    "float32": GGUFValueType.FLOAT32,
+    "bool": GGUFValueType.BOOL,
+    "uint64": GGUFValueType.UINT64,
+}
+# Python's numbers have no width, so they get the one that published models use.
+_DTYPES_OF_NUMBERS = {int: np.uint32, float: np.float32}
 
 
 @attrs.frozen
 class Layout:
+    """Where everything goes in one GGUF file. Nothing has been written yet: that is left to the caller."""
+
     path: Path
-    header: bytes
+    header: bytes  # the start of the file, padded up to the first tensor
     tensors: list[Tensor]
     size_bytes: int
 
 
-def _text(text: str) -> bytes:
-    return struct.pack("<Q", len(text.encode())) + text.encode()
+def _encode_text(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded
 
 
-def _value(value: object) -> bytes:
+def _encode_array_head(element_type: GGUFValueType, count: int) -> bytes:
+    return struct.pack("<IIQ", GGUFValueType.ARRAY, element_type, count)
+
+
+def _encode_value(value: object) -> bytes:
+    """Returns a metadata value, preceded by its type."""
     if isinstance(value, str):
-        return struct.pack("<I", 8) + _text(value)
+        return struct.pack("<I", GGUFValueType.STRING) + _encode_text(value)
     if isinstance(value, list):
-        return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(_text, value))
-    array = np.asarray(value, {int: np.uint32, float: np.float32}.get(type(value)))
-    tag = _TAGS[array.dtype.name]
-    return (struct.pack("<IIQ", 9, tag, len(array)) if array.ndim else struct.pack("<I", tag)) + array.tobytes()
+        return _encode_array_head(GGUFValueType.STRING, len(value)) + b"".join(map(_encode_text, value))
+    numbers = np.asarray(value, _DTYPES_OF_NUMBERS.get(type(value)))
+    value_type = _VALUE_TYPES_BY_DTYPE[numbers.dtype.name]
+    if numbers.ndim == 0:
+        return struct.pack("<I", value_type) + numbers.tobytes()
+    return _encode_array_head(value_type, len(numbers)) + numbers.tobytes()
 
 
-def _file(path: Path, metadata: Mapping[str, object], entries: Sequence[Entry]) -> Layout:
-    parts = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
-    parts += [_text(key) + _value(value) for key, value in metadata.items()]
-    offsets = [0]
+def _lay_out_file(path: Path, metadata: Mapping[str, object], entries: Sequence[Entry]) -> Layout:
+    parts = [b"GGUF", struct.pack("<IQQ", _GGUF_VERSION, len(entries), len(metadata))]
+    parts += [_encode_text(key) + _encode_value(value) for key, value in metadata.items()]
+
+    offsets = []  # from the end of the header
+    data_bytes = 0
     for name, shape, format in entries:
-        parts.append(_text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, format.id, offsets[-1]))
-        offsets.append(offsets[-1] + round_up(format.bytes_for(math.prod(shape)), 32))
+        parts.append(_encode_text(name))
+        parts.append(struct.pack(f"<I{len(shape)}Q", len(shape), *shape))
+        parts.append(struct.pack("<IQ", format.id, data_bytes))
+        offsets.append(data_bytes)
+        data_bytes += round_up(format.bytes_for(math.prod(shape)), GGUF_DEFAULT_ALIGNMENT)
+
     header = b"".join(parts)
-    header += bytes(-len(header) % 32)
-    tensors = [Tensor(*entry, path, len(header) + offset) for entry, offset in zip(entries, offsets, strict=False)]
-    return Layout(path, header, tensors, len(header) + offsets[-1])
+    header = header.ljust(round_up(len(header), GGUF_DEFAULT_ALIGNMENT), b"\0")
+    tensors = [Tensor(*entry, path, len(header) + offset) for entry, offset in zip(entries, offsets, strict=True)]
+    return Layout(path, header, tensors, size_bytes=len(header) + data_bytes)
 
 
 def lay_out(path: Path, metadata: Mapping[str, object], shards: Sequence[Sequence[Entry]]) -> list[Layout]:
-    """One file, or standard shards named after `path`. Lists in `metadata` hold texts; other arrays are NumPy's."""
+    """Lays out one file at `path`, or several shards that are named after it in the standard way.
+
+    A list in `metadata` must hold texts. An array of numbers must be NumPy's.
+    """
     if len(shards) == 1:
-        return [_file(path, metadata, shards[0])]
-    counts = {"split.count": np.uint16(len(shards)), "split.tensors.count": np.int32(sum(map(len, shards)))}
-    return [
-        _file(
-            path.with_stem(f"{path.stem}-{n + 1:05}-of-{len(shards):05}"),
-            {**({} if n else metadata), "split.no": np.uint16(n), **counts},
-            entries,
-        )
-        for n, entries in enumerate(shards)
-    ]
+        return [_lay_out_file(path, metadata, shards[0])]
+    layouts = []
+    for index, entries in enumerate(shards):
+        shard_metadata = dict(metadata) if index == 0 else {}
+        shard_metadata["split.no"] = np.uint16(index)
+        shard_metadata["split.count"] = np.uint16(len(shards))
+        shard_metadata["split.tensors.count"] = np.int32(sum(map(len, shards)))
+        shard_path = path.with_stem(f"{path.stem}-{index + 1:05}-of-{len(shards):05}")
+        layouts.append(_lay_out_file(shard_path, shard_metadata, entries))
+    return layouts
