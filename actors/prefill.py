@@ -192,8 +192,7 @@ class Prefiller:
         pool_span = await self._start_pool(experts, staging, misses) if len(misses.on_pool) else None
         fetches_begin_at = max(time.perf_counter(), backlog_until)
         without_room = await self._stage(staging, misses.to_fetch)
-        cached_products, _ = experts.products
-        launcher.run(cached_products, chunk)
+        launcher.run(experts.cached_products, chunk)
         spare_s = _SPARE_FACTOR * (time.perf_counter() - current.pcie_free_since)
         current.spare_s = next_estimate(current.spare_s, spare_s)
 
@@ -276,9 +275,8 @@ class Prefiller:
     async def _multiply_staged(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
         await self._await_staged(current, staging)
         if staging.used_slots:
-            _, staged_products = experts.products
             self._launcher.set_staged_places(staging.places)
-            self._launcher.run(staged_products, chunk)
+            self._launcher.run(experts.staged_products, chunk)
 
     async def _await_staged(self, current: Pass, staging: Staging) -> None:
         """Waits for a layer's copies, which are the oldest in flight."""

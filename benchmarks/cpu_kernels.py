@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from strata.benchmarks.random_weights import make_block_pool
 from strata.kernels import abi
-from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS, Format
-from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
+from strata.kernels.ops.project import Project
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 
 _TYPES = ("Q2_0", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q4_K", "Q8_0")
 _COLUMNS, _RUNS = 2560, 7
@@ -35,8 +35,7 @@ def _product(instruction_set: str, format: Format, blocks: NDArray[np.uint8], ru
     window, mailbox, rows = abi.Window(rows=1), abi.Mailbox(), blocks.nbytes // format.bytes_for(_COLUMNS)
     matrix = Matrix(held(blocks), held(format.codebook()) if format.codebook_bytes else None, format, rows, _COLUMNS)
     x, out = np.random.default_rng(0).standard_normal(_COLUMNS, np.float32), np.zeros(rows, np.float32)
-    fields = dict(window=held(np.frombuffer(bytes(window), np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
-    step = Step("project", C.Project, fields | {"matrices": 1, "repeats": 1, "scale": 1.0})
+    step = Project(window=held(np.frombuffer(bytes(window), np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
     calls, seconds = (
         native.Calls(instruction_set, [step], lambda buffer: arrays[buffer].ctypes.data, by_ticket=False),
         [],

@@ -33,7 +33,9 @@ class Direct:
         if blueprint.card:
             program = blueprint.program
             layout = blueprint.plan.expert_cache
-            self._cache = ExpertCache(program.shape, layout, loaded.homes, blueprint.profile, program.sequence_ranges)
+            self._cache = ExpertCache(
+                program.shape, layout, loaded.homes, blueprint.profile, tuple(program.sequence_ranges.values())
+            )
             self._swap(self._cache, self._cache.first_fill())
 
     def _swap(self, cache: ExpertCache, swaps: list[Swap]) -> None:

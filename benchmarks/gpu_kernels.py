@@ -16,20 +16,27 @@ from strata.kernels import abi
 from strata.kernels.devices.base import BoundLaunch, Device, DeviceOpener, Launch
 from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.devices.pool import Calls
-from strata.kernels.launch.decode import launches
-from strata.kernels.steps import Buffer, Kind, Matrix, Step
+from strata.kernels.launch.base import DecodeStep
+from strata.kernels.ops.attention import Attention
+from strata.kernels.ops.delta_net import DeltaNet
+from strata.kernels.ops.draft import DraftInput
+from strata.kernels.ops.embed import Embed
+from strata.kernels.ops.head import Sample
+from strata.kernels.ops.mix import Mix
+from strata.kernels.ops.moe import Combine, RunExperts
+from strata.kernels.ops.ngrams import NgramMix, NgramRows
+from strata.kernels.ops.norm import Norm
+from strata.kernels.ops.project import Project
+from strata.kernels.ops.window import Begin
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import open_hardware
 from strata.planning.graphs import CAPACITIES
-from strata.runtime.timing import launch_bytes, stage_name
+from strata.runtime.timing import stage_name
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
 from strata.settings.fields import Settings
 
-_RESULTS = {  # the fields that hold each step's results
-    "embed": ["residual"], "norm": ["x"], "mix": ["x", "gates"], "project": ["out"], "delta_net": ["out"],
-    "attention": ["out"], "combine": ["residual"], "ngram_mix": ["residual"], "draft_input": ["x"],
-}  # fmt: skip
 _TOLERANCE = 0.02  # relative L2: the two sides round their 8-bit activations and 16-bit keys at different points
 _WINDOWS = 24
 
@@ -50,13 +57,31 @@ class _Sequence:
         return self._model.window([run._replace(guessed=rows - 1, drafts=int(rows > 1 and bool(program.draft_chain)))])
 
 
+def _results_of(step: DecodeStep) -> tuple[Pointer | None, ...]:
+    """Returns the results of a step that the GPU and the CPU are to agree on."""
+    match step:
+        case Embed() | Combine() | NgramMix():
+            return (step.residual,)
+        case Norm() | DraftInput():
+            return (step.x,)
+        case Mix():
+            return (step.x, step.gates)
+        case Project():
+            return step.out
+        case DeltaNet():
+            return (step.out,)
+        case Attention() if step.q:
+            return (step.out,)
+    return ()
+
+
 class _Replay:
     """Runs the last window's steps again, one at a time, on the GPU and on the CPU with a copy of its buffers."""
 
     def __init__(self, model: Direct, device: Device) -> None:
         self._model, self._device, self._on_device = model, device, model.backend.memory.on_device
         program = model.blueprint.program
-        sizes = {kind: len(stretch) for kind, stretch in program.sequence_ranges.by_kind().items()}
+        sizes = {kind: len(part) for kind, part in program.sequence_ranges.items()}
         own = (buffer for buffer in program.buffers if buffer.kind in (*sizes, Kind.SCRATCH))
         self._copies = {buffer: self._download(buffer, sizes.get(buffer.kind, buffer.size_bytes)) for buffer in own}
         self._host = model.backend.memory.host | {buffer: values.ctypes.data for buffer, values in self._copies.items()}
@@ -68,25 +93,24 @@ class _Replay:
         self._device.queue_copies([(self._on_device[b], self._host[b], b.size_bytes) for b in buffers])
         self._device.finish_copies()
 
-    def _run(self, step: Step, rows: int) -> None:
+    def _run(self, step: DecodeStep, rows: int) -> None:
         device, pool, bound = self._device, self._model.pool, step.pack(lambda b: self._on_device.get(b, 0))
         device.launch_graph(
-            device.record_graph([BoundLaunch(one, bound) for one in launches(step, rows, device.card)], overlap=False)
+            device.record_graph([BoundLaunch(one, bound) for one in step.launches(rows, device.card)], overlap=False)
         )
         while not device.is_idle():
             pass
-        if step.name not in ("sample", "ngram_rows"):  # their results lie in RAM that both sides read
+        if not isinstance(step, Sample | NgramRows):  # their results lie in RAM that both sides read
             calls = Calls(pool.instruction_set, [step], lambda buffer: self._host.get(buffer, 0), by_ticket=False)
             mailbox = abi.Mailbox()
             pool.start(calls, ctypes.addressof(mailbox))
             while not pool.done.take():
                 pool.done.wait_blocking(timeout_s=1)
 
-    def errors(self, step: Step, rows: int) -> list[float]:
+    def errors(self, step: DecodeStep, rows: int) -> list[float]:
         """Relative L2 of each result, or of what is added to the residual. The GPU then gets the CPU's results."""
-        fields = [step[name] for name in _RESULTS.get(step.name, ()) if step[name] and step.fields.get("q", True)]
-        results = [p.buffer for field in fields for p in (field if isinstance(field, tuple) else [field])]
-        adds = step.name in ("combine", "ngram_mix") or step.label == "output"
+        results = [pointer.buffer for pointer in _results_of(step) if pointer]
+        adds = isinstance(step, Combine | NgramMix) or step.label == "output"
         for buffer in () if adds else results:
             self._copies[buffer][:] = np.nan
         self._upload(results)
@@ -94,17 +118,17 @@ class _Replay:
         self._run(step, rows)
         for buffer, old in before.items():
             on_gpu, on_cpu = self._download(buffer, buffer.size_bytes), self._copies[buffer]
-            if (made := ~np.isnan(on_gpu if step["common"] else on_cpu)).any():
+            if (made := ~np.isnan(on_gpu if isinstance(step, Project) and step.common else on_cpu)).any():
                 errors.append(float(np.linalg.norm((on_gpu - on_cpu)[made]) / np.linalg.norm((on_cpu - old)[made])))
         self._upload(results)
         return errors
 
 
-def _check(model: Direct, window: WindowBuffers) -> dict[Step, float]:
+def _check(model: Direct, window: WindowBuffers) -> dict[DecodeStep, float]:
     assert model.backend.device
     replay, worst = _Replay(model, model.backend.device), {}
     for key in window.graph_keys[:-1]:
-        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[key] if step.name != "begin"):
+        for step in dict.fromkeys(step for _, step in model.blueprint.graphs[key] if not isinstance(step, Begin)):
             if errors := replay.errors(step, key.capacity):
                 worst[step] = float(np.max(errors))
                 if not worst[step] < _TOLERANCE:
@@ -112,15 +136,19 @@ def _check(model: Direct, window: WindowBuffers) -> dict[Step, float]:
     return worst
 
 
-def _name(launch: Launch, step: Step) -> str:
-    fields = step["matrix"] or (step["gate"], step["down"]) * (step.name == "experts")
-    types = dict.fromkeys(matrix.format.name for matrix in fields if isinstance(matrix, Matrix))
+def _name(launch: Launch, step: DecodeStep) -> str:
+    matrices: tuple[Matrix, ...] = ()
+    if isinstance(step, Project):
+        matrices = step.matrix
+    elif isinstance(step, RunExperts):
+        matrices = (step.gate, step.down)
+    types = dict.fromkeys(matrix.format.name for matrix in matrices)
     return f"{stage_name(launch, step)} {'+'.join(types)}"
 
 
 def measure(
     model: Direct, rows: int, context: int
-) -> tuple[list[tuple[Launch, Step]], NDArray[np.float64], WindowBuffers]:
+) -> tuple[list[tuple[Launch, DecodeStep]], NDArray[np.float64], WindowBuffers]:
     """A window's launches after its first, the microseconds of each, and the last window."""
     sequence, ends = _Sequence(model), []
     for _ in range(context // CAPACITIES[-1]):
@@ -139,7 +167,7 @@ def report(model: Direct, rows: int, context: int, gb_per_s: float) -> None:
     errors = _check(model, window)
     kinds: dict[str, list[tuple[float, float, float]]] = {}
     for (launch, step), us in zip(in_order, times_us, strict=True):
-        size_bytes = launch_bytes(launch, step) * (distinct if step.name == "experts" and not step.drafts else 1)
+        size_bytes = step.moved_bytes(launch) * (distinct if isinstance(step, RunExperts) and not step.drafts else 1)
         kinds.setdefault(_name(launch, step), []).append((us, size_bytes / gb_per_s / 1000, errors.get(step, np.nan)))
     print(f"\n{f'{rows} rows: {times_us.sum():.0f} us':56}{'launches':>9}{'us each':>9}{'floor':>7}{'error':>9}")
     for name, samples in sorted(kinds.items()):

@@ -2,17 +2,15 @@
 
 Each mirrors the declaration of the same name in kernels/common, where the protocol and the fields are described.
 tests/kernels/test_abi.py has the C compiler confirm every value, type and offset. The structs that are the arguments
-of steps are in decode_steps.py and prefill_steps.py.
+of steps are in kernels/ops.
 """
 
-import re
 from collections.abc import Sequence
 from ctypes import Array, c_float, c_int32, c_uint16, c_uint32, c_uint64
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, Final
+from typing import Annotated, Final
 
-from strata.kernels.c_types import F32, I32, U32, U64, ZEROS, Struct, c_struct, new_struct
+from strata.kernels.c_types import F32, I32, U32, U64, ZEROS, Struct, c_struct
 
 SOURCES = Path(__file__).parent  # holds the folders common, cuda and cpu
 
@@ -267,20 +265,3 @@ class DeltaChunk(Struct):
     scores: Annotated[Sequence[int], c_uint16 * DELTA_SQUARE] = ZEROS
     from_start: Annotated[Sequence[float], c_float * DELTA_ROWS] = ZEROS
     to_end: Annotated[Sequence[float], c_float * DELTA_ROWS] = ZEROS
-
-
-def _with_step_structs(text: str) -> Any:
-    """Returns this module's names, and the structs of `text` that it lacks."""
-    names: dict[str, Any] = {**globals(), "u32": c_uint32, "i32": c_int32, "u64": c_uint64, "float": c_float}
-    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", re.sub(r"//.*|\bconst\b", "", text), re.DOTALL):
-        if name not in names:
-            fields = []
-            for base, declarators in re.findall(r"(\w+)([^;]+);", body):
-                for star, field, length in re.findall(r"(\*?)\s*(\w+)(?:\[(\w+)\])?", declarators):
-                    kind: Any = c_uint64 if star else names[base]
-                    fields.append((field, kind * names[length] if length else kind))
-            names[name] = new_struct(name, fields)
-    return SimpleNamespace(**names)
-
-
-C = _with_step_structs("".join((SOURCES / "common" / name).read_text() for name in ("steps.h", "prompt.h")))

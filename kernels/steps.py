@@ -1,33 +1,42 @@
-"""A forward pass as data: steps over buffers that have no address yet. Either back end can run it."""
+"""A forward pass as data: steps over buffers that have no address yet. Either back end can run it.
+
+The kinds of step are in kernels/ops.
+"""
 
 import ctypes
 import enum
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import attrs
 
 from strata.kernels import abi
+from strata.kernels.c_types import Struct, new_struct
 from strata.kernels.formats import Format
 
 
 class Kind(enum.Enum):
-    """What a buffer holds, which decides where it lives."""
+    """What a buffer holds, which decides where it lives. The value is its name in the memory plan."""
 
     WEIGHTS = "dense weights"
-    CONSTANT = "norms and codebooks"  # on both sides
-    KV = "KV pages"  # these three and ARENA have no size of their own: the memory plan places them in the arena
-    INDEX = "indexer keys"
-    STATE = "sequence state"
+    CONSTANT = "norms and codebooks"  # Both the GPU and the CPU have a copy.
     SCRATCH = "working buffers"
     SHARED = "embedding and exchange"  # RAM that the GPU can reach
     EXPERTS = "experts"
+    FILE = "n-gram table"  # Its address is a file descriptor.
+
+    # Buffers of these kinds have no size of their own. The memory plan places them in the arena.
+    KV = "KV pages"
+    INDEX = "indexer keys"
+    STATE = "sequence state"
     ARENA = "expert cache"
-    FILE = "n-gram table"  # its address is a file descriptor
 
 
 @attrs.frozen(eq=False)
 class Buffer:
+    """Memory that will be allocated. Each is distinct, so that it can be the key under which its address is kept."""
+
     kind: Kind
     size_bytes: int
 
@@ -37,6 +46,8 @@ class Buffer:
 
 @attrs.frozen
 class Pointer:
+    """A place in a buffer. Offsets are in bytes."""
+
     buffer: Buffer
     offset: int
 
@@ -46,6 +57,8 @@ class Pointer:
 
 @attrs.frozen
 class Matrix:
+    """A weight matrix. Each of its rows gives one result, and has a weight for each of `columns` inputs."""
+
     data: Pointer
     codebook: Pointer | None
     format: Format
@@ -61,54 +74,92 @@ class Matrix:
         return self.rows * self.row_bytes
 
     def slice(self, first: int, rows: int) -> "Matrix":
+        """Returns the matrix of `rows` rows from the row `first` on."""
         return attrs.evolve(self, data=self.data + first * self.row_bytes, rows=rows)
 
 
 Addresses = Callable[[Buffer], int]
 
+# The annotations of a step's fields, beside the scalars of c_types.py.
+Ptr = Annotated[Pointer | None, ctypes.c_uint64]
+Mat = Annotated[Matrix, abi.Matrix]
+OptionalMat = Annotated[Matrix | None, abi.Matrix]
 
-@attrs.frozen(eq=False)
+_StepT = TypeVar("_StepT", bound="Step")
+
+
+@attrs.frozen
+class _Layout:
+    """What a class of steps says about its C struct."""
+
+    struct: type[Struct]
+    fields: tuple[str, ...]
+    shape_fields: tuple[str, ...]
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class Step:
-    """One step of steps.h or prompt.h. Fields that are left out, or None, are zero."""
+    """One call of a CPU function, or a few launches of CUDA kernels, with its arguments.
 
-    name: str
-    struct: type[ctypes.Structure]
-    fields: Mapping[str, Any]
-    label: str = ""  # tells projections apart in reports
-    drafts: bool = False  # whether it belongs to the draft layer
+    A subclass mirrors the struct of its name in steps.h or prompt.h, where the fields are described. The fields whose
+    annotation has a C type make up that struct, in order, and those that are None are packed as zeros. Steps that take
+    the same struct are plain subclasses of the class that declares it.
+    """
 
-    def __getitem__(self, field: str) -> Any:
-        return self.fields.get(field) or 0
+    name: ClassVar[str]  # The CPU library's function for the step is step_<name>.
 
-    def with_fields(self, **fields: object) -> "Step":
-        return attrs.evolve(self, fields={**self.fields, **fields})
+    label: str = ""  # tells products apart in reports
+    drafts: bool = False  # whether the step belongs to the draft layer
+
+    @classmethod
+    def struct(cls) -> type[Struct]:
+        """Returns the ctypes type of the packed arguments."""
+        return cls._layout().struct
+
+    @classmethod
+    @functools.cache
+    def _layout(cls) -> _Layout:
+        parent = cls.__mro__[1]
+        declared = attrs.fields(cls)
+        if issubclass(parent, Step) and declared is attrs.fields(parent):  # The class has no fields of its own.
+            return parent._layout()
+        c_types = {field.name: field.type.__metadata__[0] for field in declared if hasattr(field.type, "__metadata__")}
+        return _Layout(
+            struct=new_struct(cls.__name__, c_types.items()),
+            fields=tuple(c_types),
+            shape_fields=tuple(name for name, c_type in c_types.items() if c_type is ctypes.c_int32),
+        )
 
     def shapes(self) -> dict[str, int]:
-        """The i32 fields, under the names that CUDA kernels know them by."""
-        return {name.upper(): int(self[name]) for name, kind, *_ in self.struct._fields_ if kind is ctypes.c_int32}
+        """Returns the i32 fields, under the names by which CUDA kernels know them as constants."""
+        return {field.upper(): int(getattr(self, field)) for field in self._layout().shape_fields}
 
-    def pack(self, address: Addresses) -> ctypes.Structure:
-        def raw(value: object) -> Any:
-            match value:
-                case Pointer(buffer, offset):
-                    return address(buffer) + offset
-                case Matrix(data, codebook, format, rows, columns):
-                    return abi.Matrix(
-                        data=raw(data),
-                        codebook=raw(codebook),
-                        type=format.id,
-                        rows=rows,
-                        columns=columns,
-                        row_bytes=value.row_bytes,
-                    )
-                case Step():
-                    return value.pack(address)
-                case tuple():
-                    return tuple(map(raw, value))
-            return value or 0
+    def as_step(self, kind: type[_StepT]) -> _StepT:
+        """Returns a step of another kind that takes the same struct, with the same arguments."""
+        return kind(**{field.name: getattr(self, field.name) for field in attrs.fields(type(self))})
 
-        packed = self.struct()
-        for name, value in self.fields.items():
-            if value is not None:
-                setattr(packed, name, raw(value))
-        return packed
+    def pack(self, address_of: Addresses) -> Struct:
+        """Returns the arguments as the kernels take them."""
+        layout = self._layout()
+        values = ((field, getattr(self, field)) for field in layout.fields)
+        return layout.struct(**{field: _packed(value, address_of) for field, value in values if value})
+
+
+def _packed(value: object, address_of: Addresses) -> Any:
+    match value:
+        case Pointer():
+            return address_of(value.buffer) + value.offset
+        case Matrix():
+            return abi.Matrix(
+                data=_packed(value.data, address_of),
+                codebook=_packed(value.codebook or 0, address_of),
+                type=value.format.id,
+                rows=value.rows,
+                columns=value.columns,
+                row_bytes=value.row_bytes,
+            )
+        case Step():
+            return value.pack(address_of)
+        case tuple():
+            return tuple(_packed(item, address_of) for item in value)
+    return value

@@ -1,1 +1,1 @@
-"""Turns steps into GPU launches: which kernels, specialised how, on what grid."""
+"""What the steps of kernels/ops need to turn themselves into GPU launches."""

@@ -9,103 +9,209 @@ from collections.abc import Sequence
 
 import attrs
 
-from strata.kernels.devices.base import Launch
+from strata.kernels.devices.base import Card, Launch
 from strata.kernels.formats import Format
-from strata.kernels.launch.base import REGISTER_FILE, Launcher, input_bytes, registers_each, staged_bytes
-from strata.kernels.sizes import ceil_div, round_up
+from strata.kernels.launch.base import REGISTER_FILE, WARP_SIZE, input_bytes, launch, registers_each, staged_bytes
+from strata.kernels.sizes import KIB, WORD_BYTES, ceil_div, round_up
+from strata.kernels.steps import Step
 
-_LARGE_BYTES_PER_SM = 56_000
-_SHARED_LEFT_BYTES = 68 << 10
-# A row gets the fewest lanes that keep a warp's staged rows under the first. Two quantised rows, which then share
-# their reads of the inputs, may take the second.
-_WARP_TILE_BYTES, _LONG_TILE_BYTES = 5500, 11_000
-_SLICED_BYTES = 60_000  # of a block's batch
+_LARGE_BYTES_PER_MULTIPROCESSOR = 56_000
+_NEXT_KERNEL_SHARED_BYTES = 68 * KIB  # left free by a one-row product, if that is at most a third of the card's
+_LEAST_REGISTERS = 48
+
+# A weight row gets the fewest lanes that keep a warp's staged rows within a tile. Two quantised rows, which then share
+# their reads of the inputs, may take a long tile.
+_TILE_BYTES = 5500
+_LONG_TILE_BYTES = 11_000
+
+# In multiply_slices, a warp takes one slice of the columns, of each row in a batch.
+_SLICE_COLUMNS = 256
+_MOST_SLICED_ROW_BYTES = 24_000
+_MOST_BATCH_BYTES = 60_000
+_MOST_BATCH_ROWS = 11
+
+# The warps of a block. More would leave too few registers for each thread.
+_USUAL_WARPS = 8
+_MOST_WARPS_IF_SMALL = 20
+_MOST_WARPS_FOR_MANY_ROWS = 24
+_MOST_WARPS_FOR_ONE_ROW = 32
+
+# The time that 32 weights take, in units of the time to read one byte.
+_DECODING_COST = 10
+_CODEBOOK_DECODING_COST = 20
+_MULTIPLYING_COST = 6  # for each row of the window
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Part:
+    """One matrix of a launch. An item is one weight row for each of the streams."""
+
     format: Format
     columns: int
     items: int
     streams: int = 1
-    slices: int = 0  # if it is multiplied by slices
+    slices: int = 0  # if not 0, the part goes through multiply_slices in place of multiply_rows
+
+    def sliced(self) -> "Part":
+        """Returns the part as one that is multiplied by slices, if its format and size allow that."""
+        if self.format.is_float and self._pitch <= _MOST_SLICED_ROW_BYTES:
+            return attrs.evolve(self, slices=ceil_div(self.columns, _SLICE_COLUMNS))
+        return self
 
     @property
-    def pitch(self) -> int:
+    def _pitch(self) -> int:
+        """Returns the shared memory of one staged row."""
         blocks, rest = divmod(self.columns, self.format.block_weights)
-        return staged_bytes((blocks + 2 * bool(rest)) * self.format.block_bytes)
+        if rest:  # The columns may then begin and end inside a block.
+            blocks += 2
+        return staged_bytes(blocks * self.format.block_bytes)
+
+    @property
+    def _sliced_pitch(self) -> int:
+        return self.slices * staged_bytes(self.format.bytes_for(_SLICE_COLUMNS))
 
     @property
     def size_bytes(self) -> int:
-        return self.items * self.streams * self.pitch
+        return self.items * self.streams * self._pitch
 
     @property
     def lanes(self) -> int:
-        most = {8: _WARP_TILE_BYTES, 16: _WARP_TILE_BYTES if self.format.is_float else _LONG_TILE_BYTES}
-        fitting = (lanes for lanes in most if 32 // lanes * self.streams * self.pitch <= most[lanes])
-        return 0 if self.slices else next(fitting, 32)
+        """Returns how many lanes share an item, or 0 if the part is sliced. The order of sums depends on this alone."""
+        if self.slices:
+            return 0
+        item_bytes = self.streams * self._pitch
+        if 4 * item_bytes <= _TILE_BYTES:
+            return WARP_SIZE // 4
+        if 2 * item_bytes <= (_TILE_BYTES if self.format.is_float else _LONG_TILE_BYTES):
+            return WARP_SIZE // 2
+        return WARP_SIZE
+
+    @property
+    def _items_per_warp(self) -> int:
+        return 1 if self.slices else WARP_SIZE // self.lanes
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.items, 32 // (self.lanes or 32))
-
-    @property
-    def _slices_pitch(self) -> int:
-        return self.slices * staged_bytes(self.format.bytes_for(256))
-
-    def sliced(self) -> "Part":
-        """To be multiplied by slices, if it can be."""
-        suits = self.format.is_float and self.pitch <= 24_000
-        return attrs.evolve(self, slices=ceil_div(self.columns, 256) * suits)
+        """Returns the number of tiles, where a tile is the items that a warp takes at once."""
+        return ceil_div(self.items, self._items_per_warp)
 
     def batch(self, blocks: int) -> int:
+        """Returns how many weight rows are multiplied together, if `blocks` blocks share the part."""
         if not self.slices:
             return self.streams
-        own = ceil_div(self.items, blocks)
-        return ceil_div(own, ceil_div(own, min(11, _SLICED_BYTES // self._slices_pitch)))
+        rows_per_block = ceil_div(self.items, blocks)
+        most_rows = min(_MOST_BATCH_ROWS, _MOST_BATCH_BYTES // self._sliced_pitch)
+        batches = ceil_div(rows_per_block, most_rows)
+        return ceil_div(rows_per_block, batches)
 
     def cost(self, rows: int) -> int:
-        """Relative time. One row is bound by reading; more add decoding and multiplying, counted per 32 weights."""
+        """Returns the part's relative time. One row is bound by reading, and more add decoding and multiplying."""
         if rows == 1:
             return self.size_bytes
-        decoding = 0 if self.format.is_float else 20 if self.format.codebook_bytes else 10
-        return self.items * self.streams * (self.format.bytes_for(256) // 8 + decoding + 6 * rows)
+        cost = self.format.bytes_for(256) // 8 + _MULTIPLYING_COST * rows  # 256 weights are whole blocks in any format
+        if not self.format.is_float:
+            cost += _CODEBOOK_DECODING_COST if self.format.codebook_bytes else _DECODING_COST
+        return self.items * self.streams * cost
 
     def shared_bytes(self, warps: int, rows: int, blocks: int) -> int:
+        """Returns the shared memory of a block that multiplies `rows` rows of the window."""
         if self.slices:
             batch = self.batch(blocks)
-            return batch * self._slices_pitch + 4 * self.slices * round_up(batch * rows, 32)
-        return warps * 32 // self.lanes * self.streams * self.pitch + input_bytes(self.format, self.columns, rows)
+            sums_bytes = WORD_BYTES * self.slices * round_up(batch * rows, WARP_SIZE)
+            return batch * self._sliced_pitch + sums_bytes
+        tiles_bytes = warps * self._items_per_warp * self.streams * self._pitch
+        return tiles_bytes + input_bytes(self.format, self.columns, rows)
 
 
-def matvec(
-    launcher: Launcher, file: str, name: str, parts: Sequence[Part], depth: int = 1, spare: int = 0,
-    least_warps: int = 1, **constants: int,
-) -> Launch:  # fmt: skip
-    """`depth` is the grid's z, and `spare` blocks do something else. The order of sums follows from the parts alone."""
-    card, many, total_bytes = launcher.card, launcher.capacity > 1, depth * sum(part.size_bytes for part in parts)
-    room = card.shared_bytes - (not many and card.shared_bytes >= 3 * _SHARED_LEFT_BYTES) * _SHARED_LEFT_BYTES
-    is_large = total_bytes > _LARGE_BYTES_PER_SM * card.multiprocessors
+_Shares = list[tuple[Part, int]]  # each part with its number of blocks
 
-    def shared_bytes(warps: int, rows: int, counts: Sequence[int]) -> int:
-        return max(part.shared_bytes(warps, rows, blocks) for part, blocks in zip(parts, counts, strict=True))
 
-    fitting = (n for n in (4, 2) if n <= launcher.capacity and shared_bytes(4, n, [1] * len(parts)) <= room)
-    rows = next(fitting, 1)
-    # Each part has a block, and shares the others by its cost.
-    others, cost = max(0, card.multiprocessors // depth - spare - len(parts)), sum(part.cost(rows) for part in parts)
-    counts = [min(part.tiles, 1 + others * part.cost(rows) // cost) for part in parts]
-    tiles = max(part.slices or ceil_div(part.tiles, blocks) for part, blocks in zip(parts, counts, strict=True))
-    limit = (24 if many else 32) if is_large else 20  # more would leave too few registers for each
-    most = next((warps for warps in range(limit, 1, -1) if shared_bytes(warps, rows, counts) <= room), 1)
-    warps = max(least_warps, min(most, 8), ceil_div(tiles, ceil_div(tiles, most)))
-    shared = max(shared_bytes(warps, rows, counts), is_large * (card.shared_bytes // 2 + 1024))
-    first, ranges = 0, []
-    for i, (part, blocks) in enumerate(zip(parts, counts, strict=True)):
-        ranges.append(f"PART({i}, {part.format.name}, {part.lanes}, {part.batch(blocks)}, {first}, {blocks})")
-        first += blocks
-    share = REGISTER_FILE // (1 if is_large or many else 2)
-    return launcher.launch(
-        file, name, (first + spare, ceil_div(launcher.capacity, rows), depth), 32 * warps, shared,
-        REGISTERS=max(48, registers_each(share, 32 * warps)), ROWS=rows, PARTS=" ".join(ranges), **constants,
-    )  # fmt: skip
+def _shared_bytes(shares: _Shares, *, warps: int, rows: int) -> int:
+    return max(part.shared_bytes(warps, rows, blocks) for part, blocks in shares)
+
+
+def _rows_per_block(parts: Sequence[Part], capacity: int, room_bytes: int) -> int:
+    """Returns how many of the window's rows a block takes, so that at least four warps fit."""
+    unshared = [(part, 1) for part in parts]
+    for rows in (4, 2):
+        if rows <= capacity and _shared_bytes(unshared, warps=4, rows=rows) <= room_bytes:
+            return rows
+    return 1
+
+
+def _share_blocks(parts: Sequence[Part], blocks: int, rows: int) -> _Shares:
+    """Gives each part one block, and shares the others out by cost."""
+    others = max(0, blocks - len(parts))
+    total_cost = sum(part.cost(rows) for part in parts)
+    return [(part, min(part.tiles, 1 + others * part.cost(rows) // total_cost)) for part in parts]
+
+
+def _warps_per_block(shares: _Shares, rows: int, room_bytes: int, limit: int) -> int:
+    """Returns the fewest warps that finish in as few rounds as the most that fit would."""
+    fitting = (warps for warps in range(limit, 1, -1) if _shared_bytes(shares, warps=warps, rows=rows) <= room_bytes)
+    most = next(fitting, 1)
+    tiles = max(part.slices or ceil_div(part.tiles, blocks) for part, blocks in shares)
+    rounds = ceil_div(tiles, most)
+    return max(min(most, _USUAL_WARPS), ceil_div(tiles, rounds))
+
+
+def _parts_macro(shares: _Shares) -> str:
+    """Returns the value of PARTS, which tells each block of the kernel what to multiply."""
+    entries = []
+    first_block = 0
+    for index, (part, blocks) in enumerate(shares):
+        entries.append(
+            f"PART({index}, {part.format.name}, {part.lanes}, {part.batch(blocks)}, {first_block}, {blocks})"
+        )
+        first_block += blocks
+    return " ".join(entries)
+
+
+def matvec_launch(
+    step: Step,
+    card: Card,
+    file: str,
+    name: str,
+    *,
+    parts: Sequence[Part],
+    capacity: int,
+    depth: int = 1,
+    other_blocks: int = 0,
+    least_warps: int = 1,
+    **constants: int,
+) -> Launch:
+    """Returns the launch of a kernel that multiplies `parts` by up to `capacity` rows.
+
+    `depth` is the grid's z. After the blocks that multiply come `other_blocks`, which do something else.
+    """
+    is_one_row = capacity == 1
+    total_bytes = depth * sum(part.size_bytes for part in parts)
+    is_large = total_bytes > _LARGE_BYTES_PER_MULTIPROCESSOR * card.multiprocessors
+    room_bytes = card.shared_bytes
+    if is_one_row and card.shared_bytes >= 3 * _NEXT_KERNEL_SHARED_BYTES:
+        room_bytes -= _NEXT_KERNEL_SHARED_BYTES
+    most_warps = _MOST_WARPS_IF_SMALL
+    if is_large:
+        most_warps = _MOST_WARPS_FOR_ONE_ROW if is_one_row else _MOST_WARPS_FOR_MANY_ROWS
+
+    rows = _rows_per_block(parts, capacity, room_bytes)
+    shares = _share_blocks(parts, card.multiprocessors // depth - other_blocks, rows)
+    warps = max(least_warps, _warps_per_block(shares, rows, room_bytes, most_warps))
+
+    shared_bytes = _shared_bytes(shares, warps=warps, rows=rows)
+    if is_large:
+        shared_bytes = max(shared_bytes, card.shared_bytes // 2 + KIB)
+    block_registers = REGISTER_FILE // 2 if is_one_row and not is_large else REGISTER_FILE
+    return launch(
+        step,
+        card,
+        file,
+        name,
+        grid=[sum(blocks for _, blocks in shares) + other_blocks, ceil_div(capacity, rows), depth],
+        threads=WARP_SIZE * warps,
+        shared_bytes=shared_bytes,
+        registers=max(_LEAST_REGISTERS, registers_each(block_registers, WARP_SIZE * warps)),
+        ROWS=rows,
+        PARTS=_parts_macro(shares),
+        **constants,
+    )

@@ -1,4 +1,4 @@
-"""One module for each GGUF architecture. Its `forward` spells out the model in the operations of blocks.py."""
+"""One module for each GGUF architecture. Its `forward` lists the model's operations (program/ops)."""
 
 from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
 from strata.architectures.unapplied import refuse_unapplied
@@ -7,6 +7,7 @@ from strata.files.shards import ModelFiles
 from strata.program.program import Limits, Program
 from strata.program.weights import Weights
 
+_MAX_DRAFT_LAYERS = 8
 _FORWARD = {
     "granitemoe": granitemoe.forward,
     "qwen3moe": qwen3moe.forward,
@@ -16,18 +17,18 @@ _FORWARD = {
 
 
 def read_weights(files: ModelFiles) -> Weights:
-    """Raises SetupError if the file is no model of a known kind."""
+    """Returns the weights for one trace. Raises SetupError if the file is no model of a known kind."""
     weights = Weights(files)
     if weights.architecture not in _FORWARD:
         raise SetupError(
             f"{files.path} has the architecture {weights.architecture!r}, which Strata does not know. "
             f"Use a model of one of these: {', '.join(_FORWARD)}."
         )
-    if weights.count("nextn_predict_layers", 0, least=0, most=8) and not any(
-        name.startswith("blk.0.") for name in files.tensors
-    ):
+    draft_layers = weights.count("nextn_predict_layers", default=0, least=0, most=_MAX_DRAFT_LAYERS)
+    if draft_layers and not any(name.startswith("blk.0.") for name in files.tensors):
         raise SetupError(f"{files.path} holds only a draft (MTP) layer. Name the model's own GGUF.")
-    if (scaling := files.value(f"{weights.architecture}.rope.scaling.type", str, "none")) != "none":
+    scaling = files.value(weights.full_key("rope.scaling.type"), str, "none")
+    if scaling != "none":
         raise SetupError(
             f"{files.path} stretches its context by RoPE scaling ({scaling!r}), which Strata does not do. "
             "Use the model's file for its native context."
@@ -36,6 +37,7 @@ def read_weights(files: ModelFiles) -> Weights:
 
 
 def trace(weights: Weights, limits: Limits) -> Program:
+    """Returns the model's program. Raises SetupError if its file asks for anything that the program does not do."""
     program = _FORWARD[weights.architecture](weights, limits)
     if weights.draft and len(program.layers) == program.shape.layers:
         raise SetupError(f"Strata does not draft from the MTP layer of {weights.architecture}, only by prompt lookup.")

@@ -1,23 +1,30 @@
 """Qwen3.5 MoE: Gated DeltaNet or gated attention, and routed experts beside a shared one."""
 
+from typing import Any
+
 from strata.architectures.qwen_layers import QwenLayers
-from strata.program.blocks import Blocks
+from strata.program.forward import record_program
+from strata.program.model import Model
+from strata.program.ops.base import Operation
+from strata.program.ops.embed import EmbedOp
+from strata.program.ops.head import HeadOp
 from strata.program.program import Limits, Program
 from strata.program.weights import Weights
 
 
-def forward(w: Weights, limits: Limits) -> Program:
-    shape = w.shape()
-    ops = Blocks(w, shape, limits, w.number("attention.layer_norm_rms_epsilon"))
-    qwen = QwenLayers(w, shape, ops)
+def forward(weights: Weights, limits: Limits) -> Program:
+    shape = weights.shape()
+    model = Model(weights, shape, limits, eps=weights.number("attention.layer_norm_rms_epsilon"))
+    qwen = QwenLayers(model, weights, shape)
 
-    ops.embed(w.embedding(shape))
-    for layer, is_recurrent in enumerate(qwen.recurrent()):
-        b = f"blk.{layer}."
+    operations: list[Operation[Any]] = [EmbedOp(model, weights.embedding(shape))]
+    for layer, is_recurrent in enumerate(qwen.recurrent_layers()):
+        prefix = f"blk.{layer}."
+        source = qwen.norm(prefix + "attn_norm")
         if is_recurrent:
-            qwen.delta_net(b, qwen.norm(b + "attn_norm"), silu_gate=True)
+            operations.append(qwen.delta_net(prefix, source, silu_gate=True))
         else:
-            qwen.attention(b, qwen.norm(b + "attn_norm"), gated=True)
-        qwen.moe(b, qwen.norm(b + "post_attention_norm"), shared=True)
-    ops.head(qwen.norm("output_norm"), w.output(shape))
-    return ops.program()
+            operations.append(qwen.attention(prefix, source, gated=True))
+        operations.append(qwen.moe(prefix, qwen.norm(prefix + "post_attention_norm"), has_shared_expert=True))
+    operations.append(HeadOp(model, qwen.norm("output_norm"), weights.output(shape)))
+    return record_program(model, operations)

@@ -1,106 +1,156 @@
 """Qwen3.8-Flash-Next: hyper-connections around Gated DeltaNet or sparse attention, experts, and an n-gram table."""
 
+from typing import Any
+
 from strata.architectures.qwen_layers import QwenLayers
 from strata.kernels.steps import Matrix
-from strata.program.blocks import Blocks, Branch, Indexer, NgramHash
+from strata.program.forward import record_program
+from strata.program.model import Model
+from strata.program.ops.attention import AttentionOp, Indexer
+from strata.program.ops.base import Operation
+from strata.program.ops.draft import DraftInputOp
+from strata.program.ops.embed import EmbedOp
+from strata.program.ops.head import HeadOp
+from strata.program.ops.mix import MixInput
+from strata.program.ops.ngrams import NgramHash, NgramOp, NgramWeights
 from strata.program.program import Limits, Program
 from strata.program.weights import Weights
 
+_MAX_STREAMS = 16
 
-def forward(w: Weights, limits: Limits) -> Program:
-    shape = w.shape(streams=w.count("hyper_connection.count", most=16))
-    ops = Blocks(w, shape, limits, w.number("attention.layer_norm_rms_epsilon"))
-    model = _Model(w, shape, ops)
-    ratios, ngram_layers = w.counts("attention.compress_ratios", [0] * shape.layers), w.counts("ple.layers", [])
-    w.require(len(ratios) >= shape.layers, "a compression ratio for each layer")
-    w.require(len(ngram_layers) <= 1, "at most one n-gram layer")
 
-    embedding = w.embedding(shape)
-    ops.embed(embedding)
-    for layer, is_recurrent in enumerate(model.recurrent()):
-        b = f"blk.{layer}."
+def forward(weights: Weights, limits: Limits) -> Program:
+    shape = weights.shape(streams=weights.count("hyper_connection.count", most=_MAX_STREAMS))
+    model = Model(weights, shape, limits, eps=weights.number("attention.layer_norm_rms_epsilon"))
+    qwen = _FlashNextLayers(model, weights, shape)
+    ratios = weights.counts("attention.compress_ratios", default=[0] * shape.layers)
+    ngram_layers = weights.counts("ple.layers", default=[])
+    weights.require(len(ratios) >= shape.layers, "a compression ratio for each layer")
+    weights.require(len(ngram_layers) <= 1, "at most one n-gram layer")
+
+    embedding = weights.embedding(shape)
+    operations: list[Operation[Any]] = [EmbedOp(model, embedding)]
+    for layer, is_recurrent in enumerate(qwen.recurrent_layers()):
+        prefix = f"blk.{layer}."
         if layer in ngram_layers:
-            model.ngrams(b)
+            operations.append(qwen.ngrams(prefix))
         if is_recurrent:
-            model.delta_net(b, model.mix(b + "hc_attn_"), silu_gate=False)
+            operations.append(qwen.delta_net(prefix, qwen.mix(prefix + "hc_attn_"), silu_gate=False))
         else:
-            w.require(
-                ratios[layer] > 0 or not w.has(b + "indexer.k_proj"),
+            weights.require(
+                ratios[layer] > 0 or not weights.has(prefix + "indexer.k_proj"),
                 f"attention.compress_ratios above 0 for layer {layer}, which has an indexer",
             )
-            model.sparse_attention(b, model.mix(b + "hc_attn_"), ratios[layer])
-        model.moe(b, model.mix(b + "hc_ffn_"), shared=True)
-    output = w.output(shape)
-    ops.head(model.mix("output_hc_", injects=False), output)
-    if w.draft:
-        _Model(w.draft, w.draft.shape(shape.streams), ops).draft(embedding, output, max(ratios[: shape.layers]))
-    return ops.program()
+            operations.append(qwen.sparse_attention(prefix, ratios[layer]))
+        operations.append(qwen.moe(prefix, qwen.mix(prefix + "hc_ffn_"), has_shared_expert=True))
+    output = weights.output(shape)
+    operations.append(HeadOp(model, qwen.head_mix("output_hc_"), output))
+
+    if not weights.draft:
+        return record_program(model, operations)
+    draft = _FlashNextLayers(model, weights.draft, weights.draft.shape(shape.streams))
+    return record_program(model, operations, draft.draft_layer(embedding, output, max(ratios[: shape.layers])))
 
 
-class _Model(QwenLayers):
-    def draft(self, embedding: Matrix, output: Matrix, trunk_ratio: int) -> None:
-        """The MTP layer. It shares the model's embedding and head, so the copies that some files carry go unused."""
-        w, layer, width = self.w, self.shape.layers, self.shape.width
-        b, ratios = f"blk.{layer}.", w.counts("attention.compress_ratios", [])
-        self.ops.draft_input(
-            embedding,
-            w.floats(b + "nextn.enorm", width),
-            w.floats(b + "nextn.hnorm", self.shape.streams * width),
-            w.matrix(b + "nextn.eh_proj", 2 * width, width),
-        )
+class _FlashNextLayers(QwenLayers):
+    """Adds the operations that only Flash-Next has."""
+
+    @property
+    def _residual_width(self) -> int:
+        return self.shape.streams * self.shape.width
+
+    def draft_layer(self, embedding: Matrix, output: Matrix, model_ratio: int) -> list[Operation[Any]]:
+        """Returns the MTP layer. It shares the model's embedding and head, so any copies in its file go unused."""
+        weights = self.weights
+        width = self.shape.width
+        layer = self.shape.layers
+        prefix = f"blk.{layer}."
+        ratios = weights.counts("attention.compress_ratios", default=[])
         ratio = ratios[layer] if layer < len(ratios) else 0
-        if not ratio and w.has(b + "indexer.k_proj"):  # Unsloth's files give no ratio for this layer
-            ratio = trunk_ratio
-        self.sparse_attention(b, self.mix(b + "hc_attn_"), ratio)
-        self.moe(b, self.mix(b + "hc_ffn_"), shared=True)
-        self.ops.head(self.mix(b + "nextn.hc_head_", injects=False), output)
+        if not ratio and weights.has(prefix + "indexer.k_proj"):  # Unsloth's files give no ratio for this layer.
+            ratio = model_ratio
 
-    def mix(self, p: str, injects: bool = True) -> Branch:
-        w, streams = self.w, self.shape.streams
-        wide, rank = streams * self.shape.width, w.count("hyper_connection.low_rank")
-        if not injects:
-            return self.ops.mix(
-                w.floats(p + "norm", wide), w.matrix(p + "down", wide, rank), None, w.matrix(p + "up", rank, wide)
-            )
-        down, inject = w.stacked(p, "down_inject", wide, down=rank, inject=streams)
-        return self.ops.mix(w.floats(p + "norm", wide), down, inject, w.matrix(p + "up", rank, wide))
+        draft_input = DraftInputOp(
+            self.model,
+            table=embedding,
+            embedding_norm=weights.floats(prefix + "nextn.enorm", width),
+            residual_norm=weights.floats(prefix + "nextn.hnorm", self._residual_width),
+            projection=weights.matrix(prefix + "nextn.eh_proj", 2 * width, width),
+        )
+        return [
+            draft_input,
+            self.sparse_attention(prefix, ratio),
+            self.moe(prefix, self.mix(prefix + "hc_ffn_"), has_shared_expert=True),
+            HeadOp(self.model, self.head_mix(prefix + "nextn.hc_head_"), output, vocabulary=draft_input.vocabulary),
+        ]
 
-    def sparse_attention(self, b: str, branch: Branch, ratio: int) -> None:
-        self.attention(b, branch, gated=True, indexer=self.indexer(b + "indexer.", ratio) if ratio > 0 else None)
+    def mix(self, prefix: str) -> MixInput:
+        rank = self.weights.count("hyper_connection.low_rank")
+        down, inject = self.weights.stacked(
+            prefix, "down_inject", self._residual_width, down=rank, inject=self.shape.streams
+        )
+        return self._mix_input(prefix, down, inject)
 
-    def indexer(self, p: str, ratio: int) -> Indexer:
-        w, width, size = self.w, self.shape.width, self.w.count("attention.indexer.key_length")
+    def head_mix(self, prefix: str) -> MixInput:
+        """Returns the mixer before a head, which has no gates to compute."""
+        rank = self.weights.count("hyper_connection.low_rank")
+        return self._mix_input(prefix, self.weights.matrix(prefix + "down", self._residual_width, rank), inject=None)
+
+    def _mix_input(self, prefix: str, down: Matrix, inject: Matrix | None) -> MixInput:
+        return MixInput(
+            model=self.model,
+            norm=self.weights.floats(prefix + "norm", self._residual_width),
+            down=down,
+            inject=inject,
+            up=self.weights.matrix(prefix + "up", down.rows, self._residual_width),
+        )
+
+    def sparse_attention(self, prefix: str, ratio: int) -> AttentionOp:
+        """Returns attention whose indexer has blocks of `ratio` tokens. With a ratio of 0, it is dense."""
+        source = self.mix(prefix + "hc_attn_")
+        indexer = self._indexer(prefix + "indexer.", ratio) if ratio > 0 else None
+        return self.attention(prefix, source, gated=True, indexer=indexer)
+
+    def _indexer(self, prefix: str, ratio: int) -> Indexer:
+        weights = self.weights
+        width = self.shape.width
+        heads = weights.count("attention.indexer.head_count")
+        head_size = weights.count("attention.indexer.key_length")
         return Indexer(
-            q=w.matrix(p + "q_proj", width, w.count("attention.indexer.head_count") * size),
-            k=w.matrix(p + "k_proj", width, size),
-            q_norm=w.floats(p + "q_norm", size),
-            k_norm=w.floats(p + "k_norm", size),
+            q=weights.matrix(prefix + "q_proj", width, heads * head_size),
+            k=weights.matrix(prefix + "k_proj", width, head_size),
+            q_norm=weights.floats(prefix + "q_norm", head_size),
+            k_norm=weights.floats(prefix + "k_norm", head_size),
             ratio=ratio,
-            budget=w.count("attention.indexer.top_k", least=ratio) // ratio,
+            budget=weights.count("attention.indexer.top_k", least=ratio) // ratio,
         )
 
-    def ngrams(self, b: str) -> None:
-        w, width, wide = self.w, self.shape.width, self.shape.streams * self.shape.width
-        order, taps = w.count("ple.ngram_size", least=2), w.count("ple.conv_kernel")
-        heads, head_size = (order - 1) * w.count("ple.heads_per_ngram"), w.count("embedding_length_per_layer_input")
+    def ngrams(self, prefix: str) -> NgramOp:
+        weights = self.weights
+        residual_width = self._residual_width
+        order = weights.count("ple.ngram_size", least=2)
+        taps = weights.count("ple.conv_kernel")
+        heads = (order - 1) * weights.count("ple.heads_per_ngram")  # for the n-grams of each length from 2 on
+        head_size = weights.count("embedding_length_per_layer_input")
         hash = NgramHash(
-            multipliers=w.counts("ple.layer_multipliers"),
-            sizes=w.counts("ple.head_vocab_sizes"),
-            offsets=w.counts("ple.head_offsets"),
-            reset_token=w.count("ple.eos_token_id", least=0),
+            multipliers=weights.counts("ple.layer_multipliers"),
+            sizes=weights.counts("ple.head_vocab_sizes"),
+            offsets=weights.counts("ple.head_offsets"),
+            reset_token=weights.count("ple.eos_token_id", least=0),
         )
-        w.require(
+        weights.require(
             len(hash.multipliers) == order and len(hash.sizes) == len(hash.offsets) == heads,
             "whole n-gram hash constants",
         )
-        self.ops.ngrams(
-            w.table("per_layer_token_embd", head_size),
-            hash,
-            key=w.matrix(b + "ple_key", heads * head_size, wide),
-            value=w.matrix(b + "ple_value", heads * head_size, width),
-            key_norm=w.floats(b + "ple_norm_key", wide),
-            query_norm=w.floats(b + "ple_norm_query", wide),
-            conv_norm=w.floats(b + "ple_norm_conv", wide),
-            conv=w.floats(b + "ple_conv1d", taps, wide),
+        ngrams = NgramWeights(
+            table=weights.table("per_layer_token_embd", head_size),
+            hash=hash,
+            key=weights.matrix(prefix + "ple_key", heads * head_size, residual_width),
+            value=weights.matrix(prefix + "ple_value", heads * head_size, self.shape.width),
+            key_norm=weights.floats(prefix + "ple_norm_key", residual_width),
+            query_norm=weights.floats(prefix + "ple_norm_query", residual_width),
+            conv_norm=weights.floats(prefix + "ple_norm_conv", residual_width),
+            conv=weights.floats(prefix + "ple_conv1d", taps, residual_width),
             taps=taps,
         )
+        return NgramOp(self.model, ngrams)

@@ -10,10 +10,8 @@ from strata.errors import SetupError
 from strata.experts.profile import Ranking, learned_path, read_profile
 from strata.files.shards import ModelFiles, open_model
 from strata.kernels.devices.base import Card, Launch
-from strata.kernels.launch.base import ShapeError
-from strata.kernels.launch.prefill import RowLaunch, prefill_launches
+from strata.kernels.launch.base import PrefillStep, RowLaunch, ShapeError
 from strata.kernels.sizes import GIB
-from strata.kernels.steps import Step
 from strata.machine import ram
 from strata.machine.topology import PoolCpus, pool_cpus
 from strata.planning.card import Hardware
@@ -59,7 +57,7 @@ class Blueprint:
     card: Card | None
     graphs: Graphs
     prefill: PrefillProgram | None  # None also if prompts are read through windows
-    prefill_launches: dict[Step, list[RowLaunch]]
+    prefill_launches: dict[PrefillStep, list[RowLaunch]]
 
     @property
     def launches(self) -> list[Launch]:
@@ -117,7 +115,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         try:
             graphs = plan_graphs(program, card)
             for step in fit.prefill.device_steps() if fit.prefill else []:
-                launches_of_passes[step] = prefill_launches(step, program.shape.experts, card)
+                launches_of_passes[step] = step.launches(card)
         except ShapeError as error:
             raise SetupError(f"{files.path} does not suit {card.name}: {error}. Pass --device cpu.") from None
 

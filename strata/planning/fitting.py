@@ -18,7 +18,7 @@ from strata.planning import memory
 from strata.planning.graphs import CAPACITIES
 from strata.planning.memory import MemoryPlan
 from strata.planning.passes import PassPlanner
-from strata.program.prefill import PrefillProgram, derive_prefill_program
+from strata.program.prefill import PrefillProgram, record_prefill
 from strata.program.program import Limits, Program
 from strata.settings.fields import LONGEST_DEFAULT_CONTEXT, Settings
 
@@ -83,7 +83,7 @@ class Fitter:
         name = str(self.files.path)
         why_no_passes = "--prefill 0"
         if settings.pass_rows:
-            prefill = derive_prefill_program(program)
+            prefill = record_prefill(program)
             planner = PassPlanner(program, prefill, settings.pass_rows)
             limits = attrs.evolve(program.limits, pass_rows=settings.pass_rows)
             with_passes = attrs.evolve(program, buffers=[*program.buffers, *prefill.shared], limits=limits)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from strata.kernels import abi
 from strata.kernels.devices.base import Card, Launch
-from strata.kernels.launch.decode import launches
-from strata.kernels.steps import Step
+from strata.kernels.launch.base import DecodeStep
 from strata.program.program import Program
 
 CAPACITIES = (1, 2, 4, 16)
@@ -23,7 +22,7 @@ class GraphKey(NamedTuple):
     part: int  # of a window: _MODEL, a depth of the draft chain from 1 on, or _FINISH
 
 
-Graphs = dict[GraphKey, list[tuple[Launch, Step]]]
+Graphs = dict[GraphKey, list[tuple[Launch, DecodeStep]]]
 
 
 def _capacity_for(rows: int) -> int:
@@ -45,6 +44,6 @@ def plan_graphs(program: Program, card: Card) -> Graphs:
         for depth, steps in enumerate(program.draft_chain, 1):
             steps_of[GraphKey(_capacity_for(sequences), depth)] = steps
     return {
-        key: [(launch, step) for step in steps for launch in launches(step, key.capacity, card)]
+        key: [(launch, step) for step in steps for launch in step.launches(key.capacity, card)]
         for key, steps in steps_of.items()
     }

@@ -230,7 +230,7 @@ def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[MemoryU
     has_gpu = bool(plan.expert_cache.classes)
     beside_kernels = "VRAM" if has_gpu else "RAM"
     uses = [MemoryUse(beside_kernels, kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
-    for kind, part in program.sequence_ranges.by_kind().items():
+    for kind, part in program.sequence_ranges.items():
         uses.append(MemoryUse(beside_kernels, f"{kind.value}, at most", len(part)))
     expert_cache_bytes = plan.arena_bytes - program.sequences_bytes
     if has_gpu:

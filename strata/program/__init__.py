@@ -1,1 +1,1 @@
-"""A model's forward pass as data: operations record steps over buffers that have no address yet."""
+"""Turns a model's operations into steps: those of a decode window, and those of a prefill pass."""

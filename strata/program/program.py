@@ -1,8 +1,8 @@
-"""A model's forward pass for one window, as steps and the buffers that they use. Nothing is allocated yet."""
+"""A model's forward pass for one decode window, as steps and the buffers that they use. Nothing is allocated yet."""
 
 import ctypes
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -10,84 +10,135 @@ from numpy.typing import NDArray
 
 from strata.files.gguf_header import Tensor
 from strata.kernels import abi
-from strata.kernels.sizes import ceil_div, round_up
-from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
+from strata.kernels.launch.base import DecodeStep
+from strata.kernels.sizes import WORD_BYTES, ceil_div, round_up
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 
-# The placement, in 32-bit words: the PCIe share, a Landings for each slot class, then the table.
+if TYPE_CHECKING:
+    from strata.program.prefill import PrefillRecorder
+
+# The placement tells a window where the experts are. In 32-bit words, it holds the PCIe share, then from LANDINGS_AT on
+# a Landings for each slot class, and then the expert table.
 LANDINGS_AT = 4
-LANDINGS_WORDS: int = ctypes.sizeof(abi.Landings) // 4
-_PAGES_AT_ONCE = 32  # a change of reservation stops the windows for a few milliseconds
+LANDINGS_WORDS = ctypes.sizeof(abi.Landings) // WORD_BYTES
 
-
-@attrs.frozen
-class Limits:
-    rows: int  # of a window
-    slots: int  # sequences at once
-    context: int
-    kv: str
-    drafts: int = 0  # of one sequence in a window
-    draft_min_p: float = 0.0
-    cache_per_layer: bool = False
-    route_tail_skip: int = 0
-    route_resident: float = 0.0
-    kv_resident: int = 0  # if not 0, the KV pages beyond this many tokens are in RAM
-    pass_rows: int = 0  # the most of a prompt pass, if long prompts are read by those
-
-    @property
-    def least_draft_logprob(self) -> float:
-        """As a float32, so that the host and the device end a chain at the same draft."""
-        return float(np.log(np.float32(self.draft_min_p))) if self.draft_min_p else -np.inf
-
-    @property
-    def pages(self) -> int:
-        """Of one sequence at its longest."""
-        return ceil_div(self.context, abi.PAGE_TOKENS)
-
-    @property
-    def pool_pages(self) -> int:
-        """Of all sequences together: one context, and each further sequence's unfinished page."""
-        return self.pages + self.slots - 1
-
-    @property
-    def near_pages(self) -> int:
-        """Those of the pool that are in the arena. The others are far."""
-        return min(ceil_div(self.kv_resident, abi.PAGE_TOKENS) or self.pool_pages, self.pool_pages)
-
-    def draft_choice(self, draft: int, run: int) -> int:
-        """Its number among a window's choices."""
-        return self.rows + draft * self.slots + run
-
-    def group_of(self, page: int) -> int:
-        return page // _PAGES_AT_ONCE
-
-    def reservation(self, slots: Iterable[int], groups: Iterable[int]) -> "Reservation":
-        """With none, the first of each, for the next request."""
-        return Reservation(frozenset(slots) or frozenset([0]), frozenset(groups) or frozenset([0]))
+# KV pages are reserved in groups of this many, since a change of reservation stops the windows for a few milliseconds.
+_PAGES_AT_ONCE = 32
 
 
 @attrs.frozen
 class Reservation:
-    """The slots and the groups of KV pages that the sequences have. The bytes of the others hold experts."""
+    """The sequence slots and the groups of KV pages that are in use. The bytes of the others hold experts."""
 
     slots: frozenset[int]
     groups: frozenset[int]
 
 
 @attrs.frozen
+class Limits:
+    """The settings that shape a program."""
+
+    rows: int  # the most in a window
+    slots: int  # the most sequences at once
+    context: int
+    kv: str  # the format of keys and values, as --kv names it
+    drafts: int = 0  # the most for one sequence in a window
+    draft_min_p: float = 0.0
+    cache_per_layer: bool = False
+    route_tail_skip: int = 0
+    route_resident: float = 0.0
+    kv_resident: int = 0  # If it is not 0, the KV pages beyond this many tokens are in RAM.
+    pass_rows: int = 0  # the most in a prefill pass, or 0 if prompts are read through windows
+
+    @property
+    def least_draft_logprob(self) -> float:
+        """Returns the logarithm of draft_min_p in float32, so that the host and the device end a chain alike."""
+        return float(np.log(np.float32(self.draft_min_p))) if self.draft_min_p else -np.inf
+
+    @property
+    def pages(self) -> int:
+        """Returns the KV pages of one sequence at its longest."""
+        return ceil_div(self.context, abi.PAGE_TOKENS)
+
+    @property
+    def pool_pages(self) -> int:
+        """Returns the KV pages of all sequences together: one context, and each further sequence's unfinished page."""
+        return self.pages + self.slots - 1
+
+    @property
+    def near_pages(self) -> int:
+        """Returns how many of the pool's pages are in the arena."""
+        if not self.kv_resident:
+            return self.pool_pages
+        return min(ceil_div(self.kv_resident, abi.PAGE_TOKENS), self.pool_pages)
+
+    @property
+    def far_pages(self) -> int:
+        """Returns how many of the pool's pages are in RAM."""
+        return self.pool_pages - self.near_pages
+
+    def draft_choice(self, draft: int, run: int) -> int:
+        """Returns the index, among a window's choices, of one run's draft. The rows' own choices come first."""
+        return self.rows + draft * self.slots + run
+
+    def group_of(self, page: int) -> int:
+        """Returns the group with which a KV page is reserved."""
+        return page // _PAGES_AT_ONCE
+
+    def reservation(self, slots: Iterable[int], groups: Iterable[int]) -> Reservation:
+        """Returns the reservation of these. If there are none, it keeps the first of each for the next request."""
+        return Reservation(frozenset(slots) or frozenset([0]), frozenset(groups) or frozenset([0]))
+
+
+@attrs.frozen(kw_only=True)
+class Cache:
+    """One kind of memory that sequences keep between windows.
+
+    It is an array of records in the arena, and each operation that uses it has its own part of every record.
+    """
+
+    kind: Kind
+    is_paged: bool  # whether there is a record for each KV page, or else for each sequence slot
+    spills_to_ram: bool = False  # whether the records of the far pages are in RAM
+
+    def records_in_arena(self, limits: Limits) -> int:
+        if not self.is_paged:
+            return limits.slots
+        return limits.near_pages if self.spills_to_ram else limits.pool_pages
+
+
+# The caches, in their order at the start of the arena.
+CACHES = (
+    Cache(kind=Kind.STATE, is_paged=False),
+    Cache(kind=Kind.INDEX, is_paged=True),
+    Cache(kind=Kind.KV, is_paged=True, spills_to_ram=True),
+)
+
+
+@attrs.frozen
 class Shape:
-    """The sizes that the whole pass shares."""
+    """The sizes that the whole forward pass shares.
+
+    Experts are numbered through all layers, and the draft layer counts as one more layer after the model's.
+    """
 
     layers: int
     width: int
-    streams: int
+    streams: int  # of the residual
     vocabulary: int
-    experts: int
-    used: int
-    draft_experts: int = 0  # the draft layer counts as one more after the model's
+    experts: int  # in each layer
+    used: int  # the experts that a row picks in each layer
+    draft_experts: int = 0
+
+    @property
+    def all_experts(self) -> int:
+        return self.layers * self.experts + self.draft_experts
 
     def numbers(self, layer: int) -> range:
-        """Of a layer's experts, in the table."""
-        return range(layer * self.experts, self.all_experts if layer == self.layers else (layer + 1) * self.experts)
+        """Returns the numbers of a layer's experts."""
+        first = layer * self.experts
+        count = self.draft_experts if layer == self.layers else self.experts
+        return range(first, first + count)
 
     def layer_of(self, expert: int) -> int:
         return min(expert // self.experts, self.layers)
@@ -96,30 +147,38 @@ class Shape:
         return np.minimum(experts // self.experts, self.layers)
 
     @property
-    def all_experts(self) -> int:
-        return self.layers * self.experts + self.draft_experts
-
-    @property
     def table_at(self) -> int:
+        """Returns the word of the placement at which the expert table begins."""
         return LANDINGS_AT + (self.layers + 1) * LANDINGS_WORDS
 
     @property
     def placement_words(self) -> int:
+        """Returns the length of the placement, which the GPU copies four words at a time."""
         return round_up(self.table_at + self.all_experts, 4)
 
 
 @attrs.frozen
 class Experts:
-    """One matrix of each expert of a layer."""
+    """One of the three matrices, for all the experts of a layer."""
 
-    first: Matrix
-    stride_bytes: int
+    first: Matrix  # that of expert 0
+    stride_bytes: int  # from one expert's to the next one's
+
+
+class ExpertMatrices(NamedTuple):
+    """The weights of a layer's experts, in the order that an expert slot has them."""
+
+    gate: Experts
+    up: Experts
+    down: Experts
 
 
 @attrs.frozen
 class ExpertLayer:
-    matrices: tuple[Experts, Experts, Experts]
-    slot_class: int = 0  # layers of one class share their slots in the cache
+    """A layer as the expert cache sees it."""
+
+    matrices: ExpertMatrices
+    slot_class: int = 0  # Layers of one class share their expert slots.
 
     @property
     def slot_bytes(self) -> int:
@@ -128,7 +187,7 @@ class ExpertLayer:
 
 @attrs.frozen
 class Exchange:
-    """The buffers of window.h that the host writes and reads."""
+    """The buffers in RAM through which the host and a window talk. window.h describes them."""
 
     window: Buffer
     placement: Buffer
@@ -136,90 +195,106 @@ class Exchange:
     masks: Buffer
     mailbox: Buffer
     choices: Buffer
-    earlier_choices: Buffer  # of the window before
+    earlier_choices: Buffer  # those of the window before
     picks: Buffer
-    history: Buffer  # the host's copies of those of the device
-    page_table: Buffer
+    history: Buffer  # the host's copy of each slot's tokens
+    page_table: Buffer  # the host's copy of each slot's KV pages
 
 
-class SequenceRanges(NamedTuple):
-    """Of the arena's bytes."""
-
-    state: range
-    keys: range  # the indexer's
-    kv: range
-
-    def by_kind(self) -> dict[Kind, range]:
-        return {Kind.STATE: self.state, Kind.INDEX: self.keys, Kind.KV: self.kv}
+def _joined_parts(whole: range, part_size: int, numbers: frozenset[int]) -> list[range]:
+    """Cuts `whole` into equal parts and returns those with the given numbers, with neighbours joined."""
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return [whole[first * part_size : (last + 1) * part_size] for first, last in zip(firsts, lasts, strict=True)]
 
 
-def _parts(stretch: range, size: int, numbers: frozenset[int]) -> list[range]:
-    """With neighbours joined."""
-    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
-    return [stretch[first * size : (last + 1) * size] for first, last in zip(firsts, lasts, strict=True)]
-
-
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Program:
+    """Everything that a model does in a decode window. It is plain data, which the blueprint holds."""
+
     shape: Shape
     limits: Limits
-    slot_bytes: int  # of one sequence's state
-    layer_states: list[range]  # each layer's part of that; the n-grams count as a layer
-    page_bytes: int
-    index_bytes: int  # of a page's indexer keys
-    far_pages: Buffer
-    steps: list[Step]  # up to the chosen tokens, and the draft layer's KV
-    draft_chain: list[list[Step]]  # the steps that make each draft, if there is a draft layer
-    finish: Step
-    buffers: list[Buffer]
-    tensors: dict[Buffer, Tensor]
-    constants: dict[Buffer, Callable[[], NDArray[Any]]]
     layers: list[ExpertLayer]
+
+    steps: list[DecodeStep]  # They choose the tokens, and then store the draft layer's keys and values.
+    draft_chain: list[list[DecodeStep]]  # the steps that make each draft, if there is a draft layer
+    finish: DecodeStep
+    tickets: dict[DecodeStep, int]  # the steps in which the CPU pool helps a GPU, each with its doorbell ticket
+    prefills: list[Callable[["PrefillRecorder"], None]]  # Each records one operation's part of a prefill pass.
+
+    buffers: list[Buffer]
+    tensors: dict[Buffer, Tensor]  # what the buffers of weights are filled with
+    constants: dict[Buffer, Callable[[], NDArray[Any]]]
     exchange: Exchange
     logits: Buffer
     history: Buffer
     page_table: Buffer
+    far_pages: Buffer
+
+    record_bytes: dict[Kind, int]  # the size of a record in each of the CACHES
+    layer_states: list[range]  # each layer's bytes of a slot's state, where the n-grams count as a layer
+
+    @property
+    def slot_bytes(self) -> int:
+        """Returns the size of one sequence's state."""
+        return self.record_bytes[Kind.STATE]
+
+    @property
+    def page_bytes(self) -> int:
+        """Returns the size of one page's keys and values."""
+        return self.record_bytes[Kind.KV]
+
+    @property
+    def index_bytes(self) -> int:
+        """Returns the size of one page's indexer keys."""
+        return self.record_bytes[Kind.INDEX]
 
     @property
     def frame_bytes(self) -> int:
-        """Of a whole page."""
-        return self.page_bytes + self.index_bytes
+        """Returns the size of all that belongs to one page, which the prefix cache stores as a frame."""
+        return sum(self.record_bytes[cache.kind] for cache in CACHES if cache.is_paged)
 
     @property
-    def sequence_ranges(self) -> SequenceRanges:
-        """The most that the sequences can take."""
-        keys_at = self.limits.slots * self.slot_bytes
-        kv_at = keys_at + self.limits.pool_pages * self.index_bytes
-        return SequenceRanges(
-            range(keys_at), range(keys_at, kv_at), range(kv_at, kv_at + self.limits.near_pages * self.page_bytes)
-        )
-
-    def reserved_ranges(self, reservation: Reservation) -> tuple[range, ...]:
-        """The parts of those that a reservation takes."""
-        state, keys, kv = self.sequence_ranges
-        return (
-            *_parts(state, self.slot_bytes, reservation.slots),
-            *_parts(keys, _PAGES_AT_ONCE * self.index_bytes, reservation.groups),
-            *_parts(kv, _PAGES_AT_ONCE * self.page_bytes, reservation.groups),
-        )
+    def sequence_ranges(self) -> dict[Kind, range]:
+        """Returns the bytes of the arena that each cache takes at its largest."""
+        ranges = {}
+        start = 0
+        for cache in CACHES:
+            end = start + cache.records_in_arena(self.limits) * self.record_bytes[cache.kind]
+            ranges[cache.kind] = range(start, end)
+            start = end
+        return ranges
 
     @property
     def sequences_bytes(self) -> int:
-        """Where in the arena the state and KV end at their largest."""
-        return self.sequence_ranges.kv.stop
+        """Returns where in the arena the caches end at their largest."""
+        return self.sequence_ranges[CACHES[-1].kind].stop
 
-    def window_steps(self, drafts: int) -> list[Step]:
-        return [*self.steps, *(step for steps in self.draft_chain[:drafts] for step in steps), self.finish]
+    def reserved_ranges(self, reservation: Reservation) -> tuple[range, ...]:
+        """Returns the bytes of the arena that a reservation takes."""
+        ranges = self.sequence_ranges
+        reserved = []
+        for cache in CACHES:
+            record_bytes = self.record_bytes[cache.kind]
+            if cache.is_paged:
+                reserved += _joined_parts(ranges[cache.kind], _PAGES_AT_ONCE * record_bytes, reservation.groups)
+            else:
+                reserved += _joined_parts(ranges[cache.kind], record_bytes, reservation.slots)
+        return tuple(reserved)
 
-    def ticket_steps(self, drafts: int) -> list[Step | None]:
+    def window_steps(self, drafts: int) -> list[DecodeStep]:
+        """Returns all the steps of a window that makes this many drafts for each sequence."""
+        chain = [step for steps in self.draft_chain[:drafts] for step in steps]
+        return [*self.steps, *chain, self.finish]
+
+    def ticket_steps(self, drafts: int) -> list[DecodeStep | None]:
         """Returns the CPU pool's work beside a GPU: for each doorbell ticket, its step, or None if it has none."""
-        served = {step["ticket"]: step for step in self.window_steps(drafts) if step.name in ("ngram_rows", "experts")}
+        served = {self.tickets[step]: step for step in self.window_steps(drafts) if step in self.tickets}
         return [served.get(ticket) for ticket in range(1 + max(served))]
 
     def expert_parts(self, expert: int) -> list[tuple[Pointer, int]]:
-        """The place and bytes of gate, up and down, for the expert of that number."""
+        """Returns the place and the bytes of the gate, up and down matrices of the expert with that number."""
         layer = self.shape.layer_of(expert)
-        n = expert - self.shape.numbers(layer).start
-        return [
-            (part.first.data + n * part.stride_bytes, part.first.size_bytes) for part in self.layers[layer].matrices
-        ]
+        index = expert - self.shape.numbers(layer).start
+        matrices = self.layers[layer].matrices
+        return [(part.first.data + index * part.stride_bytes, part.first.size_bytes) for part in matrices]

@@ -1,185 +1,183 @@
-"""Collects the steps and buffers of a pass as its blocks are called, and makes the Program of them."""
+"""Collects the steps and the buffers of a decode window, as the operations record them."""
 
-import itertools
+from collections.abc import Mapping
 from ctypes import sizeof
-from typing import Any
+from typing import TypeVar
 
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.abi import C
-from strata.kernels.sizes import ceil_div, round_up
-from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
-from strata.program.program import Exchange, ExpertLayer, Limits, Program, Shape
-from strata.program.weights import Weights
+from strata.kernels.launch.base import DecodeStep
+from strata.kernels.ops.draft import DraftWindow
+from strata.kernels.ops.project import Project
+from strata.kernels.ops.window import Begin, Finish
+from strata.kernels.sizes import WORD_BYTES, ceil_div
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
+from strata.program.model import Model
+from strata.program.program import Exchange
 
-_STRIDES = {Kind.STATE: "slot_bytes", Kind.KV: "page_bytes", Kind.INDEX: "index_bytes"}
+OPENING_TICKET = 0  # The CPU pool begins this work with the window, without waiting for the doorbell.
+_MASK_WORD_BITS = 32
 
-
-def _only_storing(layer: list[Step]) -> list[Step]:
-    """What a layer does up to its attention, without the queries."""
-    *before, project, attention = layer[: 1 + [step.name for step in layer].index("attention")]
-    queries = attention["q"], attention["index_q"]
-    matrices, out = zip(
-        *(p for p in zip(project["matrix"], project["out"], strict=True) if p[1] not in queries), strict=True
-    )
-    project = attrs.evolve(project, label="k/v").with_fields(matrix=matrices, matrices=len(matrices), out=out)
-    return [*before, project, attention.with_fields(q=None)]
+_StepT = TypeVar("_StepT", bound=DecodeStep)
 
 
-class Recorder:
-    def __init__(self, weights: Weights, shape: Shape, limits: Limits) -> None:
-        self.weights, self.shape, self.limits = weights, shape, limits
-        self.layers: list[ExpertLayer] = []
-        self._steps: list[Step] = []
-        self._draft_steps: list[Step] | None = None  # of one step of the chain
-        self._buffers: list[Buffer] = []
+class DecodeRecorder:
+    """Hands the operations their buffers and tickets, and takes their steps. `record_program` owns it.
+
+    The draft layer is recorded once for each depth of its chain. So `window`, `residual`, `choices` and `picks` are
+    those of the part that is being recorded, and an operation does not keep them.
+    """
+
+    def __init__(self, model: Model) -> None:
+        shape = self._shape = model.shape
+        limits = self._limits = model.limits
+        self.buffers = list(model.caches.values())
+        self.tickets: dict[DecodeStep, int] = {}
+        self._last_ticket = OPENING_TICKET
+        self._steps: list[DecodeStep] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
-        self._records = {kind: self.new(kind, 0) for kind in _STRIDES}  # their ends so far
-        self._state_ends = [0]
-        self._depth_picks = limits.slots * shape.used
-        picks_bytes = (limits.drafts * self._depth_picks + limits.rows * shape.layers * shape.used) * sizeof(abi.Pick)
-        choices_bytes = limits.draft_choice(limits.drafts, 0) * sizeof(abi.Choice)
-        self.exchange = Exchange(
-            window=self.new(Kind.SHARED, sizeof(abi.Window)).buffer,
-            placement=self.new(Kind.SHARED, 4 * shape.placement_words).buffer,
-            sampling=self.new(Kind.SHARED, limits.slots * sizeof(abi.Sampling)).buffer,
-            masks=self.new(Kind.SHARED, 4 * limits.rows * ceil_div(shape.vocabulary, 32)).buffer,
-            mailbox=self.new(Kind.SHARED, sizeof(abi.Mailbox)).buffer,
-            choices=self.new(Kind.SHARED, choices_bytes).buffer,
-            earlier_choices=self.new(Kind.SHARED, choices_bytes).buffer,
-            picks=self.new(Kind.SHARED, picks_bytes).buffer,
-            history=self.per_slot(limits.pages * abi.PAGE_TOKENS, Kind.SHARED).buffer,
-            page_table=self.per_slot(limits.pages, Kind.SHARED).buffer,
+
+        # The trace has the draft layer's picks, depth by depth, and then the model's.
+        self._picks_per_depth = limits.slots * shape.used
+        draft_picks_bytes = limits.drafts * self._picks_per_depth * sizeof(abi.Pick)
+        trace_bytes = draft_picks_bytes + limits.rows * shape.layers * shape.used * sizeof(abi.Pick)
+        choices_bytes = limits.draft_choice(limits.drafts, run=0) * sizeof(abi.Choice)
+        mask_bytes = WORD_BYTES * ceil_div(shape.vocabulary, _MASK_WORD_BITS)
+        self.exchange = exchange = Exchange(
+            window=self._new(Kind.SHARED, sizeof(abi.Window)),
+            placement=self._new(Kind.SHARED, WORD_BYTES * shape.placement_words),
+            sampling=self._new(Kind.SHARED, limits.slots * sizeof(abi.Sampling)),
+            masks=self._new(Kind.SHARED, limits.rows * mask_bytes),
+            mailbox=self._new(Kind.SHARED, sizeof(abi.Mailbox)),
+            choices=self._new(Kind.SHARED, choices_bytes),
+            earlier_choices=self._new(Kind.SHARED, choices_bytes),
+            picks=self._new(Kind.SHARED, trace_bytes),
+            history=self._new(Kind.SHARED, WORD_BYTES * limits.slots * limits.pages * abi.PAGE_TOKENS),
+            page_table=self._new(Kind.SHARED, WORD_BYTES * limits.slots * limits.pages),
         )
-        self.mailbox = self.exchange.mailbox.at()
-        self._window = self.new(Kind.SCRATCH, sizeof(abi.Window))
-        self.placement = self.new(Kind.SCRATCH, 4 * shape.placement_words)
-        self._draft_picks = self.new(Kind.SCRATCH, picks_bytes)
-        self.picks = self._draft_picks + limits.drafts * self._depth_picks * sizeof(abi.Pick)
-        self.history = self.per_slot(limits.pages * abi.PAGE_TOKENS)
-        self.page_table = self.per_slot(limits.pages)
-        self.residual = self.per_row("residual", shape.streams * shape.width)
-        self.sampling = self.new(Kind.SCRATCH, limits.slots * sizeof(abi.Sampling))
-        self.arena = self.new(Kind.ARENA, 0)
-        self.step(
-            "begin", C.Begin, host_window=self.exchange.window.at(), host_placement=self.exchange.placement.at(),
-            placement=self.placement, placement_words=shape.placement_words, history=self.history,
-            page_table=self.page_table, pages=limits.pages, host_earlier=self.exchange.earlier_choices.at(),
-            host_sampling=self.exchange.sampling.at(), sampling=self.sampling,
-        )  # fmt: skip
+        self.mailbox = exchange.mailbox.at()
+        self._model_window = self._device_copy(exchange.window)
+        self.placement = self._device_copy(exchange.placement)
+        self._trace = self._device_copy(exchange.picks)
+        self.history = self._device_copy(exchange.history)
+        self.page_table = self._device_copy(exchange.page_table)
+        self.model_residual = self.per_row("residual", shape.streams * shape.width)
+        self.sampling = self._device_copy(exchange.sampling)
+        self.logits = self.per_row("logits", shape.vocabulary)
+        self.arena = self._new(Kind.ARENA, 0).at()
+        self.far_pages = self._new(Kind.SHARED, limits.far_pages * model.record_bytes[Kind.KV])
 
-    def new(self, kind: Kind, size_bytes: int) -> Pointer:
-        self._buffers.append(Buffer(kind, size_bytes))
-        return self._buffers[-1].at()
+        self.draft_depth: int | None = None  # None while the model itself is recorded
+        self.window = self._model_window
+        self.residual = self.model_residual
+        self.choices = exchange.choices.at()
+        self.picks = self._trace + draft_picks_bytes
 
-    def per_slot(self, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
-        return self.new(kind, 4 * self.limits.slots * words)
+    # Buffers
 
-    def _carve(self, kind: Kind, size_bytes: int) -> Pointer:
-        part = self._records[kind]
-        self._records[kind] += round_up(size_bytes, abi.SLOT_UNIT)
-        return part
+    def _new(self, kind: Kind, size_bytes: int) -> Buffer:
+        buffer = Buffer(kind, size_bytes)
+        self.buffers.append(buffer)
+        return buffer
 
-    def in_state(self, words: int) -> Pointer:
-        return self._carve(Kind.STATE, 4 * words)
-
-    def in_page(self, size_bytes: int, kind: Kind = Kind.KV) -> Pointer:
-        return self._carve(kind, size_bytes)
+    def _device_copy(self, buffer: Buffer) -> Pointer:
+        return self._new(Kind.SCRATCH, buffer.size_bytes).at()
 
     def reused(self, name: str, size_bytes: int, kind: Kind = Kind.SCRATCH) -> Pointer:
-        """A buffer that the layers take turns with."""
+        """Returns a buffer that the layers take turns with: the same name and size give the same buffer."""
         if (name, size_bytes) not in self._reused:
-            self._reused[name, size_bytes] = self.new(kind, size_bytes)
+            self._reused[name, size_bytes] = self._new(kind, size_bytes).at()
         return self._reused[name, size_bytes]
 
     def per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
-        return self.reused(name, 4 * self.limits.rows * words, kind)
+        """Returns a reused buffer that has `words` 32-bit words for each row of a window."""
+        return self.reused(name, WORD_BYTES * self._limits.rows * words, kind)
+
+    # Steps
 
     @property
     def is_drafting(self) -> bool:
-        return self._draft_steps is not None
+        return self.draft_depth is not None
 
-    def begin_draft(self) -> None:
-        """The steps from here on are the draft layer's, which has a residual of its own."""
-        self._draft_steps = []
-        self.residual = self.per_row("draft residual", self.shape.streams * self.shape.width)
+    @property
+    def only_stores_kv(self) -> bool:
+        """Returns whether this is depth 0, which only keeps the draft layer's KV up with the model's rows."""
+        return self.draft_depth == 0
 
-    def step(self, name: str, struct: Any, label: str = "", /, **fields: object) -> None:
-        steps = self._steps if self._draft_steps is None else self._draft_steps
-        steps.append(Step(name, struct, {"window": self._window, **fields}, label, self.is_drafting))
+    def add(self, step: _StepT, *, ticket: int | None = None) -> _StepT:
+        """Appends a step and returns it as recorded. With a ticket, the CPU pool has a part in it beside the GPU."""
+        if self.is_drafting:
+            step = attrs.evolve(step, drafts=True)
+        if ticket is not None:
+            self.tickets[step] = ticket
+        self._steps.append(step)
+        return step
 
-    def end_layer(self) -> None:
-        self._state_ends.append(self._records[Kind.STATE].offset)
+    def new_ticket(self) -> int:
+        """Returns the next doorbell ticket. Steps must ring their tickets in the order in which they got them."""
+        self._last_ticket += 1
+        return self._last_ticket
 
-    def project(
-        self, label: str, x: Pointer, matrices: tuple[Matrix, ...], out: tuple[Pointer, ...], **fields: object
-    ) -> None:
-        fields = {"scale": 1.0, "repeats": 1, **fields}
-        self.step("project", C.Project, label, x=x, matrix=matrices, matrices=len(matrices), out=out, **fields)
+    def project(self, label: str, x: Pointer, results: Mapping[Pointer, Matrix]) -> None:
+        """Adds one step that fills each of the given buffers with the product of its matrix and x."""
+        self.add(Project(label=label, window=self.window, x=x, matrix=tuple(results.values()), out=tuple(results)))
 
-    def products(self, x: Pointer, matrices: dict[str, Matrix], **fields: object) -> dict[str, Pointer]:
-        """Projects x by each matrix, into the buffer of that name."""
-        out = {name: self.per_row(name, matrix.rows) for name, matrix in matrices.items()}
-        self.project("/".join(list(matrices)[:3]), x, tuple(matrices.values()), tuple(out.values()), **fields)
-        return out
+    def take_steps(self) -> list[DecodeStep]:
+        """Returns the steps that were added since the last call."""
+        steps, self._steps = self._steps, []
+        return steps
 
-    def _draft_chain(self, layer: list[Step]) -> list[list[Step]]:
-        """The steps of each depth (draft_window.h). Each has its own window, since kernels read it early."""
-        chain, window, choices, limits = [], self._window, self.exchange.choices.at(), self.limits
-        for depth in range(1 + limits.drafts):
-            fields: dict[str, Any] = dict(
-                window=window, next=self.new(Kind.SCRATCH, sizeof(abi.Window)), host_choices=choices, depth=depth,
-                history=self.history, page_table=self.page_table, pages=limits.pages,
-                least_logprob=limits.least_draft_logprob, mailbox=self.mailbox,
-            )  # fmt: skip
-            window, before = fields["next"], max(depth - 1, 0)
-            choices = self.exchange.choices.at(limits.draft_choice(before, 0) * sizeof(abi.Choice))
-            picks = self._draft_picks + before * self._depth_picks * sizeof(abi.Pick)
-            by_struct: dict[type, dict[str, object]] = {
-                C.Sample: {"host_choices": choices},
-                C.Moe: {"picks": picks, "layers": 1, "ticket": self.shape.layers + depth},
-                C.DraftInput: {"residual": self.residual} if depth > 1 else {},
-            }
-            steps = layer if depth else _only_storing(layer)
-            own = [step.with_fields(window=window, **by_struct.get(step.struct, {})) for step in steps]
-            chain.append([Step("draft_window", C.DraftWindow, fields, drafts=True), *own])
-        return chain
+    # The parts of a window
 
-    def program(self) -> Program:
-        shape, weights = self.shape, self.weights
-        strides, near = {name: self._records[kind].offset for kind, name in _STRIDES.items()}, self.limits.near_pages
-        far = self.new(Kind.SHARED, (self.limits.pool_pages - near) * strides["page_bytes"])
+    def begin_window(self) -> None:
+        exchange = self.exchange
+        begin = Begin(
+            window=self.window,
+            host_window=exchange.window.at(),
+            host_earlier=exchange.earlier_choices.at(),
+            host_placement=exchange.placement.at(),
+            placement=self.placement,
+            host_sampling=exchange.sampling.at(),
+            sampling=self.sampling,
+            history=self.history,
+            page_table=self.page_table,
+            pages=self._limits.pages,
+            placement_words=self._shape.placement_words,
+        )
+        self.add(begin)
 
-        def placed(step: Step) -> Step:
-            fields: dict[str, object] = {name: n for name, n in strides.items() if hasattr(step.struct, name)}
-            if step["kv"] and far.buffer.size_bytes:
-                fields |= {"far_kv": far + step["kv"].offset, "far_bytes": strides["page_bytes"], "first_far": near}
-            return step.with_fields(**fields)
+    def begin_draft(self, depth: int) -> None:
+        """Begins one depth of the draft chain (draft_window.h). Each has its own window, as kernels read that early."""
+        limits = self._limits
+        self.draft_depth = depth
+        next_window = self._device_copy(self.exchange.window)
+        step = DraftWindow(
+            window=self.window,
+            next=next_window,
+            host_choices=self.choices,
+            history=self.history,
+            page_table=self.page_table,
+            mailbox=self.mailbox,
+            least_logprob=limits.least_draft_logprob,
+            depth=depth,
+            pages=limits.pages,
+        )
+        self.add(step)
 
-        def whole(steps: list[Step]) -> list[Step]:
-            return list(map(placed, steps))
+        draft = max(depth - 1, 0)  # Depth 1 makes the first draft.
+        self.window = next_window
+        self.residual = self.per_row("draft residual", self._shape.streams * self._shape.width)
+        self.choices = self.exchange.choices.at(limits.draft_choice(draft, run=0) * sizeof(abi.Choice))
+        self.picks = self._trace + draft * self._picks_per_depth * sizeof(abi.Pick)
 
-        upkeep, *chain = self._draft_chain(whole(self._draft_steps)) if self._draft_steps else [[]]
-        finish = dict(
-            window=self._window, picks=self._draft_picks, host_picks=self.exchange.picks.at(), mailbox=self.mailbox,
-            draft_picks=self.limits.drafts * self._depth_picks, row_picks=shape.layers * shape.used,
-        )  # fmt: skip
-        return Program(
-            shape=shape,
-            limits=self.limits,
-            **strides,
-            layer_states=[range(*ends) for ends in itertools.pairwise(self._state_ends)],
-            far_pages=far.buffer,
-            steps=[*whole(self._steps), *upkeep],
-            draft_chain=chain,
-            finish=Step("finish", C.Finish, finish),
-            buffers=[*weights.tensors, *weights.constants, *self._buffers],
-            tensors=weights.tensors,
-            constants=weights.constants,
-            layers=self.layers,
-            exchange=self.exchange,
-            logits=self.per_row("logits", shape.vocabulary).buffer,
-            history=self.history.buffer,
-            page_table=self.page_table.buffer,
+    def finish_step(self) -> Finish:
+        """Returns the step that ends a window, however many drafts it has made."""
+        return Finish(
+            window=self._model_window,
+            picks=self._trace,
+            host_picks=self.exchange.picks.at(),
+            mailbox=self.mailbox,
+            draft_picks=self._limits.drafts * self._picks_per_depth,
+            row_picks=self._shape.layers * self._shape.used,
         )

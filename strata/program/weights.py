@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,42 +13,59 @@ from strata.errors import SetupError
 from strata.files.gguf_header import Tensor, read_floats
 from strata.files.shards import ModelFiles
 from strata.kernels.formats import Format
+from strata.kernels.launch.base import QUAD, VECTOR_BYTES
+from strata.kernels.sizes import WORD_BYTES
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
-from strata.program.program import Experts, Shape
+from strata.program.program import ExpertMatrices, Experts, Shape
 
-_MAX_COLUMNS = 1 << 16  # the CPU kernels keep a decoded row on the stack
+_MAX_COLUMNS = 1 << 16  # The CPU kernels keep a decoded row on the stack.
+
+# These are far above any real model's. They keep a damaged header from asking for absurd sizes.
+MAX_EXPERT_FF = 1 << 14
+_MAX_COUNT = 1 << 24
+_MAX_LAYERS = 1000
+_MAX_EXPERTS = 4096
 
 
 class Weights:
-    """Reads nothing. `tensors` and `constants` say what each buffer that it handed out must be filled with."""
+    """Hands out buffers for a model's tensors, and notes which tensors and keys were asked for.
+
+    It reads only the header. `tensors` and `constants` say what each buffer must be filled with. One trace of the
+    model owns it. Keys are given without the architecture's prefix, and tensors may leave out ".weight". Whatever is
+    missing or has the wrong shape raises SetupError.
+    """
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.architecture = files.value("general.architecture", str)
         self.tensors: dict[Buffer, Tensor] = {}
         self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
-        self._buffers: dict[Tensor | Format, Buffer] = {}
+        self.draft: Weights | None = None
+        self._tensor_buffers: dict[Tensor, Buffer] = {}
+        self._codebooks: dict[Format, Pointer] = {}
         self._read_tensors: set[str] = set()
         self._read_keys: set[str] = set()
-        self.draft: Weights | None = None
 
     def add_draft(self, files: ModelFiles) -> None:
-        """`draft` reads the draft layer's file into the same buffers."""
+        """Sets `draft` to the weights of a draft layer's file. Its buffers join this model's."""
         draft = copy.copy(self)
         draft.files = files
         draft._read_tensors = set()
         draft._read_keys = set()
-        same = all(
+        is_for_this_model = all(
             files.metadata.get(key) == self.files.metadata.get(key)
             for key in ("general.architecture", "tokenizer.ggml.tokens")
         )
-        if not same or not draft.count("nextn_predict_layers", 0, least=0):
+        if not is_for_this_model or not draft.count("nextn_predict_layers", default=0, least=0):
             raise SetupError(
                 f"{files.path} is no draft layer for {self.files.path}. Name that model's MTP file, or --mtp off."
             )
         self.draft = draft
 
-    def require(self, condition: object, what: str) -> None:
+    # Refusing a file
+
+    def require(self, condition: bool, what: str) -> None:
+        """Refuses the file unless the condition holds. `what` completes the sentence "Strata needs ..."."""
         if not condition:
             raise self.files.unusable(f"Strata needs {what}")
 
@@ -66,20 +82,23 @@ class Weights:
     def unread_keys(self) -> list[str]:
         return [key for key in self.files.metadata if key not in self._read_keys]
 
+    # Hyper-parameters. A key without a default must be in the file.
+
     def full_key(self, key: str) -> str:
         return f"{self.architecture}.{key}"
 
     def _read_key(self, key: str) -> str:
-        self._read_keys.add(self.full_key(key))
-        return self.full_key(key)
-
-    def flag(self, key: str, default: bool) -> bool:
-        return self.files.value(self._read_key(key), bool, default)
+        full_key = self.full_key(key)
+        self._read_keys.add(full_key)
+        return full_key
 
     def is_per_layer(self, key: str) -> bool:
         return isinstance(self.files.metadata.get(self.full_key(key)), list)
 
-    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 24) -> int:
+    def flag(self, key: str, *, default: bool) -> bool:
+        return self.files.value(self._read_key(key), bool, default)
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         value = self.files.value(self._read_key(key), int, default)
         self.require(least <= value <= most, f"{key} to be from {least} to {most}, and it is {value}")
         return value
@@ -92,99 +111,118 @@ class Weights:
         self.require(0 <= value < math.inf, f"{key} to be finite and not negative, and it is {value}")
         return value
 
+    def shape(self, streams: int = 1) -> Shape:
+        blocks = self.count("block_count", most=_MAX_LAYERS)
+        draft_layers = self.count("nextn_predict_layers", default=0, least=0, most=blocks - 1)
+        return Shape(
+            layers=blocks - draft_layers,
+            width=self.count("embedding_length"),
+            streams=streams,
+            vocabulary=len(self.files.items("tokenizer.ggml.tokens", str)),
+            experts=self.count("expert_count", most=_MAX_EXPERTS),
+            used=self.count("expert_used_count"),
+            draft_experts=self.draft.shape().experts if self.draft else 0,
+        )
+
+    # Tensors. As in GGUF, a shape begins with the columns.
+
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.files.tensors
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
-        """Axes of length 1 are ignored, and None matches any length."""
+        """Returns a tensor of the given shape. Axes of length 1 are ignored, and None matches any length."""
         tensor = self.files.tensors.get(f"{name}.weight") or self.files.tensors.get(name)
         if tensor is None:
             raise self.files.unusable(f"its tensor {name} is missing")
-        found, wanted = ([n for n in axes if n != 1] for axes in (tensor.shape, shape))
-        if len(found) != len(wanted) or any(b not in (a, None) for a, b in zip(found, wanted, strict=True)):
+        if not _has_shape(tensor, shape):
             raise self.files.unusable(f"its tensor {name} has the shape {list(tensor.shape)}, not {list(shape)}")
         self._read_tensors.add(tensor.name)
         return tensor
 
     def constant(self, size_bytes: int, values: Callable[[], NDArray[Any]]) -> Pointer:
+        """Returns a new buffer, which will be filled with `values()` when the model is loaded."""
         buffer = Buffer(Kind.CONSTANT, size_bytes)
         self.constants[buffer] = values
         return buffer.at()
 
     def floats(self, name: str, *shape: int) -> Pointer:
-        """A norm, a bias or a convolution kernel, as F32."""
+        """Returns a norm, a bias or a convolution kernel, which will be loaded as F32."""
         tensor = self.tensor(name, *shape)
         self.require(tensor.format.is_float, f"{name} in F32, F16 or BF16")
-        return self.constant(4 * math.prod(shape), functools.partial(read_floats, tensor))
-
-    def _matrix(self, tensor: Tensor, kind: Kind, columns: int, rows: int) -> Matrix:
-        format = tensor.format
-        self.require(
-            columns % 4 == 0 and columns <= _MAX_COLUMNS,
-            f"rows of a multiple of 4, up to {_MAX_COLUMNS}, in {tensor.name}",
-        )
-        if tensor not in self._buffers:
-            self._buffers[tensor] = Buffer(kind, tensor.size_bytes)
-            self.tensors[self._buffers[tensor]] = tensor
-        if format.codebook_bytes and format not in self._buffers:
-            self._buffers[format] = self.constant(format.codebook().nbytes, format.codebook).buffer
-        codebook = self._buffers[format].at() if format.codebook_bytes else None
-        return Matrix(self._buffers[tensor].at(), codebook, format, rows, columns)
+        return self.constant(WORD_BYTES * math.prod(shape), functools.partial(read_floats, tensor))
 
     def matrix(self, name: str, columns: int, rows: int) -> Matrix:
         return self._matrix(self.tensor(name, columns, rows), Kind.WEIGHTS, columns, rows)
 
     def embedding(self, shape: Shape) -> Matrix:
-        """A row of it is read for each token, so it stays in RAM, unless it is the head too."""
+        """Returns the token embedding. A token needs only one row, so it stays in RAM unless it is the head too."""
         kind = Kind.SHARED if self.has("output") else Kind.WEIGHTS
-        return self._matrix(
-            self.tensor("token_embd", shape.width, shape.vocabulary), kind, shape.width, shape.vocabulary
-        )
+        tensor = self.tensor("token_embd", shape.width, shape.vocabulary)
+        return self._matrix(tensor, kind, shape.width, shape.vocabulary)
 
     def output(self, shape: Shape) -> Matrix:
+        """Returns the matrix of the head, which is the embedding if the file has no other."""
         return self.matrix("output" if self.has("output") else "token_embd", shape.width, shape.vocabulary)
 
     def table(self, name: str, columns: int) -> Matrix:
-        """A matrix of any number of rows that stays in its file."""
+        """Returns a matrix of any number of rows that stays in its file."""
         tensor = self.tensor(name, columns, None)
         return self._matrix(tensor, Kind.FILE, columns, tensor.shape[1])
 
-    def stacked(self, block: str, merged: str, columns: int, **rows: int) -> list[Matrix]:
-        """Matrices, each given by its name and rows, which some converters stack into one."""
-        if not self.has(block + merged):
-            return [self.matrix(block + name, columns, count) for name, count in rows.items()]
-        whole = self.matrix(block + merged, columns, sum(rows.values()))
-        return list(map(whole.slice, itertools.accumulate(rows.values(), initial=0), rows.values()))
+    def stacked(self, prefix: str, merged: str, columns: int, **rows_by_name: int) -> list[Matrix]:
+        """Returns the named matrices, which some converters stack into one tensor with the name `merged`."""
+        if not self.has(prefix + merged):
+            return [self.matrix(prefix + name, columns, rows) for name, rows in rows_by_name.items()]
+        whole = self.matrix(prefix + merged, columns, sum(rows_by_name.values()))
+        matrices = []
+        first = 0
+        for rows in rows_by_name.values():
+            matrices.append(whole.slice(first, rows))
+            first += rows
+        return matrices
 
-    def experts(self, block: str, width: int, ff: int, count: int) -> tuple[Experts, Experts, Experts]:
-        """Gate, up and down."""
+    def experts(self, prefix: str, width: int, ff: int, count: int) -> ExpertMatrices:
+        """Returns a layer's `count` experts, each of which has `ff` hidden units."""
 
         def stack(name: str, columns: int, rows: int) -> Experts:
-            tensor = self.tensor(block + name, columns, rows, count)
+            tensor = self.tensor(prefix + name, columns, rows, count)
             first = self._matrix(tensor, Kind.EXPERTS, columns, rows)
-            self.require(
-                tensor.offset % 16 == first.size_bytes % 16 == 0, f"the experts of {tensor.name} 16-byte aligned"
-            )
-            return Experts(first, first.size_bytes)
+            is_aligned = tensor.offset % VECTOR_BYTES == 0 and first.size_bytes % VECTOR_BYTES == 0
+            self.require(is_aligned, f"the experts of {tensor.name} {VECTOR_BYTES}-byte aligned")
+            return Experts(first, stride_bytes=first.size_bytes)
 
         down = stack("ffn_down_exps", ff, width)
-        if not self.has(block + "ffn_gate_up_exps"):
-            return stack("ffn_gate_exps", width, ff), stack("ffn_up_exps", width, ff), down
-        both = stack("ffn_gate_up_exps", width, 2 * ff)
-        return (
-            attrs.evolve(both, first=both.first.slice(0, ff)),
-            attrs.evolve(both, first=both.first.slice(ff, ff)),
-            down,
-        )
+        if self.has(prefix + "ffn_gate_up_exps"):
+            both = stack("ffn_gate_up_exps", width, 2 * ff)
+            gate = attrs.evolve(both, first=both.first.slice(0, ff))
+            up = attrs.evolve(both, first=both.first.slice(ff, ff))
+        else:
+            gate = stack("ffn_gate_exps", width, ff)
+            up = stack("ffn_up_exps", width, ff)
+        return ExpertMatrices(gate=gate, up=up, down=down)
 
-    def shape(self, streams: int = 1) -> Shape:
-        blocks = self.count("block_count", most=1000)
-        return Shape(
-            layers=blocks - self.count("nextn_predict_layers", 0, least=0, most=blocks - 1),
-            width=self.count("embedding_length"),
-            streams=streams,
-            vocabulary=len(self.files.items("tokenizer.ggml.tokens", str)),
-            experts=self.count("expert_count", most=4096),
-            used=self.count("expert_used_count"),
-            draft_experts=self.draft.shape().experts if self.draft else 0,
+    def _matrix(self, tensor: Tensor, kind: Kind, columns: int, rows: int) -> Matrix:
+        """A tensor has one buffer, however often it is asked for."""
+        self.require(
+            columns % QUAD == 0 and columns <= _MAX_COLUMNS,
+            f"rows of a multiple of {QUAD}, up to {_MAX_COLUMNS}, in {tensor.name}",
         )
+        buffer = self._tensor_buffers.get(tensor)
+        if buffer is None:
+            buffer = Buffer(kind, tensor.size_bytes)
+            self._tensor_buffers[tensor] = buffer
+            self.tensors[buffer] = tensor
+        return Matrix(buffer.at(), self._codebook(tensor.format), tensor.format, rows, columns)
+
+    def _codebook(self, format: Format) -> Pointer | None:
+        if format.codebook_bytes and format not in self._codebooks:
+            self._codebooks[format] = self.constant(format.codebook().nbytes, format.codebook)
+        return self._codebooks.get(format)
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int | None, ...]) -> bool:
+    found = [length for length in tensor.shape if length != 1]
+    wanted = [length for length in shape if length != 1]
+    if len(found) != len(wanted):
+        return False
+    return all(expected in (length, None) for length, expected in zip(found, wanted, strict=True))

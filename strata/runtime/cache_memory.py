@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from strata.kernels.devices.base import Copy, Device
 from strata.kernels.sizes import MIB, ceil_div
+from strata.kernels.steps import Kind
 from strata.kernels.system.linux_memory import AnonymousMemory
 from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import Program
@@ -47,9 +48,9 @@ class PrefixCacheMemory:
         self._frame_records = self.ram.address
         self._frame_keys = self.ram.address + frames * program.page_bytes
         ranges = program.sequence_ranges
-        self._state = memory.arena + ranges.state.start
-        self._keys = memory.arena + ranges.keys.start
-        self._near_pages = memory.arena + ranges.kv.start
+        self._state = memory.arena + ranges[Kind.STATE].start
+        self._keys = memory.arena + ranges[Kind.INDEX].start
+        self._near_pages = memory.arena + ranges[Kind.KV].start
         self._far_pages = memory.host[program.far_pages]
 
     def close(self) -> None:

@@ -121,6 +121,6 @@ class ProgramMemory:
 
     def _addresses_in(self, arena: int) -> AddressBook:
         """Returns the addresses of the buffers that stand for a part of the arena."""
-        starts = {kind: part.start for kind, part in self._program.sequence_ranges.by_kind().items()}
+        starts = {kind: part.start for kind, part in self._program.sequence_ranges.items()}
         starts[Kind.ARENA] = 0
         return {buffer: arena + starts[buffer.kind] for buffer in self._program.buffers if buffer.kind in starts}

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from strata.kernels import abi
 from strata.kernels.abi import Span
 from strata.kernels.devices.pool import Calls
+from strata.kernels.launch.base import PrefillStep
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Buffer, Step
 from strata.planning.blueprint import Blueprint
@@ -44,11 +45,11 @@ class PackedArguments:
         self._for_no_rows = packed_for(0)
         self._growth = packed_for(ROW_UNIT) - self._for_no_rows
         self._words = self._for_no_rows.copy()
-        self.of: dict[Step, Any] = {}  # Each step's struct is a view of the words.
+        self.of: dict[PrefillStep, Any] = {}  # Each step's struct is a view of the words.
         offset = 0
         for step in steps:
-            self.of[step] = step.struct.from_buffer(self._words.data, offset)
-            offset += ctypes.sizeof(step.struct)
+            self.of[step] = step.struct().from_buffer(self._words.data, offset)
+            offset += ctypes.sizeof(step.struct())
 
     def make_room(self, chunk_rows: int) -> None:
         self._words[:] = self._for_no_rows + self._growth * ceil_div(chunk_rows, ROW_UNIT)
@@ -118,12 +119,12 @@ class PassLauncher:
             for first, end in itertools.pairwise(bounds)
         ]
 
-    def run(self, steps: Sequence[Step], span: Span) -> None:
+    def run(self, steps: Sequence[PrefillStep], span: Span) -> None:
         """Queues the kernels of these steps for a span."""
         for step in steps:
             arguments = self._arguments.of[step]
             arguments.span = span
-            most_rows = self._prefill.score_rows if step.name == "index" else span.count
+            most_rows = step.most_rows or span.count
             for done in range(0, span.count, most_rows):
                 rows = min(most_rows, span.count - done)
                 arguments.span.done = done
@@ -178,5 +179,6 @@ class PassLauncher:
         """Returns a step as work for the CPU pool. The same step's earlier work must have ended."""
         calls = self._pool_calls[step]
         if span is not None:
-            calls.arguments[0].span = span
+            arguments: Any = calls.arguments[0]  # Like every PrefillStep's, they begin with the span.
+            arguments.span = span
         return calls

@@ -30,25 +30,6 @@ def durations_ns(ends: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.diff(np.maximum.accumulate(ends))
 
 
-def launch_bytes(launch: Launch, step: Step) -> int:
-    """Returns the bytes of weights and recurrent state that a launch must move for one row."""
-    match launch.kernel.name:
-        case "project":
-            return sum(matrix.row_bytes * (step["common"] or matrix.rows) for matrix in step["matrix"])
-        case "mix_down":
-            return sum(matrix.size_bytes for matrix in (step["down"], step["inject"]) if matrix)
-        case "mix_up":
-            return int(step["up"].size_bytes)
-        case "route":
-            return int(step["shared_down"].size_bytes) if step["shared_ff"] else 0
-        case "experts":
-            return int(step["used"] * sum(step[name].size_bytes for name in ("gate", "up", "down")))
-        case "delta_net":
-            state_bytes = 4 * step["value_heads"] * step["key_size"] * step["value_size"]
-            return int(2 * state_bytes)  # The state is read and written.
-    return 0
-
-
 @attrs.define
 class _Stage:
     """The launches of one name in a window."""
@@ -89,7 +70,7 @@ class WindowTiming:
             stage = stages.setdefault(stage_name(launch, step), _Stage())
             stage.launches += 1
             stage.us += us
-            stage.size_bytes += launch_bytes(launch, step)
+            stage.size_bytes += step.moved_bytes(launch)
 
         routes = np.concatenate(self._picks)["route"]
         period_us = 1e6 * np.diff(self._ended_at).mean()

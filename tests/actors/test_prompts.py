@@ -10,6 +10,7 @@ from strata.actors.prefill import Prefiller
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.staging import MissSplit
 from strata.kernels.sizes import GIB
+from strata.kernels.steps import Kind
 from strata.planning import passes
 from strata.planning.memory import VRAM_KINDS, bytes_of
 from strata.planning.passes import PassPlanner
@@ -174,7 +175,7 @@ async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
         async with open_engine(path, device=cuda, kv_resident=resident, **settings) as engine:
             replies.append((await engine.complete(prompt, seed=1, max_tokens=10, logprobs=2, ignore_eos=True)).tokens)
             arenas.append(
-                len(engine.loaded_model.blueprint.program.sequence_ranges.kv)
+                len(engine.loaded_model.blueprint.program.sequence_ranges[Kind.KV])
                 // engine.loaded_model.blueprint.program.page_bytes
             )
     assert replies[0] == replies[1] and arenas == [7, 1]

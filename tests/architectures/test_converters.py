@@ -160,7 +160,7 @@ def write_draft(folder, ratio, change=dict):
 
 def draft_attention(program):
     (step,) = (step for step in program.draft_chain[0] if step.name == "attention")
-    return step.pack(lambda buffer: 0)
+    return step
 
 
 def test_a_draft_layer_s_indexer_takes_the_ratio_of_the_trunk(models, tmp_path):

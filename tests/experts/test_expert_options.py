@@ -11,7 +11,8 @@ from strata.experts.cache import ExpertCache
 from strata.experts.placement import PICK
 from strata.experts.profile import read_profile, write_profile
 from strata.kernels import abi
-from strata.kernels.abi import C
+from strata.kernels.formats import FORMATS
+from strata.kernels.ops.moe import Route
 from strata.program.program import Shape
 from support.devices import plan
 from support.direct import open_direct
@@ -72,13 +73,29 @@ def route(where, logits, cached, **lossy):
     rows, experts = np.shape(logits)
     arrays, jobs = Arrays(rows), np.zeros(40, np.dtype(abi.Job))
     picks = arrays.add(np.zeros((rows, 4), PICK))
-    arrays.run(
-        where, "route", C.Moe, logits=arrays.add(np.float32(logits)), picks=picks, mailbox=arrays.mailbox, **lossy,
+    unused = arrays.matrix(FORMATS["F32"], np.zeros(32, np.float32), rows=1, columns=32)
+    step = Route(
+        gate=unused,
+        up=unused,
+        down=unused,
+        logits=arrays.add(np.float32(logits)),
+        picks=picks,
+        mailbox=arrays.mailbox,
+        **lossy,
         table=arrays.add(np.uint32([abi.AT_VRAM if n in cached else abi.AT_RAM for n in range(experts)])),
-        pcie_share=arrays.add(np.float32([0])), jobs=arrays.add(jobs), host_jobs=arrays.add(jobs),
-        x=arrays.add(np.ones((rows, 32), np.float32)), host_x=arrays.blank(rows, 32), packed_x=arrays.blank(rows, 32),
-        plan=arrays.add(bytes(abi.Plan())), experts=experts, used=4, width=32, layers=1,
-    )  # fmt: skip
+        pcie_share=arrays.add(np.float32([0])),
+        jobs=arrays.add(jobs),
+        host_jobs=arrays.add(jobs),
+        x=arrays.add(np.ones((rows, 32), np.float32)),
+        host_x=arrays.blank(rows, 32),
+        packed_x=arrays.blank(rows, 32),
+        plan=arrays.add(bytes(abi.Plan())),
+        experts=experts,
+        used=4,
+        width=32,
+        layers=1,
+    )
+    arrays.run(where, step)
     return arrays[picks]
 
 

@@ -9,17 +9,15 @@ import numpy as np
 import pytest
 
 from strata.experts.profile import read_profile, write_profile
-from strata.kernels.abi import C
 from strata.kernels.devices.nvrtc import cubins
-from strata.kernels.launch.decode import launches
-from strata.kernels.steps import Step
+from strata.kernels.ops.norm import Norm
 from strata.kernels.system.whole_file import write_whole
 from strata.kernels.threads import never_cancelled
 from strata.program.program import Shape
 from support.devices import CARDS
 from support.file_limit import files_end_at
 
-KERNEL = launches(Step("norm", C.Norm, {"width": 1024}), 1, CARDS[86])[0].kernel
+KERNEL = Norm(width=1024).launches(1, CARDS[86])[0].kernel
 # The kernel ends a process with SIGXFSZ when it writes past its limit, as abruptly as SIGKILL would.
 KILLED_WRITER = """
 import pathlib, resource, signal, sys

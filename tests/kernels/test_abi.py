@@ -1,13 +1,17 @@
 """Python's mirrors of the C declarations, checked by the C compiler."""
 
 import ctypes
+import importlib
+import pkgutil
 import re
 import subprocess
 
 import pytest
 
-from strata.kernels import abi
+from strata.kernels import abi, ops
 from strata.kernels.c_types import Struct, new_struct
+from strata.kernels.ops.norm import Norm
+from strata.kernels.steps import Step
 
 HEADERS = ("window.h", "steps.h", "prompt.h")
 SCALARS = {
@@ -20,9 +24,18 @@ SCALARS = {
 POINTER_TYPE_CLASS = 5  # what __builtin_classify_type gives for any pointer
 
 
+def subclasses_in(module, base):
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, base) and value.__module__ == module.__name__:
+            yield value
+
+
 def mirrored_structs():
-    classes = [value for value in vars(abi).values() if isinstance(value, type)]
-    return {cls.__name__: cls for cls in classes if issubclass(cls, Struct) and cls is not Struct}
+    """Returns the plain structs of abi.py, and the struct of every step in kernels/ops, by name."""
+    structs = list(subclasses_in(abi, Struct))
+    for module in pkgutil.iter_modules(ops.__path__, prefix=f"{ops.__name__}."):
+        structs += [step.struct() for step in subclasses_in(importlib.import_module(module.name), Step)]
+    return {struct.__name__: struct for struct in structs}
 
 
 def declared_fields():
@@ -65,7 +78,7 @@ def test_constants_have_the_compilers_values():
 
 def test_every_struct_is_mirrored_field_for_field():
     mirrored = {name: [field for field, _ in struct._fields_] for name, struct in mirrored_structs().items()}
-    assert mirrored.items() <= declared_fields().items()
+    assert mirrored == declared_fields()
 
 
 def test_structs_have_the_compilers_sizes_offsets_and_types():
@@ -82,3 +95,7 @@ def test_a_misspelt_field_is_an_error():
         abi.Row(postion=1)
     with pytest.raises(AttributeError, match="postion"):
         abi.Window().row[0].postion = 1
+    with pytest.raises(TypeError, match="widht"):
+        Norm(widht=1)
+    with pytest.raises(AttributeError, match="widht"):
+        _ = Norm().widht

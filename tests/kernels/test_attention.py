@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
-from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
-from strata.kernels.steps import Step
+from strata.kernels.ops.attention import Attention, PromptAttend, PromptPrepare
 from support.single_steps import Arrays
 
 ROWS, HEADS = 16, 3
@@ -42,11 +41,11 @@ def attend(where, size, types, by_pass):
     )
     state = dict(kv=arrays.blank(64, size), page_table=arrays.add(np.int32([0])), scale=size**-0.5)
     if by_pass:
-        for name in ("prepare", "attend"):
-            arrays.run(where, name, C.PromptAttention, step=Step("", C.Attention, state), **inputs, **shapes)
+        for step in (PromptPrepare, PromptAttend):
+            arrays.run(where, step(step=Attention(**state), **inputs, **shapes))
     else:
         partial = arrays.blank(ROWS, HEADS, size + 4)
-        arrays.run(where, "attention", C.Attention, **state, **inputs, **shapes, splits=1, partial=partial)
+        arrays.run(where, Attention(**state, **inputs, **shapes, splits=1, partial=partial))
     keys, values = (as_stored(x[:, 0].astype(np.float64), kind) for x, kind in zip((k, v), types, strict=True))
     shares = np.exp(q @ keys.T * size**-0.5) * np.tri(ROWS)[:, None]
     expected = shares / shares.sum(axis=2, keepdims=True) @ values
@@ -87,7 +86,7 @@ def in_windows(where, inputs, types, budget, cuts):
         for row in range(end - first):
             arrays.window.row[row] = abi.Row(position=first + row, page=[2, 0, 1][(first + row) // 64], earlier=row)
         own = {name: arrays.add(values[first:end]) for name, values in inputs.items()}
-        arrays.run(where, "attention", C.Attention, **state, **own)
+        arrays.run(where, Attention(**state, **own))
         results.append(arrays[state["out"]][: end - first].copy())
         for position, selected in zip(range(first, end), arrays[state["selected"]], strict=False):
             if 0 < budget < (blocks := (position + 1) // 4):

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
-from strata.kernels.abi import C
 from strata.kernels.devices import pool as native
 from strata.kernels.formats import FORMATS
+from strata.kernels.ops.embed import Embed
+from strata.kernels.ops.mix import Mix
+from strata.kernels.ops.moe import RunExperts
+from strata.kernels.ops.project import Product, Project
 from support.devices import available
 from support.expected import DATA
 from support.single_steps import Arrays
@@ -63,9 +66,8 @@ def test_rows_decode_exactly_as_in_ggml(format, where):
     for row in range(16):
         arrays.window.row[row].token = 15 - row
     out = arrays.blank(16, columns)
-    arrays.run(
-        where, "embed", C.Embed, table=arrays.matrix(format, raw, 16, columns), residual=out, scale=1.0, streams=1
-    )
+    step = Embed(table=arrays.matrix(format, raw, 16, columns), residual=out, scale=1.0, streams=1)
+    arrays.run(where, step)
     np.testing.assert_array_equal(arrays[out], values[::-1])
 
 
@@ -75,9 +77,8 @@ def test_products(format, where):
     raw, values = weights(format, 301, columns)
     x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
     out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
-    arrays.run(
-        where, "project", C.Project, x=arrays.add(x), matrix=(matrix,), matrices=1, repeats=1, out=(out,), scale=1.0
-    )
+    step = Project(x=arrays.add(x), matrix=(matrix,), out=(out,), scale=1.0)
+    arrays.run(where, step)
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
 
 
@@ -87,7 +88,7 @@ def test_tensor_core_products(format, cuda):
     raw, values = weights(format, 45, columns)
     x, out = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16), arrays.blank(37, 45)
     matrix = arrays.matrix(format, raw, 45, columns)
-    arrays.run(cuda, "product", C.Product, matrix=matrix, x=arrays.add(x), out=out, float_out=1, splits=1, repeats=1)
+    arrays.run(cuda, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1))
     assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
 
 
@@ -101,12 +102,21 @@ def test_a_mixer_whose_rows_end_inside_a_slice(cuda):
             return arrays.matrix(FORMATS["F16"], values.astype(np.float16), rows, columns)
 
         x, gates = arrays.blank(3, width), arrays.blank(3, streams)
-        arrays.run(
-            where, "mix", C.Mix, residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
-            norm=arrays.add(random.random(streams * width, np.float32)), down=matrix(rank, streams * width),
-            inject=matrix(streams, streams * width), up=matrix(streams * width, rank), partial=arrays.blank(4, 64),
-            x=x, gates=gates, eps=1e-6, streams=streams, width=width, rank=rank,
-        )  # fmt: skip
+        step = Mix(
+            residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
+            norm=arrays.add(random.random(streams * width, np.float32)),
+            down=matrix(rank, streams * width),
+            inject=matrix(streams, streams * width),
+            up=matrix(streams * width, rank),
+            partial=arrays.blank(4, 64),
+            x=x,
+            gates=gates,
+            eps=1e-6,
+            streams=streams,
+            width=width,
+            rank=rank,
+        )
+        arrays.run(where, step)
         results.append(np.concatenate([arrays[x], arrays[gates]], axis=1))
     assert relative_error(*results) < 1e-5
 
@@ -134,11 +144,24 @@ def run_expert(format, where):
         )
     jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=2, place=abi.AT_LOCKED, pick=(1, 5)))))
     out, inputs = arrays.blank(6, width), arrays.add(x)
-    arrays.run(
-        where, "experts", C.Moe, **fields, x=inputs, host_x=inputs, jobs=jobs, host_jobs=jobs, out=out, host_out=out,
-        packed_x=arrays.add(packed(x)), hidden=arrays.blank(6, 2 * ff), experts=2, used=2, width=width,
-        plan=arrays.add(bytes(abi.Plan(fetches=1))), staging=arrays.blank(3 * ff * width), mailbox=arrays.mailbox,
-    )  # fmt: skip
+    step = RunExperts(
+        **fields,
+        x=inputs,
+        host_x=inputs,
+        jobs=jobs,
+        host_jobs=jobs,
+        out=out,
+        host_out=out,
+        packed_x=arrays.add(packed(x)),
+        hidden=arrays.blank(6, 2 * ff),
+        experts=2,
+        used=2,
+        width=width,
+        plan=arrays.add(bytes(abi.Plan(fetches=1))),
+        staging=arrays.blank(3 * ff * width),
+        mailbox=arrays.mailbox,
+    )
+    arrays.run(where, step)
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
     return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T
 

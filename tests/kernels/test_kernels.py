@@ -9,16 +9,15 @@ import numpy as np
 import pytest
 
 from strata import architectures
-from strata.kernels.abi import C
 from strata.kernels.devices.base import BoundLaunch, Kernel, Launch
 from strata.kernels.devices.nvrtc import compile_cubin
 from strata.kernels.formats import FORMATS
-from strata.kernels.launch.decode import launches
-from strata.kernels.launch.prefill import prefill_launches
-from strata.kernels.steps import Step
+from strata.kernels.ops.draft import DraftInput, DraftWindow
+from strata.kernels.ops.norm import Norm
+from strata.kernels.ops.project import Project
 from strata.kernels.threads import never_cancelled
 from strata.planning import published
-from strata.program.prefill import derive_prefill_program
+from strata.program.prefill import record_prefill
 from strata.program.program import Limits
 from support.devices import CARDS, has_gpu, open_real_gpu
 from support.emulator import EmulatedDevice, build
@@ -26,19 +25,19 @@ from support.emulator import EmulatedDevice, build
 
 @pytest.fixture(scope="module")
 def program():
-    """Of the real shapes, from a header alone."""
+    """Four layers of Flash-Next at its real shapes, traced from a header alone."""
     files = published.header("none", published.IQ3_XXS, layers=4)
     return architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
 
 
 @pytest.fixture(scope="module")
 def steps(program):
-    """With those that it lacks."""
+    """The program's decode steps, and one of each kind that it lacks."""
     return [
         *program.window_steps(0),
-        Step("draft_window", C.DraftWindow, {"pages": 4096}),
-        Step("draft_input", C.DraftInput, {"width": 2560, "streams": 4}),
-        Step("norm", C.Norm, {"width": 1024}),
+        DraftWindow(pages=4096),
+        DraftInput(width=2560, streams=4),
+        Norm(width=1024),
     ]
 
 
@@ -51,24 +50,18 @@ def compile_all(kernels, architecture):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles_and_fits(program, steps, architecture):
-    kernels = {
-        launch.kernel.name: launch.kernel for step in steps for launch in launches(step, 16, CARDS[architecture])
-    }
-    for step in derive_prefill_program(program).device_steps():
-        kernels |= {
-            one.launch.kernel.name: one.launch.kernel for one in prefill_launches(step, 512, CARDS[architecture])
-        }
+    kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, CARDS[architecture])}
+    for step in record_prefill(program).device_steps():
+        kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(CARDS[architecture])}
     assert len(kernels) == 43
     compile_all(kernels.values(), architecture)
 
 
 def test_every_weight_type_compiles_for_the_oldest_card(steps):
-    project = next(step for step in steps if step.name == "project")
-    matrices = [attrs.evolve(project["matrix"][0], format=format) for format in FORMATS.values()]
-    typed = [
-        attrs.evolve(project, fields={**project.fields, "matrix": (matrix,), "matrices": 1}) for matrix in matrices
-    ]
-    compile_all([launches(step, 1, CARDS[75])[0].kernel for step in typed], 75)
+    project = next(step for step in steps if isinstance(step, Project))
+    matrices = [attrs.evolve(project.matrix[0], format=format) for format in FORMATS.values()]
+    typed = [attrs.evolve(project, matrix=(matrix,), matrices=1) for matrix in matrices]
+    compile_all([step.launches(1, CARDS[75])[0].kernel for step in typed], 75)
 
 
 def test_gpu_intrinsics_are_as_emulated():

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
-from strata.kernels.abi import C
+from strata.kernels.ops.delta_net import DeltaNet, PromptDeltaNet
 from strata.kernels.sizes import ceil_div
-from strata.kernels.steps import Step
 from support.single_steps import Arrays
 
 TAPS, RING_ROWS, PENDING_ROWS, EPS = 4, 7, 4, 1e-6
@@ -71,15 +70,20 @@ def in_chunks(device, shape, given, position, replay):
         ring[(position - back) % RING_ROWS] = given["qkv"][TAPS - 1 - back]
     own = {name: arrays.add(x) for name, x in (given | {"qkv": given["qkv"][TAPS - 1 :], "ring": ring}).items()}
     inputs, out = {name: own.pop(name) for name in ("qkv", "z", "beta", "alpha")}, arrays.add(given["z"] * np.nan)
-    arrays.run(
-        device, "delta_net", C.PromptDeltaNet, span=abi.Span(position=position, count=arrays.rows, replay=replay),
-        step=Step("delta_net", C.DeltaNet, own | {"eps": EPS}), **inputs, out=out,
+    step = PromptDeltaNet(
+        span=abi.Span(position=position, count=arrays.rows, replay=replay),
+        step=DeltaNet(**own, eps=EPS),
+        **inputs,
+        out=out,
         keys=arrays.blank(chunks, key_heads, ceil_div(key_size, 32), sizeof(abi.DeltaKeys) // 4),
         chunks=arrays.blank(chunks, heads, sizeof(abi.DeltaChunk) // 4),
         values=arrays.blank(chunks, abi.DELTA_ROWS, given["z"].shape[1] // 2),
         **dict(zip(("key_heads", "value_heads", "key_size", "value_size"), shape, strict=True)),
-        taps=TAPS, pending_rows=PENDING_ROWS, ring_rows=RING_ROWS,
-    )  # fmt: skip
+        taps=TAPS,
+        pending_rows=PENDING_ROWS,
+        ring_rows=RING_ROWS,
+    )
+    arrays.run(device, step)
     return arrays[out], arrays[own["state"]]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
-from strata.kernels.abi import C
+from strata.kernels.ops.head import Sample
 from strata.text.sampling import Sampling
 from support.single_steps import Arrays
 
@@ -22,13 +22,18 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
         arrays.window.row[row].position = len(history) - 1 if history else first_position + row
     choices = arrays.add(bytes((abi.Choice * ROWS)()))
     sampling = arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000])))
-    arrays.run(
-        where, "sample", C.Sample, logits=arrays.add(np.tile(logits, (ROWS, 1))),
+    step = Sample(
+        logits=arrays.add(np.tile(logits, (ROWS, 1))),
         adjusted=arrays.blank(ROWS, VOCABULARY),
-        chunks=arrays.blank(ROWS, 20, 3), history=arrays.add(tokens), host_choices=choices,
-        host_sampling=sampling, sampling=sampling,
-        vocabulary=VOCABULARY, pages=PAGES,
-    )  # fmt: skip
+        chunks=arrays.blank(ROWS, 20, 3),
+        history=arrays.add(tokens),
+        host_choices=choices,
+        host_sampling=sampling,
+        sampling=sampling,
+        vocabulary=VOCABULARY,
+        pages=PAGES,
+    )
+    arrays.run(where, step)
     return (abi.Choice * ROWS).from_buffer(arrays[choices])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata.kernels.abi import C
+from strata.kernels.ops.attention import Attention
 from support.single_steps import Arrays
 
 SCORES = {
@@ -21,10 +21,20 @@ def test_the_indexer_keeps_the_best_blocks_and_the_earliest_of_equals(cuda, kind
     for row, count in enumerate(blocks):
         arrays.window.row[row].position = 4 * count
     selected = arrays.add(np.zeros((4, 512), np.int32))
-    arrays.run(
-        cuda, "attention", C.Attention, only="index_select", q=selected, scores=arrays.add(scores), selected=selected,
-        pages=1 << 14, heads=1, kv_heads=1, head_size=8, splits=1, index_heads=1, index_size=8, index_ratio=4,
+    step = Attention(
+        q=selected,
+        scores=arrays.add(scores),
+        selected=selected,
+        pages=1 << 14,
+        heads=1,
+        kv_heads=1,
+        head_size=8,
+        splits=1,
+        index_heads=1,
+        index_size=8,
+        index_ratio=4,
         index_budget=512,
-    )  # fmt: skip
+    )
+    arrays.run(cuda, step, only="index_select")
     for row, count in enumerate(blocks):
         assert arrays[selected][row].tolist() == sorted(np.argsort(-scores[row, :count], kind="stable")[:512])

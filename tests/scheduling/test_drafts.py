@@ -6,7 +6,8 @@ import trio
 
 from strata.api.cli.main import main
 from strata.benchmarks import gpu_kernels
-from strata.program import blocks
+from strata.kernels.ops.mix import Mix
+from strata.program.ops import draft
 from strata.scheduling.depth_tuner import DepthTuner, Source
 from strata.scheduling.drafting import Drafting
 from strata.scheduling.runs import Run
@@ -68,7 +69,7 @@ def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
 
 
 def test_drafts_are_common_tokens_or_ones_that_were_seen(with_draft, device, monkeypatch):
-    monkeypatch.setattr(blocks, "_COMMON_TOKENS", 3)
+    monkeypatch.setattr(draft, "_COMMON_TOKENS", 3)
     tokens, drafted = ORACLE["tokens"], []
     with open_direct(with_draft, device=device, kv="fp16", mtp="auto", spec_min_p=0) as model:
         for length, (expected, *_) in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
@@ -86,10 +87,10 @@ def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda, monkeypat
     gpu_kernels.main([str(with_draft), "--rows", "3", "--context", "32"], opener_of(cuda))
     assert "draft logits projection" in capsys.readouterr().out
 
-    def half_a_mixer(step, *rest, real=gpu_kernels.launches):
-        return real(step, *rest)[: 1 if step.name == "mix" else None]
+    def half_a_mixer(step, *rest, real=Mix.launches):
+        return real(step, *rest)[:1]
 
-    monkeypatch.setattr(gpu_kernels, "launches", half_a_mixer)
+    monkeypatch.setattr(Mix, "launches", half_a_mixer)
     with pytest.raises(SystemExit, match=r"mix is .* off the CPU's result"):
         gpu_kernels.main([str(with_draft), "--rows", "1"], opener_of(cuda))
 

@@ -6,77 +6,88 @@ import attrs
 import numpy as np
 
 from strata.kernels import abi
-from strata.kernels.devices import pool as native
 from strata.kernels.devices.base import BoundLaunch
-from strata.kernels.launch.decode import launches
-from strata.kernels.launch.prefill import prefill_launches
-from strata.kernels.steps import Buffer, Kind, Matrix, Step
+from strata.kernels.devices.pool import Calls, Pool, instruction_sets
+from strata.kernels.launch.base import PrefillStep
+from strata.kernels.steps import Buffer, Kind, Matrix
 from strata.kernels.threads import never_cancelled
 from strata.machine.folders import cache_folder
 from support.devices import opener_of
 
+OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
+
 
 class Arrays:
+    """The buffers of a test, each a NumPy array, and a window in which each row is an output.
+
+    Indexing it with a pointer gives that buffer's array.
+    """
+
     def __init__(self, rows):
-        self.rows, self.arrays = rows, {}
+        self.rows = rows
+        self._arrays = {}
         self.window = abi.Window(serial=1, rows=rows, outputs=rows)
         for row in range(rows):
-            self.window.output[row] = row, row
+            self.window.output[row] = abi.Output(row=row, choice=row)
         self.mailbox = self.add(bytes(abi.Mailbox()))
 
+    def __getitem__(self, pointer):
+        return self._arrays[pointer.buffer]
+
     def add(self, values):
+        """Returns a pointer to a copy of an array, or of bytes."""
         values = np.frombuffer(values, np.uint8) if isinstance(values, bytes) else np.asarray(values)
         buffer = Buffer(Kind.SCRATCH, values.nbytes)
-        self.arrays[buffer] = values.copy()
+        self._arrays[buffer] = values.copy()
         return buffer.at()
 
     def blank(self, *shape):
+        """Returns a pointer to floats that are all NaN, so that a value which is never written shows."""
         return self.add(np.full(shape, np.nan, np.float32))
 
     def matrix(self, format, raw, rows, columns):
-        return Matrix(
-            self.add(raw), self.add(format.codebook()) if format.codebook_bytes else None, format, rows, columns
-        )
+        codebook = self.add(format.codebook()) if format.codebook_bytes else None
+        return Matrix(self.add(raw), codebook, format, rows, columns)
 
-    def __getitem__(self, pointer):
-        return self.arrays[pointer.buffer]
+    def run(self, where, step, only=None):
+        """Runs a step for all the rows. `where` is "emulator", "gpu", "cpu" or an instruction set.
 
-    def run(self, where, name, struct, /, only=None, **fields):
-        """`where` is a device, or an instruction set. `only` names the one kernel of the step to run."""
-        rows = (
-            {"span": abi.Span(count=self.rows)} if hasattr(struct, "span") else {"window": self.add(bytes(self.window))}
-        )
-        step = Step(name, struct, rows | fields)
+        On a device, `only` can name the one kernel of the step to run.
+        """
+        if isinstance(step, PrefillStep):
+            step = attrs.evolve(step, span=step.span or abi.Span(count=self.rows))
+        else:
+            step = attrs.evolve(step, window=self.add(bytes(self.window)))
         if where in ("emulator", "gpu"):
-            return self._run_on_device(where, step, only)
-        where = native.instruction_sets()[0] if where == "cpu" else where
-        calls = native.Calls(where, [step], lambda buffer: self.arrays[buffer].ctypes.data, by_ticket=False)
-        with contextlib.closing(native.Pool(where, [0, 1])) as pool:
+            with contextlib.closing(opener_of(where)()) as device:
+                self._run_on_device(device, step, only)
+        else:
+            self._run_on_cpu(instruction_sets()[0] if where == "cpu" else where, step)
+
+    def _run_on_cpu(self, instruction_set, step):
+        calls = Calls(instruction_set, [step], lambda buffer: self._arrays[buffer].ctypes.data, by_ticket=False)
+        with contextlib.closing(Pool(instruction_set, [0, 1])) as pool:
             pool.start(calls, self[self.mailbox].ctypes.data)
             pool.done.wait_blocking(timeout_s=60)
             assert pool.done.take()
-        return None
 
-    def _run_on_device(self, where, step, only):
-        with contextlib.closing(opener_of(where)()) as device:
-            addresses = {buffer: device.allocate(buffer.size_bytes + 32) for buffer in self.arrays}
-            device.queue_copies([(addresses[b], values.ctypes.data, b.size_bytes) for b, values in self.arrays.items()])
-            device.finish_copies()
-            if step["span"]:
-                own = [
-                    attrs.evolve(one.launch, grid=one.grid(self.rows)) for one in prefill_launches(step, 0, device.card)
-                ]
-            else:
-                own = [one for one in launches(step, self.rows, device.card) if only in (None, one.kernel.name)]
-            device.load_kernels(own, cache_folder() / "kernels", never_cancelled)
-            arguments = step.pack(addresses.get)
-            for together in [[launch] for launch in own] if step["span"] else [own]:  # a pass has no graphs
-                device.launch_graph(
-                    device.record_graph([BoundLaunch(launch, arguments) for launch in together], overlap=False)
-                )
-            while not device.is_idle():
-                pass
-            for buffer, values in self.arrays.items():
-                values[...] = np.frombuffer(device.read(addresses[buffer], buffer.size_bytes), values.dtype).reshape(
-                    values.shape
-                )
+    def _run_on_device(self, device, step, only):
+        arrays = self._arrays
+        addresses = {buffer: device.allocate(buffer.size_bytes + OVERREAD_BYTES) for buffer in arrays}
+        device.queue_copies([(addresses[buffer], arrays[buffer].ctypes.data, buffer.size_bytes) for buffer in arrays])
+        device.finish_copies()
+
+        if isinstance(step, PrefillStep):  # A pass launches each kernel by itself.
+            graphs = [[attrs.evolve(one.launch, grid=one.grid(self.rows))] for one in step.launches(device.card)]
+        else:
+            graphs = [[one for one in step.launches(self.rows, device.card) if only in (None, one.kernel.name)]]
+        device.load_kernels([one for graph in graphs for one in graph], cache_folder() / "kernels", never_cancelled)
+        arguments = step.pack(addresses.get)
+        for graph in graphs:
+            device.launch_graph(device.record_graph([BoundLaunch(one, arguments) for one in graph], overlap=False))
+        while not device.is_idle():
+            pass
+
+        for buffer, values in arrays.items():
+            written = device.read(addresses[buffer], buffer.size_bytes)
+            values[...] = np.frombuffer(written, values.dtype).reshape(values.shape)

@@ -1,0 +1,48 @@
+"""The first and the last step of every decode window."""
+
+import attrs
+
+from strata.kernels.c_types import I32
+from strata.kernels.devices.base import Card, Launch
+from strata.kernels.launch.base import MAX_THREADS, QUAD, DecodeStep, launch
+from strata.kernels.sizes import ceil_div
+from strata.kernels.steps import Ptr
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Begin(DecodeStep):
+    """Brings the window and the placement to the device, and notes each row's token and page."""
+
+    name = "begin"
+
+    host_window: Ptr = None
+    host_earlier: Ptr = None
+    window: Ptr = None  # declared again, since it is not the first field of this struct
+    host_placement: Ptr = None
+    placement: Ptr = None
+    host_sampling: Ptr = None
+    sampling: Ptr = None
+    history: Ptr = None
+    page_table: Ptr = None
+    pages: I32 = 0
+    placement_words: I32 = 0
+
+    def launches(self, capacity: int, card: Card) -> list[Launch]:
+        blocks = ceil_div(self.placement_words, QUAD * MAX_THREADS)
+        return [launch(self, card, "window.cu", "begin", grid=[blocks], threads=MAX_THREADS)]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Finish(DecodeStep):
+    """Sends the trace of picks to the host, and rings the last ticket."""
+
+    name = "finish"
+
+    picks: Ptr = None
+    host_picks: Ptr = None
+    mailbox: Ptr = None
+    draft_picks: I32 = 0
+    row_picks: I32 = 0
+
+    def launches(self, capacity: int, card: Card) -> list[Launch]:
+        return [launch(self, card, "window.cu", "finish", grid=[1], threads=512)]

@@ -1,0 +1,69 @@
+"""What a model's operations share while an architecture builds them."""
+
+import attrs
+
+from strata.kernels import abi
+from strata.kernels.sizes import round_up
+from strata.kernels.steps import Buffer, Kind, Pointer
+from strata.program.program import CACHES, ExpertLayer, ExpertMatrices, Limits, Shape
+from strata.program.weights import Weights
+
+_WIDTH_UNIT = 32  # Activations are quantised in groups of this many.
+_MAX_WIDTH = 8192
+_MAX_USED = 32  # A row's picks lie across the lanes of one warp.
+
+
+class Model:
+    """A model's sizes, and the layout of its caches. The architecture's `forward` owns it.
+
+    Each operation reserves its parts of the caches as it is built, so the size of a record is known before any step is
+    recorded.
+    """
+
+    def __init__(
+        self, weights: Weights, shape: Shape, limits: Limits, *, eps: float, residual_scale: float = 1.0
+    ) -> None:
+        weights.require(
+            shape.width % _WIDTH_UNIT == 0 and shape.width <= _MAX_WIDTH,
+            f"an embedding length of {_WIDTH_UNIT}, {2 * _WIDTH_UNIT}, ... {_MAX_WIDTH}",
+        )
+        weights.require(
+            shape.used <= min(_MAX_USED, shape.experts), f"at most {_MAX_USED} experts used, and no more than there are"
+        )
+        self.weights = weights
+        self.shape = shape
+        self.limits = limits
+        self.eps = eps  # of every RMS norm
+        self.residual_scale = residual_scale  # multiplies whatever a layer adds to the residual
+
+        self.caches = {cache.kind: Buffer(cache.kind, 0) for cache in CACHES}
+        self.record_bytes = dict.fromkeys(self.caches, 0)
+        self.layer_states: list[range] = []
+        self.expert_layers: list[ExpertLayer] = []
+
+    def reserve(self, kind: Kind, size_bytes: int) -> Pointer:
+        """Adds a part to every record of a cache, and returns the place of that part in the first record."""
+        part = self.caches[kind].at(self.record_bytes[kind])
+        self.record_bytes[kind] += round_up(size_bytes, abi.SLOT_UNIT)
+        return part
+
+    def end_layer(self) -> None:
+        """Notes that the state reserved since the last call is one layer's. A prefill pass saves it layer by layer."""
+        start = self.layer_states[-1].stop if self.layer_states else 0
+        self.layer_states.append(range(start, self.record_bytes[Kind.STATE]))
+
+    def add_experts(self, matrices: ExpertMatrices) -> int:
+        """Enters the next layer's experts, and returns that layer's number."""
+        layer = ExpertLayer(matrices)
+        self.expert_layers.append(attrs.evolve(layer, slot_class=self._slot_class_for(layer)))
+        return len(self.expert_layers) - 1
+
+    def _slot_class_for(self, layer: ExpertLayer) -> int:
+        """Layers with experts of one size share their slots, but the draft layer always has its own."""
+        is_draft_layer = len(self.expert_layers) == self.shape.layers
+        if not self.limits.cache_per_layer and not is_draft_layer:
+            slot_bytes = layer.slot_bytes
+            for other in self.expert_layers:
+                if other.slot_bytes == slot_bytes:
+                    return other.slot_class
+        return len({other.slot_class for other in self.expert_layers})

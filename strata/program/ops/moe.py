@@ -1,0 +1,225 @@
+"""A mixture of experts. Each row takes the experts with the best router logits, weighted by a softmax over those."""
+
+from ctypes import sizeof
+
+import attrs
+
+from strata.kernels import abi
+from strata.kernels.launch.base import PrefillStep
+from strata.kernels.ops.moe import Combine, PromptRoute, Route, RunExperts, SetPlaces
+from strata.kernels.ops.project import Product
+from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
+from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div
+from strata.kernels.steps import Kind, Matrix, Pointer
+from strata.program.model import Model
+from strata.program.ops.base import Branch, BranchInput, Operation
+from strata.program.prefill import PrefillExperts, PrefillRecorder
+from strata.program.program import LANDINGS_AT, LANDINGS_WORDS, ExpertMatrices
+from strata.program.recorder import DecodeRecorder
+
+_STAGING_BYTES = 32 * MIB  # holds one layer's fetches in a window; any further misses go to the CPU pool
+
+
+@attrs.frozen(kw_only=True)
+class SharedExpert:
+    """An expert that every row uses. It is dense weights, so it is always on the GPU."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    weight: Matrix  # one row, which gives the logit of its share
+
+
+class MoeOp(Operation[RunExperts]):
+    """One layer's router and experts. It ends that layer."""
+
+    def __init__(
+        self,
+        model: Model,
+        source: BranchInput,
+        *,
+        router: Matrix,
+        experts: ExpertMatrices,
+        shared: SharedExpert | None = None,
+    ) -> None:
+        self._model = model
+        self._source = source
+        self._router = router
+        self._experts = experts
+        self._shared = shared
+        self._layer = model.add_experts(experts)
+        model.end_layer()
+
+    def decode(self, recorder: DecodeRecorder) -> RunExperts:
+        branch = self._source.decode(recorder)
+        logits = recorder.per_row("router", self._router.rows)
+        route = self._route(recorder, branch, logits)
+        if shared := self._shared:
+            gate = recorder.per_row("gate", shared.gate.rows)
+            up = recorder.per_row("up", shared.up.rows)
+            share = recorder.per_row("share", shared.weight.rows)
+            projections = {logits: self._router, gate: shared.gate, up: shared.up, share: shared.weight}
+            recorder.project("router/gate/up", branch.x, projections)
+            route = attrs.evolve(
+                route,
+                shared_x=gate,
+                shared_up=up,
+                shared_gate=share,
+                shared_down=shared.down,
+                shared=recorder.per_row("shared", shared.down.rows),
+                shared_ff=shared.up.rows,
+            )
+        else:
+            recorder.project("router", branch.x, {logits: self._router})
+
+        recorder.add(route)
+        experts = recorder.add(route.as_step(RunExperts), ticket=route.ticket)
+        recorder.add(route.as_step(Combine))
+        return experts
+
+    def _route(self, recorder: DecodeRecorder, branch: Branch, logits: Pointer) -> Route:
+        """Returns the route step without a shared expert. The two steps after it take the same arguments."""
+        model = self._model
+        shape = model.shape
+        limits = model.limits
+        gate, up, down = self._experts
+        layer = model.expert_layers[self._layer]
+        slot_bytes = layer.slot_bytes
+        staging_bytes = max(slot_bytes, min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes))
+        job_words = (shape.used + 1) * sizeof(abi.Job) // WORD_BYTES  # An empty job ends the list.
+
+        # Each depth of the draft chain has a trace of its own, with only the draft layer in it.
+        traced_layers = 1 if recorder.is_drafting else shape.layers
+        layer_in_trace = 0 if recorder.is_drafting else self._layer
+        # With --route-resident, the best three fifths of a row's picks stand, and the others may be replaced.
+        substitute_from = ceil_div(3 * shape.used, 5) if limits.route_resident else 0
+
+        return Route(
+            window=recorder.window,
+            x=branch.x,
+            logits=logits,
+            gates=branch.gates,
+            gate=gate.first,
+            up=up.first,
+            down=down.first,
+            gate_stride=gate.stride_bytes,
+            up_stride=up.stride_bytes,
+            down_stride=down.stride_bytes,
+            arena=recorder.arena,
+            staging=recorder.reused("staging", staging_bytes),
+            table=recorder.placement + WORD_BYTES * (shape.table_at + self._layer * shape.experts),
+            pcie_share=recorder.placement,
+            landings=recorder.placement + WORD_BYTES * (LANDINGS_AT + layer.slot_class * LANDINGS_WORDS),
+            picks=recorder.picks + layer_in_trace * shape.used * sizeof(abi.Pick),
+            jobs=recorder.per_row("jobs", job_words),
+            host_jobs=recorder.per_row("host_jobs", job_words, Kind.SHARED),
+            plan=recorder.reused("plan", sizeof(abi.Plan)),
+            packed_x=recorder.per_row("packed_x", shape.width // 2),
+            hidden=recorder.per_row("hidden", shape.used * 2 * gate.first.rows),
+            out=recorder.per_row("out", shape.used * shape.width),
+            host_x=recorder.per_row("host_x", shape.width, Kind.SHARED),
+            host_out=recorder.per_row("host_out", shape.used * shape.width, Kind.SHARED),
+            residual=recorder.residual,
+            mailbox=recorder.mailbox,
+            scale=model.residual_scale,
+            margin=limits.route_resident,
+            ticket=recorder.new_ticket(),
+            most_fetches=staging_bytes // slot_bytes,
+            experts=self._router.rows,
+            used=shape.used,
+            width=shape.width,
+            layers=traced_layers,
+            streams=shape.streams,
+            substitute_from=substitute_from,
+            skip_from=limits.route_tail_skip,
+        )
+
+    def prefill(self, recorder: PrefillRecorder, decoded: RunExperts) -> None:
+        used = decoded.used
+        width = decoded.width
+        branch = self._source.prefill(recorder)
+        weights = recorder.per_row(WORD_BYTES * used)
+        order = recorder.per_row(WORD_BYTES * used)
+        picked = recorder.per_row(HALF_BYTES * used * width)  # each pick's result
+        # A byte for each pick is enough for the full tiles. Each expert may add a partial one, and tile 0 is a count.
+        tiles = recorder.per_row(used, extra_bytes=(decoded.experts + 2) * sizeof(abi.Tile))
+        route = PromptRoute(
+            logits=recorder.multiply("logits", self._router, branch.x, floats=True),
+            weights=weights,
+            picks=recorder.per_row(WORD_BYTES * used),
+            host_picks=recorder.exchange.picks.at(),
+            order=order,
+            tiles=tiles,
+            experts=decoded.experts,
+            used=used,
+        )
+        recorder.add(route)
+        routing = recorder.take_steps()
+
+        # The shared expert comes after the routing, so the GPU works on it while the host reads the picks.
+        add = PromptAdd(
+            gates=branch.gates,
+            weights=weights,
+            picked=picked,
+            scale=decoded.scale,
+            streams=decoded.streams,
+            width=width,
+            used=used,
+        )
+        if shared := self._shared:
+            hidden = recorder.multiply("shared up", shared.gate, branch.x, up=shared.up)
+            y = recorder.multiply("shared down", shared.down, hidden, floats=True)
+            y_gate = recorder.multiply("shared_gate", shared.weight, branch.x, floats=True)
+            add = attrs.evolve(add, y=y, y_gate=y_gate)
+        shared_products = recorder.take_steps()
+
+        products = self._expert_products(recorder, decoded, route, x=branch.x, out=picked)
+        cached_places = SetPlaces(
+            host_places=recorder.exchange.places.at(), places=recorder.places, experts=decoded.experts
+        )
+        staged_places = attrs.evolve(
+            cached_places, host_places=recorder.exchange.places.at(WORD_BYTES * decoded.experts)
+        )
+        pool_picks = recorder.exchange.pool_picks.at()
+        # The CPU pool gets each pick as a row of its own.
+        on_pool = attrs.evolve(
+            decoded,
+            used=1,
+            host_x=recorder.pool_x,
+            host_out=recorder.pool_out,
+            host_jobs=recorder.exchange.pool_jobs.at(),
+        )
+        experts = PrefillExperts(
+            layer=self._layer,
+            cached_products=[*shared_products, cached_places, *products],
+            staged_products=[staged_places, *products],
+            to_host=ToHost(x=branch.x, host_x=recorder.pool_x, host_list=pool_picks, width=width, used=used),
+            on_pool=on_pool,
+            from_host=FromHost(x=picked, host_x=recorder.pool_out, host_list=pool_picks, width=width, used=1),
+            add=add,
+        )
+        recorder.end_layer(routing=routing, experts=experts)
+
+    def _expert_products(
+        self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, *, x: Pointer, out: Pointer
+    ) -> list[PrefillStep]:
+        """Returns the two products of the routed experts. They skip each expert whose place is not in VRAM."""
+        hidden = recorder.per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
+        up = Product(
+            label="experts up",
+            matrix=decoded.gate,
+            up=decoded.up,
+            x=x,
+            out=hidden,
+            tiles=route.tiles,
+            order=route.order,
+            places=recorder.places,
+            arena=decoded.arena,
+            used=decoded.used,
+            experts=decoded.experts,
+        )
+        down_offset = decoded.gate.size_bytes + decoded.up.size_bytes
+        down = attrs.evolve(
+            up, label="experts down", matrix=decoded.down, up=None, x=hidden, out=out, slot_offset=down_offset
+        )
+        return [up, down]
