@@ -1,66 +1,93 @@
-// The library for CPUs with AVX2, FMA, F16C and BMI2.
+// The library for CPUs with AVX2, FMA, F16C and BMI2. portable.c says in plain C what each operation does.
+//
+// An octet is eight vectors, one for each group, with the values in their natural order.
 #include "x86.h"
 
-// 0xff where the bit is set
-INLINE Bytes bit_mask(u32 bits) {
-  Bytes source = _mm256_set_epi64x(0x0303030303030303, 0x0202020202020202, 0x0101010101010101, 0);
-  Bytes bit = _mm256_set1_epi64x(0x8040201008040201);
-  return _mm256_cmpeq_epi8(_mm256_and_si256(_mm256_shuffle_epi8(_mm256_set1_epi32(bits), source), bit), bit);
+// ---- The operations of decode.h
+
+// Byte i is 0xff if bit i is set, and otherwise 0.
+INLINE Bytes bits_to_byte_masks(u32 bits) {
+  const u64 every_byte = 0x0101010101010101;
+  Bytes source_byte = _mm256_setr_epi64x(0, every_byte, 2 * every_byte, 3 * every_byte);
+  Bytes own_bit = _mm256_set1_epi64x(0x8040201008040201);
+  Bytes spread = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), source_byte);
+  return _mm256_cmpeq_epi8(spread & own_bit, own_bit);
 }
 
-INLINE Bytes spread_bits(u32 bits) { return masked(bit_mask(bits), 1); }
+INLINE Bytes spread_bits(u32 bits) { return masked(bits_to_byte_masks(bits), 1); }
 
 INLINE Bytes negate(Bytes bytes, u32 bits) {
-  Bytes minus = bit_mask(bits);
-  return _mm256_sub_epi8(_mm256_xor_si256(bytes, minus), minus);
+  Bytes minus_one = bits_to_byte_masks(bits);
+  return _mm256_sub_epi8(bytes ^ minus_one, minus_one);  // -x is ~x + 1
 }
 
-#define HALF(g, h) (8 * (h) + (g))
+// ---- The operations of multiply.c
+
 enum { WEIGHT_OFFSET = 0 };
 
-INLINE void store_octet(i8 (*out)[32], const Bytes* groups, int offset) {
-  FOR(g, 8)((Bytes*)out)[g] = _mm256_add_epi8(groups[g], _mm256_set1_epi8(offset));
+// The first halves of the eight groups fill one vector, and the second halves the next.
+INLINE int half_index(int group, int half) { return half * OCTET_GROUPS + group; }
+
+INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
+  for (int group = 0; group < OCTET_GROUPS; group++)
+    *(Bytes*)out[group] = _mm256_add_epi8(groups[group], _mm256_set1_epi8(offset));
 }
 
-// Sums of four neighbouring products. Inputs are never -128, so the 16-bit pairs cannot saturate.
-INLINE __m256i dot_bytes(const i8* weights, const i8* inputs) {
-  Bytes w = load(weights);
-  return _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(load(inputs), w)),
-                           _mm256_set1_epi16(1));
+// Each 32-bit lane gets the sum of its four products. The instruction wants one side unsigned, so the weights give
+// their signs to the inputs. An input is never -128, so neither that nor the 16-bit sum of two products overflows.
+INLINE __m256i dot_bytes(Bytes weights, Bytes inputs) {
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+  return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-// The sums of four groups' low halves, then of their high halves.
-INLINE __m256i dot_four(const i8 (*w)[32], const i8 (*x)[32]) {
-  __m256i a = dot_bytes(w[0], x[0]), b = dot_bytes(w[1], x[1]), c = dot_bytes(w[2], x[2]), d = dot_bytes(w[3], x[3]);
-  __m256i ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
-  __m256i cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
-  return _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
+// Returns the products of the first halves of four groups, and then those of their second halves.
+INLINE __m256i dot_four_groups(const i8 (*weights)[GROUP_VALUES], const i8 (*inputs)[GROUP_VALUES]) {
+  __m256i parts[4];
+  for (int group = 0; group < 4; group++)
+    parts[group] = dot_bytes(load_32_bytes(weights[group]), load_32_bytes(inputs[group]));
+  // A transposition that adds as it goes.
+  __m256i first =
+      _mm256_add_epi32(_mm256_unpacklo_epi32(parts[0], parts[1]), _mm256_unpackhi_epi32(parts[0], parts[1]));
+  __m256i last = _mm256_add_epi32(_mm256_unpacklo_epi32(parts[2], parts[3]), _mm256_unpackhi_epi32(parts[2], parts[3]));
+  return _mm256_add_epi32(_mm256_unpacklo_epi64(first, last), _mm256_unpackhi_epi64(first, last));
 }
 
-INLINE __m256 weighted(const i32* weights, __m256i low, __m256i high) {
-  return _mm256_cvtepi32_ps(
-      _mm256_add_epi32(_mm256_mullo_epi32(load(weights), low), _mm256_mullo_epi32(load(weights + 8), high)));
+// Returns each group's total: the sum of its two halves, each times its integer factor.
+INLINE __m256 weigh_halves(const i32* factors, __m256i first_halves, __m256i second_halves) {
+  __m256i first = _mm256_mullo_epi32(load_32_bytes(factors), first_halves);
+  __m256i second = _mm256_mullo_epi32(load_32_bytes(factors + OCTET_GROUPS), second_halves);
+  return _mm256_cvtepi32_ps(_mm256_add_epi32(first, second));
 }
 
-INLINE float dot_octets(const WeightOctet* w, const InputOctet* x, int octets, int minima) {
-  __m256 sum = _mm256_setzero_ps();
-  for (; octets--; w++, x++) {
-    __m256i first = dot_four(w->q, x->q), last = dot_four(w->q + 4, x->q + 4);
-    __m256 total =
-        weighted(w->scale, _mm256_permute2x128_si256(first, last, 0x20), _mm256_permute2x128_si256(first, last, 0x31));
-    __m256 step = _mm256_load_ps(x->d);
-    sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->d), step), total, sum);
-    if (minima) {
-      total = weighted(w->min, load(x->sum), load(x->sum + 8));
-      sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->dmin), step), total, sum);
+INLINE float dot_octets(const WeightOctet* weights, const InputOctet* input, int octets, bool with_minima) {
+  enum { LOW_128_OF_BOTH = 0x20, HIGH_128_OF_BOTH = 0x31 };
+  __m256 sums = _mm256_setzero_ps();
+  for (int octet = 0; octet < octets; octet++) {
+    const WeightOctet* w = &weights[octet];
+    const InputOctet* x = &input[octet];
+    __m256i first_four = dot_four_groups(w->q, x->q);
+    __m256i last_four = dot_four_groups(w->q + 4, x->q + 4);
+    __m256i first_halves = _mm256_permute2x128_si256(first_four, last_four, LOW_128_OF_BOTH);
+    __m256i second_halves = _mm256_permute2x128_si256(first_four, last_four, HIGH_128_OF_BOTH);
+    __m256 input_steps = _mm256_load_ps(x->d);
+    __m256 totals = weigh_halves(w->scale, first_halves, second_halves);
+    sums = _mm256_fmadd_ps(_mm256_load_ps(w->d) * input_steps, totals, sums);
+    if (with_minima) {
+      __m256 minima = weigh_halves(w->min, load_32_bytes(x->sum), load_32_bytes(x->sum + OCTET_GROUPS));
+      sums = _mm256_fmadd_ps(_mm256_load_ps(w->dmin) * input_steps, minima, sums);
     }
   }
-  return pairwise_lanes(sum);
+  return pairwise_lanes(sums);
 }
 
+#include "avx2_octets.h"
+
+// ---- The operations of attention.c
+
+// A patch takes eight of the sixteen registers.
 typedef __m256 Floats;
-enum { BLOCK_VECTORS = 2 };
+enum { PATCH_VECTORS = 2 };
+
 INLINE Floats multiply_add(float a, Floats b, Floats c) { return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c); }
 
-#include "avx2_octets.h"
 #include "library.h"

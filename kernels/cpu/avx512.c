@@ -1,106 +1,169 @@
-// The library for CPUs with AVX-512 (BW, DQ, VL, VNNI, VBMI) and GFNI: Ice Lake, Zen 4 and later.
+// The library for CPUs with AVX-512 (BW, DQ, VL, VNNI, VBMI) and GFNI: Ice Lake, Zen 4 and later. portable.c says in
+// plain C what each operation does.
 //
-// An octet is four vectors, and vector k holds values 4j + k. So 32-bit lane n of each belongs to the nth half of a
-// group, and four chained dot products leave the sixteen sums with no shuffle. VNNI wants one side unsigned, so the
-// weights are kept with 128 added.
+// An octet is four vectors, and byte j of vector k is value 4j + k. So 32-bit lane n of every vector belongs to the nth
+// half of a group, and four chained dot products leave the sums of the sixteen halves with no shuffle.
 #include "x86.h"
 
-#define HALF(g, h) (2 * (g) + (h))
+enum { OCTET_VECTORS = OCTET_VALUES / sizeof(__m512i) };
 
-typedef u8 Lanes __attribute__((vector_size(64)));
+typedef u8 U8x64 __attribute__((vector_size(64)));
 
-// clang-format off
-#define EIGHT(n) n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7
-#define LANE ((Lanes){EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)})
-// clang-format on
+// Each byte's own number. Permutations are written as arithmetic on this, which the compiler folds into constants.
+static const U8x64 BYTE_NUMBER = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                  16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+                                  32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47,
+                                  48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63};
+
+INLINE __m512i load_64_bytes(const void* source) { return _mm512_loadu_si512(source); }
+
+INLINE __m512i octet_vector(const i8 (*q)[GROUP_VALUES], int k) { return ((const __m512i*)q)[k]; }
+
+// ---- The operations of decode.h
 
 INLINE Bytes spread_bits(u32 bits) { return _mm256_maskz_set1_epi8(bits, 1); }
 INLINE Bytes negate(Bytes bytes, u32 bits) { return _mm256_mask_sub_epi8(bytes, bits, _mm256_setzero_si256(), bytes); }
 
-INLINE void store_octet(i8 (*out)[32], const Bytes* groups, int offset) {
-  __m512i pair[4], *vector = (__m512i*)out;
-  FOR(i, 4) pair[i] = _mm512_inserti64x4(_mm512_castsi256_si512(groups[2 * i]), groups[2 * i + 1], 1);
-  FOR(k, 2) {
-    __m512i two = (__m512i)(LANE % 32 * 4 + LANE / 32 + (u8)(2 * k));
-    __m512i low = _mm512_permutex2var_epi8(pair[0], two, pair[1]),
-            high = _mm512_permutex2var_epi8(pair[2], two, pair[3]);
-    vector[2 * k] = _mm512_add_epi8(_mm512_shuffle_i64x2(low, high, 0x44), _mm512_set1_epi8(offset));
-    vector[2 * k + 1] = _mm512_add_epi8(_mm512_shuffle_i64x2(low, high, 0xee), _mm512_set1_epi8(offset));
+// ---- The operations of multiply.c
+
+// VNNI wants one side unsigned, so the weights are kept with this added. A product takes it off again, by way of the
+// inputs' sums.
+enum { WEIGHT_OFFSET_BITS = 7, WEIGHT_OFFSET = 1 << WEIGHT_OFFSET_BITS };
+
+INLINE int half_index(int group, int half) { return 2 * group + half; }
+
+INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
+  enum { LOW_256_OF_BOTH = _MM_SHUFFLE(1, 0, 1, 0), HIGH_256_OF_BOTH = _MM_SHUFFLE(3, 2, 3, 2) };
+  __m512i in_order[OCTET_VECTORS];
+  for (int i = 0; i < OCTET_VECTORS; i++)
+    in_order[i] = _mm512_inserti64x4(_mm512_castsi256_si512(groups[2 * i]), groups[2 * i + 1], 1);
+  __m512i* vectors = (__m512i*)out;
+  __m512i offsets = _mm512_set1_epi8(offset);
+  for (int k = 0; k < OCTET_VECTORS; k += 2) {
+    // From 128 values, this takes the 32 that belong to vector k and then the 32 that belong to vector k + 1.
+    __m512i sources = (__m512i)(BYTE_NUMBER % 32 * 4 + BYTE_NUMBER / 32 + (u8)k);
+    __m512i first = _mm512_permutex2var_epi8(in_order[0], sources, in_order[1]);
+    __m512i last = _mm512_permutex2var_epi8(in_order[2], sources, in_order[3]);
+    vectors[k] = _mm512_add_epi8(_mm512_shuffle_i64x2(first, last, LOW_256_OF_BOTH), offsets);
+    vectors[k + 1] = _mm512_add_epi8(_mm512_shuffle_i64x2(first, last, HIGH_256_OF_BOTH), offsets);
   }
 }
 
-enum { WEIGHT_OFFSET = 128 };
-
-INLINE __m256 weighted(const i32* weights, __m512i halves) {
-  __m512i products = _mm512_mullo_epi32(_mm512_load_si512(weights), halves);
-  return _mm256_cvtepi32_ps(_mm512_cvtepi64_epi32(_mm512_add_epi32(products, _mm512_srli_epi64(products, 32))));
+// What WEIGHT_OFFSET adds to the product of each half of a group.
+INLINE __m512i offset_products(const InputOctet* x) {
+  return _mm512_slli_epi32(load_64_bytes(x->sum), WEIGHT_OFFSET_BITS);
 }
 
-INLINE float dot_octets(const WeightOctet* w, const InputOctet* x, int octets, int minima) {
-  __m256 sum = _mm256_setzero_ps();
-  for (; octets--; w++, x++) {
-    __m512i input_sums = _mm512_load_si512(x->sum), halves = _mm512_setzero_si512();
-    FOR(k, 4) halves = _mm512_dpbusd_epi32(halves, _mm512_load_si512(w->q[2 * k]), _mm512_load_si512(x->q[2 * k]));
-    halves = _mm512_sub_epi32(halves, _mm512_slli_epi32(input_sums, 7));
-    __m256 step = _mm256_load_ps(x->d);
-    sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->d), step), weighted(w->scale, halves), sum);
-    if (minima) sum = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_load_ps(w->dmin), step), weighted(w->min, input_sums), sum);
+// Returns each group's total: the sum of its two halves, each times its integer factor.
+INLINE __m256 weigh_halves(const i32* factors, __m512i halves) {
+  __m512i weighed = _mm512_mullo_epi32(load_64_bytes(factors), halves);
+  __m512i totals_in_even_lanes = _mm512_add_epi32(weighed, _mm512_srli_epi64(weighed, 32));
+  return _mm256_cvtepi32_ps(_mm512_cvtepi64_epi32(totals_in_even_lanes));
+}
+
+INLINE float dot_octets(const WeightOctet* weights, const InputOctet* input, int octets, bool with_minima) {
+  __m256 sums = _mm256_setzero_ps();
+  for (int octet = 0; octet < octets; octet++) {
+    const WeightOctet* w = &weights[octet];
+    const InputOctet* x = &input[octet];
+    __m512i halves = _mm512_setzero_si512();
+    for (int k = 0; k < OCTET_VECTORS; k++)
+      halves = _mm512_dpbusd_epi32(halves, octet_vector(w->q, k), octet_vector(x->q, k));
+    halves = _mm512_sub_epi32(halves, offset_products(x));
+    __m256 input_steps = _mm256_load_ps(x->d);
+    sums = _mm256_fmadd_ps(_mm256_load_ps(w->d) * input_steps, weigh_halves(w->scale, halves), sums);
+    if (with_minima)
+      sums = _mm256_fmadd_ps(_mm256_load_ps(w->dmin) * input_steps, weigh_halves(w->min, load_64_bytes(x->sum)), sums);
   }
-  return pairwise_lanes(sum);
+  return pairwise_lanes(sums);
 }
 
-// In dot_block, a vector of floats has the eight groups of two weight rows.
-INLINE __m512 both(const float* a, const float* b) {
-  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_load_ps(a)), _mm256_load_ps(b), 1);
+// ---- Panels. Here a vector of floats holds the eight groups of one row of weights, and then those of the next row.
+
+#define HAS_PANEL_PRODUCTS
+
+// Eight chains of dot products side by side hide the instruction's latency.
+enum { PANEL_ROWS = 4, PANEL_INPUTS = 2, PANEL_ROW_PAIRS = PANEL_ROWS / 2 };
+
+INLINE __m512 load_row_pair(const float* first, const float* second) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_load_ps(first)), _mm256_load_ps(second), 1);
 }
 
-INLINE __m512 weighted_both(const i32* a_weights, __m512i a, const i32* b_weights, __m512i b) {
-  __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-  __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
-  a = _mm512_mullo_epi32(_mm512_load_si512(a_weights), a), b = _mm512_mullo_epi32(_mm512_load_si512(b_weights), b);
-  return _mm512_cvtepi32_ps(
-      _mm512_add_epi32(_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b)));
+// weigh_halves() for two rows.
+INLINE __m512 weigh_row_pair(const i32* first_factors, __m512i first_halves, const i32* second_factors,
+                             __m512i second_halves) {
+  __m512i even_lanes = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  __m512i odd_lanes = _mm512_add_epi32(even_lanes, _mm512_set1_epi32(1));
+  __m512i first = _mm512_mullo_epi32(load_64_bytes(first_factors), first_halves);
+  __m512i second = _mm512_mullo_epi32(load_64_bytes(second_factors), second_halves);
+  __m512i even = _mm512_permutex2var_epi32(first, even_lanes, second);
+  __m512i odd = _mm512_permutex2var_epi32(first, odd_lanes, second);
+  return _mm512_cvtepi32_ps(_mm512_add_epi32(even, odd));
 }
 
-// dot_octets for four weight rows and one or two inputs, which halves the loads and the float steps.
-#define HAS_BLOCK_PRODUCTS
-INLINE void dot_block(float* out, int pitch, const WeightOctet* w, const InputOctet* const* x, int count, int octets,
-                      int minima) {
-  __m512 sums[2][2] = {0};
-  FOR(o, octets) {
-    __m512i halves[2][4];  // eight chains side by side hide the latency
-    FOR(t, count) {
-      __m512i offset = _mm512_slli_epi32(_mm512_load_si512(x[t][o].sum), 7);
-      FOR(r, 4) halves[t][r] = _mm512_sub_epi32(_mm512_setzero_si512(), offset);
+// Adds one octet of two rows to their sums. `halves` has the two rows' integer products with x.
+INLINE __m512 add_row_pair(__m512 sums, const WeightOctet* first, const WeightOctet* second, const __m512i* halves,
+                           const InputOctet* x, bool with_minima) {
+  __m512 input_steps = _mm512_broadcast_f32x8(_mm256_load_ps(x->d));
+  __m512 totals = weigh_row_pair(first->scale, halves[0], second->scale, halves[1]);
+  sums = _mm512_fmadd_ps(load_row_pair(first->d, second->d) * input_steps, totals, sums);
+  if (!with_minima) return sums;
+  __m512i input_sums = load_64_bytes(x->sum);
+  __m512 minima = weigh_row_pair(first->min, input_sums, second->min, input_sums);
+  return _mm512_fmadd_ps(load_row_pair(first->dmin, second->dmin) * input_steps, minima, sums);
+}
+
+// exact.h's pairwise() for each of the panel's four rows.
+INLINE __m128 pairwise_rows(const __m512 sums[PANEL_ROW_PAIRS]) {
+  __m512 twos = _mm512_shuffle_ps(sums[0], sums[1], EVEN_LANES) + _mm512_shuffle_ps(sums[0], sums[1], ODD_LANES);
+  __m512 fours = twos + _mm512_permute_ps(twos, SWAP_NEIGHBOURS);
+  // Where each row's sum of its first four groups now lies, and then each row's sum of its last four.
+  __m256i lanes = _mm256_setr_epi32(0, 8, 2, 10, 4, 12, 6, 14);
+  __m512 by_row = _mm512_permutexvar_ps(_mm512_zextsi256_si512(lanes), fours);
+  return _mm512_castps512_ps128(by_row) + _mm512_extractf32x4_ps(by_row, 1);
+}
+
+// dot_octets() for each row of `panel`, which is WeightOctet[PANEL_ROWS][octets], and each of up to PANEL_INPUTS
+// inputs. It needs half the loads and float operations. The results go to out[input * out_pitch + row].
+INLINE void dot_panel(float* out, int out_pitch, const WeightOctet* panel, const InputOctet* const* inputs,
+                      int input_count, int octets, bool with_minima) {
+  __m512 sums[PANEL_INPUTS][PANEL_ROW_PAIRS] = {0};
+  for (int octet = 0; octet < octets; octet++) {
+    __m512i halves[PANEL_INPUTS][PANEL_ROWS];
+    for (int input = 0; input < input_count; input++) {
+      __m512i start = _mm512_sub_epi32(_mm512_setzero_si512(), offset_products(&inputs[input][octet]));
+      for (int row = 0; row < PANEL_ROWS; row++) halves[input][row] = start;
     }
-    FOR(k, 4) FOR(r, 4) {
-      __m512i weights = _mm512_load_si512(w[r * octets + o].q[2 * k]);
-      FOR(t, count) halves[t][r] = _mm512_dpbusd_epi32(halves[t][r], weights, _mm512_load_si512(x[t][o].q[2 * k]));
+    for (int k = 0; k < OCTET_VECTORS; k++) {
+      for (int row = 0; row < PANEL_ROWS; row++) {
+        __m512i weights = octet_vector(panel[row * octets + octet].q, k);
+        for (int input = 0; input < input_count; input++)
+          halves[input][row] =
+              _mm512_dpbusd_epi32(halves[input][row], weights, octet_vector(inputs[input][octet].q, k));
+      }
     }
-#pragma GCC unroll 4
-    FOR(i, 2 * count) {
-      int t = i / 2, r = i % 2 * 2;
-      const WeightOctet *a = w + r * octets + o, *b = a + octets;
-      __m512i input_sums = _mm512_load_si512(x[t][o].sum);
-      __m512 step = _mm512_broadcast_f32x8(_mm256_load_ps(x[t][o].d)), *sum = &sums[t][i % 2];
-      *sum = _mm512_fmadd_ps(both(a->d, b->d) * step, weighted_both(a->scale, halves[t][r], b->scale, halves[t][r + 1]),
-                             *sum);
-      if (minima)
-        *sum =
-            _mm512_fmadd_ps(both(a->dmin, b->dmin) * step, weighted_both(a->min, input_sums, b->min, input_sums), *sum);
+    UNROLL
+    for (int input = 0; input < input_count; input++) {
+      UNROLL
+      for (int pair = 0; pair < PANEL_ROW_PAIRS; pair++) {
+        const WeightOctet* first = &panel[2 * pair * octets + octet];
+        sums[input][pair] = add_row_pair(sums[input][pair], first, first + octets, &halves[input][2 * pair],
+                                         &inputs[input][octet], with_minima);
+      }
     }
   }
-  FOR(t, count) {  // pairwise, for the four rows at once
-    __m512 s = _mm512_shuffle_ps(sums[t][0], sums[t][1], 0x88) + _mm512_shuffle_ps(sums[t][0], sums[t][1], 0xdd);
-    s = _mm512_permutexvar_ps(_mm512_zextsi256_si512(_mm256_setr_epi32(0, 8, 2, 10, 4, 12, 6, 14)),
-                              s + _mm512_permute_ps(s, 0xb1));
-    _mm_storeu_ps(out + (u64)t * pitch, _mm512_castps512_ps128(s) + _mm512_extractf32x4_ps(s, 1));
-  }
+  for (int input = 0; input < input_count; input++)
+    _mm_storeu_ps(out + (u64)input * out_pitch, pairwise_rows(sums[input]));
 }
-
-typedef __m512 Floats;
-enum { BLOCK_VECTORS = 4 };
-INLINE Floats multiply_add(float a, Floats b, Floats c) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c); }
 
 #include "avx512_octets.h"
+
+// ---- The operations of attention.c
+
+// A patch takes sixteen of the thirty-two registers.
+typedef __m512 Floats;
+enum { PATCH_VECTORS = 4 };
+
+INLINE Floats multiply_add(float a, Floats b, Floats c) { return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c); }
+
 #include "library.h"

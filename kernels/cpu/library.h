@@ -1,15 +1,29 @@
-// The whole CPU library, compiled once for each instruction set, after that set's vector operations.
+// The whole CPU library as one translation unit. portable.c, avx2.c and avx512.c each define the vector operations of
+// their instruction set and then include this file, so the same steps are compiled three times. All three libraries
+// give the same bits for a product of weights and inputs.
+//
+// Python sees the pool_* functions of pool.c, and a function step_NAME(pool, arguments) for each step of steps.h.
+// A file uses only the files above it in this list.
 #include "decode.h"
 #include "formulas.h"
 #include "prompt.h"
 
 #include "pool.c"
+
+#include "floats.c"
+#include "inputs.c"
 #include "multiply.c"
 
-#include "attention.c"
-#include "delta_net.c"
 #include "dense.c"
-#include "draft.c"
-#include "moe.c"
+#include "delta_net.c"
 #include "ngram.c"
+
+#include "kv_records.c"
+#include "indexer.c"
+#include "attention.c"
+
+#include "route.c"
+#include "experts.c"
+
 #include "sample.c"
+#include "draft.c"

@@ -1,170 +1,174 @@
-// Weight rows times input rows, in the order that exact.h fixes. A weight row is decoded once, into the L1 cache,
-// and then serves every input row. One input row is bound by RAM or by decoding, several by the dot products.
+// Multiplies rows of weights by rows of inputs (octet.h's TileProduct), summing in the order that exact.h fixes.
+//
+// A row of weights is decoded once, into the L1 cache, and then serves every input. With one input the speed is bound
+// by RAM or by the decoding, and with several by the dot products.
+//
+// An instruction set supplies dot_octets(). It may also supply faster ways for some cases, and says so with a macro:
+//   HAS_OCTET_DECODERS  decode_octet() decodes a whole octet of some types at once
+//   HAS_PANEL_PRODUCTS  dot_panel() multiplies PANEL_ROWS decoded rows by up to PANEL_INPUTS inputs at once
 
-enum { PREFETCH_BYTES = 2048 };
+// ---- Decoding
 
-INLINE int octets_of(int columns) { return CEIL_DIV(columns, 256); }
-
-// For the steps that the GPU need not match bit for bit.
-INLINE float dot_floats(const float* a, const float* b, int count) {
-  float sums[8] = {0};
-  int i = 0;
-  for (; i + 8 <= count; i += 8) FOR(k, 8) sums[k] += a[i + k] * b[i + k];
-  for (; i < count; i++) sums[0] += a[i] * b[i];
-  return pairwise(sums);
+// Decodes the group of this number, counted from the quant block at `blocks`.
+INLINE Group decode_group(int type, const u8* blocks, int group, const u8* codebook) {
+  int groups_per_block = block_weights(type) / GROUP_VALUES;
+  return decode(type, blocks + group / groups_per_block * block_bytes(type), group % groups_per_block, codebook);
 }
 
-// out = weight * rms(x)
-static void normalise(float* out, const float* x, const float* weight, int count, float eps) {
-  float factor = inverse_rms(dot_floats(x, x, count), count, eps);
-  FOR(i, count) out[i] = x[i] * factor * weight[i];
-}
-
-static void prepare_input(InputOctet* out, const float* x, int columns) {
-  for (; columns > 0; columns -= 256, x += 256, out++) {
-    int count = MIN(columns, 256);
-    memcpy(out->x, x, count * sizeof(float)), memset(out->x + count, 0, (256 - count) * sizeof(float));
-    Bytes groups[8];
-    FOR(g, 8) {
-      const float* group = out->x + 32 * g;
-      u32 largest = 0;
-      FOR(i, 32) largest = MAX(largest, magnitude(group[i]));
-      float gain = quantiser_gain(largest);
-      i8 q[32];
-      FOR(i, 32) q[i] = quantise(group[i], gain);
-      memcpy(groups + g, q, sizeof q);
-      out->d[g] = quantiser_step(largest);
-      FOR(h, 2) {
-        i32 sum = 0;
-        FOR(i, 16) sum += q[16 * h + i];
-        out->sum[HALF(g, h)] = sum;
-      }
+// Decodes an octet of any type, of which only the first `groups` groups exist. The others repeat the first group with
+// a step of 0, which adds nothing to a product.
+INLINE void decode_groups(int type, WeightOctet* restrict out, const u8* restrict octet, const u8* codebook,
+                          int groups) {
+  Bytes q[OCTET_GROUPS];
+  i32 bias = 0;  // the same for all the groups of a type
+  UNROLL
+  for (int group = 0; group < OCTET_GROUPS; group++) {
+    bool exists = group < groups;
+    Group weights = decode_group(type, octet, exists ? group : 0, codebook);
+    q[group] = weights.q;
+    bias = weights.bias;
+    out->d[group] = exists ? weights.d : 0.f;
+    for (int half = 0; half < 2; half++) out->scale[half_index(group, half)] = weights.scale[half];
+    if (has_minima(type)) {
+      out->dmin[group] = exists ? weights.dmin : 0.f;
+      for (int half = 0; half < 2; half++) out->min[half_index(group, half)] = weights.min[half];
     }
-    store_octet(out->q, groups, 0);
-  }
-}
-
-typedef struct {
-  InputOctet* out;
-  const float* x;
-  int columns;
-  const u8* is_wanted;  // by row, unless all are
-} Preparing;
-
-static void prepare_row(const void* context, int row) {
-  const Preparing* c = context;
-  if (c->is_wanted && !c->is_wanted[row]) return;
-  prepare_input(c->out + row * octets_of(c->columns), c->x + (u64)row * c->columns, c->columns);
-}
-
-static const InputOctet* prepare_inputs(Pool* pool, const float* x, int rows, int columns, const u8* is_wanted) {
-  Preparing c = {scratch(pool, (u64)rows * octets_of(columns) * sizeof(InputOctet)), x, columns, is_wanted};
-  parallel(pool, rows, prepare_row, &c);
-  return c.out;
-}
-
-INLINE Group group_of(int type, const u8* row, int g, const u8* book) {
-  int per_block = block_weights(type) / 32;
-  return decode(type, row + g / per_block * block_bytes(type), g % per_block, book);
-}
-
-// The first `groups` groups, and padding whose step is 0.
-INLINE void decode_groups(int type, WeightOctet* restrict out, const u8* restrict octet, const u8* book, int groups) {
-  Bytes q[8];
-  i32 bias = 0;
-#pragma GCC unroll 8
-  FOR(g, 8) {
-    Group w = group_of(type, octet, g < groups ? g : 0, book);
-    q[g] = w.q, bias = w.bias, out->d[g] = g < groups ? w.d : 0.f;
-    FOR(h, 2) out->scale[HALF(g, h)] = w.scale[h];
-    if (!has_minima(type)) continue;
-    out->dmin[g] = g < groups ? w.dmin : 0.f;
-    FOR(h, 2) out->min[HALF(g, h)] = w.min[h];
   }
   store_octet(out->q, q, WEIGHT_OFFSET - bias);
 }
 
-INLINE void decode_typed(int type, WeightOctet* restrict out, const u8* restrict row, int groups, const u8* book) {
-  int octet_bytes = 256 / block_weights(type) * block_bytes(type);
-  for (; groups > 0; groups -= 8, out++, row += octet_bytes) {
-    for (int line = 0; line < octet_bytes; line += 64) __builtin_prefetch(row + PREFETCH_BYTES + line);
+INLINE void decode_row_of_type(int type, WeightOctet* restrict out, const u8* restrict octet, int groups,
+                               const u8* codebook) {
+  for (int groups_left = groups; groups_left > 0; groups_left -= OCTET_GROUPS) {
+    prefetch_ahead_of(octet, type);
+    bool is_decoded = false;
 #ifdef HAS_OCTET_DECODERS
-    if (decode_octet(type, out, row, book, groups)) continue;
+    is_decoded = decode_octet(type, out, octet, codebook, groups_left);
 #endif
-    block_weights(type) == 256 || groups >= 8 ? decode_groups(type, out, row, book, 8)
-                                              : decode_groups(type, out, row, book, groups);
+    if (!is_decoded) {
+      // Whole octets get a copy of the decoder that has no tests for padding.
+      bool is_whole = block_weights(type) == OCTET_VALUES || groups_left >= OCTET_GROUPS;
+      if (is_whole)
+        decode_groups(type, out, octet, codebook, OCTET_GROUPS);
+      else
+        decode_groups(type, out, octet, codebook, groups_left);
+    }
+    out++;
+    octet += octet_bytes(type);
   }
 }
 
-static void decode_quantised(WeightOctet* out, const Matrix* m, const u8* row) {
-#define OCTETS_CASE(name, id, weights, bytes, book) \
-  case name:                                        \
-    return decode_typed(name, out, row, m->columns / 32, m->codebook);
-  switch (m->type) { QUANTISED_FORMATS(OCTETS_CASE) }
+// Decodes one row of a quantised matrix into octets.
+static void decode_quantised(WeightOctet* out, const Matrix* matrix, const u8* row) {
+#define DECODE_CASE(name, ...)                                                            \
+  case name:                                                                              \
+    decode_row_of_type(name, out, row, matrix->columns / GROUP_VALUES, matrix->codebook); \
+    break;
+  switch (matrix->type) { QUANTISED_FORMATS(DECODE_CASE) }
+#undef DECODE_CASE
 }
 
-// One row of any type, as floats.
-static void decode_floats(float* restrict out, const Matrix* m, const u8* restrict row) {
-  int columns = m->columns;
-  if (m->type == F32) {
+INLINE void group_to_floats(float* out, Group group) {
+  i8 q[2][HALF_VALUES];
+  memcpy(q, &group.q, sizeof q);
+  for (int half = 0; half < 2; half++) {
+    float step = group.d * group.scale[half];
+    float minimum = group.dmin * group.min[half];
+    for (int i = 0; i < HALF_VALUES; i++) out[half * HALF_VALUES + i] = step * (q[half][i] - group.bias) + minimum;
+  }
+}
+
+// Decodes one row of a matrix of any type into floats.
+static void decode_floats(float* restrict out, const Matrix* matrix, const u8* restrict row) {
+  int columns = matrix->columns;
+  if (matrix->type == F32) {
     memcpy(out, row, columns * sizeof(float));
-  } else if (m->type == F16) {
+  } else if (matrix->type == F16) {
     halves_to_floats(out, row, columns);
-  } else if (m->type == BF16) {
-    FOR(i, columns) out[i] = bits_float(u16_at(row + 2 * i) << 16);
+  } else if (matrix->type == BF16) {
+    for (int i = 0; i < columns; i++) out[i] = bits_float(u16_at(row + i * sizeof(u16)) << 16);
   } else {
-    FOR(g, columns / 32) {
-      Group w = group_of(m->type, row, g, m->codebook);
-      i8 q[2][16];
-      memcpy(q, &w.q, sizeof q);
-      FOR(h, 2) FOR(i, 16) out[32 * g + 16 * h + i] = w.d * w.scale[h] * (q[h][i] - w.bias) + w.dmin * w.min[h];
-    }
+    for (int group = 0; group < columns / GROUP_VALUES; group++)
+      group_to_floats(out + group * GROUP_VALUES, decode_group(matrix->type, row, group, matrix->codebook));
   }
 }
 
-#ifdef HAS_BLOCK_PRODUCTS
-// Many inputs exceed the L1 cache, so each meets four weight rows at once. The next four are fetched meanwhile.
-INLINE void multiply_four(float* out, int pitch, const Matrix* m, const u8* data, const InputOctet* const* x, int count,
-                          int minima) {
-  int octets = octets_of(m->columns), ahead = ROUND_UP(4 * m->row_bytes / (count / 2), 64);
-  WeightOctet w[4][octets];
-  FOR(r, 4) decode_quantised(w[r], m, data + r * m->row_bytes);
-  data += 4 * m->row_bytes + PREFETCH_BYTES;
-  for (; count >= 2; count -= 2, x += 2, out += 2 * pitch, data += ahead) {
-    for (int line = 0; line < ahead; line += 64) __builtin_prefetch(data + line, 0, 2);
-    dot_block(out, pitch, *w, x, 2, octets, minima);
+// ---- Float weights
+
+// Column k goes to accumulator k % 32 (exact.h), so each value of a group has its own accumulator.
+INLINE float dot_float_weights(const float* weights, const InputOctet* input, int groups) {
+  float sums[GROUP_VALUES] = {0};
+  for (int group = 0; group < groups; group++) {
+    const float* x = input[group / OCTET_GROUPS].x + group % OCTET_GROUPS * GROUP_VALUES;
+    for (int i = 0; i < GROUP_VALUES; i++) sums[i] = fmaf(weights[group * GROUP_VALUES + i], x[i], sums[i]);
   }
-  if (count) dot_block(out, pitch, *w, x, 1, octets, minima);
+  float low = pairwise(sums) + pairwise(sums + PARTIAL_SUMS);
+  float high = pairwise(sums + 2 * PARTIAL_SUMS) + pairwise(sums + 3 * PARTIAL_SUMS);
+  return low + high;
+}
+
+static void multiply_floats(const TileProduct* tile) {
+  int groups = CEIL_DIV(tile->matrix->columns, GROUP_VALUES);
+  _Alignas(CACHE_LINE_BYTES) float weights[groups * GROUP_VALUES];
+  clear_floats(weights + (groups - 1) * GROUP_VALUES, GROUP_VALUES);  // a row may end inside its last group
+  for (int row = 0; row < tile->rows; row++) {
+    decode_floats(weights, tile->matrix, weight_row(tile, row));
+    for (int input = 0; input < tile->input_count; input++)
+      *result_at(tile, input, row) = dot_float_weights(weights, tile->inputs[input], groups);
+  }
+}
+
+// ---- Quantised weights
+
+#ifdef HAS_PANEL_PRODUCTS
+// Multiplies the PANEL_ROWS rows from `first_row` on by at least PANEL_INPUTS inputs. Many inputs exceed the L1 cache,
+// so each input meets several rows while it is there.
+INLINE void multiply_panel(const TileProduct* tile, int first_row, bool with_minima) {
+  int octets = octets_of(tile->matrix->columns);
+  WeightOctet panel[PANEL_ROWS * octets];
+  for (int row = 0; row < PANEL_ROWS; row++)
+    decode_quantised(&panel[row * octets], tile->matrix, weight_row(tile, first_row + row));
+
+  // RAM would be idle during the products, so each round of them prefetches an equal part of the next panel.
+  int rounds = tile->input_count / PANEL_INPUTS;
+  int part_bytes = ROUND_UP(PANEL_ROWS * tile->matrix->row_bytes / rounds, CACHE_LINE_BYTES);
+  const u8* next_part = weight_row(tile, first_row + PANEL_ROWS) + PREFETCH_BYTES;
+  int input = 0;
+  for (; input + PANEL_INPUTS <= tile->input_count; input += PANEL_INPUTS) {
+    for (int offset = 0; offset < part_bytes; offset += CACHE_LINE_BYTES) prefetch_to_l2(next_part + offset);
+    next_part += part_bytes;
+    dot_panel(result_at(tile, input, first_row), tile->out_pitch, panel, tile->inputs + input, PANEL_INPUTS, octets,
+              with_minima);
+  }
+  for (; input < tile->input_count; input++)
+    dot_panel(result_at(tile, input, first_row), tile->out_pitch, panel, tile->inputs + input, 1, octets, with_minima);
 }
 #endif
 
-// out[t * pitch + r] = weight row r from `data` on, times x[t]
-static void multiply(float* out, int pitch, const Matrix* m, const u8* data, int rows, const InputOctet* const* x,
-                     int count) {
-  int octets = octets_of(m->columns), groups = CEIL_DIV(m->columns, 32);
-  if (is_float(m->type)) {
-    _Alignas(32) float w[32 * groups];
-    memset(w + 32 * (groups - 1), 0, 32 * sizeof(float));
-    FOR(r, rows) {
-      decode_floats(w, m, data + (u64)r * m->row_bytes);
-      FOR(t, count) {
-        float sums[32] = {0};
-        FOR(g, groups) FOR(i, 32) sums[i] = fmaf(w[32 * g + i], x[t][g / 8].x[g % 8 * 32 + i], sums[i]);
-        out[(u64)t * pitch + r] = (pairwise(sums) + pairwise(sums + 8)) + (pairwise(sums + 16) + pairwise(sums + 24));
-      }
-    }
-  } else {
-    int r = 0;
-#ifdef HAS_BLOCK_PRODUCTS
-    for (; count > 1 && r + 4 <= rows; r += 4) {
-      const u8* four = data + (u64)r * m->row_bytes;
-      has_minima(m->type) ? multiply_four(out + r, pitch, m, four, x, count, 1)
-                          : multiply_four(out + r, pitch, m, four, x, count, 0);
-    }
-#endif
-    for (WeightOctet w[octets]; r < rows; r++) {
-      decode_quantised(w, m, data + (u64)r * m->row_bytes);
-      FOR(t, count) out[(u64)t * pitch + r] = dot_octets(w, x[t], octets, has_minima(m->type));
-    }
+static void multiply_quantised(const TileProduct* tile) {
+  int octets = octets_of(tile->matrix->columns);
+  bool with_minima = has_minima(tile->matrix->type);
+  int row = 0;
+#ifdef HAS_PANEL_PRODUCTS
+  for (; tile->input_count >= PANEL_INPUTS && row + PANEL_ROWS <= tile->rows; row += PANEL_ROWS) {
+    // Each branch inlines a copy that does not test for minima.
+    if (with_minima)
+      multiply_panel(tile, row, true);
+    else
+      multiply_panel(tile, row, false);
   }
+#endif
+  WeightOctet weights[octets];
+  for (; row < tile->rows; row++) {
+    decode_quantised(weights, tile->matrix, weight_row(tile, row));
+    for (int input = 0; input < tile->input_count; input++)
+      *result_at(tile, input, row) = dot_octets(weights, tile->inputs[input], octets, with_minima);
+  }
+}
+
+static void multiply(const TileProduct* tile) {
+  if (is_float(tile->matrix->type))
+    multiply_floats(tile);
+  else
+    multiply_quantised(tile);
 }

@@ -1,76 +1,118 @@
-// NgramRows and NgramMix (steps.h). The table stays in its file. An item asks the drive for all the rows of a token
-// before it waits for any.
+// The n-gram embeddings: the NgramRows and NgramMix steps (steps.h), and PromptNgramRows (prompt.h).
+//
+// Each head hashes the last few tokens to a row of a table. The table is too large for RAM, so it stays in its file,
+// and the pool reads the rows for the GPU too. The result is float[row][head][table.columns]. An item is one token.
+// The drive's latency bounds the speed, so an item asks for all its rows before it waits for any of them.
 
-static i32* history_of(const NgramRows* a, int slot) { return a->host_history + slot * a->pages * PAGE_TOKENS; }
+// The heads are divided evenly among the lengths of n-gram, from this length up to the step's `order`.
+enum { SHORTEST_NGRAM = 2 };
 
-static u64 offset_in_file(const NgramRows* a, const i32* tokens, int position, int head) {
-  int order = 2 + head / (a->heads / (a->order - 1)), reset = 0;
+static i32* token_history(const NgramRows* step, int slot) {
+  return step->host_history + slot * step->pages * PAGE_TOKENS;
+}
+
+// Returns the offset in the file of one head's table row, for the n-gram that ends at `position`.
+static u64 table_row_offset(const NgramRows* step, const i32* tokens, int position, int head) {
+  int heads_per_length = step->heads / (step->order - SHORTEST_NGRAM + 1);
+  int length = SHORTEST_NGRAM + head / heads_per_length;
   u64 hash = 0;
-  FOR(back, order) {
-    u32 token = reset || back > position ? a->reset_token : (u32)tokens[position - back];
-    reset = back && token == a->reset_token;
-    hash ^= token * a->host_multipliers[back];
+  // An n-gram does not reach back past the sequence's start, or past an earlier reset token. What lies beyond either
+  // counts as reset tokens.
+  bool is_cut_off = false;
+  for (int back = 0; back < length; back++) {
+    u32 token = is_cut_off || back > position ? step->reset_token : (u32)tokens[position - back];
+    is_cut_off = back > 0 && token == step->reset_token;
+    hash ^= token * step->host_multipliers[back];
   }
-  return a->file_offset + (hash % a->host_sizes[head] + a->host_offsets[head]) * a->table.row_bytes;
+  u64 table_row = step->host_offsets[head] + hash % step->host_sizes[head];
+  return step->file_offset + table_row * step->table.row_bytes;
 }
 
-static void read_heads(const NgramRows* a, int slot, int position, int row) {
-  u64 size = a->table.row_bytes, offsets[a->heads];
-  u8 bytes[a->heads * size], is_read[a->heads];
-  FOR(head, a->heads) {
-    offsets[head] = offset_in_file(a, history_of(a, slot), position, head);
-    is_read[head] = try_read_at(a->file, bytes + head * size, size, offsets[head]);
+// Reads and decodes every head's table row for one token, into row r of the result.
+static void read_token_rows(const NgramRows* step, int slot, int position, int r) {
+  int heads = step->heads;
+  u64 row_bytes = step->table.row_bytes;
+  u64 offsets[heads];
+  u8 table_rows[heads][row_bytes];
+  bool was_cached[heads];
+  for (int head = 0; head < heads; head++) {
+    offsets[head] = table_row_offset(step, token_history(step, slot), position, head);
+    was_cached[head] = os_try_read_at(step->file, table_rows[head], row_bytes, offsets[head]);
   }
-  FOR(head, a->heads) {
-    if (!is_read[head] && !read_at(a->file, bytes + head * size, size, offsets[head]))
-      return set_fault(a->mailbox, FAULT_READ);
-    decode_floats(a->host_out + ((u64)row * a->heads + head) * a->table.columns, &a->table, bytes + head * size);
-  }
-}
-
-static void read_ngram_row(const void* context, int r) {
-  const NgramRows* a = context;
-  read_heads(a, a->host_window->row[r].slot, a->host_window->row[r].position, r);
-}
-
-static void read_prompt_row(const void* context, int r) {
-  const PromptNgramRows* a = context;
-  read_heads(&a->step, a->span.slot, a->span.position + r, r);
-}
-
-EXPORT void step_prompt_ngram_rows(Pool* pool, const PromptNgramRows* a) {
-  parallel(pool, a->span.count, read_prompt_row, a);
-}
-
-EXPORT void step_ngram_rows(Pool* pool, const NgramRows* a) {
-  const Window* window = a->host_window;
-  FOR(r, window->rows)
-  history_of(a, window->row[r].slot)[window->row[r].position] = token_of(window->row[r], a->host_earlier);
-  parallel(pool, window->rows, read_ngram_row, a);
-  if (!pool->task->serving) memcpy(a->out, a->host_out, window->rows * a->width * sizeof(float));
-}
-
-static void mix_stream(const void* context, int s) {
-  const NgramMix* a = context;
-  int width = a->width, wide = a->streams * width, stream = s * width;
-  float key[width], query[width], gated[width], sum[width];
-  FOR(r, a->window->rows) {
-    Row row = a->window->row[r];
-    float* residual = a->residual + r * wide + stream;
-    normalise(key, a->key + r * wide + stream, a->key_norm + stream, width, a->eps);
-    normalise(query, residual, a->query_norm + stream, width, a->eps);
-    float gate = ngram_gate(dot_floats(key, query, width) / sqrtf(width));
-    FOR(i, width) gated[i] = gate * a->value[r * width + i], sum[i] = 0;
-    float* ring = of_slot(a->ring, row.slot, a->slot_bytes);
-    normalise(ring + ring_index(row, 0, a->ring_rows) * wide + stream, gated, a->conv_norm + stream, width, a->eps);
-    FOR(tap, a->taps) {
-      int back = (a->taps - 1 - tap) * a->dilation;
-      if (back > row.position) continue;
-      const float* past = ring + ring_index(row, back, a->ring_rows) * wide + stream;
-      FOR(i, width) sum[i] += a->conv[(stream + i) * a->taps + tap] * past[i];
+  for (int head = 0; head < heads; head++) {
+    if (!was_cached[head] && !os_read_at(step->file, table_rows[head], row_bytes, offsets[head])) {
+      set_fault(step->mailbox, FAULT_READ);
+      return;
     }
-    FOR(i, width) residual[i] += gated[i] + silu(sum[i]);
+    decode_floats(step->host_out + ((u64)r * heads + head) * step->table.columns, &step->table, table_rows[head]);
   }
 }
 
-EXPORT void step_ngram_mix(Pool* pool, const NgramMix* a) { parallel(pool, a->streams, mix_stream, a); }
+static void read_for_window_row(const void* context, int r) {
+  const NgramRows* step = context;
+  Row row = step->host_window->row[r];
+  read_token_rows(step, row.slot, row.position, r);
+}
+
+EXPORT void step_ngram_rows(Pool* pool, const NgramRows* step) {
+  const Window* window = step->host_window;
+  for (int r = 0; r < window->rows; r++) {
+    Row row = window->row[r];
+    token_history(step, row.slot)[row.position] = token_of(row, step->host_earlier);
+  }
+  parallel(pool, window->rows, read_for_window_row, step);
+  // A GPU fetches the result from host_out by itself.
+  if (!pool->current_task->serving) copy_floats(step->out, step->host_out, window->rows * step->width);
+}
+
+static void read_for_prefill_row(const void* context, int r) {
+  const PromptNgramRows* prefill = context;
+  read_token_rows(&prefill->step, prefill->span.slot, prefill->span.position + r, r);
+}
+
+EXPORT void step_prompt_ngram_rows(Pool* pool, const PromptNgramRows* prefill) {
+  parallel(pool, prefill->span.count, read_for_prefill_row, prefill);
+}
+
+// Returns a stream's part of the ring's entry for `back` positions before a row. The ring is
+// float[slot][ring_rows][stream][width].
+static float* ngram_ring_entry(const NgramMix* step, Row row, int back, int stream) {
+  float* ring = of_slot(step->ring, row.slot, step->slot_bytes);
+  return ring + (ring_index(row, back, step->ring_rows) * step->streams + stream) * step->width;
+}
+
+// An item of NgramMix is one stream. Its rows go in order, because each row's convolution reads the rows before it.
+static void mix_ngram_stream(const void* context, int stream) {
+  const NgramMix* step = context;
+  int width = step->width;
+  int taps = step->taps;
+  int first_channel = stream * width;
+  const float* kernel = step->conv + first_channel * taps;  // [channel][tap]
+  float key[width];
+  float query[width];
+  float gated[width];
+  float convolved[width];
+  for (int r = 0; r < step->window->rows; r++) {
+    Row row = step->window->row[r];
+    int first = (r * step->streams + stream) * width;
+    float* residual = step->residual + first;
+
+    // The more the n-gram's key agrees with the stream, the more of the n-gram's value is let in.
+    normalise(key, step->key + first, step->key_norm + first_channel, width, step->eps);
+    normalise(query, residual, step->query_norm + first_channel, width, step->eps);
+    float gate = ngram_gate(dot_floats(key, query, width) / sqrtf(width));
+    for (int i = 0; i < width; i++) gated[i] = gate * step->value[r * width + i];
+
+    normalise(ngram_ring_entry(step, row, 0, stream), gated, step->conv_norm + first_channel, width, step->eps);
+    clear_floats(convolved, width);
+    for (int tap = 0; tap < taps; tap++) {
+      int back = (taps - 1 - tap) * step->dilation;
+      if (back > row.position) continue;
+      const float* past = ngram_ring_entry(step, row, back, stream);
+      for (int i = 0; i < width; i++) convolved[i] += kernel[i * taps + tap] * past[i];
+    }
+    for (int i = 0; i < width; i++) residual[i] += gated[i] + silu(convolved[i]);
+  }
+}
+
+EXPORT void step_ngram_mix(Pool* pool, const NgramMix* step) { parallel(pool, step->streams, mix_ngram_stream, step); }

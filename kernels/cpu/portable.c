@@ -1,84 +1,176 @@
-// The library for any CPU: plain C for the vector operations that decode.h and multiply.c are written in.
+// The library for any CPU. It defines in plain C the vector operations that decode.h and multiply.c are written in, so
+// it is also the reference for what avx2.c and avx512.c must compute.
 #include "target.h"
+#include "exact.h"
+#include "octet.h"
+
+// ---- Half floats: a sign, 5 bits of exponent with a bias of 15, and 10 bits of fraction
+
+enum {
+  HALF_SIGN = 0x8000,
+  HALF_INFINITY = 0x7c00,
+  HALF_NAN = 0x7e00,
+  FLOAT_INFINITY = 0x7f800000,
+  EXTRA_FRACTION_BITS = 23 - 10,  // that a float has and a half lacks
+};
+
+// A float's exponent bias is 112 more than a half's. This is the factor that the difference makes.
+static const float HALF_REBIAS = 0x1p112f;
 
 INLINE float half_to_float(u16 half) {
-  u32 sign = (u32)(half & 0x8000) << 16, rest = (u32)(half & 0x7fff) << 13;
-  return bits_float(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : float_bits(bits_float(rest) * 0x1p112f)));
+  u32 sign = (u32)(half & HALF_SIGN) << 16;
+  u32 shifted = (u32)(half & ~HALF_SIGN) << EXTRA_FRACTION_BITS;
+  bool is_finite = shifted < HALF_INFINITY << EXTRA_FRACTION_BITS;
+  // A multiplication mends the exponent, and also normalises a subnormal half.
+  u32 unsigned_bits = is_finite ? float_bits(bits_float(shifted) * HALF_REBIAS) : shifted | FLOAT_INFINITY;
+  return bits_float(sign | unsigned_bits);
 }
 
+// Rounds to the nearest half, and a tie to the even half.
 INLINE u16 float_to_half(float x) {
-  u32 sign = float_bits(x) >> 16 & 0x8000, bits = float_bits(x) & 0x7fffffff;
-  if (bits >= 0x47800000) return sign | (bits > 0x7f800000 ? 0x7e00 : 0x7c00);
-  if (bits < 0x38800000) return sign | (float_bits(fabsf(x) + 0.5f) - 0x3f000000);
-  return sign | (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+  const float too_large = 0x1p16f;
+  const float least_normal = 0x1p-14f;
+  u32 sign = float_bits(x) >> 16 & HALF_SIGN;
+  u32 bits = magnitude(x);
+  if (bits > FLOAT_INFINITY) return sign | HALF_NAN;
+  if (bits >= float_bits(too_large)) return sign | HALF_INFINITY;
+  // The last bit of 0.5f has the value of a subnormal half's last bit, so the addition does the rounding.
+  if (bits < float_bits(least_normal)) return sign | (float_bits(fabsf(x) + 0.5f) - float_bits(0.5f));
+  u32 rebiased = bits - (float_bits(HALF_REBIAS) - float_bits(1.f));
+  u32 just_under_a_tie = (1 << (EXTRA_FRACTION_BITS - 1)) - 1;
+  u32 last_kept_bit = bits >> EXTRA_FRACTION_BITS & 1;
+  return sign | (rebiased + just_under_a_tie + last_kept_bit) >> EXTRA_FRACTION_BITS;
 }
 
 INLINE void halves_to_floats(float* out, const u8* halves, int count) {
-  FOR(i, count) out[i] = half_to_float(u16_at(halves + 2 * i));
+  for (int i = 0; i < count; i++) out[i] = half_to_float(u16_at(halves + i * sizeof(u16)));
 }
 
-#include "exact.h"
+// ---- The operations of decode.h
 
 typedef struct {
-  u8 at[32];
+  u8 at[GROUP_VALUES];
 } Bytes;
 
-#define BYTES(expression)              \
-  Bytes out;                           \
-  FOR(i, 32) out.at[i] = (expression); \
-  return out
-
-INLINE u32 nibble(const u8* p, int i) { return p[i % 16] >> i / 16 * 4 & 15; }
-INLINE Bytes load_fields(const u8* p, int align, u32 shift, u32 mask) { BYTES(p[i] >> shift & mask); }
-INLINE Bytes load_nibbles(const u8* p, int align) { BYTES(nibble(p, i)); }
-INLINE Bytes lookup_nibbles(const u8* p, int align, u64 low, u64 high) {
-  BYTES((nibble(p, i) < 8 ? low : high) >> nibble(p, i) % 8 * 8);
+INLINE Bytes load_fields(const u8* source, int alignment, u32 shift, u32 mask) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES; i++) out.at[i] = source[i] >> shift & mask;
+  return out;
 }
-INLINE Bytes load_crumbs(const u8* p) { BYTES(p[i / 4] >> i % 4 * 2 & 3); }
-INLINE Bytes spread_bits(u32 bits) { BYTES(bits >> i & 1); }
-INLINE Bytes join(Bytes low, Bytes high, int shift) { BYTES(low.at[i] | high.at[i] << shift); }
-INLINE Bytes gather8(const u8* book, const u32* index) { BYTES(book[8 * index[i / 8] + i % 8]); }
-INLINE Bytes gather4(const u8* book, const u32* index) { BYTES(book[4 * index[i / 4] + i % 4]); }
-INLINE Bytes negate(Bytes bytes, u32 bits) { BYTES(bits >> i & 1 ? -bytes.at[i] : bytes.at[i]); }
 
-#define HALF(g, h) (2 * (g) + (h))
+INLINE Bytes load_nibbles(const u8* source, int alignment) {
+  Bytes out;
+  for (int i = 0; i < HALF_VALUES; i++) {
+    out.at[i] = source[i] & 0xf;
+    out.at[HALF_VALUES + i] = source[i] >> 4;
+  }
+  return out;
+}
+
+INLINE Bytes lookup_nibbles(const u8* source, int alignment, u64 table_low, u64 table_high) {
+  Bytes out = load_nibbles(source, alignment);
+  for (int i = 0; i < GROUP_VALUES; i++) {
+    u64 eight_entries = out.at[i] < 8 ? table_low : table_high;
+    out.at[i] = eight_entries >> (out.at[i] % 8 * 8);
+  }
+  return out;
+}
+
+INLINE Bytes load_crumbs(const u8* source) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES; i++) out.at[i] = source[i / 4] >> (i % 4 * 2) & 3;
+  return out;
+}
+
+INLINE Bytes spread_bits(u32 bits) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES; i++) out.at[i] = bits >> i & 1;
+  return out;
+}
+
+INLINE Bytes join(Bytes low, Bytes high, int shift) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES; i++) out.at[i] = low.at[i] | high.at[i] << shift;
+  return out;
+}
+
+INLINE Bytes gather_entries(const u8* codebook, const u32* indices, int entry_bytes) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES / entry_bytes; i++)
+    memcpy(out.at + i * entry_bytes, codebook + indices[i] * entry_bytes, entry_bytes);
+  return out;
+}
+
+INLINE Bytes gather8(const u8* codebook, const u32* indices) { return gather_entries(codebook, indices, 8); }
+INLINE Bytes gather4(const u8* codebook, const u32* indices) { return gather_entries(codebook, indices, 4); }
+
+INLINE Bytes negate(Bytes bytes, u32 bits) {
+  Bytes out;
+  for (int i = 0; i < GROUP_VALUES; i++) out.at[i] = bits >> i & 1 ? -bytes.at[i] : bytes.at[i];
+  return out;
+}
+
+// ---- The operations of multiply.c. An octet keeps its values in their natural order.
+
+// What is added to each decoded weight, for an instruction set whose products need them unsigned.
 enum { WEIGHT_OFFSET = 0 };
 
-INLINE void store_octet(i8 (*out)[32], const Bytes* groups, int offset) {
-  FOR(g, 8) FOR(i, 32) out[g][i] = groups[g].at[i] + offset;
+INLINE int half_index(int group, int half) { return 2 * group + half; }
+
+// Stores eight groups in this instruction set's order, with `offset` added to each value.
+INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
+  for (int group = 0; group < OCTET_GROUPS; group++) {
+    for (int i = 0; i < GROUP_VALUES; i++) out[group][i] = groups[group].at[i] + offset;
+  }
 }
 
-// In the order of exact.h.
-INLINE float dot_octets(const WeightOctet* w, const InputOctet* x, int octets, int minima) {
-  float sums[8] = {0};
-  for (; octets--; w++, x++) FOR(g, 8) {
-      i32 total = 0, base = 0;
-      FOR(h, 2) {
-        i32 half = 0;
-        FOR(i, 16) half += w->q[g][16 * h + i] * x->q[g][16 * h + i];
-        total += half * w->scale[HALF(g, h)];
-        if (minima) base += w->min[HALF(g, h)] * x->sum[HALF(g, h)];
+// Returns a row of weights times a row of inputs, in the order of exact.h.
+INLINE float dot_octets(const WeightOctet* weights, const InputOctet* input, int octets, bool with_minima) {
+  float sums[OCTET_GROUPS] = {0};
+  for (int octet = 0; octet < octets; octet++) {
+    const WeightOctet* w = &weights[octet];
+    const InputOctet* x = &input[octet];
+    for (int group = 0; group < OCTET_GROUPS; group++) {
+      i32 total = 0;
+      i32 minima_total = 0;
+      for (int half = 0; half < 2; half++) {
+        int first = half * HALF_VALUES;
+        i32 products = 0;
+        for (int i = 0; i < HALF_VALUES; i++) products += w->q[group][first + i] * x->q[group][first + i];
+        total += w->scale[half_index(group, half)] * products;
+        if (with_minima) minima_total += w->min[half_index(group, half)] * x->sum[half_index(group, half)];
       }
-      sums[g] = fmaf(w->d[g] * x->d[g], total, sums[g]);
-      if (minima) sums[g] = fmaf(w->dmin[g] * x->d[g], base, sums[g]);
+      sums[group] = fmaf(w->d[group] * x->d[group], total, sums[group]);
+      if (with_minima) sums[group] = fmaf(w->dmin[group] * x->d[group], minima_total, sums[group]);
     }
+  }
   return pairwise(sums);
 }
 
-// attention.c keeps its sums in registers, BLOCK_VECTORS for each of four rows. The other sets fuse the two operations.
+// ---- The operations of attention.c
+
+// The widest vector of floats. Every 64-bit CPU has sixteen registers of this size, and a patch takes eight.
 typedef float Floats __attribute__((vector_size(16)));
-enum { BLOCK_VECTORS = 2 };
+enum { PATCH_VECTORS = 2 };
+
+// The other instruction sets round this once and not twice, so attention's last bits depend on the instruction set.
 INLINE Floats multiply_add(float a, Floats b, Floats c) { return a * b + c; }
 
-// 2 for the AVX-512 library, 1 for the AVX2 one, else 0.
+// ---- Choosing a library
+
+enum { LEVEL_PORTABLE = 0, LEVEL_AVX2 = 1, LEVEL_AVX512 = 2 };
+
+// Returns the best library that this CPU can run. Python asks this library, since every CPU can run it.
 EXPORT int cpu_level(void) {
 #ifdef __x86_64__
-#define HAS __builtin_cpu_supports
-  if (!HAS("avx2") || !HAS("fma") || !HAS("bmi2")) return 0;           // every such CPU has F16C too
-  return 1 + (HAS("avx512vnni") && HAS("avx512vbmi") && HAS("gfni"));  // and so BW, DQ and VL
-#else
-  return 0;
+  // Every CPU that has the features named here also has the others that setup.py turns on for that library.
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  bool has_avx512 =
+      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
+  if (has_avx2 && has_avx512) return LEVEL_AVX512;
+  if (has_avx2) return LEVEL_AVX2;
 #endif
+  return LEVEL_PORTABLE;
 }
 
 #include "library.h"

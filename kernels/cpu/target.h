@@ -1,24 +1,45 @@
-// What the common headers need from a CPU build.
+// What the headers in kernels/common need from a CPU build (base.h lists it), and the macros of the CPU library.
 #pragma once
 #include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
 #include <string.h>
 
 #include "base.h"
 
+// Inlining is forced, because it is how this library specialises: a function that is called with a constant weight
+// type or row count keeps only the code for that type or count.
 #define INLINE static inline __attribute__((always_inline))
 #define CONSTANT INLINE
-#define EXPORT __attribute__((visibility("default")))
-#define FOR(i, count) for (int i = 0; i < (count); i++)
 
-INLINE u32 u16_at(const u8* p) {
+// Marks a function that Python calls through ctypes. Every other symbol is hidden.
+#define EXPORT __attribute__((visibility("default")))
+
+// Unrolls the loop that follows, so that arrays indexed by its counter can stay in registers.
+#define UNROLL _Pragma("GCC unroll 8")
+
+enum { CACHE_LINE_BYTES = 64 };
+
+// Starts loading a cache line. A prefetch never faults, so the address may lie past the end of a buffer.
+INLINE void prefetch_to_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// The fields of a quant block have no alignment, so they are read with memcpy, which compiles to one load.
+INLINE u32 u16_at(const u8* address) {
   u16 value;
-  memcpy(&value, p, sizeof value);
+  memcpy(&value, address, sizeof value);
   return value;
 }
 
-INLINE u32 u32_at(const void* p) {
+INLINE u32 u32_at(const void* address) {
   u32 value;
-  memcpy(&value, p, sizeof value);
+  memcpy(&value, address, sizeof value);
+  return value;
+}
+
+INLINE u64 u64_at(const void* address) {
+  u64 value;
+  memcpy(&value, address, sizeof value);
   return value;
 }
 
@@ -29,19 +50,3 @@ INLINE float bits_float(u32 bits) {
   memcpy(&x, &bits, sizeof x);
   return x;
 }
-
-// A row is cut into octets of eight groups of 32 values; the last is padded with zeros. Each instruction set
-// has its own order for q (store_octet) and for the halves of the groups (HALF).
-typedef struct {
-  _Alignas(64) i8 q[8][32];
-  i32 sum[16];  // of each half of q
-  float d[8];
-  float x[256];  // for float weights
-} InputOctet;
-
-// Decoded weights: decode.h's Group, with the bias taken off and WEIGHT_OFFSET added.
-typedef struct {
-  _Alignas(64) i8 q[8][32];
-  float d[8], dmin[8];
-  i32 scale[16], min[16];
-} WeightOctet;

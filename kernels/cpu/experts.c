@@ -1,0 +1,156 @@
+// The experts step (Moe in steps.h): out = down (silu(gate x) * (up x)) for each pick of each job. Beside a GPU the
+// jobs are the misses that the GPU left to the pool, or the pool's share of a prefill pass. The results have the same
+// bits as those of experts.cu.
+//
+//   host_jobs  the experts, each with its picks in ascending order; a pick is row * used + rank
+//   host_x     float[row][width]
+//   hidden     float[job][pick of the job][gate.rows], in scratch memory
+//   host_out   float[pick][width]
+//
+// An item is a tile of rows of one expert's matrices, for all that expert's picks, so each weight is read once. The
+// GPU is waiting, and a layer often has only one or two jobs. With few threads decoding the weights bounds the speed,
+// and with many the RAM does.
+
+// Tiles are small, so that even a lone expert makes several items for each thread. A row of `down` is the shorter.
+enum { UP_TILE_ROWS = 8, DOWN_TILE_ROWS = 32 };
+
+enum { EXPERT_MATRICES = 3 };  // gate, up and down
+
+typedef struct {
+  const Moe* step;
+  const int* first_hidden_row;  // for each job
+  const InputOctet* x;
+  float* hidden;
+  const InputOctet* prepared_hidden;
+} ExpertWork;
+
+// An item is one matrix of one job, so that the drive gets all the requests at once.
+static void request_from_drive(const void* context, int item) {
+  const Moe* step = context;
+  const Matrix* matrices[EXPERT_MATRICES] = {&step->gate, &step->up, &step->down};
+  u64 strides[EXPERT_MATRICES] = {step->gate_stride, step->up_stride, step->down_stride};
+  int expert = step->host_jobs[item / EXPERT_MATRICES].expert;
+  int m = item % EXPERT_MATRICES;
+  os_read_ahead(matrices[m]->data + expert * strides[m], matrices[m]->rows * matrices[m]->row_bytes);
+}
+
+// A tile is too short for the hardware's prefetcher to get going, and multiply() only prefetches from PREFETCH_BYTES
+// ahead. So the start of a tile is asked for at once.
+static void prefetch_tile_start(const TileProduct* tile) {
+  int bytes = MIN(tile->rows * tile->matrix->row_bytes, PREFETCH_BYTES);
+  for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES) prefetch_to_l2(tile->weights + offset);
+}
+
+// `matrix` is expert 0's, and the experts lie `stride` bytes apart.
+INLINE const u8* expert_row(const Matrix* matrix, u64 stride, int expert, int row) {
+  return matrix->data + expert * stride + row * matrix->row_bytes;
+}
+
+INLINE int up_tiles(const Moe* step) { return CEIL_DIV(step->gate.rows, UP_TILE_ROWS); }
+INLINE int down_tiles(const Moe* step) { return CEIL_DIV(step->width, DOWN_TILE_ROWS); }
+
+static void multiply_up_tile(const void* context, int item) {
+  const ExpertWork* work = context;
+  const Moe* step = work->step;
+  int hidden_width = step->gate.rows;
+  int job_index = item / up_tiles(step);
+  const Job* job = &step->host_jobs[job_index];
+  int first_row = item % up_tiles(step) * UP_TILE_ROWS;
+  int rows = MIN(UP_TILE_ROWS, hidden_width - first_row);
+  const InputOctet* inputs[MAX_ROWS];
+  for (int i = 0; i < job->count; i++) inputs[i] = work->x + job->pick[i] / step->used * octets_of(step->width);
+
+  float gate[MAX_ROWS][UP_TILE_ROWS];
+  float up[MAX_ROWS][UP_TILE_ROWS];
+  TileProduct gate_tile = {
+      .matrix = &step->gate,
+      .weights = expert_row(&step->gate, step->gate_stride, job->expert, first_row),
+      .rows = rows,
+      .inputs = inputs,
+      .input_count = job->count,
+      .out = gate[0],
+      .out_pitch = UP_TILE_ROWS,
+  };
+  TileProduct up_tile = gate_tile;
+  up_tile.matrix = &step->up;
+  up_tile.weights = expert_row(&step->up, step->up_stride, job->expert, first_row);
+  up_tile.out = up[0];
+  prefetch_tile_start(&gate_tile);
+  prefetch_tile_start(&up_tile);
+  multiply(&gate_tile);
+  multiply(&up_tile);
+
+  for (int i = 0; i < job->count; i++) {
+    float* hidden = work->hidden + (work->first_hidden_row[job_index] + i) * hidden_width + first_row;
+    for (int row = 0; row < rows; row++) hidden[row] = silu(gate[i][row]) * up[i][row];
+  }
+}
+
+static void multiply_down_tile(const void* context, int item) {
+  const ExpertWork* work = context;
+  const Moe* step = work->step;
+  int job_index = item / down_tiles(step);
+  const Job* job = &step->host_jobs[job_index];
+  int first_row = item % down_tiles(step) * DOWN_TILE_ROWS;
+  int rows = MIN(DOWN_TILE_ROWS, step->width - first_row);
+  const InputOctet* inputs[MAX_ROWS];
+  for (int i = 0; i < job->count; i++)
+    inputs[i] = work->prepared_hidden + (work->first_hidden_row[job_index] + i) * octets_of(step->gate.rows);
+
+  float out[MAX_ROWS][DOWN_TILE_ROWS];
+  TileProduct tile = {
+      .matrix = &step->down,
+      .weights = expert_row(&step->down, step->down_stride, job->expert, first_row),
+      .rows = rows,
+      .inputs = inputs,
+      .input_count = job->count,
+      .out = out[0],
+      .out_pitch = DOWN_TILE_ROWS,
+  };
+  prefetch_tile_start(&tile);
+  multiply(&tile);
+  for (int i = 0; i < job->count; i++)
+    copy_floats(step->host_out + job->pick[i] * step->width + first_row, out[i], rows);
+}
+
+// Prepares the rows of host_x that some job has picked. The GPU may not have written the others.
+static const InputOctet* prepare_picked_rows(Pool* pool, const Moe* step, int jobs) {
+  bool is_wanted[MOST_POOL_PICKS] = {false};
+  int rows = 0;
+  for (int j = 0; j < jobs; j++) {
+    const Job* job = &step->host_jobs[j];
+    for (int i = 0; i < job->count; i++) {
+      int row = job->pick[i] / step->used;
+      is_wanted[row] = true;
+      rows = MAX(rows, row + 1);
+    }
+  }
+  return prepare_inputs(pool, step->host_x, rows, step->width, is_wanted);
+}
+
+EXPORT void step_experts(Pool* pool, const Moe* step) {
+  u64 began_ns = os_now_ns();
+  int hidden_width = step->gate.rows;
+  int first_hidden_row[step->experts];
+  int jobs = 0;
+  int picks = 0;
+  for (; step->host_jobs[jobs].count > 0; jobs++) {
+    first_hidden_row[jobs] = picks;
+    picks += step->host_jobs[jobs].count;
+  }
+  // Jobs whose experts are on the drive come first in the list.
+  if (jobs > 0 && step->host_jobs[0].place == AT_DRIVE)
+    parallel(pool, jobs * EXPERT_MATRICES, request_from_drive, step);
+
+  ExpertWork work = {.step = step, .first_hidden_row = first_hidden_row};
+  work.x = prepare_picked_rows(pool, step, jobs);
+  work.hidden = float_scratch(pool, picks * hidden_width);
+  parallel(pool, jobs * up_tiles(step), multiply_up_tile, &work);
+  work.prepared_hidden = prepare_inputs(pool, work.hidden, picks, hidden_width, NULL);
+  parallel(pool, jobs * down_tiles(step), multiply_down_tile, &work);
+
+  u64 bytes_per_expert =
+      hidden_width * (step->gate.row_bytes + step->up.row_bytes) + step->width * step->down.row_bytes;
+  pool->expert_bytes += jobs * bytes_per_expert;
+  pool->expert_ns += os_now_ns() - began_ns;
+}
