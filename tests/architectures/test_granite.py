@@ -37,7 +37,8 @@ def test_it_answers_the_openai_client(url):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     messages = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
     choice = client.chat.completions.create(model="any", messages=messages, max_tokens=60, temperature=0).choices[0]
-    assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+    assert "Paris" in choice.message.content
+    assert choice.finish_reason == "stop"
 
 
 def test_its_tokens_and_logprobs_are_transformers(url):
@@ -51,18 +52,18 @@ def test_its_tokens_and_logprobs_are_transformers(url):
             "logprobs": 20,
             "return_tokens_as_token_ids": True,
         }
-        tops = httpx.post(url + "/v1/completions", json=body, timeout=120).json()["choices"][0]["logprobs"][
-            "top_logprobs"
-        ]
+        reply = httpx.post(url + "/v1/completions", json=body, timeout=120).json()
+        tops = reply["choices"][0]["logprobs"]["top_logprobs"]
         for top, tokens, logprobs in zip(tops[1:], case["top_tokens"], case["top_logprobs"], strict=True):
             gaps += [abs(top[f"token_id:{token}"] - logprob) for token, logprob in zip(tokens, logprobs, strict=True)]
     print(f"{len(gaps)} gaps: mean {np.mean(gaps):.3f}, 99% {np.quantile(gaps, 0.99):.3f}, worst {max(gaps):.3f}")
     # llama.cpp 3c585b3, on the same Q8_0 file and texts, is off by 0.125 on average and 0.92 at the 99th percentile.
-    assert np.mean(gaps) < 1.15 * 0.125 and np.quantile(gaps, 0.99) < 1.15 * 0.92
+    assert np.mean(gaps) < 1.15 * 0.125
+    assert np.quantile(gaps, 0.99) < 1.15 * 0.92
 
 
 async def test_it_finds_a_fact_early_in_a_long_prompt(model, request):
-    """The rest is from Python's language reference."""
+    """The prose around the fact is from Python's language reference."""
     if not request.config.getoption("--long"):
         pytest.skip("needs --long")
     prose = " ".join(topics[name] for name in ("execmodel", "comparisons", "assignment", "import", "exceptions"))
@@ -75,4 +76,5 @@ async def test_it_finds_a_fact_early_in_a_long_prompt(model, request):
             "What number is on the tag of the boathouse key?",
         ]
         reply = await engine.chat([{"role": "user", "content": "\n\n".join(parts)}], temperature=0, max_tokens=32)
-    assert reply.finish.prompt_tokens > 8000 and "48213" in reply.text
+    assert reply.finish.prompt_tokens > 8000
+    assert "48213" in reply.text

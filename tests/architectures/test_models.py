@@ -10,10 +10,13 @@ from support.expected import DATA, EIGHT_BIT, SIXTEEN_BIT, each_architecture, or
 
 
 def check(path, oracle, tolerance, **settings):
+    """Compares a model's logits and greedy tokens with an oracle's. The tolerance is for all rows and for the worst."""
+    overall_tolerance, worst_tolerance = tolerance
     with open_direct(path, **settings) as model:
         ((logits, greedy),) = model.run([oracle["tokens"]], len(oracle["greedy"]))
         overall, worst = errors(logits, oracle["logits"])
-        assert overall < tolerance[0] and worst < tolerance[1]
+        assert overall < overall_tolerance
+        assert worst < worst_tolerance
         assert greedy == oracle["greedy"].tolist()
         if "text" in oracle:
             assert model.blueprint.tokenizer.encode(str(oracle["text"])) == oracle["text_tokens"].tolist()
@@ -49,29 +52,40 @@ def quantised(tmp_path_factory):
 
 
 def test_placement_changes_no_bit(quantised, cuda):
-    prompt, results, routes, landed = np.load(DATA / "qwen4exp.npz")["tokens"][:18], [], [], 0
-    for cache, share in [(None, 0.5), (0, 0.0), (0, 1.0), (24, 0.6)]:
-        with open_direct(quantised, device=cuda, expert_cache=cache, pcie_frac=share) as model:
-            results.append(model.run([prompt], 6, temperature=1, seed=5)[0])
-            routes.append({int(route) for trace in model.traces for route in trace["route"].flat})
-            landed += sum((trace["landed"] >= abi.AT_VRAM).sum() for trace in model.traces)
-    assert routes == [{abi.BY_HIT}, {abi.BY_CPU}, {abi.BY_FETCH}, {abi.BY_HIT, abi.BY_FETCH, abi.BY_CPU}] and landed
-    for logits, tokens in results[1:]:
-        assert logits.tobytes() == results[0][0].tobytes() and tokens == results[0][1]
+    prompt = np.load(DATA / "qwen4exp.npz")["tokens"][:18]
+    placements = [
+        ({"expert_cache": None, "pcie_frac": 0.5}, {abi.BY_HIT}),
+        ({"expert_cache": 0, "pcie_frac": 0.0}, {abi.BY_CPU}),
+        ({"expert_cache": 0, "pcie_frac": 1.0}, {abi.BY_FETCH}),
+        ({"expert_cache": 24, "pcie_frac": 0.6}, {abi.BY_HIT, abi.BY_FETCH, abi.BY_CPU}),
+    ]
+    answers = set()
+    landed_fetches = 0
+    for settings, routes in placements:
+        with open_direct(quantised, device=cuda, **settings) as model:
+            ((logits, tokens),) = model.run([prompt], 6, temperature=1, seed=5)
+            answers.add((logits.tobytes(), tuple(tokens)))
+            assert {int(route) for trace in model.traces for route in trace["route"].flat} == routes
+            landed_fetches += sum(np.count_nonzero(trace["landed"] >= abi.AT_VRAM) for trace in model.traces)
+    assert landed_fetches > 0
+    assert len(answers) == 1
 
 
 def test_other_rows_change_no_bit(quantised, device):
     tokens = np.load(DATA / "qwen4exp.npz")["tokens"]
     with open_direct(quantised, device=device, expert_cache=24) as model:
         ((alone, reply),) = model.run([tokens[:45]], 4, temperature=1, seed=5)
-        together = model.run([tokens[50:57], tokens[:45], tokens[60:62]], 4, temperature=1, seed=5)[1]
+        prompts = [tokens[50:57], tokens[:45], tokens[60:62]]
+        _, (in_company, reply_in_company), _ = model.run(prompts, 4, temperature=1, seed=5)
         ((as_prompt, _),) = model.run([[*tokens[:45], *reply[:3]]])
-    assert together[1] == reply
-    assert together[0].tobytes() == alone.tobytes() == as_prompt.tobytes()
+    assert reply_in_company == reply
+    assert in_company.tobytes() == alone.tobytes() == as_prompt.tobytes()
 
 
 def test_quantised_weights_stay_close(quantised, device):
     oracle = np.load(DATA / "qwen4exp.npz")
     with open_direct(quantised, device=device) as model:
         ((logits, _),) = model.run([oracle["tokens"][:32]])
-    assert errors(logits, oracle["logits"][:32])[0] < EIGHT_BIT[0]
+    overall, _ = errors(logits, oracle["logits"][:32])
+    overall_tolerance, _ = EIGHT_BIT
+    assert overall < overall_tolerance

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
-from strata.kernels.devices import pool as native
+from strata.kernels.devices.pool import instruction_sets
 from strata.kernels.formats import FORMATS
 from strata.kernels.ops.embed import Embed
 from strata.kernels.ops.mix import Mix
@@ -23,31 +23,34 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def where(request):
     if request.param in ("emulator", "gpu"):
         return available(request.param)
-    if request.param not in native.instruction_sets():
+    if request.param not in instruction_sets():
         pytest.skip("this CPU lacks it")
     return request.param
 
 
 def weights(format, rows, columns, seed=0):
-    """Raw blocks and their values: ggml's blocks, every one of them, in random order."""
+    """Returns a matrix's raw blocks and its values. It has every one of ggml's blocks, in random order."""
     if format.is_float:
         kind = gguf.GGMLQuantizationType(format.id)
         raw = gguf.quantize(BLOCKS["source"], kind).view(np.uint8)
         values = gguf.dequantize(raw, kind)
     else:
         name = "Q2_0_allcodes" if format.name == "Q2_0" else format.name
-        raw, values = BLOCKS[f"{name}_raw"], BLOCKS[f"{name}_f32"]
-    raw, values = raw.reshape(-1, format.block_bytes), values.reshape(-1, format.block_weights)
+        raw = BLOCKS[f"{name}_raw"]
+        values = BLOCKS[f"{name}_f32"]
+    raw = raw.reshape(-1, format.block_bytes)
+    values = values.reshape(-1, format.block_weights)
     order = np.random.default_rng(seed).permutation(rows * columns // format.block_weights) % len(raw)
     return raw[order], values[order].reshape(rows, columns)
 
 
 def awkward_columns(format):
-    """Neither a multiple of 256 nor of the lanes, where the format allows."""
+    """Returns a width that is a multiple neither of 256 nor of the lanes, as far as the format allows."""
     return {1: 332, 32: 352, 64: 320, 256: 768}[format.block_weights]
 
 
 def as_the_kernels_see(x, format):
+    """Returns the inputs as a product sees them. Quantised weights get 8-bit inputs, in groups of 32."""
     if format.is_float:
         return x.astype(np.float64)
     groups = x.reshape(-1, 32).astype(np.float64)
@@ -61,7 +64,8 @@ def relative_error(found, expected):
 
 @each_format
 def test_rows_decode_exactly_as_in_ggml(format, where):
-    columns, arrays = awkward_columns(format), Arrays(16)
+    columns = awkward_columns(format)
+    arrays = Arrays(16)
     raw, values = weights(format, 16, columns)
     for row in range(16):
         arrays.window.row[row].token = 15 - row
@@ -73,10 +77,12 @@ def test_rows_decode_exactly_as_in_ggml(format, where):
 
 @each_format
 def test_products(format, where):
-    columns, arrays = awkward_columns(format), Arrays(5)
+    columns = awkward_columns(format)
+    arrays = Arrays(5)
     raw, values = weights(format, 301, columns)
     x = np.random.default_rng(1).standard_normal((5, columns), np.float32)
-    out, matrix = arrays.blank(5, 301), arrays.matrix(format, raw, 301, columns)
+    out = arrays.blank(5, 301)
+    matrix = arrays.matrix(format, raw, 301, columns)
     step = Project(x=arrays.add(x), matrix=(matrix,), out=(out,), scale=1.0)
     arrays.run(where, step)
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
@@ -84,45 +90,50 @@ def test_products(format, where):
 
 @each_format
 def test_tensor_core_products(format, cuda):
-    columns, arrays = awkward_columns(format), Arrays(37)
+    columns = awkward_columns(format)
+    arrays = Arrays(37)
     raw, values = weights(format, 45, columns)
-    x, out = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16), arrays.blank(37, 45)
+    x = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16)
+    out = arrays.blank(37, 45)
     matrix = arrays.matrix(format, raw, 45, columns)
     arrays.run(cuda, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1))
     assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
 
 
+def run_mixer(where, *, streams, width, rank):
+    """Returns x and the gates of three rows, side by side."""
+    arrays = Arrays(3)
+    random = np.random.default_rng(0)
+
+    def matrix(rows, columns):
+        values = random.standard_normal((rows, columns)) / np.sqrt(columns)
+        return arrays.matrix(FORMATS["F16"], values.astype(np.float16), rows, columns)
+
+    step = Mix(
+        residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
+        norm=arrays.add(random.random(streams * width, np.float32)),
+        down=matrix(rank, streams * width),
+        inject=matrix(streams, streams * width),
+        up=matrix(streams * width, rank),
+        partial=arrays.blank(4, 64),
+        x=arrays.blank(3, width),
+        gates=arrays.blank(3, streams),
+        eps=1e-6,
+        streams=streams,
+        width=width,
+        rank=rank,
+    )
+    arrays.run(where, step)
+    return np.concatenate([arrays[step.x], arrays[step.gates]], axis=1)
+
+
 def test_a_mixer_whose_rows_end_inside_a_slice(cuda):
-    streams, width, rank, results = 2, 352, 12, []
-    for where in (cuda, "cpu"):
-        arrays, random = Arrays(3), np.random.default_rng(0)
-
-        def matrix(rows, columns, arrays=arrays, random=random):
-            values = random.standard_normal((rows, columns)) / np.sqrt(columns)
-            return arrays.matrix(FORMATS["F16"], values.astype(np.float16), rows, columns)
-
-        x, gates = arrays.blank(3, width), arrays.blank(3, streams)
-        step = Mix(
-            residual=arrays.add(random.standard_normal((3, streams, width), np.float32)),
-            norm=arrays.add(random.random(streams * width, np.float32)),
-            down=matrix(rank, streams * width),
-            inject=matrix(streams, streams * width),
-            up=matrix(streams * width, rank),
-            partial=arrays.blank(4, 64),
-            x=x,
-            gates=gates,
-            eps=1e-6,
-            streams=streams,
-            width=width,
-            rank=rank,
-        )
-        arrays.run(where, step)
-        results.append(np.concatenate([arrays[x], arrays[gates]], axis=1))
-    assert relative_error(*results) < 1e-5
+    sizes = {"streams": 2, "width": 352, "rank": 12}
+    assert relative_error(run_mixer(cuda, **sizes), run_mixer("cpu", **sizes)) < 1e-5
 
 
 def packed(x):
-    """dot.cuh's quantised Inputs, as the route kernel leaves them: low halves, high halves, then steps and sums."""
+    """Returns dot.cuh's quantised Inputs as the route kernel leaves them: low halves, high halves, steps and sums."""
     groups = x.reshape(len(x), -1, 32)
     largest = np.abs(groups).max(axis=2, keepdims=True)
     q = np.round(groups * (127 / largest).astype(np.float64)).astype(np.int8).reshape(len(x), -1, 2, 16)
@@ -131,19 +142,20 @@ def packed(x):
 
 
 def run_expert(format, where):
-    """Expert 1 of 2, for the second pick of rows 0 and 2. Returns the results and what they should be."""
-    width, ff = (512, 256) if format.block_weights == 256 else (320, 64 if format.block_weights > 1 else 40)
-    arrays, x = Arrays(3), np.random.default_rng(2).standard_normal((3, width), np.float32)
-    fields, values = {}, {}
+    """Runs expert 1 of 2 for the second pick of rows 0 and 2. Returns the results and what they should be."""
+    width, ff = {1: (320, 40), 32: (320, 64), 64: (320, 64), 256: (512, 256)}[format.block_weights]
+    arrays = Arrays(3)
+    x = np.random.default_rng(2).standard_normal((3, width), np.float32)
+    fields = {}
+    values = {}
     for seed, (name, rows, columns) in enumerate([("gate", ff, width), ("up", ff, width), ("down", width, ff)]):
         raw, both = weights(format, 2 * rows, columns, seed)
-        fields[name], fields[f"{name}_stride"], values[name] = (
-            arrays.matrix(format, raw, rows, columns),
-            raw.nbytes // 2,
-            both[rows:],
-        )
+        fields[name] = arrays.matrix(format, raw, rows, columns)
+        fields[f"{name}_stride"] = raw.nbytes // 2
+        values[name] = both[rows:]
     jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=2, place=abi.AT_LOCKED, pick=(1, 5)))))
-    out, inputs = arrays.blank(6, width), arrays.add(x)
+    out = arrays.blank(6, width)
+    inputs = arrays.add(x)
     step = RunExperts(
         **fields,
         x=inputs,
@@ -163,11 +175,13 @@ def run_expert(format, where):
     )
     arrays.run(where, step)
     gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
-    return arrays[out][[1, 5]], as_the_kernels_see(gate * (1 + np.tanh(gate / 2)) / 2 * up, format) @ values["down"].T
+    silu = gate * (1 + np.tanh(gate / 2)) / 2
+    return arrays[out][[1, 5]], as_the_kernels_see(silu * up, format) @ values["down"].T
 
 
 @each_format
 def test_an_expert_gives_the_same_bits_everywhere(format, where):
     found, expected = run_expert(format, where)
     assert relative_error(found, expected) < 2e-3
-    assert found.tobytes() == run_expert(format, "portable")[0].tobytes()
+    portable, _ = run_expert(format, "portable")
+    assert found.tobytes() == portable.tobytes()

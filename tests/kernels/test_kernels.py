@@ -27,7 +27,8 @@ from support.emulator import EmulatedDevice, build
 def program():
     """Four layers of Flash-Next at its real shapes, traced from a header alone."""
     files = published.header("none", published.IQ3_XXS, layers=4)
-    return architectures.trace(architectures.read_weights(files), Limits(16, 4, 262144, "int8"))
+    limits = Limits(rows=16, slots=4, context=262144, kv="int8")
+    return architectures.trace(architectures.read_weights(files), limits)
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +44,16 @@ def steps(program):
 
 def compile_all(kernels, architecture):
     with ThreadPoolExecutor(2) as threads:
-        assert all(
-            cubin.startswith(b"\x7fELF") for cubin in threads.map(lambda k: compile_cubin(k, architecture), kernels)
-        )
+        for cubin in threads.map(lambda kernel: compile_cubin(kernel, architecture), kernels):
+            assert cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles_and_fits(program, steps, architecture):
-    kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, CARDS[architecture])}
+    card = CARDS[architecture]
+    kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}
     for step in record_prefill(program).device_steps():
-        kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(CARDS[architecture])}
+        kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
     assert len(kernels) == 43
     compile_all(kernels.values(), architecture)
 
@@ -64,20 +65,24 @@ def test_every_weight_type_compiles_for_the_oldest_card(steps):
     compile_all([step.launches(1, CARDS[75])[0].kernel for step in typed], 75)
 
 
+def run_probe(open_device, words):
+    """Returns what probe.cu, which calls every intrinsic, makes of the words."""
+    threads = len(words)
+    kernel = Kernel(str(build.HERE / "probe.cu"), "probe", "Probe", (("THREADS", threads), ("REGISTERS", 64)))
+    launch = Launch(kernel, grid=(1, 1, 1), threads=threads, shared_bytes=1024)
+    with contextlib.closing(open_device()) as device:
+        address = device.allocate(words.nbytes)
+        device.queue_copies([(address, words.ctypes.data, words.nbytes)])
+        device.finish_copies()
+        device.load_kernels([launch], build.BUILT, never_cancelled)
+        device.launch_graph(device.record_graph([BoundLaunch(launch, ctypes.c_uint64(address))], overlap=False))
+        while not device.is_idle():
+            pass
+        return device.read(address, words.nbytes)
+
+
 def test_gpu_intrinsics_are_as_emulated():
     if not has_gpu():
         pytest.skip("no GPU")
-    kernel = Kernel(str(build.HERE / "probe.cu"), "probe", "Probe", (("THREADS", 64), ("REGISTERS", 64)))
-    launch, results = Launch(kernel, (1, 1, 1), 64, 1024), []
     words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
-    for kind in (open_real_gpu, EmulatedDevice):
-        with contextlib.closing(kind()) as device:
-            address = device.allocate(words.nbytes)
-            device.queue_copies([(address, words.ctypes.data, words.nbytes)])
-            device.finish_copies()
-            device.load_kernels([launch], build.BUILT, never_cancelled)
-            device.launch_graph(device.record_graph([BoundLaunch(launch, ctypes.c_uint64(address))], overlap=False))
-            while not device.is_idle():
-                pass
-            results.append(device.read(address, words.nbytes))
-    assert results[0] == results[1] != words.tobytes()
+    assert run_probe(open_real_gpu, words) == run_probe(EmulatedDevice, words) != words.tobytes()

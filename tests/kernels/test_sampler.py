@@ -5,27 +5,33 @@ import pytest
 
 from strata.kernels import abi
 from strata.kernels.ops.head import Sample
+from strata.kernels.sizes import ceil_div
 from strata.text.sampling import Sampling
 from support.single_steps import Arrays
 
-ROWS, VOCABULARY, PAGES, PROMPT = 16, 5003, 32, 4
+ROWS = 16
+VOCABULARY = 5003
+PAGES = 32
+PROMPT_TOKENS = 4
+END_TOKEN = 4000
 NEUTRAL = Sampling(temperature=1, top_k=0, top_p=1, seed=7)
 LOGITS = np.random.default_rng(0).standard_normal(VOCABULARY, np.float32)
 LOGITS[[4000, 7, 5002, 300, 301, 2600]] = 12, 11.6, 11.2, 10.8, 10.4, 10
 
 
 def sample(where, logits=LOGITS, history=(), first_position=100, **options):
-    """The choices at ROWS positions from `first_position` on, or all after `history`."""
-    arrays, tokens = Arrays(ROWS), np.zeros(PAGES * abi.PAGE_TOKENS, np.int32)
+    """Returns the choices of ROWS rows. They lie at the positions from `first_position` on, or all after `history`."""
+    arrays = Arrays(ROWS)
+    tokens = np.zeros(PAGES * abi.PAGE_TOKENS, np.int32)
     tokens[: len(history)] = history
     for row in range(ROWS):
         arrays.window.row[row].position = len(history) - 1 if history else first_position + row
     choices = arrays.add(bytes((abi.Choice * ROWS)()))
-    sampling = arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT, VOCABULARY, [4000])))
+    sampling = arrays.add(bytes(NEUTRAL.with_options(options).for_device(PROMPT_TOKENS, VOCABULARY, [END_TOKEN])))
     step = Sample(
         logits=arrays.add(np.tile(logits, (ROWS, 1))),
         adjusted=arrays.blank(ROWS, VOCABULARY),
-        chunks=arrays.blank(ROWS, 20, 3),
+        chunks=arrays.add(np.full((ROWS, ceil_div(VOCABULARY, abi.CHUNK_TOKENS)), np.nan, np.dtype(abi.Chunk))),
         history=arrays.add(tokens),
         host_choices=choices,
         host_sampling=sampling,
@@ -38,13 +44,17 @@ def sample(where, logits=LOGITS, history=(), first_position=100, **options):
 
 
 def draws(where, windows=1, **options):
-    return [c.token for n in range(windows) for c in sample(where, first_position=n * ROWS, **options)]
+    """Returns the tokens drawn at consecutive positions."""
+    first_positions = range(0, windows * ROWS, ROWS)
+    return [choice.token for first in first_positions for choice in sample(where, first_position=first, **options)]
 
 
 def distribution(temperature=1, top_k=0, top_p=1, min_p=0):
+    """Returns each token's chance. The filters look at the logits before the temperature does."""
     order = np.argsort(-LOGITS)[: top_k or None]
-    p = np.exp(LOGITS[order] - LOGITS.max()).astype(np.float64)
-    kept = order[((np.cumsum(p) - p) / p.sum() < top_p) & (p >= min_p)]
+    weights = np.exp(LOGITS[order] - LOGITS.max()).astype(np.float64)
+    mass_before = (np.cumsum(weights) - weights) / weights.sum()
+    kept = order[(mass_before < top_p) & (weights >= min_p)]
     chances = np.zeros(VOCABULARY)
     chances[kept] = np.exp((LOGITS[kept] - LOGITS.max()) / temperature)
     return chances / chances.sum()
@@ -62,10 +72,9 @@ FILTERS = [
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_draws_follow_the_distribution(options):
-    counts, expected = (
-        np.bincount(draws("cpu", 120, **options), minlength=VOCABULARY),
-        120 * ROWS * distribution(**options),
-    )
+    tokens = draws("cpu", windows=120, **options)
+    counts = np.bincount(tokens, minlength=VOCABULARY)
+    expected = len(tokens) * distribution(**options)
     assert not counts[expected == 0].any()
     likely = expected > 20
     assert (np.abs(counts - expected)[likely] < 4 * np.sqrt(expected[likely])).all()
@@ -103,7 +112,8 @@ def test_bias_and_penalties(device, options, history, token):
 
 def test_logprobs_are_the_models_own(device):
     choice = sample(device, logprobs=8, temperature=0.3, logit_bias={9: 100})[0]
-    expected, best = LOGITS - np.logaddexp.reduce(LOGITS.astype(np.float64)), np.argsort(-LOGITS)[:8]
+    expected = LOGITS - np.logaddexp.reduce(LOGITS.astype(np.float64))
+    best = np.argsort(-LOGITS)[:8]
     assert (choice.token, choice.top_token[:8]) == (9, best.tolist())
     np.testing.assert_allclose([choice.logprob, *choice.top_logprob[:8]], expected[[9, *best]], atol=1e-4)
 

@@ -14,7 +14,19 @@ from transformers.modeling_layers import MtpLayerHC
 
 from support import tiny_models as tiny
 
-PROMPT, GREEDY, DRAFTED_AFTER = 80, 8, [10, 63]
+PROMPT_TOKENS = 80
+GREEDY_TOKENS = 8
+BYTE_TOKENS = 256  # The prompt is made of these, and of one END_OF_TEXT.
+END_OF_TEXT_AT = 20
+DRAFTED_AFTER = [10, 63]
+DRAFTS = 3
+
+# A token is clear if its logits stay this close in each of several trials with relative noise in all weights.
+WEIGHT_NOISE = 0.004
+CLEAR_ERROR = 0.025
+NOISE_TRIALS = 8
+
+# Patterns that turn GGUF's tensor names into those of transformers, in order. "@" marks a mixer's parts on the way.
 GRANITE_NAMES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
@@ -59,12 +71,14 @@ QWEN_NAMES = {
 
 
 def join(tensors, first, second, both):
+    """Stacks each tensor with `first` in its name on its partner with `second`, under the name with `both`."""
     for name in [name for name in tensors if first in name]:
         pair = [tensors.pop(name), tensors.pop(name.replace(first, second))]
         tensors[name.replace(first, both)] = np.concatenate(pair, axis=-2)
 
 
 def load(module, tensors, names):
+    """Fills every parameter of a module from the tensors, of which none may be left over."""
     join(tensors, "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
     parameters = dict(module.named_parameters())
     for name, values in tensors.items():
@@ -83,11 +97,21 @@ def load_model(model, tensors, names, head):
 
 def granite():
     config = transformers.GraniteMoeConfig(
-        vocab_size=tiny.VOCABULARY, hidden_size=96, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4,
-        num_key_value_heads=2, num_local_experts=12, num_experts_per_tok=3, rms_norm_eps=1e-6, logits_scaling=0.5,
-        attention_multiplier=0.25, embedding_multiplier=6.0, residual_multiplier=0.5,
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=96,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=12,
+        num_experts_per_tok=3,
+        rms_norm_eps=1e-6,
+        logits_scaling=0.5,
+        attention_multiplier=0.25,
+        embedding_multiplier=6.0,
+        residual_multiplier=0.5,
         rope_parameters={"rope_type": "default", "rope_theta": 5000.0},
-    )  # fmt: skip
+    )
     tensors = tiny.granite_tensors()
     for name, values in tensors.items():
         if re.search("attn_[qk]", name):  # from adjacent pairs back to the halves of a head
@@ -97,29 +121,55 @@ def granite():
 
 def qwen3():
     config = transformers.Qwen3MoeConfig(
-        vocab_size=tiny.VOCABULARY, hidden_size=96, moe_intermediate_size=96, num_hidden_layers=2, head_dim=24,
-        num_attention_heads=4, num_key_value_heads=2, num_experts=12, num_experts_per_tok=3, norm_topk_prob=True,
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=96,
+        moe_intermediate_size=96,
+        num_hidden_layers=2,
+        head_dim=24,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=12,
+        num_experts_per_tok=3,
+        norm_topk_prob=True,
         rope_parameters={"rope_type": "default", "rope_theta": 5000.0},
-    )  # fmt: skip
+    )
     tensors = tiny.qwen3_tensors()
     return load_model(transformers.Qwen3MoeForCausalLM(config), tensors, QWEN_NAMES, tensors.pop("output.weight"))
 
 
 def grouped_heads(values, axis):
-    """GGUF's value head h uses key head h % 2, and transformers' uses h // 3."""
+    """Reorders the value heads on an axis. GGUF's head h uses key head h % 2, and transformers' uses h // 3."""
     moved = np.moveaxis(values, axis, 0)
     return np.moveaxis(moved.reshape(3, 2, -1).swapaxes(0, 1).reshape(moved.shape), 0, axis)
 
 
 def hybrid_shapes():
+    """Returns the part of the config that Qwen3.5 and Flash-Next have in common."""
     return dict(
-        vocab_size=tiny.VOCABULARY, hidden_size=96, num_hidden_layers=3, full_attention_interval=3,
-        num_attention_heads=6, num_key_value_heads=2, head_dim=48, num_experts=12, num_experts_per_tok=3,
-        moe_intermediate_size=40, shared_expert_intermediate_size=64, linear_conv_kernel_dim=3, linear_key_head_dim=16,
-        linear_value_head_dim=24, linear_num_key_heads=2, linear_num_value_heads=6, eos_token_id=tiny.END_OF_TEXT,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25,
-                         "mrope_section": [2, 2, 2]},
-    )  # fmt: skip
+        vocab_size=tiny.VOCABULARY,
+        hidden_size=96,
+        num_hidden_layers=3,
+        full_attention_interval=3,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        head_dim=48,
+        num_experts=12,
+        num_experts_per_tok=3,
+        moe_intermediate_size=40,
+        shared_expert_intermediate_size=64,
+        linear_conv_kernel_dim=3,
+        linear_key_head_dim=16,
+        linear_value_head_dim=24,
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+        eos_token_id=tiny.END_OF_TEXT,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 2, 2],
+        },
+    )
 
 
 def qwen35():
@@ -130,11 +180,24 @@ def qwen35():
 
 def qwen():
     config = transformers.Qwen4ExpTextConfig(
-        **hybrid_shapes(), hc_count=3, hc_lowrank=12, indexer_n_heads=6, indexer_kv_heads=1, indexer_head_dim=24,
-        indexer_budget=39, indexer_compress_ratio=3, output_gate_type="sigmoid", ple_layer_ids=[2], ple_embed_dim=96,
-        ple_conv_kernel_size=3, ngram_size=4, heads_per_ngram=2, ngram_vocab_size_base=10,
-    )  # fmt: skip
-    model, tensors = transformers.Qwen4ExpForCausalLM(config), tiny.qwen_tensors()
+        **hybrid_shapes(),
+        hc_count=3,
+        hc_lowrank=12,
+        indexer_n_heads=6,
+        indexer_kv_heads=1,
+        indexer_head_dim=24,
+        indexer_budget=39,
+        indexer_compress_ratio=3,
+        output_gate_type="sigmoid",
+        ple_layer_ids=[2],
+        ple_embed_dim=96,
+        ple_conv_kernel_size=3,
+        ngram_size=4,
+        heads_per_ngram=2,
+        ngram_vocab_size_base=10,
+    )
+    model = transformers.Qwen4ExpForCausalLM(config)
+    tensors = tiny.qwen_tensors()
     ngrams = model.model.layers[1].ple.ple_embedding
     assert ngrams.ngram_heads_vocab_sizes.tolist() == tiny.QWEN["ple.head_vocab_sizes"].tolist()
     ngrams.layer_multipliers.copy_(torch.tensor(tiny.QWEN["ple.layer_multipliers"].astype(np.int64)))
@@ -143,59 +206,67 @@ def qwen():
 
 def as_published(tensors):
     """Undoes what the converter does to a Qwen checkpoint."""
+    qk_channels = 2 * tiny.QWEN["ssm.group_count"] * tiny.QWEN["ssm.state_size"]
     for name, values in tensors.items():
         if "norm" in name and "ssm_norm" not in name:
             values = values - 1
         if re.search("attn_qkv|ssm_conv1d", name):
-            values = np.concatenate([values[:64], grouped_heads(values[64:], 0)])
+            values = np.concatenate([values[:qk_channels], grouped_heads(values[qk_channels:], axis=0)])
         if re.search(r"attn_gate|ssm_(a|beta|dt|out)", name):
-            values = grouped_heads(values, int("ssm_out" in name))
+            values = grouped_heads(values, axis=1 if "ssm_out" in name else 0)
         tensors[name] = np.log(-values) if name.endswith("ssm_a") else values
     join(tensors, "indexer.q_proj", "indexer.k_proj", "indexer.qk_proj")
     return tensors
 
 
-def draft_chains(model, tokens):
-    """For each of DRAFTED_AFTER, the logits of three greedy steps of the MTP layer after that many tokens."""
-    trunk, tensors, seen = model.model, as_published(tiny.draft_tensors()), {}
-    attention, mixer = trunk.layers[2], trunk.hyper_connection_mixer
+def draft_layer(model):
+    """Returns transformers' MTP layer for the tiny Flash-Next, with its weights."""
+    attention = model.model.layers[2]
+    mixer = model.model.hyper_connection_mixer
     layer = MtpLayerHC(model.config, type(attention), type(mixer.hc_norm), type(mixer), layer_idx=2).eval()
+    tensors = as_published(tiny.draft_tensors())
     tensors["e_proj.weight"], tensors["h_proj.weight"] = np.split(tensors.pop("blk.3.nextn.eh_proj.weight"), 2, axis=1)
-    load(
-        layer,
-        tensors,
-        {"layers.3.nextn.hc_head_": "output_hc_", "layers.3.nextn.": "", "layers.3": "mtp_block", **QWEN_NAMES},
-    )
-    attention.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True)
-    for name, module in {"trunk": mixer, "draft": layer.hyper_connection_mixer}.items():
-        module.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args[0]}))
+    names = {"layers.3.nextn.hc_head_": "output_hc_", "layers.3.nextn.": "", "layers.3": "mtp_block", **QWEN_NAMES}
+    load(layer, tensors, names)
+    return layer
+
+
+def draft_chains(model, tokens):
+    """Returns, for each of DRAFTED_AFTER, the logits of DRAFTS greedy steps of the MTP layer after that many tokens."""
+    trunk = model.model
+    layer = draft_layer(model)
+    seen = {}  # Hooks leave here the attention layer's last arguments, and the residuals before the two heads.
+    trunk.layers[2].register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True)
+    trunk.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.update(trunk=args[0]))
+    layer.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.update(draft=args[0]))
+
     chains = []
     for length in DRAFTED_AFTER:
-        following = tokens[1:length]
-        following.append(int(model(torch.tensor([tokens[:length]]), use_cache=False).logits[0, -1].argmax()))
+        next_token = int(model(torch.tensor([tokens[:length]]), use_cache=False).logits[0, -1].argmax())
+        following = [*tokens[1:length], next_token]
         residuals = seen["trunk"]
-        for _ in range(3):
+        for _ in range(DRAFTS):
             model(torch.tensor([following]), use_cache=False)  # only for the mask and the RoPE tables of this length
             embedded = trunk.embed_tokens(torch.tensor([following]))
-            chains.append(
-                model.lm_head(
-                    layer(embedded, residuals, seen["position_embeddings"], seen["attention_mask"], None, None)
-                )[0, -1]
-            )
-            following.append(int(chains[-1].argmax()))
+            hidden = layer(embedded, residuals, seen["position_embeddings"], seen["attention_mask"], None, None)
+            logits = model.lm_head(hidden)[0, -1]
+            chains.append(logits)
+            following.append(int(logits.argmax()))
             residuals = torch.cat([residuals, seen["draft"][:, -1:]], dim=1)
     return {
         "drafted_after": DRAFTED_AFTER,
-        "draft_chains": torch.stack(chains).reshape(len(DRAFTED_AFTER), 3, -1).numpy(),
+        "draft_chains": torch.stack(chains).reshape(len(DRAFTED_AFTER), DRAFTS, -1).numpy(),
     }
 
 
 def expected(model, least_lead):
-    """Grows the prompt by tokens whose experts and blocks win clearly, in spite of noise in the weights.
+    """Returns a prompt, its logits and its greedy continuation.
 
-    Each greedy token leads by `least_lead` standard deviations of the logits.
+    The prompt has only tokens whose experts and blocks win clearly, so that rounding cannot change those choices. Each
+    greedy token leads by `least_lead` standard deviations of the logits.
     """
-    random, clean = np.random.RandomState(0), {name: p.clone() for name, p in model.named_parameters()}
+    random = np.random.RandomState(0)
+    clean = {name: parameter.clone() for name, parameter in model.named_parameters()}
 
     def logits(tokens, noise=0.0):
         for name, parameter in model.named_parameters():
@@ -204,19 +275,28 @@ def expected(model, least_lead):
 
     def is_clear(tokens):
         exact = logits(tokens)[-1]
-        return all(np.linalg.norm(logits(tokens, 0.004)[-1] - exact) < 0.025 * np.linalg.norm(exact) for _ in range(8))
+        errors = (np.linalg.norm(logits(tokens, WEIGHT_NOISE)[-1] - exact) for _ in range(NOISE_TRIALS))
+        return all(error < CLEAR_ERROR * np.linalg.norm(exact) for error in errors)
 
     tokens = []
-    while len(tokens) < PROMPT:
-        token = tiny.END_OF_TEXT if len(tokens) >= 20 and tiny.END_OF_TEXT not in tokens else random.randint(256)
-        tokens += [token] if is_clear([*tokens, token]) else [] if token < 256 else [random.randint(256)]
+    while len(tokens) < PROMPT_TOKENS:
+        wants_end = len(tokens) >= END_OF_TEXT_AT and tiny.END_OF_TEXT not in tokens
+        token = tiny.END_OF_TEXT if wants_end else random.randint(BYTE_TOKENS)
+        if is_clear([*tokens, token]):
+            tokens.append(token)
+        elif wants_end:  # It may be clear one position later.
+            tokens.append(random.randint(BYTE_TOKENS))
+
     greedy = []
-    while len(greedy) < GREEDY:
+    while len(greedy) < GREEDY_TOKENS:
         last = logits(tokens + greedy)[-1]
-        if np.ptp(np.sort(last)[-2:]) >= least_lead * last.std():
+        second, best = np.sort(last)[-2:]
+        if best - second >= least_lead * last.std():
             greedy.append(int(last.argmax()))
-        else:
-            tokens[-1], greedy = next(n for n in random.permutation(256).tolist() if is_clear([*tokens[:-1], n])), []
+        else:  # Begin again, with another last token of the prompt.
+            candidates = random.permutation(BYTE_TOKENS).tolist()
+            tokens[-1] = next(token for token in candidates if is_clear([*tokens[:-1], token]))
+            greedy = []
     return {"tokens": tokens, "logits": logits(tokens), "greedy": greedy}
 
 
@@ -226,5 +306,6 @@ if __name__ == "__main__":
     name = sys.argv[1]
     model = {"granitemoe": granite, "qwen3moe": qwen3, "qwen35moe": qwen35, "qwen4exp": qwen}[name]()
     arrays = expected(model, least_lead=0.03 if name.startswith("qwen3") else 0)
-    arrays |= draft_chains(model, arrays["tokens"]) if name == "qwen4exp" else {}
+    if name == "qwen4exp":
+        arrays |= draft_chains(model, arrays["tokens"])
     np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **arrays)

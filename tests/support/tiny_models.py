@@ -12,9 +12,11 @@ from strata.kernels.formats import FORMATS
 from strata.text.tokenizer import BYTE_SPELLINGS
 
 MERGES = ["t h", "th e", "Ġ the", "i n", "e r", "1 2"]
-SPECIAL = {"<|endoftext|>": 3, "<|im_start|>": 3, "<|im_end|>": 3, "<think>": 4, "</think>": 4}
+SPECIAL = {"<|endoftext|>": 3, "<|im_start|>": 3, "<|im_end|>": 3, "<think>": 4, "</think>": 4}  # GGUF token types
 TOKENS = [*BYTE_SPELLINGS.values(), *(merge.replace(" ", "") for merge in MERGES), *SPECIAL]
-VOCABULARY, END_OF_TEXT, END_OF_TURN = len(TOKENS), TOKENS.index("<|endoftext|>"), TOKENS.index("<|im_end|>")
+VOCABULARY = len(TOKENS)
+END_OF_TEXT = TOKENS.index("<|endoftext|>")
+END_OF_TURN = TOKENS.index("<|im_end|>")
 
 GRANITE = {
     "block_count": 2,
@@ -69,129 +71,166 @@ QWEN3 = {key: value for key, value in GRANITE.items() if "scale" not in key}
 QWEN3 |= {"attention.key_length": 24, "expert_feed_forward_length": 96}
 QWEN35 = {key: value for key, value in QWEN.items() if not re.search("hyper|indexer|compress|ple|per_layer", key)}
 
+# The sizes that follow from those keys.
+WIDTH = 96
+EXPERTS = 12
+STREAMS = QWEN["hyper_connection.count"]
+RESIDUAL_WIDTH = STREAMS * WIDTH
+QWEN_BLOCKS = ("blk.0.", "blk.1.", "blk.2.")  # The last has attention, and the others DeltaNet.
 
-class Draw(dict):
-    """Tensors in NumPy's axis order, exact in both F16 and BF16."""
+
+class RandomTensors(dict):
+    """Seeded tensors by name, in NumPy's axis order. Matrices are exact in both F16 and BF16.
+
+    The stored logits depend on the order of the draws, so a change to that order needs new oracles.
+    """
 
     def __init__(self, seed):
-        self.random = np.random.RandomState(seed)  # its streams are frozen, unlike Generator's
+        self._random = np.random.RandomState(seed)  # Its streams are frozen, unlike Generator's.
 
     def matrix(self, name, *shape, gain=1.0):
-        unit = 2.0 ** round(math.log2(gain / math.sqrt(shape[-1]) / 32))
-        self[f"{name}.weight"] = (np.round(self.random.standard_normal(shape) * 32) * unit).astype(np.float32)
+        """Adds small whole multiples of a power of two, scaled so that a product has about `gain` times its input."""
+        steps_per_sigma = 32
+        step = 2.0 ** round(math.log2(gain / math.sqrt(shape[-1]) / steps_per_sigma))
+        steps = np.round(self._random.standard_normal(shape) * steps_per_sigma)
+        self[f"{name}.weight"] = (steps * step).astype(np.float32)
 
     def vector(self, name, size, low=0.7, high=1.3):
-        self[name] = self.random.uniform(low, high, size).astype(np.float32)
+        self[name] = self._random.uniform(low, high, size).astype(np.float32)
 
-    def experts(self, b, ff):
-        self.matrix(b + "ffn_gate_inp", 12, 96, gain=3)
-        self.matrix(b + "ffn_gate_exps", 12, ff, 96, gain=2)
-        self.matrix(b + "ffn_up_exps", 12, ff, 96)
-        self.matrix(b + "ffn_down_exps", 12, 96, ff)
+    def embedding_and_head(self):
+        self.matrix("token_embd", VOCABULARY, WIDTH, gain=10)
+        self.matrix("output", VOCABULARY, WIDTH, gain=4)
 
-    def mixer(self, p, injects=True):
-        self.vector(p + "norm.weight", 288)
-        self.matrix(p + "down", 12, 288, gain=4)
-        self.matrix(p + "up", 288, 12)
+    def experts(self, prefix, ff):
+        self.matrix(prefix + "ffn_gate_inp", EXPERTS, WIDTH, gain=3)
+        self.matrix(prefix + "ffn_gate_exps", EXPERTS, ff, WIDTH, gain=2)
+        self.matrix(prefix + "ffn_up_exps", EXPERTS, ff, WIDTH)
+        self.matrix(prefix + "ffn_down_exps", EXPERTS, WIDTH, ff)
+
+    def routed_and_shared_experts(self, prefix):
+        self.experts(prefix, QWEN["expert_feed_forward_length"])
+        ff = QWEN["expert_shared_feed_forward_length"]
+        for name, rows in {"ffn_gate_shexp": ff, "ffn_up_shexp": ff, "ffn_gate_inp_shexp": 1}.items():
+            self.matrix(prefix + name, rows, WIDTH, gain=2)
+        self.matrix(prefix + "ffn_down_shexp", WIDTH, ff)
+
+    def mixer(self, prefix, *, injects=True):
+        rank = QWEN["hyper_connection.low_rank"]
+        self.vector(prefix + "norm.weight", RESIDUAL_WIDTH)
+        self.matrix(prefix + "down", rank, RESIDUAL_WIDTH, gain=4)
+        self.matrix(prefix + "up", RESIDUAL_WIDTH, rank)
         if injects:
-            self.matrix(p + "inject", 3, 288, gain=2)
+            self.matrix(prefix + "inject", STREAMS, RESIDUAL_WIDTH, gain=2)
 
-    def qwen_layer(self, b):
-        self.mixer(b + "hc_attn_")
-        self.mixer(b + "hc_ffn_")
-        self.shared_experts(b)
+    def mixers_and_experts(self, prefix):
+        self.mixer(prefix + "hc_attn_")
+        self.mixer(prefix + "hc_ffn_")
+        self.routed_and_shared_experts(prefix)
 
-    def shared_experts(self, b):
-        self.experts(b, 40)
-        for name, rows in {"ffn_gate_shexp": 64, "ffn_up_shexp": 64, "ffn_gate_inp_shexp": 1}.items():
-            self.matrix(b + name, rows, 96, gain=2)
-        self.matrix(b + "ffn_down_shexp", 96, 64)
+    def delta_net(self, prefix):
+        heads = QWEN["ssm.time_step_rank"]
+        values = QWEN["ssm.inner_size"]
+        channels = 2 * QWEN["ssm.group_count"] * QWEN["ssm.state_size"] + values
+        for name, rows in {"attn_qkv": channels, "attn_gate": values, "ssm_alpha": heads, "ssm_beta": heads}.items():
+            self.matrix(prefix + name, rows, WIDTH, gain=2)
+        self.matrix(prefix + "ssm_out", WIDTH, values)
+        self.matrix(prefix + "ssm_conv1d", channels, QWEN["ssm.conv_kernel"])
+        self.vector(prefix + "ssm_a", heads, low=-1, high=-0.02)
+        self.vector(prefix + "ssm_dt.bias", heads, low=-3, high=0)
+        self.vector(prefix + "ssm_norm.weight", values // heads)
 
-    def delta_net(self, b):
-        for name, rows in {"attn_qkv": 208, "attn_gate": 144, "ssm_alpha": 6, "ssm_beta": 6}.items():
-            self.matrix(b + name, rows, 96, gain=2)
-        self.matrix(b + "ssm_out", 96, 144)
-        self.matrix(b + "ssm_conv1d", 208, 3)
-        self.vector(b + "ssm_a", 6, -1, -0.02)
-        self.vector(b + "ssm_dt.bias", 6, -3, 0)
-        self.vector(b + "ssm_norm.weight", 24)
+    def sparse_attention(self, prefix):
+        head_size = QWEN["attention.key_length"]
+        index_size = QWEN["attention.indexer.key_length"]
+        queries = QWEN["attention.head_count"] * head_size
+        keys = QWEN["attention.head_count_kv"] * head_size
+        projections = {
+            "attn_q": 2 * queries,  # with the gates
+            "attn_k": keys,
+            "attn_v": keys,
+            "indexer.q_proj": QWEN["attention.indexer.head_count"] * index_size,
+            "indexer.k_proj": index_size,
+        }
+        for name, rows in projections.items():
+            self.matrix(prefix + name, rows, WIDTH, gain=2)
+        self.matrix(prefix + "attn_output", WIDTH, queries, gain=4)
+        for name in ("attn_q_norm", "attn_k_norm"):
+            self.vector(f"{prefix}{name}.weight", head_size)
+        for name in ("indexer.q_norm", "indexer.k_norm"):
+            self.vector(f"{prefix}{name}.weight", index_size)
 
-    def sparse_attention(self, b):
-        for name, rows in {
-            "attn_q": 576,
-            "attn_k": 96,
-            "attn_v": 96,
-            "indexer.q_proj": 144,
-            "indexer.k_proj": 24,
-        }.items():
-            self.matrix(b + name, rows, 96, gain=2)
-        self.matrix(b + "attn_output", 96, 288, gain=4)
-        for name, size in {"attn_q_norm": 48, "attn_k_norm": 48, "indexer.q_norm": 24, "indexer.k_norm": 24}.items():
-            self.vector(f"{b}{name}.weight", size)
+    def token_mixer(self, prefix):
+        if prefix == QWEN_BLOCKS[-1]:
+            self.sparse_attention(prefix)
+        else:
+            self.delta_net(prefix)
+
+    def ngrams(self, prefix):
+        head_size = QWEN["embedding_length_per_layer_input"]
+        embedding_width = len(QWEN["ple.head_offsets"]) * head_size
+        self.matrix(prefix + "ple_key", RESIDUAL_WIDTH, embedding_width)
+        self.matrix(prefix + "ple_value", WIDTH, embedding_width)
+        self.matrix(prefix + "ple_conv1d", RESIDUAL_WIDTH, QWEN["ple.conv_kernel"])
+        for name in ("key", "query", "conv"):
+            self.vector(f"{prefix}ple_norm_{name}.weight", RESIDUAL_WIDTH)
+        self.matrix("per_layer_token_embd", 128, head_size, gain=4)
 
 
 def granite_tensors():
-    draw = Draw(1)
-    draw.matrix("token_embd", VOCABULARY, 96)
-    draw.vector("output_norm.weight", 96)
-    for b in ("blk.0.", "blk.1."):
-        for name, rows in {"attn_q": 96, "attn_k": 48, "attn_v": 48, "attn_output": 96}.items():
-            draw.matrix(b + name, rows, 96, gain=1.5)
-        draw.vector(b + "attn_norm.weight", 96)
-        draw.vector(b + "ffn_norm.weight", 96)
-        draw.experts(b, 96)
-    return draw
+    tensors = RandomTensors(seed=1)
+    tensors.matrix("token_embd", VOCABULARY, WIDTH)
+    tensors.vector("output_norm.weight", WIDTH)
+    for prefix in ("blk.0.", "blk.1."):
+        for name, rows in {"attn_q": WIDTH, "attn_k": WIDTH // 2, "attn_v": WIDTH // 2, "attn_output": WIDTH}.items():
+            tensors.matrix(prefix + name, rows, WIDTH, gain=1.5)
+        tensors.vector(prefix + "attn_norm.weight", WIDTH)
+        tensors.vector(prefix + "ffn_norm.weight", WIDTH)
+        tensors.experts(prefix, GRANITE["feed_forward_length"])
+    return tensors
 
 
 def qwen_tensors():
-    draw = Draw(2)
-    draw.matrix("token_embd", VOCABULARY, 96, gain=10)
-    draw.matrix("output", VOCABULARY, 96, gain=4)
-    draw.mixer("output_hc_", injects=False)
-    for b in ("blk.0.", "blk.1.", "blk.2."):
-        draw.qwen_layer(b)
-    for b in ("blk.0.", "blk.1."):
-        draw.delta_net(b)
-    draw.sparse_attention("blk.2.")
-    for name, shape in {"ple_key": (288, 96), "ple_value": (96, 96), "ple_conv1d": (288, 3)}.items():
-        draw.matrix("blk.1." + name, *shape)
-    for name in ("key", "query", "conv"):
-        draw.vector(f"blk.1.ple_norm_{name}.weight", 288)
-    draw.matrix("per_layer_token_embd", 128, 16, gain=4)
-    return draw
+    tensors = RandomTensors(seed=2)
+    tensors.embedding_and_head()
+    tensors.mixer("output_hc_", injects=False)
+    for prefix in QWEN_BLOCKS:
+        tensors.mixers_and_experts(prefix)
+    for prefix in QWEN_BLOCKS:
+        tensors.token_mixer(prefix)
+    tensors.ngrams("blk.1.")
+    return tensors
 
 
 def qwen3_tensors():
-    draw = granite_tensors()
-    draw.matrix("token_embd", VOCABULARY, 96, gain=10)
-    draw.matrix("output", VOCABULARY, 96, gain=4)
+    tensors = granite_tensors()
+    tensors.embedding_and_head()
     for name in ("blk.0.attn_q", "blk.0.attn_k", "blk.1.attn_q", "blk.1.attn_k"):
-        draw.vector(f"{name}_norm.weight", 24, 0.5, 1.3)
-    return draw
+        tensors.vector(f"{name}_norm.weight", QWEN3["attention.key_length"], low=0.5, high=1.3)
+    return tensors
 
 
 def qwen35_tensors():
-    draw = Draw(4)
-    draw.matrix("token_embd", VOCABULARY, 96, gain=10)
-    draw.matrix("output", VOCABULARY, 96, gain=4)
-    draw.vector("output_norm.weight", 96)
-    for b in ("blk.0.", "blk.1.", "blk.2."):
-        draw.sparse_attention(b) if b == "blk.2." else draw.delta_net(b)
-        draw.vector(b + "attn_norm.weight", 96)
-        draw.vector(b + "post_attention_norm.weight", 96)
-        draw.shared_experts(b)
-    return {name: values for name, values in draw.items() if "indexer" not in name}
+    tensors = RandomTensors(seed=4)
+    tensors.embedding_and_head()
+    tensors.vector("output_norm.weight", WIDTH)
+    for prefix in QWEN_BLOCKS:
+        tensors.token_mixer(prefix)
+        tensors.vector(prefix + "attn_norm.weight", WIDTH)
+        tensors.vector(prefix + "post_attention_norm.weight", WIDTH)
+        tensors.routed_and_shared_experts(prefix)
+    return {name: values for name, values in tensors.items() if "indexer" not in name}
 
 
 def draft_tensors():
-    draw = Draw(3)
-    draw.qwen_layer("blk.3.")
-    draw.sparse_attention("blk.3.")
-    draw.mixer("blk.3.nextn.hc_head_", injects=False)
-    draw.matrix("blk.3.nextn.eh_proj", 96, 192)
-    draw.vector("blk.3.nextn.enorm.weight", 96)
-    draw.vector("blk.3.nextn.hnorm.weight", 288)
-    return draw
+    tensors = RandomTensors(seed=3)
+    tensors.mixers_and_experts("blk.3.")
+    tensors.sparse_attention("blk.3.")
+    tensors.mixer("blk.3.nextn.hc_head_", injects=False)
+    tensors.matrix("blk.3.nextn.eh_proj", WIDTH, 2 * WIDTH)
+    tensors.vector("blk.3.nextn.enorm.weight", WIDTH)
+    tensors.vector("blk.3.nextn.hnorm.weight", RESIDUAL_WIDTH)
+    return tensors
 
 
 DRAFT = {
@@ -199,6 +238,7 @@ DRAFT = {
     "qwen4exp.nextn_predict_layers": 1,
     "qwen4exp.attention.compress_ratios": np.array([0, 0, 3, 3], np.int32),
 }
+# The keys of each architecture, and the function that makes its tensors.
 MODELS = {
     "granitemoe": (GRANITE, granite_tensors),
     "qwen3moe": (QWEN3, qwen3_tensors),
@@ -207,22 +247,32 @@ MODELS = {
 }
 
 
+# The tensors that newer converters stack into one.
+STACKS = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+}
+
+
 def merged(tensors):
-    """The form that newer converters write."""
-    stacks = [("attn_qkv", "attn_gate", "attn_qkv_gate"), ("ssm_beta", "ssm_alpha", "ssm_beta_alpha")]
-    stacks += [(f"hc_{x}_down", f"hc_{x}_inject", f"hc_{x}_down_inject") for x in ("attn", "ffn")]
-    stacks += [("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps"), ("attn_q", "attn_k", "attn_v", "attn_qkv")]
+    """Returns the tensors in the form that newer converters write."""
     tensors = dict(tensors)
-    for layer in range(3):
-        for names in stacks:
-            *parts, whole = (f"blk.{layer}.{name}.weight" for name in names)
+    for prefix in QWEN_BLOCKS:
+        for whole, names in STACKS.items():
+            parts = [f"{prefix}{name}.weight" for name in names]
             if parts[0] in tensors:
-                tensors[whole] = np.concatenate([tensors.pop(part) for part in parts], axis=-2)
+                tensors[f"{prefix}{whole}.weight"] = np.concatenate([tensors.pop(part) for part in parts], axis=-2)
     return tensors
 
 
 def described(architecture):
-    keys = {**MODELS[architecture][0], "context_length": 1024, "attention.layer_norm_rms_epsilon": 1e-6}
+    """Returns the metadata of a tiny model's file."""
+    own_keys, _ = MODELS[architecture]
+    keys = {**own_keys, "context_length": 1024, "attention.layer_norm_rms_epsilon": 1e-6}
     return {
         "general.architecture": architecture,
         **{f"{architecture}.{key}": value for key, value in keys.items()},
@@ -237,12 +287,18 @@ def described(architecture):
 
 
 def write(path, architecture, *, kind="F16", shards=1, change=dict, metadata=()):
-    """Returns the files. Matrices are of type `kind`, or F16 where a row is no whole number of its blocks."""
-    tensors = change(MODELS[architecture][1]())
+    """Writes a tiny model and returns its files. `change` takes the tensors, and returns those to write.
+
+    Matrices have the format `kind`, or F16 where a row is no whole number of its blocks.
+    """
+    _, make_tensors = MODELS[architecture]
+    tensors = change(make_tensors())
 
     def format_of(values):
-        fits = values.shape[-1] % FORMATS[kind].block_weights == 0
-        return FORMATS["F32" if values.ndim == 1 else kind if fits else "F16"]
+        if values.ndim == 1:
+            return FORMATS["F32"]
+        is_whole_blocks = values.shape[-1] % FORMATS[kind].block_weights == 0
+        return FORMATS[kind if is_whole_blocks else "F16"]
 
     entries = [(name, values.shape[::-1], format_of(values)) for name, values in tensors.items()]
     layouts = lay_out(path, described(architecture) | dict(metadata), [entries[n::shards] for n in range(shards)])
@@ -256,7 +312,7 @@ def write(path, architecture, *, kind="F16", shards=1, change=dict, metadata=())
 
 
 def write_sparse(path, metadata, entries):
-    """A header, and tensors of zeros that take no room."""
+    """Writes a header, and tensors of zeros that take no room on the drive."""
     (layout,) = lay_out(path, metadata, [entries])
     with path.open("wb") as file:
         file.write(layout.header)
@@ -265,9 +321,10 @@ def write_sparse(path, metadata, entries):
 
 
 def write_draft(path, shared=True):
-    """The tiny Qwen's MTP file, with or without its own copy of the embedding and the head."""
+    """Writes the tiny Flash-Next's MTP file. Unless `shared`, it has its own copy of the embedding and the head."""
 
     def tensors(model):
-        return draft_tensors() | {name: model[name] for name in ("token_embd.weight", "output.weight") if not shared}
+        copies = () if shared else ("token_embd.weight", "output.weight")
+        return draft_tensors() | {name: model[name] for name in copies}
 
     return write(path, "qwen4exp", change=tensors, metadata=DRAFT)[0]
