@@ -4,61 +4,87 @@ Each product is first checked to have the same bits as the portable library's. T
 """
 
 import contextlib
-import ctypes
 import os
 import time
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.benchmarks.direct import run_on_pool
 from strata.benchmarks.random_weights import make_block_pool
 from strata.kernels import abi
-from strata.kernels.devices import pool as native
+from strata.kernels.devices.pool import Calls, Pool, instruction_sets
 from strata.kernels.formats import FORMATS, Format
 from strata.kernels.ops.project import Project
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
+from strata.planning.flash_next import WIDTH
 
-_TYPES = ("Q2_0", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q4_K", "Q8_0")
-_COLUMNS, _RUNS = 2560, 7
+_FORMAT_NAMES = ("Q2_0", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "Q4_K", "Q8_0")
+_WEIGHT_RMS = 0.02  # This is typical of a real matrix, and keeps the scales within FP16's range.
+_RUNS = 7  # The fastest counts, since a disturbance can only slow a run down.
 
 
-def _product(instruction_set: str, format: Format, blocks: NDArray[np.uint8], runs: int) -> tuple[bytes, float]:
-    """The result, and the least seconds that it took."""
-    arrays: dict[Buffer, NDArray[Any]] = {}
+@attrs.frozen
+class _Measurement:
+    """What one instruction set made of a product, and the least time that it took."""
 
-    def held(values: NDArray[Any]) -> Pointer:
+    result: bytes
+    seconds: float
+
+
+class _Arrays:
+    """Stands in for a model's memory: it makes a buffer of each array, and keeps the array alive."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Buffer, NDArray[Any]] = {}
+
+    def add(self, values: NDArray[Any]) -> Pointer:
         buffer = Buffer(Kind.SCRATCH, values.nbytes)
-        arrays[buffer] = values
+        self._arrays[buffer] = values
         return buffer.at()
 
-    window, mailbox, rows = abi.Window(rows=1), abi.Mailbox(), blocks.nbytes // format.bytes_for(_COLUMNS)
-    matrix = Matrix(held(blocks), held(format.codebook()) if format.codebook_bytes else None, format, rows, _COLUMNS)
-    x, out = np.random.default_rng(0).standard_normal(_COLUMNS, np.float32), np.zeros(rows, np.float32)
-    step = Project(window=held(np.frombuffer(bytes(window), np.uint8)), x=held(x), matrix=(matrix,), out=(held(out),))
-    calls, seconds = (
-        native.Calls(instruction_set, [step], lambda buffer: arrays[buffer].ctypes.data, by_ticket=False),
-        [],
-    )
-    with contextlib.closing(native.Pool(instruction_set, [max(os.sched_getaffinity(0))])) as pool:
+    def address_of(self, buffer: Buffer) -> int:
+        return self._arrays[buffer].ctypes.data
+
+
+def _product_step(arrays: _Arrays, format: Format, blocks: NDArray[np.uint8], out: NDArray[np.float32]) -> Project:
+    """Returns the step that multiplies one random row by the matrix of `blocks`, into `out`."""
+    codebook = arrays.add(format.codebook()) if format.codebook_bytes else None
+    matrix = Matrix(arrays.add(blocks), codebook, format, len(out), WIDTH)
+    window = arrays.add(np.frombuffer(bytes(abi.Window(rows=1)), np.uint8))
+    x = arrays.add(np.random.default_rng(0).standard_normal(WIDTH, np.float32))
+    return Project(window=window, x=x, matrix=(matrix,), out=(arrays.add(out),))
+
+
+def _measure(instruction_set: str, format: Format, blocks: NDArray[np.uint8]) -> _Measurement:
+    arrays = _Arrays()
+    out = np.zeros(blocks.nbytes // format.bytes_for(WIDTH), np.float32)
+    calls = Calls(instruction_set, [_product_step(arrays, format, blocks, out)], arrays.address_of, by_ticket=False)
+    runs = 1 if instruction_set == "portable" else _RUNS  # The portable library is slow, and mainly the reference.
+    cpu = max(os.sched_getaffinity(0))
+    seconds = []
+    with contextlib.closing(Pool(instruction_set, [cpu])) as pool:
         for _ in range(runs):
-            began = time.perf_counter()
-            pool.start(calls, ctypes.addressof(mailbox))
-            while not pool.done.take():
-                pool.done.wait_blocking(timeout_s=1)
-            seconds.append(time.perf_counter() - began)
-    return out.tobytes(), min(seconds)
+            started_at = time.perf_counter()
+            run_on_pool(pool, calls)
+            seconds.append(time.perf_counter() - started_at)
+    return _Measurement(out.tobytes(), min(seconds))
 
 
 def main() -> None:
-    sets = native.instruction_sets()
-    print(f"{'GB/s a core':12}" + "".join(f"{name:>10}" for name in sets))
-    for name in _TYPES:
-        blocks = make_block_pool(np.random.default_rng(0), FORMATS[name], 0.02).blocks
-        results = [_product(one, FORMATS[name], blocks, 1 if one == "portable" else _RUNS) for one in sets]
-        if any(result != results[-1][0] for result, _ in results):
+    """Prints a row for each format, and exits at the first on which the instruction sets disagree."""
+    available = instruction_sets()
+    print(f"{'GB/s a core':12}" + "".join(f"{name:>10}" for name in available))
+    for name in _FORMAT_NAMES:
+        format = FORMATS[name]
+        blocks = make_block_pool(np.random.default_rng(0), format, _WEIGHT_RMS).blocks
+        measurements = [_measure(instruction_set, format, blocks) for instruction_set in available]
+        if len({measurement.result for measurement in measurements}) > 1:
             raise SystemExit(f"{name}: the instruction sets disagree")
-        print(f"{name:12}" + "".join(f"{blocks.nbytes / seconds / 1e9:10.1f}" for _, seconds in results))
+        speeds = [blocks.nbytes / measurement.seconds / 1e9 for measurement in measurements]
+        print(f"{name:12}" + "".join(f"{speed:10.1f}" for speed in speeds))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs decode windows on a back end without the actors, to see whole logits and to place experts at will."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 from strata.errors import EngineError
 from strata.experts.cache import ExpertCache
 from strata.experts.placement import Swap
+from strata.kernels import abi
 from strata.kernels.devices.base import Device
-from strata.kernels.devices.pool import Pool, instruction_sets
+from strata.kernels.devices.pool import Calls, Pool, instruction_sets
 from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import Blueprint
 from strata.runtime.loading import Loaded, ModelMemory
@@ -19,6 +21,14 @@ from strata.scheduling.runs import Run
 
 _FLUSH_INTERVAL_S = 0.002
 _DEFAULT_PCIE_SHARE = 0.5
+
+
+def run_on_pool(pool: Pool, calls: Calls) -> None:
+    """Runs steps that need no GPU on the CPU pool, and blocks until they have ended."""
+    mailbox = abi.Mailbox()
+    pool.start(calls, ctypes.addressof(mailbox))
+    while not pool.done.take():
+        pool.done.wait_blocking(timeout_s=1)
 
 
 class Direct:

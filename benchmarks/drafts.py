@@ -5,11 +5,13 @@ seeded continuation, spoilt with a given probability. At --acceptance 0 this mea
 """
 
 import argparse
+import functools
 import random
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import trio
 
 from strata.api.embedded.start import Hooks, start_engine
@@ -19,58 +21,87 @@ from strata.scheduling.drafting import Drafter
 from strata.settings.configuration import Configuration
 from strata.settings.sources import read_keywords
 
+_BYTE_TOKENS = 256  # Prompts are drawn from these first ids, which every vocabulary has.
+_SPEC = 4  # the engine's default, fixed here so that versions can be compared
 
-async def _replies(
+
+@attrs.frozen
+class _SimulatedDrafter:
+    """Proposes the tokens that are known to come next, and spoils each with a chance of `1 - acceptance`."""
+
+    sequences: list[list[int]]  # Each is a prompt and its reply, and starts with its own index in this list.
+    acceptance: float
+
+    def propose(self, tokens: Sequence[int], count: int) -> list[int]:
+        following = self.sequences[tokens[0]][len(tokens) : len(tokens) + count]
+        # Flipping the lowest bit gives a wrong token that is still in the vocabulary.
+        return [token if random.random() < self.acceptance else token ^ 1 for token in following]
+
+
+def _make_prompts(count: int) -> list[list[int]]:
+    """Returns random prompts. The first token of each is its index, by which the drafter recognises it."""
+    return [[index, *random.choices(range(_BYTE_TOKENS), k=SHORT_PROMPT - 1)] for index in range(count)]
+
+
+async def _complete_all(
     model: str, prompts: list[list[int]], drafter: Drafter | None = None, **settings: Any
 ) -> list[Reply]:
-    """The first is the warm-up."""
+    """Starts an engine, and returns its seeded reply to each prompt. The first reply is the warm-up."""
     keywords = {"expert_profile": "off", "expert_profile_save": "off", **settings}
     configuration = Configuration.load(read_keywords(model, keywords))
-    async with start_engine(configuration, Hooks(drafter=drafter)) as engine:  # pinned, as the server is
-        lengths = [WARM_UP_TOKENS] + [REPLY_TOKENS] * (len(prompts) - 1)
-        return [
-            await engine.complete(prompt, max_tokens=n, seed=1, **SAMPLING)
-            for prompt, n in zip(prompts, lengths, strict=True)
-        ]
+    replies: list[Reply] = []
+    # The engine runs on this thread and pins it, as it does in the server.
+    async with start_engine(configuration, Hooks(drafter=drafter)) as engine:
+        for prompt in prompts:
+            max_tokens = REPLY_TOKENS if replies else WARM_UP_TOKENS
+            replies.append(await engine.complete(prompt, max_tokens=max_tokens, seed=1, **SAMPLING))
+    return replies
 
 
-def _speed(replies: list[Reply]) -> float:
-    return statistics.median(1000 * (reply.finish.reply_tokens - 1) / reply.finish.reply_ms for reply in replies[1:])
+def _median_speed(replies: list[Reply]) -> float:
+    """Returns tokens a second. A reply's first token belongs to its prompt, and is not counted."""
+    return statistics.median(1000 * (reply.finish.reply_tokens - 1) / reply.finish.reply_ms for reply in replies)
+
+
+def _describe(acceptance: float, replies: list[Reply], plain_speed: float) -> str:
+    speed = _median_speed(replies)
+    drafts = sum(reply.finish.drafts for reply in replies)
+    accepted = sum(reply.finish.drafts_accepted for reply in replies)
+    windows = len(replies) * (REPLY_TOKENS - 1) - accepted  # A window yields one token, and its accepted drafts.
+    window_ms = sum(reply.finish.reply_ms for reply in replies) / windows
+    return (
+        f"simulated acceptance {acceptance:.0%}: {speed:.1f} tok/s, {speed / plain_speed:.2f}x; "
+        f"{accepted} of {drafts} drafts kept, in {windows} windows of {window_ms:.2f} ms"
+    )
 
 
 async def compare(model: str, acceptances: list[float], runs: int, **settings: Any) -> None:
-    prompts = [[first, *random.choices(range(256), k=SHORT_PROMPT - 1)] for first in range(1 + runs)]
-    plain = await _replies(model, prompts, spec=0, **settings)
-    known = [prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
-    print(f"plain: {_speed(plain):.1f} tok/s")
+    """Prints the speed of plain decoding, and then that at each acceptance. Exits if drafts change a reply."""
+    prompts = _make_prompts(1 + runs)
+    plain = await _complete_all(model, prompts, spec=0, **settings)
+    plain_speed = _median_speed(plain[1:])
+    print(f"plain: {plain_speed:.1f} tok/s")
+
+    sequences = [prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
     for acceptance in acceptances:
-
-        def simulated(tokens: Sequence[int], count: int, acceptance: float = acceptance) -> list[int]:
-            following = known[tokens[0]][len(tokens) : len(tokens) + count]
-            return [token if random.random() < acceptance else token ^ 1 for token in following]
-
-        drafted = await _replies(model, prompts, spec=4, spec_min_p=0, drafter=simulated, **settings)
+        drafter = _SimulatedDrafter(sequences, acceptance)
+        drafted = await _complete_all(model, prompts, drafter.propose, spec=_SPEC, spec_min_p=0, **settings)
         if [reply.tokens for reply in drafted] != [reply.tokens for reply in plain]:
             raise SystemExit("drafts changed a reply")
-        accepted, drafts = (sum(getattr(r.finish, name) for r in drafted[1:]) for name in ("drafts_accepted", "drafts"))
-        windows = runs * (REPLY_TOKENS - 1) - accepted
-        print(
-            f"simulated acceptance {acceptance:.0%}: {_speed(drafted):.1f} tok/s, "
-            f"{_speed(drafted) / _speed(plain):.2f}x; "
-            f"{accepted} of {drafts} drafts kept, in {windows} windows of "
-            f"{sum(reply.finish.reply_ms for reply in drafted[1:]) / windows:.2f} ms"
-        )
+        print(_describe(acceptance, drafted[1:], plain_speed))
 
 
 def main() -> None:
+    """Runs the comparison that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="with an MTP file beside it")
     parser.add_argument("--acceptance", type=float, nargs="+", default=[0.75, 0])
     parser.add_argument("--runs", type=int, default=DRAFT_RUNS, help="chance moves the speed of one reply by about 6%%")
     parser.add_argument("--vram", type=float)
     parser.add_argument("--max-context", type=int, default=MAX_CONTEXT)
-    a = parser.parse_args()
-    trio.run(lambda: compare(a.model, a.acceptance, a.runs, vram=a.vram, max_context=a.max_context))
+    options = parser.parse_args()
+    settings = {"vram": options.vram, "max_context": options.max_context}
+    trio.run(functools.partial(compare, options.model, options.acceptance, options.runs, **settings))
 
 
 if __name__ == "__main__":

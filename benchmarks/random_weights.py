@@ -54,7 +54,8 @@ class BlockPool:
         mask = rng.integers(0, 256, (mask_blocks, block_bytes), np.uint8) & self.free_bits
         first_block = rng.integers(len(self.blocks) // 2)
         chosen = self.blocks[first_block:].ravel()[:size_bytes]
-        return chosen.reshape(-1, mask.size) ^ mask.ravel()
+        masked: NDArray[np.uint8] = chosen.reshape(-1, mask.size) ^ mask.ravel()
+        return masked
 
 
 def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:

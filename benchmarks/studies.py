@@ -28,58 +28,107 @@ from strata.program.program import Shape
 from strata.scheduling.runs import Run
 from strata.settings.fields import DEFAULT_MODEL, Settings
 
-_Picks = NDArray[Any]
+_Picks = NDArray[Any]  # the `Pick` structs of a window, as [row, layer, pick]
+_Logits = NDArray[np.float32]  # as [row, token]
+_Topics = list[list[int]]  # the tokens of each file
+
+# These shares of the experts stand for a small, a middling and a large card.
+_CACHED_SHARES = (0.17, 0.38, 0.6)
+_LOSSY_CACHED_SHARE = 0.38
+_KV_FORMATS = ("fp16", "int8", "k8v4", "q4_0")  # The others are compared with the first.
+
+
+def _expert_numbers(picks: _Picks, shape: Shape) -> NDArray[Any]:
+    """Returns the number of each picked expert among those of all layers."""
+    first_of_layer = shape.experts * np.arange(shape.layers)[:, None]
+    numbers: NDArray[Any] = picks["expert"] + first_of_layer
+    return numbers
 
 
 class SimulatedCache:
-    """The engine's policy and its delays, on a device that fetches every miss."""
+    """The engine's expert cache with its delays, on an imagined device that fetches every miss."""
 
-    def __init__(self, shape: Shape, fraction: float) -> None:
-        offsets = range(0, int(fraction * shape.all_experts) * abi.SLOT_UNIT, abi.SLOT_UNIT)
-        slots = SlotClass(abi.SLOT_UNIT, tuple(range(shape.layers)), tuple(offsets))
-        self._shape, self._cache = (
-            shape,
-            ExpertCache(shape, CacheLayout((slots,)), [abi.AT_LOCKED] * shape.layers),
-        )
+    def __init__(self, shape: Shape, cached_share: float) -> None:
+        self._shape = shape
+        slots = int(cached_share * shape.all_experts)
+        offsets = tuple(slot * abi.SLOT_UNIT for slot in range(slots))
+        layout = CacheLayout((SlotClass(abi.SLOT_UNIT, tuple(range(shape.layers)), offsets),))
+        self._cache = ExpertCache(shape, layout, [abi.AT_LOCKED] * shape.layers)
         self._cache.swapped(self._cache.first_fill())
-        self._placements = collections.deque(self._cache.publish(1) for _ in range(PLACEMENTS))
+        # As in the engine, a placement is published some windows before it is used.
+        self._placements = collections.deque(self._cache.publish(pcie_share=1) for _ in range(PLACEMENTS))
 
     @property
     def placement(self) -> Placement:
+        """The placement that the next window uses."""
         return self._placements[0]
 
-    def misses(self, picks: _Picks) -> int:
-        """Ends a window that used `placement`."""
-        shape, placement, picks = self._shape, self._placements.popleft(), picks.copy()
-        places = placement.words[shape.table_at + picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]]
+    def end_window(self, picks: _Picks) -> int:
+        """Lets the cache learn from a window that used `placement`, and returns how many of its picks missed."""
+        placement = self._placements.popleft()
+        places = placement.words[self._shape.table_at + _expert_numbers(picks, self._shape)]
         missed = np.flatnonzero((places < abi.AT_VRAM) & (picks["route"] != abi.BY_SKIP))
-        picks["route"] = abi.BY_FETCH
-        landed = missed[: len(placement.offers[0])]
-        picks["landed"].flat[landed] = placement.offers[0][: len(landed)]
-        self._cache.swapped(self._cache.observe(Trace(picks, picks[:0, 0]), placement, swap_cost=1))
-        self._placements.append(self._cache.publish(1))
+
+        # The first misses land in the expert slots on offer.
+        offered = placement.offers[0]
+        landed = missed[: len(offered)]
+        fetched = picks.copy()
+        fetched["route"] = abi.BY_FETCH
+        fetched["landed"].flat[landed] = offered[: len(landed)]
+
+        no_draft_picks = fetched[:0, 0]
+        swaps = self._cache.observe(Trace(fetched, no_draft_picks), placement, swap_cost=1)
+        self._cache.swapped(swaps)
+        self._placements.append(self._cache.publish(pcie_share=1))
         return len(missed)
 
 
-def _windows(
-    blueprint: Blueprint, topics: list[list[int]], rows: int, cache: SimulatedCache | None, scores: bool = False
-) -> Iterator[tuple[_Picks, NDArray[np.float32]]]:
-    """Reads each topic, and yields each window's picks and logits. There are logits only if it `scores`."""
-    sampling, limits = blueprint.sampling.for_device(0, blueprint.tokenizer.size, ()), blueprint.program.limits
+@attrs.frozen(eq=False)
+class _WindowResult:
+    """What one window routed to, and the logits of its rows if they were asked for."""
+
+    picks: _Picks
+    logits: _Logits
+
+
+def _run_windows(
+    blueprint: Blueprint, topics: _Topics, *, rows: int, cache: SimulatedCache | None = None, with_logits: bool = False
+) -> Iterator[_WindowResult]:
+    """Reads each topic as a new sequence, in windows of that many rows. The caller ends each window in `cache`."""
+    sampling = blueprint.sampling.for_device(prompt_tokens=0, vocabulary=blueprint.tokenizer.size, end_tokens=())
+    limits = blueprint.program.limits
     with open_direct(blueprint, device=None) as model:
-        for tokens in topics:
-            for at in range(0, len(tokens), rows):
-                own, pages = tuple(tokens[at : at + rows]), tuple(range(limits.pages))
-                run = Run(0, at, own, pages, limits.context, rows * bool(at), sampling, len(own) * scores, 0)
-                flight = model.placed_window([run], cache.placement.words if cache else None)
-                yield flight.trace().picks, model.backend.logits(run.scored)
+        for topic in topics:
+            for position in range(0, len(topic), rows):
+                tokens = tuple(topic[position : position + rows])
+                run = Run(
+                    slot=0,
+                    position=position,
+                    tokens=tokens,
+                    pages=tuple(range(limits.pages)),
+                    end=limits.context,
+                    replay=rows if position > 0 else 0,
+                    sampling=sampling,
+                    scored=len(tokens) if with_logits else 0,
+                    next_token=0,  # Any token will do. With one given, nothing is sampled.
+                )
+                window = model.placed_window([run], cache.placement.words if cache else None)
+                yield _WindowResult(window.trace().picks, model.backend.logits(run.scored))
+
+
+def _static_misses(uses: NDArray[Any], counts: NDArray[Any], slots: int) -> int:
+    """Counts the misses of a cache that never changes, and holds the experts with the highest `counts`."""
+    held = np.argsort(-counts)[:slots]
+    return int(np.isin(uses, held, invert=True).sum())
 
 
 def _lru_misses(uses: list[int], slots: int) -> int:
+    """Counts the misses of a cache that evicts the expert which was used longest ago."""
     held: collections.OrderedDict[int, None] = collections.OrderedDict()
     misses = 0
     for expert in uses:
-        misses += expert not in held
+        if expert not in held:
+            misses += 1
         held[expert] = None
         held.move_to_end(expert)
         if len(held) > slots:
@@ -87,90 +136,131 @@ def _lru_misses(uses: list[int], slots: int) -> int:
     return misses
 
 
+def _next_uses(uses: list[int]) -> list[int]:
+    """Returns when the expert of each use is used again. For its last use, that is a time after the end."""
+    upcoming: dict[int, int] = {}
+    next_uses = []
+    for time, expert in reversed(list(enumerate(uses))):
+        next_uses.append(upcoming.get(expert, len(uses) + time))
+        upcoming[expert] = time
+    return next_uses[::-1]
+
+
 def _belady_misses(uses: list[int], slots: int) -> int:
-    """Knows the future, and may leave a missed expert out."""
-    upcoming, next_uses = dict[int, int](), []
-    for at in reversed(range(len(uses))):
-        next_uses.append(upcoming.get(uses[at], len(uses) + at))
-        upcoming[uses[at]] = at
-    held, farthest, misses = set[int](), list[tuple[int, int]](), 0
-    for expert, next_use in zip(uses, reversed(next_uses), strict=True):
-        misses += expert not in held
+    """Counts the fewest misses possible: the cache evicts the expert that is needed last, even the one just missed."""
+    held: set[int] = set()
+    latest_first: list[tuple[int, int]] = []
+    misses = 0
+    for expert, next_use in zip(uses, _next_uses(uses), strict=True):
+        if expert not in held:
+            misses += 1
         held.add(expert)
-        heapq.heappush(farthest, (-next_use, expert))
+        heapq.heappush(latest_first, (-next_use, expert))
         if len(held) > slots:
-            held.remove(heapq.heappop(farthest)[1])
+            _, evicted = heapq.heappop(latest_first)
+            held.remove(evicted)
     return misses
 
 
-def policies(blueprint: Blueprint, topics: list[list[int]]) -> None:
+def _study_policies(blueprint: Blueprint, topics: _Topics) -> None:
+    """Prints each policy's hit rate at each size of the cache. The static cache is filled for the first topic."""
     shape = blueprint.program.shape
-    picks = np.concatenate([picks for picks, _ in _windows(blueprint, topics, abi.MAX_ROWS, None)])
-    uses = (picks["expert"] + shape.experts * np.arange(shape.layers)[:, None]).ravel()
-    first_topic = np.bincount(uses[: len(topics[0]) * picks[0].size], minlength=shape.layers * shape.experts)
-    print(
-        f"hit rate over {len(picks)} tokens\n{'cached':8}"
-        + "".join(f"{name:>9}" for name in ("static", "LRU", "Strata", "Belady"))
-    )
-    for fraction in (0.17, 0.38, 0.6):
-        slots, cache = int(fraction * len(first_topic)), SimulatedCache(shape, fraction)
-        static = int(np.isin(uses, np.argsort(-first_topic)[:slots], invert=True).sum())
-        misses = (
-            static,
+    picks = np.concatenate([window.picks for window in _run_windows(blueprint, topics, rows=abi.MAX_ROWS)])
+    numbers = _expert_numbers(picks, shape)
+    uses = numbers.ravel()
+    experts = shape.layers * shape.experts
+    counts_in_first_topic = np.bincount(numbers[: len(topics[0])].ravel(), minlength=experts)
+
+    print(f"hit rate over {len(picks)} tokens")
+    print(f"{'cached':8}{'static':>9}{'LRU':>9}{'Strata':>9}{'Belady':>9}")
+    for share in _CACHED_SHARES:
+        slots = int(share * experts)
+        cache = SimulatedCache(shape, share)
+        misses_by_policy = (
+            _static_misses(uses, counts_in_first_topic, slots),
             _lru_misses(uses.tolist(), slots),
-            sum(cache.misses(row[None]) for row in picks),
+            sum(cache.end_window(row[np.newaxis]) for row in picks),
             _belady_misses(uses.tolist(), slots),
         )
-        print(f"{fraction:<8.0%}" + "".join(f"{1 - n / len(uses):9.1%}" for n in misses))
+        print(f"{share:<8.0%}" + "".join(f"{1 - misses / len(uses):9.1%}" for misses in misses_by_policy))
 
 
 def _with_limits(blueprint: Blueprint, **changes: Any) -> Blueprint:
+    """Returns the blueprint with its program traced anew, under changed limits."""
     limits = attrs.evolve(blueprint.program.limits, **changes)
-    return attrs.evolve(blueprint, program=architectures.trace(architectures.read_weights(blueprint.files), limits))
+    program = architectures.trace(architectures.read_weights(blueprint.files), limits)
+    return attrs.evolve(blueprint, program=program)
 
 
-def _divergence(logits: NDArray[np.float32], exact: NDArray[np.float32]) -> str:
-    """The mean KL from the exact distribution, and how often the likeliest token is the same."""
-    logits, exact = (rows - np.logaddexp.reduce(rows, axis=1, keepdims=True) for rows in (logits, exact))
-    kl, same = (np.exp(exact) * (exact - logits)).sum(axis=1).mean(), np.mean(exact.argmax(1) == logits.argmax(1))
-    return f"{kl:9.4f}{same:8.1%}"
+def _log_softmax(logits: _Logits) -> _Logits:
+    log_total: _Logits = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    return logits - log_total
 
 
-def lossy(blueprint: Blueprint, topics: list[list[int]]) -> None:
-    shape, exact = blueprint.program.shape, None
-    tail = shape.used * 7 // 10
-    print(f"38% cached, {sum(map(len, topics))} tokens\n{'':28}{'misses':>8}{'KL':>9}{'top-1':>8}")
-    options: list[dict[str, Any]] = [{}, {"route_tail_skip": tail}, {"route_resident": 0.25}, {"route_resident": 0.5}]
-    for option in options:
-        cache, misses, rows = SimulatedCache(shape, 0.38), 0, []
-        for picks, logits in _windows(_with_limits(blueprint, **option), topics, 1, cache, scores=True):
-            rows.append(logits[0])
-            misses += cache.misses(picks)
-        exact = np.array(rows) if exact is None else exact
-        print(f"{option or 'exact'!s:28}{misses / len(rows):8.1f}{_divergence(np.array(rows), exact)}")
+def _divergence_columns(logits: _Logits, exact_logits: _Logits) -> str:
+    """Formats the mean KL divergence from the exact distribution, and how often the likeliest token is the same."""
+    changed = _log_softmax(logits)
+    exact = _log_softmax(exact_logits)
+    divergence = (np.exp(exact) * (exact - changed)).sum(axis=1).mean()
+    same_top = np.mean(exact.argmax(axis=1) == changed.argmax(axis=1))
+    return f"{divergence:9.4f}{same_top:8.1%}"
 
 
-def kv(blueprint: Blueprint, topics: list[list[int]]) -> None:
-    exact = None
-    print(f"{sum(map(len, topics))} tokens\n{'':8}{'KL':>9}{'top-1':>8}")
-    for name in ("fp16", "int8", "k8v4", "q4_0"):
-        windows = _windows(_with_limits(blueprint, kv=name), topics, abi.MAX_ROWS, None, scores=True)
-        rows = np.concatenate([logits for _, logits in windows])
-        exact = rows if exact is None else exact
-        print(f"{name:8}{_divergence(rows, exact)}")
+def _study_lossy(blueprint: Blueprint, topics: _Topics) -> None:
+    """Prints the misses per token and the divergence of each lossy routing option, after those of exact routing."""
+    shape = blueprint.program.shape
+    variants: list[dict[str, Any]] = [
+        {},
+        {"route_tail_skip": shape.used * 7 // 10},
+        {"route_resident": 0.25},
+        {"route_resident": 0.5},
+    ]
+    print(f"{_LOSSY_CACHED_SHARE:.0%} cached, {sum(map(len, topics))} tokens")
+    print(f"{'':28}{'misses':>8}{'KL':>9}{'top-1':>8}")
+    exact_logits = None
+    for changes in variants:
+        cache = SimulatedCache(shape, _LOSSY_CACHED_SHARE)
+        misses = 0
+        rows = []
+        for window in _run_windows(_with_limits(blueprint, **changes), topics, rows=1, cache=cache, with_logits=True):
+            rows.append(window.logits[0])
+            misses += cache.end_window(window.picks)
+        logits = np.array(rows)
+        if exact_logits is None:
+            exact_logits = logits
+        name = str(changes) if changes else "exact"
+        print(f"{name:28}{misses / len(logits):8.1f}{_divergence_columns(logits, exact_logits)}")
+
+
+def _study_kv(blueprint: Blueprint, topics: _Topics) -> None:
+    """Prints the divergence of each KV format from FP16."""
+    print(f"{sum(map(len, topics))} tokens")
+    print(f"{'':8}{'KL':>9}{'top-1':>8}")
+    exact_logits = None
+    for name in _KV_FORMATS:
+        windows = _run_windows(_with_limits(blueprint, kv=name), topics, rows=abi.MAX_ROWS, with_logits=True)
+        logits = np.concatenate([window.logits for window in windows])
+        if exact_logits is None:
+            exact_logits = logits
+        print(f"{name:8}{_divergence_columns(logits, exact_logits)}")
+
+
+_STUDIES = {"policies": _study_policies, "lossy": _study_lossy, "kv": _study_kv}
 
 
 def main() -> None:
+    """Runs the study that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["policies", "lossy", "kv"])
+    parser.add_argument("study", choices=list(_STUDIES))
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("-m", "--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=512, help="from the start of each file")
-    a = parser.parse_args()
-    settings = Settings(device="cpu", spec=0, kv="fp16" if a.study == "kv" else "int8", max_context=a.tokens + 1)
-    blueprint = make_blueprint(hub.locate(a.model), settings, Hardware(card=None, description="the CPU"))
-    topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: a.tokens] for file in a.files]
-    {"policies": policies, "lossy": lossy, "kv": kv}[a.study](blueprint, topics)
+    options = parser.parse_args()
+    kv_format = "fp16" if options.study == "kv" else "int8"
+    settings = Settings(device="cpu", spec=0, kv=kv_format, max_context=options.tokens + 1)
+    blueprint = make_blueprint(hub.locate(options.model), settings, Hardware(card=None, description="the CPU"))
+    topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: options.tokens] for file in options.files]
+    _STUDIES[options.study](blueprint, topics)
 
 
 if __name__ == "__main__":

@@ -103,5 +103,5 @@ def test_the_last_layer_adapts_too_when_every_miss_is_fetched():
     cache, picks, random = SimulatedCache(shape, 0.25), np.zeros((1, 8, 3), PICK), np.random.default_rng(0)
     for _ in range(200):  # the last layer always wants the same three, and the others anything
         picks["expert"] = [*(random.choice(64, 3, replace=False) for _ in range(7)), [61, 62, 63]]
-        cache.misses(picks)
+        cache.end_window(picks)
     assert (cache.placement.words[shape.table_at + 8 * 64 - 3 :][:3] >= abi.AT_VRAM).all()
