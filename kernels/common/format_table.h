@@ -1,4 +1,7 @@
-// The GGUF weight formats. formats.py reads this table too.
+// The GGUF weight formats, and their sizes as compile-time functions.
+//
+// A quant block is the unit in which a format stores weights. A float format counts as one weight to a block.
+// kernels/formats.py reads the rows of the table as text, so their numbers must be plain literals.
 #pragma once
 
 // clang-format off
@@ -32,6 +35,7 @@
   QUANTISED_FORMATS(FORMAT)
 // clang-format on
 
+// The last three macros each make one link of a chain of conditionals, which its function ends with 0.
 #define FORMAT_ID(name, id, weights, bytes, book) name = id,
 #define FORMAT_WEIGHTS(name, id, weights, bytes, book) type == id ? weights:
 #define FORMAT_BYTES(name, id, weights, bytes, book) type == id ? bytes:
@@ -43,6 +47,8 @@ CONSTANT int block_weights(int type) { return FORMATS(FORMAT_WEIGHTS) 0; }
 CONSTANT int block_bytes(int type) { return FORMATS(FORMAT_BYTES) 0; }
 CONSTANT int codebook_bytes(int type) { return FORMATS(FORMAT_BOOK) 0; }
 CONSTANT int is_float(int type) { return type == F32 || type == F16 || type == BF16; }
+
+// Returns whether the format adds an offset to its scaled codes (Group in decode.h).
 CONSTANT int has_minima(int type) {
   return type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
 }

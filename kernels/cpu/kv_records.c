@@ -6,7 +6,6 @@
 enum { TILE_RECORDS = 64 };
 
 enum {
-  Q4_BIAS = 8,      // a 4-bit code is its value plus this
   Q4_PER_WORD = 8,  // byte i of a word holds value i in its low nibble, and value i + 4 in its high nibble
   KV_WORD_BYTES = 4,
 };
@@ -25,10 +24,10 @@ static void norm_and_rotate(float* head, const Attention* step, const float* nor
     rotate_pair(head, pair, position * step->frequencies[pair], step->rotated, step->adjacent_pairs);
 }
 
-// Applies the Hadamard transform that goes with this type of record, if it has one (kv_mixed_run in formulas.h).
+// Applies the Hadamard transform that goes with this type of record, if it has one (kv_hadamard_length in formulas.h).
 static void hadamard(float* x, int type, int size) {
   const float inverse_sqrt_2 = 0.70710678f;
-  for (int distance = 1; distance < kv_mixed_run(type, size); distance *= 2) {
+  for (int distance = 1; distance < kv_hadamard_length(type, size); distance *= 2) {
     for (int i = 0; i < size; i++) {
       if (i & distance) continue;  // the second of a pair
       float first = x[i];
@@ -65,7 +64,7 @@ static float store_q4_group(u8* codes, const float* x, int count) {
     int high = low + Q4_PER_WORD / 2;
     codes[byte] = four_bit_code(x[low], extreme) | four_bit_code(x[high], extreme) << 4;
   }
-  return extreme / -Q4_BIAS;
+  return extreme / -KV_Q4_BIAS;
 }
 
 // Writes x as a record, and may overwrite x.
@@ -90,7 +89,7 @@ static void store_record(u8* record, float* x, int type, int size) {
 INLINE float code_in_word(u32 word, int i, int type) {
   if (type == KV_INT8) return (i32)(word << (24 - 8 * i)) >> 24;
   int shift = i % KV_WORD_BYTES * 8 + i / KV_WORD_BYTES * 4;
-  return (i32)(word >> shift & 0xf) - Q4_BIAS;
+  return (i32)(word >> shift & 0xf) - KV_Q4_BIAS;
 }
 
 // Returns the step of the group that holds value i of a record.

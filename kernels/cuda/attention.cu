@@ -1,139 +1,267 @@
-// Attention (steps.h): attention_prepare, the indexer's kernels if there is one, attend, attention_join.
-// blockIdx.y is the row. How a row's tokens are split depends only on its own position, so other rows cannot change
-// its bits. With at most about 2,000 tokens attended, all are bound by latency.
+// Attention (steps.h) in a decode window: attention_prepare, the indexer's kernels if any, attend, attention_join.
+//
+// blockIdx.y is the row. A row's tokens are cut into tiles, which up to SPLITS blocks share. How they are split depends
+// only on the row's own position, so other rows cannot change its bits. With at most about 2,000 tokens attended, all
+// three kernels are bound by latency.
 #include "heads.cuh"
+#include "quantised_row.cuh"
 
-constexpr int TILE = 32, PARTIAL = HEAD_SIZE + 4;  // partial is [row][head][split][weighted values, top score, total]
+constexpr int TILE_TOKENS = WARP_SIZE;
+
+// `partial` is [row][head][split][PARTIAL_FLOATS]. A split leaves its weighted sum of values, its top score and its sum
+// of exp(score - top), padded to a whole quad.
+constexpr int PARTIAL_TOP = HEAD_SIZE;
+constexpr int PARTIAL_TOTAL = HEAD_SIZE + 1;
+constexpr int PARTIAL_FLOATS = HEAD_SIZE + QUAD;
 
 INLINE int splits_used(int position) {
-  return MIN(CEIL_DIV(attended_count(position, INDEX_RATIO, INDEX_BUDGET), TILE), SPLITS);
+  return MIN(CEIL_DIV(attended_count(position, INDEX_RATIO, INDEX_BUDGET), TILE_TOKENS), SPLITS);
 }
 
 #ifdef BUILD_ATTENTION_PREPARE
-// A warp to a head: queries, keys, values, the indexer's queries, its key.
-KERNEL void attention_prepare(const Attention& a) {
-  __shared__ float head[MAX(HEAD_SIZE, INDEX_SIZE)];
-  if (blockIdx.y >= a.window->rows) return await_inputs();
-  Row row = a.window->row[blockIdx.y];
+INLINE void prefetch_weights(const Attention& a) {
   prefetch(a.frequencies);
-  if (a.q_norm) FOR_LANES(i, CEIL_DIV(HEAD_SIZE, 32)) prefetch(a.q_norm + 32 * i), prefetch(a.k_norm + 32 * i);
-  FOR_LANES(i, CEIL_DIV(INDEX_SIZE, 32)) prefetch(a.index_q_norm + 32 * i), prefetch(a.index_k_norm + 32 * i);
+  if (a.q_norm) {
+    FOR_LANES (line, CEIL_DIV(HEAD_SIZE, CACHE_LINE_FLOATS)) {
+      prefetch(a.q_norm + CACHE_LINE_FLOATS * line);
+      prefetch(a.k_norm + CACHE_LINE_FLOATS * line);
+    }
+  }
+  FOR_LANES (line, CEIL_DIV(INDEX_SIZE, CACHE_LINE_FLOATS)) {
+    prefetch(a.index_q_norm + CACHE_LINE_FLOATS * line);
+    prefetch(a.index_k_norm + CACHE_LINE_FLOATS * line);
+  }
+}
+
+// The query is replaced by its prepared and scaled form, and is transformed as the keys are.
+INLINE void prepare_query(const Attention& a, float* scratch, Row row, int head) {
+  float* query = a.q + (blockIdx.y * HEADS + head) * Q_PITCH;
+  prepare_head<HEAD_SIZE>(scratch, a, a.q_norm, row.position, [&](int i) { return query[i]; });
+  each_transformed<KEY_TYPE>(scratch, [&](int i, float x) {
+    if (i < HEAD_SIZE) {
+      query[i] = x * a.scale;
+    }
+  });
+}
+
+// Even records are keys, and odd ones are values.
+INLINE void store_key_or_value(const Attention& a, float* scratch, Row row, u32 record) {
+  int kv_head = record / 2;
+  bool is_value = record % 2 != 0;
+  const float* source = (is_value ? a.v : a.k) + (blockIdx.y * KV_HEADS + kv_head) * HEAD_SIZE;
+  if (!is_value) {
+    prepare_head<HEAD_SIZE>(scratch, a, a.k_norm, row.position, [&](int i) { return source[i]; });
+  }
+  u8* pair = kv_record(&a, row.page, row.position, kv_head, PAIR_BYTES);
+  if (is_value) {
+    store_record<VALUE_TYPE>(pair + KEY_BYTES, source);
+  } else {
+    store_record<KEY_TYPE>(pair, scratch);
+  }
+}
+
+INLINE void prepare_index_query(const Attention& a, float* scratch, Row row, int head) {
+  float* query = a.index_q + (blockIdx.y * INDEX_HEADS + head) * INDEX_SIZE;
+  prepare_head<INDEX_SIZE>(scratch, a, a.index_q_norm, row.position, [&](int i) { return query[i]; });
+  FOR_LANES (i, INDEX_SIZE) {
+    query[i] = scratch[i];
+  }
+}
+
+// The row's raw key goes into the ring. If the row ends a key block, that block's key is stored too.
+INLINE void store_index_key(const Attention& a, float* scratch, Row row) {
+  const float* key = a.index_k + blockIdx.y * INDEX_SIZE;
+  float* ring = of_slot(a.index_ring, row.slot, a.slot_bytes);
+  FOR_LANES (i, INDEX_SIZE) {
+    ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = key[i];
+  }
+  if (ends_key_block(row.position)) {
+    store_block_key(scratch, a, a.page_table + row.slot * PAGES, row.position,
+                    [&](int back, int i) { return recent(key, ring, row, back, RING_ROWS, INDEX_SIZE)[i]; });
+  }
+}
+
+// A block is one warp, and takes one head: the queries, the keys and values, the indexer's queries, or its key.
+KERNEL void attention_prepare(const Attention& a) {
+  constexpr int FIRST_RECORD = HEADS;
+  constexpr int FIRST_INDEX_QUERY = FIRST_RECORD + 2 * KV_HEADS;
+  constexpr int INDEX_KEY = FIRST_INDEX_QUERY + INDEX_HEADS;
+  __shared__ float scratch[MAX(HEAD_SIZE, INDEX_SIZE)];
+  if (blockIdx.y >= a.window->rows) {
+    await_inputs();
+    return;
+  }
+  Row row = a.window->row[blockIdx.y];
+  prefetch_weights(a);
   await_inputs();
-  int h = blockIdx.x;
-  if (h < HEADS) {
-    if (!a.q) return;
-    float* q = a.q + (blockIdx.y * HEADS + h) * Q_PITCH;
-    prepare<HEAD_SIZE>(head, a, a.q_norm, row.position, [&](int i) { return q[i]; });
-    each_mixed<KEY_TYPE>(head, [&](int i, float x) { i < HEAD_SIZE ? q[i] = x * a.scale : 0; });
-  } else if ((h -= HEADS) < 2 * KV_HEADS) {
-    const float* source = (h % 2 ? a.v : a.k) + (blockIdx.y * KV_HEADS + h / 2) * HEAD_SIZE;
-    if (h % 2 == 0) prepare<HEAD_SIZE>(head, a, a.k_norm, row.position, [&](int i) { return source[i]; });
-    store_in_pair(kv_record(&a, row.page, row.position, h / 2, PAIR_BYTES), h % 2, h % 2 ? source : head);
-  } else if ((h -= 2 * KV_HEADS) < INDEX_HEADS) {
-    if (!a.q) return;
-    float* q = a.index_q + (blockIdx.y * INDEX_HEADS + h) * INDEX_SIZE;
-    prepare<INDEX_SIZE>(head, a, a.index_q_norm, row.position, [&](int i) { return q[i]; });
-    FOR_LANES(i, INDEX_SIZE) q[i] = head[i];
+
+  int head = blockIdx.x;
+  if (head < FIRST_RECORD) {
+    if (a.q) {
+      prepare_query(a, scratch, row, head);
+    }
+  } else if (head < FIRST_INDEX_QUERY) {
+    store_key_or_value(a, scratch, row, head - FIRST_RECORD);
+  } else if (head < INDEX_KEY) {
+    if (a.q) {
+      prepare_index_query(a, scratch, row, head - FIRST_INDEX_QUERY);
+    }
   } else if constexpr (INDEX_HEADS > 0) {
-    const float* own = a.index_k + blockIdx.y * INDEX_SIZE;
-    float* ring = of_slot(a.index_ring, row.slot, a.slot_bytes);
-    FOR_LANES(i, INDEX_SIZE) ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = own[i];
-    if ((row.position + 1) % INDEX_RATIO) return;
-    store_block_key(head, a, a.page_table + row.slot * PAGES, row.position,
-                    [&](int back, int i) { return recent(own, ring, row, back, RING_ROWS, INDEX_SIZE)[i]; });
+    store_index_key(a, scratch, row);
   }
 }
 #endif
 
 #ifdef BUILD_ATTEND
-// A block takes one KV head (blockIdx.z) and every SPLITS-th tile of tokens, with a warp for each query head.
-// A lane scores one token, and then sums four columns in every 128.
+// A tile of tokens, decoded to halves. The spare octet starts each token in a different bank.
+struct Shared {
+  uint4 keys[TILE_TOKENS][HEAD_OCTETS + 1];
+  uint4 values[TILE_TOKENS][HEAD_OCTETS + 1];
+  float4 queries[WARPS][HEAD_QUADS];
+  const u8* pairs[TILE_TOKENS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+
+// The whole block loads the tile from attended token `first` on. The last of `count` tokens stands in for later ones.
+INLINE void load_tile(Shared& shared, const Attention& a, Row row, int first, int count) {
+  if (WARP == 0) {
+    const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
+    int token = MIN(first + (int)LANE, count - 1);
+    int position = attended_position(token, selected, row.position, INDEX_RATIO, INDEX_BUDGET);
+    int page = a.page_table[row.slot * PAGES + position / PAGE_TOKENS];
+    shared.pairs[LANE] = kv_record(&a, page, position, blockIdx.z, PAIR_BYTES);
+  }
+  __syncthreads();
+#pragma unroll 3
+  FOR_THREADS (i, TILE_TOKENS * HEAD_OCTETS) {
+    int token = i / HEAD_OCTETS;
+    int octet = i % HEAD_OCTETS;
+    const u8* pair = shared.pairs[token];
+    uint4 key = kv_octet<KEY_TYPE>(pair, octet);
+    uint4 value = kv_octet<VALUE_TYPE>(pair + KEY_BYTES, octet);
+    shared.keys[token][octet] = key;
+    shared.values[token][octet] = value;
+  }
+  __syncthreads();
+}
+
+// Returns the product of this warp's query with this lane's key.
+INLINE float lane_score(const Shared& shared) {
+  float4 sums = {};
+#pragma unroll 8
+  for (int quad = 0; quad < HEAD_QUADS; quad++) {
+    float4 query = shared.queries[WARP][quad];
+    sums = multiply_add(query, float_weights<F16>((const u8*)shared.keys[LANE], quad), sums);
+  }
+  return pairwise_sum(sums);
+}
+
+// A block takes KV head blockIdx.z and every SPLITS-th tile, with a warp for each query head and an online softmax.
+// A lane first scores one token of the tile, and then sums every 32nd quad of all its values.
 KERNEL void attend(const Attention& a) {
-  constexpr int OCTETS = HEAD_SIZE / 8, QUADS = CEIL_DIV(HEAD_SIZE, 128);
-  struct Shared {
-    uint4 kv[2][TILE][OCTETS + 1];
-    float4 q[WARPS][HEAD_SIZE / 4];
-    const u8* record[TILE];
-  };
-  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+  constexpr int LANE_QUADS = CEIL_DIV(HEAD_QUADS, WARP_SIZE);
   Shared& shared = *(Shared*)dynamic_shared();
-  if (blockIdx.y >= a.window->rows) return await_inputs();
+  if (blockIdx.y >= a.window->rows) {
+    await_inputs();
+    return;
+  }
   Row row = a.window->row[blockIdx.y];
   await_inputs();
-  if (blockIdx.x >= splits_used(row.position)) return;
-  int count = attended_count(row.position, INDEX_RATIO, INDEX_BUDGET),
-      head = blockIdx.y * HEADS + blockIdx.z * WARPS + WARP;
-  FOR_LANES(i, HEAD_SIZE / 4) shared.q[WARP][i] = quad_at(a.q + head * Q_PITCH + 4 * i);
+  if (blockIdx.x >= splits_used(row.position)) {
+    return;
+  }
+  int count = attended_count(row.position, INDEX_RATIO, INDEX_BUDGET);
+  int head = blockIdx.y * HEADS + blockIdx.z * WARPS + WARP;
+  FOR_LANES (quad, HEAD_QUADS) {
+    shared.queries[WARP][quad] = quad_at(a.q + head * Q_PITCH + QUAD * quad);
+  }
 
-  float top = -3e38f, total = 0;
-  float4 sum[QUADS] = {};
-  for (int first = blockIdx.x * TILE; first < count; first += SPLITS * TILE) {
-    if (WARP == 0) {
-      const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
-      int at = attended_position(MIN(first + (int)LANE, count - 1), selected, row.position, INDEX_RATIO, INDEX_BUDGET);
-      shared.record[LANE] =
-          kv_record(&a, a.page_table[row.slot * PAGES + at / PAGE_TOKENS], at, blockIdx.z, PAIR_BYTES);
+  float top = LOWEST_FLOAT;
+  float total = 0;
+  float4 sums[LANE_QUADS] = {};
+  for (int first = blockIdx.x * TILE_TOKENS; first < count; first += SPLITS * TILE_TOKENS) {
+    load_tile(shared, a, row, first, count);
+    float score = lane_score(shared);
+    float tile_top = warp_max(score);
+    float new_top = MAX(top, tile_top);
+    float rescale = quick_exp(top - new_top);
+    float share = first + LANE < count ? quick_exp(score - new_top) : 0.f;
+    top = new_top;
+    total = fmaf(total, rescale, lane_sum(share));
+    UNROLLED (i, LANE_QUADS) {
+      sums[i] = times(sums[i], rescale);
     }
-    __syncthreads();
-#pragma unroll 3
-    FOR_THREADS(i, TILE * OCTETS) {
-      const u8* pair = shared.record[i / OCTETS];
-      uint4 key = kv_octet<KEY_TYPE, HEAD_SIZE>(pair, i % OCTETS);
-      uint4 value = kv_octet<VALUE_TYPE, HEAD_SIZE>(pair + KEY_BYTES, i % OCTETS);
-      shared.kv[0][i / OCTETS][i % OCTETS] = key, shared.kv[1][i / OCTETS][i % OCTETS] = value;
-    }
-    __syncthreads();
-
-    float4 s = {};
 #pragma unroll 8
-    for (int i = 0; i < HEAD_SIZE / 4; i++) {
-      float4 q = shared.q[WARP][i], k = float_weights<F16>((const u8*)shared.kv[0][LANE], i);
-      s = {fmaf(q.x, k.x, s.x), fmaf(q.y, k.y, s.y), fmaf(q.z, k.z, s.z), fmaf(q.w, k.w, s.w)};
-    }
-    float score = (s.x + s.y) + (s.z + s.w), tile_top = warp_max(score), new_top = MAX(top, tile_top);
-    float kept = quick_exp(top - new_top), share = first + LANE < count ? quick_exp(score - new_top) : 0.f;
-    top = new_top, total = fmaf(total, kept, lane_sum(share));
-    UNROLLED(i, QUADS) sum[i] = {sum[i].x * kept, sum[i].y * kept, sum[i].z * kept, sum[i].w * kept};
-#pragma unroll 8
-    for (int token = 0; token < TILE; token++) {
-      float p = bits_float(shuffle(float_bits(share), token));
-      UNROLLED(i, QUADS) if (32 * i + LANE < HEAD_SIZE / 4) {
-        float4 v = float_weights<F16>((const u8*)shared.kv[1][token], 32 * i + LANE), o = sum[i];
-        sum[i] = {fmaf(p, v.x, o.x), fmaf(p, v.y, o.y), fmaf(p, v.z, o.z), fmaf(p, v.w, o.w)};
+    for (int token = 0; token < TILE_TOKENS; token++) {
+      float token_share = shuffle_float(share, token);
+      UNROLLED (i, LANE_QUADS) {
+        u32 quad = WARP_SIZE * i + LANE;
+        if (quad < HEAD_QUADS) {
+          sums[i] = multiply_add(token_share, float_weights<F16>((const u8*)shared.values[token], quad), sums[i]);
+        }
       }
     }
   }
-  float* partial = a.partial + (head * SPLITS + blockIdx.x) * PARTIAL;
-  UNROLLED(i, QUADS) if (32 * i + LANE < HEAD_SIZE / 4)((float4*)partial)[32 * i + LANE] = sum[i];
-  if (LANE == 0) partial[HEAD_SIZE] = top, partial[HEAD_SIZE + 1] = total;
+
+  float* partial = a.partial + (head * SPLITS + blockIdx.x) * PARTIAL_FLOATS;
+  UNROLLED (i, LANE_QUADS) {
+    u32 quad = WARP_SIZE * i + LANE;
+    if (quad < HEAD_QUADS) {
+      ((float4*)partial)[quad] = sums[i];
+    }
+  }
+  if (LANE == 0) {
+    partial[PARTIAL_TOP] = top;
+    partial[PARTIAL_TOTAL] = total;
+  }
 }
 #endif
 
 #ifdef BUILD_ATTENTION_JOIN
-// A block to a head, with a thread for each split and then for each column.
+// A block joins the splits of one head. A thread takes a split, then a column, and then a quad of the result.
 KERNEL void attention_join(const Attention& a) {
   __shared__ float shares[SPLITS];
-  __shared__ __align__(16) float joined[HEAD_SIZE];
-  if (blockIdx.y >= a.window->rows) return await_inputs();
-  int splits = splits_used(a.window->row[blockIdx.y].position), head = blockIdx.y * HEADS + blockIdx.x;
+  __shared__ __align__(WIDE_BYTES) float joined[HEAD_SIZE];
+  if (blockIdx.y >= a.window->rows) {
+    await_inputs();
+    return;
+  }
+  int splits = splits_used(a.window->row[blockIdx.y].position);
+  int head = blockIdx.y * HEADS + blockIdx.x;
   await_inputs();
-  const float *partial = a.partial + head * SPLITS * PARTIAL,
-              *own = partial + MIN((int)threadIdx.x, splits - 1) * PARTIAL;
-  float top = own[HEAD_SIZE], total = own[HEAD_SIZE + 1], share = quick_exp(top - block_max(top));
-  if (threadIdx.x < splits) shares[threadIdx.x] = share;
-  total = block_sum(threadIdx.x < splits ? share * total : 0.f);
-  if (int i = MIN((int)threadIdx.x, HEAD_SIZE - 1); WARP * 32 < HEAD_SIZE) {
-    float sum = 0, gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + i]) : 1.f;
+
+  const float* partials = a.partial + head * SPLITS * PARTIAL_FLOATS;
+  const float* partial = partials + MIN((int)threadIdx.x, splits - 1) * PARTIAL_FLOATS;
+  float split_top = partial[PARTIAL_TOP];
+  float split_total = partial[PARTIAL_TOTAL];
+  float share = quick_exp(split_top - block_max(split_top));
+  if (threadIdx.x < splits) {
+    shares[threadIdx.x] = share;
+  }
+  float total = block_sum(threadIdx.x < splits ? share * split_total : 0.f);
+
+  int column = MIN((int)threadIdx.x, HEAD_SIZE - 1);
+  bool warp_has_columns = WARP * WARP_SIZE < HEAD_SIZE;
+  if (warp_has_columns) {
+    float gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + column]) : 1.f;
+    float sum = 0;
 #pragma unroll 16
-    for (int split = 0; split < splits; split++) sum = fmaf(shares[split], partial[split * PARTIAL + i], sum);
-    sum = mixed_across_lanes<VALUE_TYPE>(sum);
-    if (threadIdx.x < HEAD_SIZE) joined[i] = sum / total * gate;
+    for (int split = 0; split < splits; split++) {
+      sum = fmaf(shares[split], partials[split * PARTIAL_FLOATS + column], sum);
+    }
+    sum = hadamard_across_lanes<VALUE_TYPE>(sum);
+    if (threadIdx.x < HEAD_SIZE) {
+      joined[column] = sum / total * gate;
+    }
   }
   __syncthreads();
-  if (int quad = threadIdx.x; quad - (int)LANE < HEAD_SIZE / 4) {
-    float4 v = quad_at(joined + MIN(4 * quad, HEAD_SIZE - 4));
-    put_output<HEADS * HEAD_SIZE>(a.out, a.packed, blockIdx.y, blockIdx.x * HEAD_SIZE / 4 + quad, v,
-                                  4 * quad < HEAD_SIZE);
+
+  int quad = threadIdx.x;
+  bool warp_has_quads = quad - (int)LANE < HEAD_QUADS;
+  if (warp_has_quads) {
+    float4 values = quad_at(joined + MIN(QUAD * quad, HEAD_SIZE - QUAD));
+    put_output<HEADS * HEAD_SIZE>(a.out, a.packed, blockIdx.y, blockIdx.x * HEAD_SIZE / QUAD + quad, values,
+                                  QUAD * quad < HEAD_SIZE);
   }
 }
 #endif

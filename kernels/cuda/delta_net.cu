@@ -1,112 +1,202 @@
-// DeltaNet (steps.h). A block takes one value head of one sequence and keeps its state in registers: thread
-// (part, column) holds a part of one column. Loading, replaying and storing the state need nothing from this
-// layer, so they overlap the projection before. The rest is bound by latency.
-#include "dot.cuh"
+// DeltaNet (steps.h) in a decode window. With the state S, each row computes
+//   delta = beta (v - decay S' k),   S = decay S + k delta',   output = S' q.
+//
+// A block takes one value head (blockIdx.x) of one run (blockIdx.y), and keeps its state in registers: a thread holds
+// one part of one column. Loading, replaying and storing the state need nothing from this layer, so they overlap the
+// projection before. The rest is bound by latency.
+#include "collectives.cuh"
+#include "delta_net.cuh"
+#include "quantised_row.cuh"
 
-constexpr int PARTS = THREADS / VALUE_SIZE, OWN = KEY_SIZE / PARTS;
-constexpr int KEYS = KEY_HEADS * KEY_SIZE, CHANNELS = 2 * KEYS + VALUE_HEADS * VALUE_SIZE;
-constexpr int HEAD_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE, UPDATE = KEY_SIZE + VALUE_SIZE + 4;
+constexpr int COLUMN_PARTS = THREADS / VALUE_SIZE;
+constexpr int PART_SIZE = KEY_SIZE / COLUMN_PARTS;
 
-static_assert(THREADS >= HEAD_CHANNELS && KEY_SIZE % PARTS == 0);
+// The block's own channels are a query, a key and a value.
+constexpr int FIRST_VALUE = 2 * KEY_SIZE;
+constexpr int HEAD_CHANNELS = FIRST_VALUE + VALUE_SIZE;
 
-INLINE void update(float* state, const float* key, float delta, float decay) {
-  UNROLLED(i, OWN) state[i] = fmaf(key[i], delta, decay * state[i]);
+static_assert(THREADS >= HEAD_CHANNELS && KEY_SIZE % COLUMN_PARTS == 0);
+
+// Queries and keys stay unnormalised, and their factors are applied to the sums instead.
+struct RowScalars {
+  float beta;
+  float decay;
+  float q_factor;
+  float k_factor;
+  float k_dot_q;
+};
+
+INLINE void update_state(float* state, const float* key, float delta, float decay) {
+  UNROLLED (i, PART_SIZE) {
+    state[i] = fmaf(key[i], delta, decay * state[i]);
+  }
+}
+
+// One warp completes a row's scalars, and leaves its key and its decay in its pending update.
+INLINE void measure_row(RowScalars& scalars, const float* channels, float* pending, int row) {
+  const float* q = channels;
+  const float* k = q + KEY_SIZE;
+  float q_squares = 0;
+  float k_squares = 0;
+  float k_dot_q = 0;
+  FOR_LANES (i, KEY_SIZE) {
+    q_squares = fmaf(q[i], q[i], q_squares);
+    k_squares = fmaf(k[i], k[i], k_squares);
+    k_dot_q = fmaf(k[i], q[i], k_dot_q);
+    pending[row * UPDATE_FLOATS + i] = k[i];
+  }
+  q_squares = lane_sum(q_squares);
+  k_squares = lane_sum(k_squares);
+  k_dot_q = lane_sum(k_dot_q);
+  if (LANE == 0) {
+    scalars.q_factor = quick_rsqrt((q_squares + L2_NORM_EPS) * KEY_SIZE);
+    scalars.k_factor = quick_rsqrt(k_squares + L2_NORM_EPS);
+    scalars.k_dot_q = k_dot_q;
+    pending[row * UPDATE_FLOATS + UPDATE_DECAY] = scalars.decay;
+  }
+}
+
+// One warp normalises, gates and stores a head's output for one row of the window.
+INLINE void store_output(const DeltaNet& a, int row, int head, const float* output, const float* gates) {
+  bool has_quad = QUAD * LANE < VALUE_SIZE;
+  float4 values = {};
+  float4 gate = {};
+  if (has_quad) {
+    values = quad_at(output + QUAD * LANE);
+    gate = quad_at(gates + QUAD * LANE);
+  }
+  float squares = lane_sum(pairwise_dot(values, values));
+  float factor = quick_rsqrt(squares * (1.f / VALUE_SIZE) + a.eps);
+  values = times(times(values, factor), gate);
+  put_output<VALUE_CHANNELS>(a.out, a.packed, row, head * VALUE_SIZE / QUAD + LANE, values, has_quad);
 }
 
 KERNEL void delta_net(const DeltaNet& a) {
-  __shared__ __align__(16) float mixed[CAPACITY][HEAD_CHANNELS];  // q, k, v after the convolution; then v is the output
-  __shared__ __align__(16) float gate[CAPACITY][VALUE_SIZE], recalled[2][2][PARTS][VALUE_SIZE];
-  __shared__ struct {
-    float beta, decay, q_factor, k_factor, kq;
-  } scalars[CAPACITY];
-  if (blockIdx.y >= a.window->runs) return await_inputs();
+  // The channels after the convolution. A row's output later replaces its value.
+  __shared__ __align__(WIDE_BYTES) float convolved[CAPACITY][HEAD_CHANNELS];
+  __shared__ __align__(WIDE_BYTES) float gates[CAPACITY][VALUE_SIZE];
+  // Each part's share of S' k and of S' q. Rows take turns with two buffers, so that one barrier a row is enough.
+  __shared__ __align__(WIDE_BYTES) float recalled[2][2][COLUMN_PARTS][VALUE_SIZE];
+  __shared__ RowScalars row_scalars[CAPACITY];
+  if (blockIdx.y >= a.window->runs) {
+    await_inputs();
+    return;
+  }
   Run run = a.window->run[blockIdx.y];
   Row start = a.window->row[run.first];
-  int head = blockIdx.x, part = threadIdx.x / VALUE_SIZE, column = threadIdx.x % VALUE_SIZE;
+  int head = blockIdx.x;
+  int part = threadIdx.x / VALUE_SIZE;
+  int column = threadIdx.x % VALUE_SIZE;
 
-  float* stored = of_slot(a.state, start.slot, a.slot_bytes) + (head * KEY_SIZE + part * OWN) * VALUE_SIZE + column;
-  float* pending = of_slot(a.pending, start.slot, a.slot_bytes) + head * PENDING_ROWS * UPDATE;
+  // 1. The rows that were kept of the sequence's previous window enter the stored state.
+  float* stored =
+      of_slot(a.state, start.slot, a.slot_bytes) + (head * KEY_SIZE + part * PART_SIZE) * VALUE_SIZE + column;
+  float* pending = of_slot(a.pending, start.slot, a.slot_bytes) + head * PENDING_ROWS * UPDATE_FLOATS;
   float* ring = of_slot(a.ring, start.slot, a.slot_bytes);
-  float state[OWN];
-  UNROLLED(i, OWN) state[i] = start.position ? stored[i * VALUE_SIZE] : 0.f;
-  for (int r = 0; r < run.replay; r++) {
-    const float* kept = pending + r * UPDATE;
-    update(state, kept + part * OWN, kept[KEY_SIZE + column], kept[KEY_SIZE + VALUE_SIZE]);
+  float state[PART_SIZE];
+  UNROLLED (i, PART_SIZE) {
+    state[i] = start.position != 0 ? stored[i * VALUE_SIZE] : 0.f;
   }
-  UNROLLED(i, OWN) stored[i * VALUE_SIZE] = state[i];
+  for (int row = 0; row < run.replay; row++) {
+    const float* update = pending + row * UPDATE_FLOATS;
+    update_state(state, update + part * PART_SIZE, update[UPDATE_DELTA + column], update[UPDATE_DECAY]);
+  }
+  UNROLLED (i, PART_SIZE) {
+    stored[i * VALUE_SIZE] = state[i];
+  }
 
-  // A thread convolves one channel, sliding over the rows.
-  int c = MIN((int)threadIdx.x, HEAD_CHANNELS - 1), value = c - 2 * KEY_SIZE;
-  int channel = value >= 0 ? 2 * KEYS + head * VALUE_SIZE + value
-                           : c / KEY_SIZE * KEYS + head % KEY_HEADS * KEY_SIZE + c % KEY_SIZE;
-  float taps[TAPS], u[TAPS - 1 + CAPACITY], z[CAPACITY], weight = a.norm[MAX(value, 0)];
-  float log_decay = a.a[head], dt_bias = a.dt_bias[head];
-  UNROLLED(tap, TAPS) taps[tap] = a.conv[channel * TAPS + tap];
-  UNROLLED(i, TAPS - 1) {
-    int back = TAPS - 1 - i;
-    u[i] = back > start.position ? 0.f : ring[ring_index(start, back, RING_ROWS) * CHANNELS + channel];
+  // 2. A thread convolves one channel, sliding over the rows. Its weights and earlier inputs are loaded first.
+  int head_channel = MIN((int)threadIdx.x, HEAD_CHANNELS - 1);
+  int value_column = head_channel - FIRST_VALUE;
+  bool is_value = value_column >= 0;
+  int channel = is_value
+                    ? 2 * KEY_CHANNELS + head * VALUE_SIZE + value_column
+                    : head_channel / KEY_SIZE * KEY_CHANNELS + head % KEY_HEADS * KEY_SIZE + head_channel % KEY_SIZE;
+  constexpr int LOOK_BACK = TAPS - 1;
+  float taps[TAPS];
+  float inputs[LOOK_BACK + CAPACITY];
+  float z[CAPACITY];
+  float norm_weight = a.norm[MAX(value_column, 0)];
+  float log_decay = a.a[head];
+  float dt_bias = a.dt_bias[head];
+  UNROLLED (tap, TAPS) {
+    taps[tap] = a.conv[channel * TAPS + tap];
+  }
+  UNROLLED (i, LOOK_BACK) {
+    int back = LOOK_BACK - i;
+    inputs[i] = back > start.position ? 0.f : ring[ring_index(start, back, RING_ROWS) * CHANNELS + channel];
   }
   await_inputs();
 
-  int own_row = (run.first + MIN((int)threadIdx.x, run.count - 1)) * VALUE_HEADS + head;
-  float beta = a.beta[own_row], alpha = a.alpha[own_row];
-  UNROLLED(r, CAPACITY) if (r < run.count) {
-    u[TAPS - 1 + r] = a.qkv[(run.first + r) * CHANNELS + channel];
-    z[r] = a.z[((run.first + r) * VALUE_HEADS + head) * VALUE_SIZE + MAX(value, 0)];
+  int scalar_index = (run.first + MIN((int)threadIdx.x, run.count - 1)) * VALUE_HEADS + head;  // thread n has row n
+  float beta = a.beta[scalar_index];
+  float alpha = a.alpha[scalar_index];
+  UNROLLED (row, CAPACITY) {
+    if (row < run.count) {
+      inputs[LOOK_BACK + row] = a.qkv[(run.first + row) * CHANNELS + channel];
+      z[row] = a.z[((run.first + row) * VALUE_HEADS + head) * VALUE_SIZE + MAX(value_column, 0)];
+    }
   }
-  UNROLLED(r, CAPACITY) if (r < run.count && threadIdx.x < HEAD_CHANNELS) {
-    float sum = 0;
-    UNROLLED(tap, TAPS) sum = fmaf(taps[tap], u[r + tap], sum);
-    mixed[r][c] = quick_silu(sum);
-    if (value >= 0) gate[r][value] = weight * (SILU_GATE ? quick_silu(z[r]) : quick_sigmoid(z[r]));
-    if (value >= 0 || head < KEY_HEADS) ring[ring_index(start, -r, RING_ROWS) * CHANNELS + channel] = u[TAPS - 1 + r];
+  UNROLLED (row, CAPACITY) {
+    if (row < run.count && threadIdx.x < HEAD_CHANNELS) {
+      float sum = 0;
+      UNROLLED (tap, TAPS) {
+        sum = fmaf(taps[tap], inputs[row + tap], sum);
+      }
+      convolved[row][head_channel] = quick_silu(sum);
+      if (is_value) {
+        gates[row][value_column] = norm_weight * output_gate(z[row]);
+      }
+      // Several value heads share a query and a key, and only the first of them writes those to the ring.
+      if (is_value || head < KEY_HEADS) {
+        ring[ring_index(start, -row, RING_ROWS) * CHANNELS + channel] = inputs[LOOK_BACK + row];
+      }
+    }
   }
   if (threadIdx.x < run.count) {
-    scalars[threadIdx.x].beta = quick_sigmoid(beta);
-    scalars[threadIdx.x].decay = exact_exp(log_decay * softplus(alpha + dt_bias));
+    row_scalars[threadIdx.x].beta = quick_sigmoid(beta);
+    row_scalars[threadIdx.x].decay = exact_exp(log_decay * softplus(alpha + dt_bias));
   }
   __syncthreads();
-
-  // q and k stay unnormalised; their factors go into the scalars, a warp to a row.
-  for (int r = WARP; r < run.count; r += WARPS) {
-    const float *q = mixed[r], *k = q + KEY_SIZE;
-    float qq = 0, kk = 0, kq = 0;
-    FOR_LANES(i, KEY_SIZE) {
-      qq = fmaf(q[i], q[i], qq), kk = fmaf(k[i], k[i], kk), kq = fmaf(k[i], q[i], kq);
-      pending[r * UPDATE + i] = k[i];
-    }
-    qq = lane_sum(qq), kk = lane_sum(kk), kq = lane_sum(kq);
-    if (LANE) continue;
-    scalars[r].q_factor = quick_rsqrt((qq + 1e-6f) * KEY_SIZE), scalars[r].k_factor = quick_rsqrt(kk + 1e-6f);
-    scalars[r].kq = kq, pending[r * UPDATE + KEY_SIZE + VALUE_SIZE] = scalars[r].decay;
+  for (int row = WARP; row < run.count; row += WARPS) {
+    measure_row(row_scalars[row], convolved[row], pending, row);
   }
 
-  // The output, (decay S + k delta) q, is expanded so that one round of sums serves both it and delta.
-  for (int r = 0; r < run.count; r++) {
-    const float *q = mixed[r] + part * OWN, *k = q + KEY_SIZE;
-    float by_k = 0, by_q = 0, v = mixed[r][2 * KEY_SIZE + column];
-    UNROLLED(i, OWN) by_k = fmaf(state[i], k[i], by_k), by_q = fmaf(state[i], q[i], by_q);
-    recalled[r % 2][0][part][column] = by_k, recalled[r % 2][1][part][column] = by_q;
+  // 3. The recurrence. The output is expanded to decay S' q + (k . q) delta with the state before the row, so that one
+  // round of sums serves both it and delta.
+  for (int row = 0; row < run.count; row++) {
+    const float* q = convolved[row] + part * PART_SIZE;
+    const float* k = q + KEY_SIZE;
+    float v = convolved[row][FIRST_VALUE + column];
+    float by_k = 0;
+    float by_q = 0;
+    UNROLLED (i, PART_SIZE) {
+      by_k = fmaf(state[i], k[i], by_k);
+      by_q = fmaf(state[i], q[i], by_q);
+    }
+    auto& [parts_by_k, parts_by_q] = recalled[row % 2];
+    parts_by_k[part][column] = by_k;
+    parts_by_q[part][column] = by_q;
     __syncthreads();
-    by_k = by_q = 0;
-    UNROLLED(p, PARTS) by_k += recalled[r % 2][0][p][column], by_q += recalled[r % 2][1][p][column];
-    auto s = scalars[r];
-    float delta = s.k_factor * s.beta * (v - s.decay * s.k_factor * by_k);
-    if (part == 0) {
-      mixed[r][2 * KEY_SIZE + column] = s.q_factor * fmaf(s.kq, delta, s.decay * by_q);
-      pending[r * UPDATE + KEY_SIZE + column] = delta;
+    by_k = 0;
+    by_q = 0;
+    UNROLLED (i, COLUMN_PARTS) {
+      by_k += parts_by_k[i][column];
+      by_q += parts_by_q[i][column];
     }
-    if (r + 1 < run.count) update(state, k, delta, s.decay);
+    RowScalars scalars = row_scalars[row];
+    float delta = scalars.k_factor * scalars.beta * (v - scalars.decay * scalars.k_factor * by_k);
+    if (part == 0) {
+      convolved[row][FIRST_VALUE + column] = scalars.q_factor * fmaf(scalars.k_dot_q, delta, scalars.decay * by_q);
+      pending[row * UPDATE_FLOATS + UPDATE_DELTA + column] = delta;
+    }
+    if (row + 1 < run.count) {
+      update_state(state, k, delta, scalars.decay);
+    }
   }
   __syncthreads();
 
-  for (int r = WARP; r < run.count; r += WARPS) {
-    bool is_real = 4 * LANE < VALUE_SIZE;
-    float4 o = {}, g = {};
-    if (is_real) o = quad_at(mixed[r] + 2 * KEY_SIZE + 4 * LANE), g = quad_at(gate[r] + 4 * LANE);
-    float squares = lane_sum(fmaf(o.x, o.x, o.y * o.y) + fmaf(o.z, o.z, o.w * o.w));
-    float f = quick_rsqrt(squares * (1.f / VALUE_SIZE) + a.eps);
-    o = {o.x * f * g.x, o.y * f * g.y, o.z * f * g.z, o.w * f * g.w};
-    put_output<VALUE_HEADS * VALUE_SIZE>(a.out, a.packed, run.first + r, head * VALUE_SIZE / 4 + LANE, o, is_real);
+  for (int row = WARP; row < run.count; row += WARPS) {
+    store_output(a, run.first + row, head, convolved[row] + FIRST_VALUE, gates[row]);
   }
 }

@@ -1,175 +1,273 @@
-// The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks, in order:
-//   COPIERS that bring the fetched experts from page-locked RAM into their landing slots, or into `staging`,
-//     and then collect the results of the CPU;
-//   for the hits and then for the fetches, each job's tiles of gate and up, and then each job's tiles of down.
-// A block waits only on counters that earlier blocks raise. Hits are bound by decoding, fetches by PCIe.
+// The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks are, in order:
+//   1. COPIERS blocks, which bring the fetched experts from page-locked RAM into their landing slots or into `staging`,
+//      and then collect the results of the CPU;
+//   2. for the hits, each job's tiles of gate and up, and then each job's tiles of down;
+//   3. the same for the fetches.
+// A block waits only on counters that earlier blocks raise, so it cannot wait for one that has no room to start.
 //
-// The copiers keep about 256 KB in flight. Half of that nearly fills the link, and megabytes stall all other reads.
-// Eight lanes to a weight row give the order of exact.h.
+// Hits are bound by decoding, and fetches by PCIe. The copiers keep about 256 KB in flight: half of that nearly fills
+// PCIe, and megabytes stall all other reads.
 #include "dot.cuh"
+#include "job.cuh"
+#include "signals.cuh"
 
-CONSTANT int row_bytes(int type, int columns) { return columns / block_weights(type) * block_bytes(type); }
-constexpr int GATE_BYTES = FF * row_bytes(GATE_TYPE, WIDTH), UP_BYTES = FF * row_bytes(UP_TYPE, WIDTH);
-constexpr int DOWN_BYTES = WIDTH * row_bytes(DOWN_TYPE, FF);
-constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE), DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
+// An expert slot holds gate, up and down, in that order.
+constexpr int GATE_BYTES = FF * weight_row_bytes(GATE_TYPE, WIDTH);
+constexpr int UP_BYTES = FF * weight_row_bytes(UP_TYPE, WIDTH);
+constexpr int DOWN_BYTES = WIDTH * weight_row_bytes(DOWN_TYPE, FF);
+constexpr int SLOT_BYTES = ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
 
-// `head` is a job's first four words, and `fetch` its number among the fetches.
-INLINE u8* slot_of(const Moe& a, uint4 head, int fetch) {
-  u32 place = MAX(head.z, head.w);
-  return place >= AT_VRAM ? a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT
-                          : a.staging + fetch * (u64)ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
+// The tiles of one job. Those of gate and of up alternate.
+constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE);
+constexpr int DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
+constexpr int JOB_TILES = UP_TILES + DOWN_TILES;
+
+// Each copier warp raises a fetch's counters in Job::copied once: the first after gate and up, the second after down.
+constexpr int COPIER_WARPS = WARPS * COPIERS;
+constexpr int UP_COPIED = 0;
+constexpr int DOWN_COPIED = 1;
+
+// Returns where a job's weights are, or will be. A fetch that has no landing slot uses its own part of `staging`.
+INLINE u8* expert_slot(const Moe& a, u32 place, int fetch) {
+  return place >= AT_VRAM ? a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT : a.staging + fetch * (u64)SLOT_BYTES;
 }
 
-// The warps take turns with pieces of 2 KB, which start on whole lines of the source: split lines cost a fifth more.
-INLINE void fetch(const Moe& a, Job* jobs, int count) {
-  uint4 own = load_fresh((const uint4*)(jobs + MIN((int)LANE, count - 1)));
-  int piece = WARP * COPIERS + blockIdx.x;
-  auto copy = [&](u8* to, const u8* from, u32 bytes) {
-    int skew = (u32)(u64)from & 127, pieces = CEIL_DIV(skew + bytes, 2048);
-    for (; piece < pieces; piece += WARPS * COPIERS) {
-      uint4 words[4];
-      u32 at = 2048 * piece + 16 * LANE - skew;
-      UNROLLED(i, 4) if (at + 512 * i < bytes) words[i] = load_once((const uint4*)(from + (at + 512 * i)));
-      UNROLLED(i, 4) if (at + 512 * i < bytes) * (uint4*)(to + (at + 512 * i)) = words[i];
+// ---- The copiers ----
+
+constexpr int PIECE_LOADS = 4;  // that a lane has in flight
+constexpr int WARP_LOAD_BYTES = WARP_SIZE * WIDE_BYTES;
+constexpr int PIECE_BYTES = PIECE_LOADS * WARP_LOAD_BYTES;
+
+// Copies this warp's pieces of a matrix. The copier warps take turns, and `piece` carries the turn on to the next
+// matrix. Pieces start on whole cache lines of the source, because split lines cost a fifth more.
+INLINE void copy_pieces(u8* to, const u8* from, u32 bytes, int& piece) {
+  int skew = (u32)(u64)from & (CACHE_LINE_BYTES - 1);
+  int pieces = CEIL_DIV(skew + bytes, PIECE_BYTES);
+  for (; piece < pieces; piece += COPIER_WARPS) {
+    uint4 loaded[PIECE_LOADS];
+    u32 first = PIECE_BYTES * piece + WIDE_BYTES * LANE - skew;  // before the matrix, it wraps and so is out of range
+    UNROLLED (i, PIECE_LOADS) {
+      if (first + WARP_LOAD_BYTES * i < bytes) {
+        loaded[i] = load_once((const uint4*)(from + (first + WARP_LOAD_BYTES * i)));
+      }
     }
-    piece -= pieces;
-  };
-  for (int n = 0; n < count; n++) {
-    u32 expert = shuffle(own.x, n);
-    u8* slot = slot_of(a, {0, 0, 0, shuffle(own.w, n)}, n);
-    copy(slot, a.gate.data + expert * a.gate_stride, GATE_BYTES);
-    copy(slot + GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES);
+    UNROLLED (i, PIECE_LOADS) {
+      if (first + WARP_LOAD_BYTES * i < bytes) {
+        *(uint4*)(to + (first + WARP_LOAD_BYTES * i)) = loaded[i];
+      }
+    }
+  }
+  piece -= pieces;
+}
+
+INLINE void fetch_experts(const Moe& a, Job* jobs, int count) {
+  static_assert(MAX_FETCHES <= WARP_SIZE, "a lane loads the job of each fetch");
+  JobHead lane_job = load_job_head(jobs + MIN((int)LANE, count - 1));
+  int piece = WARP * COPIERS + blockIdx.x;
+  for (int fetch = 0; fetch < count; fetch++) {
+    u32 expert = shuffle(lane_job.expert, fetch);
+    u8* slot = expert_slot(a, shuffle(lane_job.landed, fetch), fetch);
+    copy_pieces(slot, a.gate.data + expert * a.gate_stride, GATE_BYTES, piece);
+    copy_pieces(slot + GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES, piece);
     sync_warp();
-    if (LANE == 0) raise(jobs[n].copied);
-    copy(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES);
+    if (LANE == 0) {
+      count_done(jobs[fetch].copied + UP_COPIED);
+    }
+    copy_pieces(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES, piece);
     sync_warp();
-    if (LANE == 0) raise(jobs[n].copied + 1);
+    if (LANE == 0) {
+      count_done(jobs[fetch].copied + DOWN_COPIED);
+    }
   }
 }
 
-INLINE void collect(const Moe& a, int picks) {
-  constexpr int PASSES = CEIL_DIV(WIDTH / 4, THREADS);
+// Waits for the CPU pool, and copies this block's share of its results into VRAM.
+INLINE void collect_cpu_results(const Moe& a, int cpu_picks) {
+  constexpr int ROW_QUADS = WIDTH / QUAD;
+  constexpr int PASSES = CEIL_DIV(ROW_QUADS, THREADS);
   int pick = a.plan->cpu_pick[blockIdx.x];
   await_answer(a.mailbox, stamp(a.window, a.ticket));
-  for (int n = blockIdx.x; n < picks; n += COPIERS, pick = a.plan->cpu_pick[n]) {
-    float4 v[PASSES];
-    auto at = [&](int i) { return pick * (WIDTH / 4) + MIN(i * THREADS + (int)threadIdx.x, WIDTH / 4 - 1); };
-    UNROLLED(i, PASSES) v[i] = load_fresh((const float4*)a.host_out + at(i));
-    UNROLLED(i, PASSES)((float4*)a.out)[at(i)] = v[i];
+  for (int n = blockIdx.x; n < cpu_picks; n += COPIERS, pick = a.plan->cpu_pick[n]) {
+    float4 loaded[PASSES];
+    auto quad_of = [&](int pass) { return pick * ROW_QUADS + MIN(pass * THREADS + (int)threadIdx.x, ROW_QUADS - 1); };
+    UNROLLED (pass, PASSES) {
+      loaded[pass] = load_fresh((const float4*)a.host_out + quad_of(pass));
+    }
+    UNROLLED (pass, PASSES) {
+      ((float4*)a.out)[quad_of(pass)] = loaded[pass];
+    }
   }
 }
 
+// ---- The tiles ----
+
+// What a block knows of the job that its tile belongs to.
 struct Task {
   Job* job;
-  int count, first_pick;
+  int picks;
+  int first_pick;
   const u8* slot;
-  const u32* copied;  // for a fetch, what to wait on before reading the slot
+  const u32* copied;  // for a fetch, the counter to wait on before reading the slot; null for a hit
   Mailbox* mailbox;
 };
 
-// Multiplies `rows` weight rows with each row that picked the job. ready() waits for the inputs. fill(inputs, pick)
-// loads a pick's input, and output(pick) is where its results go.
-template <int TYPE, int COLUMNS, int TILE, class Ready, class Fill, class Output>
-INLINE void multiply(const Task& task, const u8* source, int rows, const u8* codebook, Ready ready, Fill fill,
-                     Output output) {
-  constexpr int ROW_BYTES = row_bytes(TYPE, COLUMNS), SPAN = MIN(TILE, THREADS / 8);
-  // Rows that start in different banks can lie across the lanes, which then share their input loads.
-  constexpr bool ACROSS = !is_float(TYPE) && ROW_BYTES % 16;
+// Eight lanes share a weight row, which gives the order of exact.h.
+constexpr int ROW_LANES = 8;
+
+// Multiplies a tile of `rows` weight rows with the input of each of the job's picks.
+// await_ready() waits until those inputs exist, fill(inputs, pick) loads one, and output(pick) is where its results go.
+template <int TYPE, int COLUMNS, int TILE_ROWS, class AwaitReady, class Fill, class OutputOf>
+INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8* codebook, AwaitReady await_ready,
+                          Fill fill, OutputOf output) {
+  constexpr int ROW_BYTES = weight_row_bytes(TYPE, COLUMNS);
+  constexpr int ROWS_AT_ONCE = MIN(TILE_ROWS, THREADS / ROW_LANES);
+  constexpr int THREAD_ROWS = TILE_ROWS / ROWS_AT_ONCE;
+  // If rows start in different banks, neighbouring threads can take different rows, and then share their input loads.
+  constexpr bool ROWS_ACROSS_WARP = !is_float(TYPE) && ROW_BYTES % WIDE_BYTES != 0;
   struct Shared {
-    u8 tile[staged_bytes(TILE * ROW_BYTES)];
-    u8 book[codebook_bytes(TYPE) + 16];
+    u8 tile[staged_bytes(TILE_ROWS * ROW_BYTES)];
+    u8 codebook[codebook_room(TYPE)];
     Inputs<TYPE, COLUMNS, 1> inputs;
-    float sums[8][TILE + 4];
+    float lane_sums[ROW_LANES][TILE_ROWS + QUAD];  // the padding starts each lane in a different bank
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
   Shared& shared = *(Shared*)dynamic_shared();
 
-  stage<THREADS>(shared.book, codebook, codebook_bytes(TYPE), threadIdx.x);
-  if (!task.copied) stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
-  ready();
-  int lane = ACROSS ? threadIdx.x / SPAN : threadIdx.x % 8, own_row = ACROSS ? threadIdx.x % SPAN : threadIdx.x / 8;
-  for (int i = 0, pick = task.first_pick; i < task.count; i++) {
-    int next = task.job->pick[MIN(i + 1, task.count - 1)];
+  stage_by_block(shared.codebook, codebook, codebook_bytes(TYPE));
+  if (!task.copied) {
+    stage_by_block(shared.tile, source, rows * ROW_BYTES);
+  }
+  await_ready();
+  int lane = ROWS_ACROSS_WARP ? threadIdx.x / ROWS_AT_ONCE : threadIdx.x % ROW_LANES;
+  int first_row = ROWS_ACROSS_WARP ? threadIdx.x % ROWS_AT_ONCE : threadIdx.x / ROW_LANES;
+  int pick = task.first_pick;
+  for (int n = 0; n < task.picks; n++) {
+    int next_pick = task.job->pick[MIN(n + 1, task.picks - 1)];
     fill(shared.inputs, pick);
-    if (task.copied && i == 0) {  // fetched weights come last
-      await_count(task.copied, WARPS * COPIERS, task.mailbox);
-      stage<THREADS>(shared.tile, source, rows * ROW_BYTES, threadIdx.x);
+    if (task.copied && n == 0) {  // fetched weights are the last thing to arrive
+      await_count(task.copied, COPIER_WARPS, task.mailbox);
+      stage_by_block(shared.tile, source, rows * ROW_BYTES);
     }
     wait_for_copies();
     __syncthreads();
-    if (threadIdx.x < 8 * SPAN) {
-      const u8* weights[TILE / SPAN];
-      float sums[TILE / SPAN][1];
-      UNROLLED(p, TILE / SPAN) weights[p] = staged(shared.tile, source) + MIN(p * SPAN + own_row, rows - 1) * ROW_BYTES;
-      shared.inputs.template dot<8, TILE / SPAN>(sums, weights, lane, 0, shared.book);
-      UNROLLED(p, TILE / SPAN) shared.sums[lane][p * SPAN + own_row] = sums[p][0];
+
+    if (threadIdx.x < ROW_LANES * ROWS_AT_ONCE) {
+      const u8* weights[THREAD_ROWS];
+      float sums[THREAD_ROWS][1];
+      UNROLLED (i, THREAD_ROWS) {
+        weights[i] = staged(shared.tile, source) + MIN(i * ROWS_AT_ONCE + first_row, rows - 1) * ROW_BYTES;
+      }
+      shared.inputs.template dot<ROW_LANES, THREAD_ROWS>(sums, weights, lane, /*skipped_groups=*/0, shared.codebook);
+      UNROLLED (i, THREAD_ROWS) {
+        shared.lane_sums[lane][i * ROWS_AT_ONCE + first_row] = sums[i][0];
+      }
     }
     __syncthreads();
-    FOR_THREADS(row, rows) {
-      float s[8];
-      UNROLLED(k, 8) s[k] = shared.sums[k][row];
-      output(pick)[row] = pairwise(s);
+
+    FOR_THREADS (row, rows) {
+      float sums[ROW_LANES];
+      UNROLLED (i, ROW_LANES) {
+        sums[i] = shared.lane_sums[i][row];
+      }
+      output(pick)[row] = pairwise(sums);
     }
-    pick = next;
+    pick = next_pick;
   }
 }
 
-// hidden is [pick][gate, up][FF].
+// Computes a tile of gate or of up into `hidden`, which is [pick][gate, up][FF].
 INLINE void up_tile(const Moe& a, const Task& task, int tile) {
-  int side = tile % 2, first = tile / 2 * UP_TILE, rows = MIN(UP_TILE, FF - first);
-  auto input = [&](auto& inputs, int pick) {
-    if constexpr (sizeof inputs == sizeof(Packed<WIDTH>)) {
-      stage<THREADS>((u8*)&inputs, (const u8*)((const Packed<WIDTH>*)a.packed_x + pick / USED), sizeof inputs,
-                     threadIdx.x);
+  int matrix = tile % 2;  // 0 is gate, and 1 is up
+  int first = tile / 2 * UP_TILE;
+  int rows = MIN(UP_TILE, FF - first);
+  auto no_wait = [] {};
+  auto fill = [&](auto& inputs, int pick) {
+    constexpr bool IS_QUANTISED = sizeof inputs == sizeof(QuantisedRow<WIDTH>);
+    if constexpr (IS_QUANTISED) {
+      stage_by_block((u8*)&inputs, (const u8*)((const QuantisedRow<WIDTH>*)a.packed_x + pick / USED), sizeof inputs);
     } else {
       inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });
     }
   };
-  auto output = [&](int pick) { return a.hidden + (2 * pick + side) * FF + first; };
-  if (side && UP_TYPE != GATE_TYPE) {
-    const u8* source = task.slot + GATE_BYTES + first * row_bytes(UP_TYPE, WIDTH);
-    multiply<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, [] {}, input, output);
+  auto output = [&](int pick) { return a.hidden + (2 * pick + matrix) * FF + first; };
+
+  // If gate and up have one type, they share their code.
+  if (matrix != 0 && UP_TYPE != GATE_TYPE) {
+    const u8* source = task.slot + GATE_BYTES + first * weight_row_bytes(UP_TYPE, WIDTH);
+    multiply_tile<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, no_wait, fill, output);
   } else {
-    const u8* source = task.slot + side * GATE_BYTES + first * row_bytes(GATE_TYPE, WIDTH);
-    multiply<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, [] {}, input, output);
+    const u8* source = task.slot + matrix * GATE_BYTES + first * weight_row_bytes(GATE_TYPE, WIDTH);
+    multiply_tile<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, no_wait, fill, output);
   }
   __syncthreads();
-  if (threadIdx.x == 0) raise(&task.job->multiplied);
+  if (threadIdx.x == 0) {
+    count_done(&task.job->multiplied);
+  }
 }
 
+// Computes a tile of down into `out`, which is [pick][WIDTH], once all the job's tiles of gate and up are done.
 INLINE void down_tile(const Moe& a, const Task& task, int tile) {
   int first = tile * DOWN_TILE;
-  auto ready = [&] { await_count(&task.job->multiplied, UP_TILES, a.mailbox); };
-  auto input = [&](auto& inputs, int pick) {
+  auto await_hidden = [&] { await_count(&task.job->multiplied, UP_TILES, a.mailbox); };
+  auto fill = [&](auto& inputs, int pick) {
     const float* gate = a.hidden + 2 * pick * FF;
     inputs.fill([&](int, int column) { return gated_quad(gate + column, gate + FF + column); });
   };
   auto output = [&](int pick) { return a.out + pick * WIDTH + first; };
-  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first * row_bytes(DOWN_TYPE, FF);
-  multiply<DOWN_TYPE, FF, DOWN_TILE>(task, source, MIN(DOWN_TILE, WIDTH - first), a.down.codebook, ready, input,
-                                     output);
+  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first * weight_row_bytes(DOWN_TYPE, FF);
+  int rows = MIN(DOWN_TILE, WIDTH - first);
+  multiply_tile<DOWN_TYPE, FF, DOWN_TILE>(task, source, rows, a.down.codebook, await_hidden, fill, output);
 }
 
+// The grid has room for JOBS jobs, and the blocks past the last real job do nothing.
 KERNEL void experts(const Moe& a) {
   await_inputs();
-  // The first blocks load their job beside the counts, on the guess that it is a hit.
-  int block = blockIdx.x - COPIERS, guess = MIN(MAX(block, 0) / UP_TILES, JOBS - 1);
-  uint4 counts = load_fresh((const uint4*)a.plan);
-  uint4 head = load_fresh((const uint4*)(a.jobs + guess));
-  int pick = load_fresh(a.jobs[guess].pick), hits = counts.x, fetches = counts.y;
-  if (block < 0) {
-    if (fetches) fetch(a, a.jobs + hits, fetches);
-    if (blockIdx.x < counts.z) collect(a, counts.z);
+  // A block learns its job from the counts. So as not to wait for two loads in a row, it loads beside them the job that
+  // it would have as a tile of a hit's gate or up. The first blocks guess right, and they are the ones that matter.
+  int tile = blockIdx.x - COPIERS;
+  int guess = MIN(MAX(tile, 0) / UP_TILES, JOBS - 1);
+  PlanCounts counts = load_plan_counts(a.plan);
+  JobHead head = load_job_head(a.jobs + guess);
+  int first_pick = load_fresh(a.jobs[guess].pick);
+  int hits = counts.hits;
+  int fetches = counts.fetches;
+
+  if (tile < 0) {  // a copier
+    if (fetches != 0) {
+      fetch_experts(a, a.jobs + hits, fetches);
+    }
+    if (blockIdx.x < counts.cpu_picks) {
+      collect_cpu_results(a, counts.cpu_picks);
+    }
     return;
   }
-  if (block >= (hits + fetches) * (UP_TILES + DOWN_TILES)) return;
+  if (tile >= (hits + fetches) * JOB_TILES) {
+    return;
+  }
 
-  bool is_fetch = block >= hits * (UP_TILES + DOWN_TILES);
-  block -= is_fetch * hits * (UP_TILES + DOWN_TILES);
-  int past_ups = block - (is_fetch ? fetches : hits) * UP_TILES;
-  int n = past_ups < 0 ? block / UP_TILES : past_ups / DOWN_TILES;
-  Job* job = a.jobs + is_fetch * hits + n;
-  if (job != a.jobs + guess) head = load_fresh((const uint4*)job), pick = load_fresh(job->pick);
-  Task task = {job, (int)head.y, pick, slot_of(a, head, n), is_fetch ? job->copied + (past_ups >= 0) : 0, a.mailbox};
-  past_ups < 0 ? up_tile(a, task, block % UP_TILES) : down_tile(a, task, past_ups % DOWN_TILES);
+  // From here on, tiles and jobs are counted among the hits alone, or among the fetches alone.
+  bool is_fetch = tile >= hits * JOB_TILES;
+  if (is_fetch) {
+    tile -= hits * JOB_TILES;
+  }
+  int down_index = tile - (is_fetch ? fetches : hits) * UP_TILES;  // negative for a tile of gate or up
+  int job_index = down_index < 0 ? tile / UP_TILES : down_index / DOWN_TILES;
+  Job* job = a.jobs + (is_fetch ? hits : 0) + job_index;
+  if (job != a.jobs + guess) {
+    head = load_job_head(job);
+    first_pick = load_fresh(job->pick);
+  }
+  Task task = {
+      .job = job,
+      .picks = (int)head.count,
+      .first_pick = first_pick,
+      .slot = expert_slot(a, MAX(head.place, head.landed), job_index),
+      .copied = is_fetch ? job->copied + (down_index >= 0 ? DOWN_COPIED : UP_COPIED) : nullptr,
+      .mailbox = a.mailbox,
+  };
+  if (down_index < 0) {
+    up_tile(a, task, tile % UP_TILES);
+  } else {
+    down_tile(a, task, down_index % DOWN_TILES);
+  }
 }

@@ -1,8 +1,12 @@
-// Everything that is particular to NVIDIA hardware. Warp operations need all 32 lanes.
+// Everything that is particular to NVIDIA hardware: inline PTX, built-ins, and the fallbacks for older cards.
+//
+// The other files in this folder use only these functions, plain atomics and __syncthreads(). The tests' emulator
+// replaces this one header, and so runs the same kernels on a CPU. Warp operations need all lanes of the warp.
 #pragma once
 #include "base.h"
 
 #define INLINE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
 #define CONSTANT constexpr __device__
 #define KERNEL INLINE
 
@@ -11,8 +15,17 @@
 #define ENTRY(name, Arguments)                                                                                       \
   extern "C" __global__ __maxnreg__(REGISTERS) void strata_##name(const __grid_constant__ Arguments a, u64* ended) { \
     name(a);                                                                                                         \
-    if (ended && threadIdx.x == 0) atomicMax(ended, now_ns());                                                       \
+    if (ended && threadIdx.x == 0) {                                                                                 \
+      atomicMax(ended, now_ns());                                                                                    \
+    }                                                                                                                \
   }
+
+constexpr int WARP_SIZE = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int WIDE_BYTES = 16;  // the widest load or store of one thread, and the size of an asynchronous copy
+constexpr int CACHE_LINE_BYTES = 128;
+
+// ---- Conversions and arithmetic ----
 
 INLINE u32 float_bits(float x) { return __float_as_uint(x); }
 INLINE float bits_float(u32 bits) { return __uint_as_float(bits); }
@@ -29,7 +42,7 @@ INLINE u16 float_to_half(float x) {
   return half;
 }
 
-// Pairs of fp16, the first in the low half.
+// Rounds two floats to a pair of fp16 in one word.
 INLINE u32 pack_halves(float low, float high) {
   u32 pair;
 #if __CUDA_ARCH__ >= 800
@@ -40,12 +53,17 @@ INLINE u32 pack_halves(float low, float high) {
   return pair;
 }
 
+// Returns a * b + c for each half of three pairs of fp16.
 INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   return c;
 }
 
-// mma.m16n8k16: sums += a b, in fp32.
+// The warp computes sums += a b on the tensor cores (mma.m16n8k16), where a is 16 by 16 and b is 16 by 8 in fp16.
+// With r = lane / 4 and c = lane % 4, each word holds two neighbouring values:
+//   a0: row r, columns from 2c        a2: row r, columns from 2c + 8        b0: column r, rows from 2c
+//   a1: row r + 8, columns from 2c    a3: row r + 8, columns from 2c + 8    b1: column r, rows from 2c + 8
+// The lane's four fp32 sums are columns 2c and 2c + 1 of row r, and then of row r + 8.
 INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
@@ -53,14 +71,15 @@ INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
-  for (int half = 0; half < 2; half++)
+  for (int half = 0; half < 2; half++) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(half ? a2 : a0), "r"(half ? a3 : a1), "r"(half ? b1 : b0));
+  }
 #endif
 }
 
-// sum plus the dot product of four signed bytes
+// Returns `sum` plus the dot product of the four signed bytes of a and of b.
 INLINE i32 dot4(u32 a, u32 b, i32 sum) { return __dp4a((i32)a, (i32)b, sum); }
 
 // Byte i of the result is the byte of high:low that nibble i of the selector names. Those nibbles must be below 8.
@@ -71,26 +90,41 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
 }
 
 INLINE int count_bits(u32 x) { return __popc(x); }
+
+// Returns the low word of high:low >> shift % 32.
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
-INLINE u32 shuffle(u32 x, int lane) { return __shfl_sync(0xffffffff, x, lane); }
-INLINE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(0xffffffff, x, mask); }
+
+// The quick functions are right within a few units in the last place. They serve steps that the CPU need not match.
+INLINE float quick_exp(float x) { return __expf(x); }
+INLINE float quick_divide(float a, float b) { return __fdividef(a, b); }
+INLINE float quick_rsqrt(float x) { return rsqrtf(x); }
+
+// ---- Warp operations ----
+
+INLINE u32 shuffle(u32 x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
+INLINE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(ALL_LANES, x, mask); }
 INLINE void sync_warp() { __syncwarp(); }
 
 INLINE u32 warp_max(u32 x) {
 #if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(0xffffffff, x);
+  return __reduce_max_sync(ALL_LANES, x);
 #else
-  for (int mask = 1; mask < 32; mask *= 2) x = max(x, shuffle_xor(x, mask));
+  for (int mask = 1; mask < WARP_SIZE; mask *= 2) {
+    x = max(x, shuffle_xor(x, mask));
+  }
   return x;
 #endif
 }
 
+// ---- Memory ----
+
+// Returns the SHARED_BYTES of shared memory that the launch asked for.
 INLINE u8* dynamic_shared() {
-  extern __shared__ __align__(16) u8 bytes[];
+  extern __shared__ __align__(WIDE_BYTES) u8 bytes[];
   return bytes;
 }
 
-// Starts a copy of 16 aligned bytes into shared memory. wait_for_copies() ends this thread's copies.
+// Starts a copy of WIDE_BYTES aligned bytes into shared memory.
 INLINE void copy_async(u8* shared, const u8* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global)
@@ -100,18 +134,10 @@ INLINE void copy_async(u8* shared, const u8* global) {
 #endif
 }
 
+// Waits for the copies that this thread started. Other threads may read the bytes only after a barrier.
 INLINE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
-// With programmatic dependent launch a kernel starts while the one before it runs. Until it has called this, it
-// may touch only weights, its own state, and what kernels at least two back wrote. Every block must call it.
-INLINE void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -121,16 +147,32 @@ INLINE T load_fresh(const T* p) {
   return __ldcv(p);
 }
 
-// Reads past the L1 cache.
+// Reads past the L1 cache, for data that is needed once.
 INLINE uint4 load_once(const uint4* p) { return __ldcg(p); }
 
-// A flag that the host, or another block, sets after what it guards. Later reads see that.
+// Starts to bring one cache line into the L2 cache.
+INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// ---- Ordering and time ----
+
+// Waits until the kernel before has ended. With programmatic dependent launch a kernel starts while the one before it
+// runs. Until it has called this, it may touch only weights, its own state, and what kernels at least two back wrote.
+// Every block of a window's kernel must call it, even a block that has nothing to do.
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Reads a flag that the host sets. Later reads see what the host wrote before it set the flag.
 INLINE u64 load_from_host(const u64* flag) {
   u64 value;
   asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
 }
 
+// Reads a flag that another block sets. Later reads see what that block wrote before its fence().
 INLINE u32 load_from_block(const u32* flag) {
   u32 value;
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
@@ -139,13 +181,6 @@ INLINE u32 load_from_block(const u32* flag) {
 
 // Orders this thread's accesses, and those that it has waited for, as the rest of the card sees them.
 INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
-INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
-// Within a few units in the last place, for steps that the CPU need not match.
-INLINE float quick_exp(float x) { return __expf(x); }
-INLINE float quick_divide(float a, float b) { return __fdividef(a, b); }
-INLINE float quick_rsqrt(float x) { return rsqrtf(x); }
 
 INLINE u64 now_ns() {
   u64 ns;

@@ -1,141 +1,225 @@
-// A dense matrix times up to ROWS rows of the window, which blockIdx.y picks. Bound by reading the weights.
+// A dense matrix times a few rows of a window. It is bound by reading the weights.
 //
-// The order of a result's sums depends on LANES alone, and the launcher picks that by type and length, so a row gives
+// Shapes: the matrix is [items * PLANES][columns] in any format, and the inputs are float[rows][COLUMNS]. An item is
+// one result: a weight row, or PLANES weight rows that lie `items` apart and whose products the caller combines.
+//
+// Work: blockIdx.y picks ROWS rows of the window, and the blocks along x take turns with the items. There are two ways
+// to divide a block's work, by rows and by slices. launch/matvec.py picks one for each matrix, and lists its choices in
+// PARTS as PART(index of the matrix, TYPE, LANES, BATCH, first block, blocks). A kernel defines PART and expands PARTS.
+//
+// The order of a result's sums depends on LANES alone, and the launcher picks LANES by type and length. So a row gives
 // the same bits in a window of any size.
 #pragma once
+#include "collectives.cuh"
 #include "dot.cuh"
 
-// What a block is to multiply: the columns from first_column on, with the first `rows` rows of the window.
-struct Share {
+// One block's share of a product.
+struct MatvecShare {
   const Matrix& matrix;
-  int items, first_column, rows, block, blocks;
-  const u8* packed;   // the inputs as dot.cuh's Inputs, if the kernel before has made those
-  const i32* listed;  // if not null, item n from `unlisted` on is row listed[n - unlisted] of the matrix
-  int unlisted;
+  int items;
+  int first_column;  // of the matrix, which may be wider than the inputs
+  int rows;          // of the window
+  int block;         // this block's number among the `blocks` that share the matrix
+  int blocks;
+  const u8* quantised;     // if not null, the inputs as QuantisedRows, which the kernel before has made
+  const i32* listed_rows;  // if not null, item n from `first_listed` on is row listed_rows[n - first_listed]
+  int first_listed;
 };
 
-// An item is PLANES weight rows, `items` apart. Every warp stages and computes 32 / LANES items at a time, with no
-// barrier between warps.
-// input(row, column) gives four floats, and output(row, matrix row, results) takes an item's PLANES results.
+// By rows: LANES lanes share an item, so a warp stages and multiplies a tile of WARP_SIZE / LANES items at a time. Once
+// the inputs are loaded there is no barrier between warps, and one warp's staging overlaps another's arithmetic.
 template <int TYPE, int COLUMNS, int LANES, int PLANES, class Input, class Output>
-INLINE void multiply_rows(Share share, Input input, Output output) {
-  const Matrix& matrix = share.matrix;
-  int items = share.items, first_column = share.first_column, rows = share.rows, blocks = share.blocks;
-  constexpr int WEIGHTS = block_weights(TYPE), TILE = 32 / LANES;
-  constexpr int PITCH = staged_bytes((COLUMNS / WEIGHTS + (COLUMNS % WEIGHTS ? 2 : 0)) * block_bytes(TYPE));
+INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
+  constexpr int TILE_ITEMS = WARP_SIZE / LANES;
+  constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
+  constexpr bool SPLITS_BLOCKS = COLUMNS % BLOCK_WEIGHTS != 0;  // then the columns may start and end in a quant block
+  constexpr int PITCH = staged_bytes((COLUMNS / BLOCK_WEIGHTS + (SPLITS_BLOCKS ? 2 : 0)) * block_bytes(TYPE));
   struct Shared {
-    u8 tiles[WARPS][TILE][PLANES][PITCH];
-    u8 book[codebook_bytes(TYPE) + 16];
+    u8 tiles[WARPS][TILE_ITEMS][PLANES][PITCH];
+    u8 codebook[codebook_room(TYPE)];
     Inputs<TYPE, COLUMNS, ROWS> inputs;
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+  static_assert(ROWS <= LANES, "each input row needs a lane to store its result");
   Shared& shared = *(Shared*)dynamic_shared();
+  const Matrix& matrix = share.matrix;
+  int items = share.items;
+  int rows = share.rows;
+  int blocks = share.blocks;
 
   int first_row = blockIdx.y * ROWS;
-  if (first_row >= rows) return await_inputs();
-  int skipped = COLUMNS % WEIGHTS ? first_column % WEIGHTS : 0;
-  int bytes = CEIL_DIV(skipped + COLUMNS, WEIGHTS) * block_bytes(TYPE);
-  const u8* base = matrix.data + first_column / WEIGHTS * block_bytes(TYPE);
-  auto row_of = [&](int item) {
+  if (first_row >= rows) {
+    await_inputs();
+    return;
+  }
+  int skipped_columns = SPLITS_BLOCKS ? share.first_column % BLOCK_WEIGHTS : 0;
+  int bytes_to_stage = CEIL_DIV(skipped_columns + COLUMNS, BLOCK_WEIGHTS) * block_bytes(TYPE);
+  const u8* first_weights = matrix.data + share.first_column / BLOCK_WEIGHTS * block_bytes(TYPE);
+
+  // The last tile may reach past the last item, and then repeats that item.
+  auto matrix_row_of = [&](int item) {
     item = MIN(item, items - 1);
-    return share.listed && item >= share.unlisted ? load_fresh(share.listed + item - share.unlisted) : item;
+    bool is_listed = share.listed_rows && item >= share.first_listed;
+    return is_listed ? load_fresh(share.listed_rows + item - share.first_listed) : item;
   };
-  auto source = [&](int row, int plane) { return base + (u64)(plane * items + row) * matrix.row_bytes; };
-  auto stage_tile = [&](int first) {
-    if (first >= items) return;
-    UNROLLED(i, TILE)
-    UNROLLED(p, PLANES) stage<32>(shared.tiles[WARP][i][p], source(row_of(first + i), p), bytes, LANE);
+  auto source_of = [&](int matrix_row, int plane) {
+    return first_weights + (u64)(plane * items + matrix_row) * matrix.row_bytes;
+  };
+  auto stage_tile = [&](int first_item) {
+    if (first_item >= items) {
+      return;
+    }
+    UNROLLED (i, TILE_ITEMS) {
+      UNROLLED (plane, PLANES) {
+        stage_by_warp(shared.tiles[WARP][i][plane], source_of(matrix_row_of(first_item + i), plane), bytes_to_stage);
+      }
+    }
   };
 
-  int first = (WARP * blocks + share.block) * TILE;
-  stage_tile(first);
-  stage<THREADS>(shared.book, matrix.codebook, codebook_bytes(TYPE), threadIdx.x);
+  int first_item = (WARP * blocks + share.block) * TILE_ITEMS;
+  stage_tile(first_item);
+  stage_by_block(shared.codebook, matrix.codebook, codebook_bytes(TYPE));
   await_inputs();
-  if (is_float(TYPE) || !share.packed) {
-    shared.inputs.fill([&](int t, int column) { return input(MIN(first_row + t, rows - 1), column); });
+  // Past the window's last row the block loads inputs that are never used.
+  if (is_float(TYPE) || !share.quantised) {
+    shared.inputs.fill([&](int row, int column) { return input(MIN(first_row + row, rows - 1), column); });
   } else {
     constexpr int ROW_BYTES = sizeof shared.inputs / ROWS;
-    stage<THREADS>((u8*)&shared.inputs, share.packed + first_row * ROW_BYTES, sizeof shared.inputs, threadIdx.x);
+    stage_by_block((u8*)&shared.inputs, share.quantised + first_row * ROW_BYTES, sizeof shared.inputs);
   }
   wait_for_copies();
   __syncthreads();
 
-  while (first < items) {
-    int item = first + LANE / LANES, row = row_of(item), t = LANE % LANES;
+  while (first_item < items) {
+    int item = first_item + LANE / LANES;
+    int matrix_row = matrix_row_of(item);
+    int lane = LANE % LANES;
     const u8* weights[PLANES];
-    float own[PLANES], sums[PLANES][ROWS];
-    UNROLLED(p, PLANES) weights[p] = staged(shared.tiles[WARP][LANE / LANES][p], source(row, p));
-    shared.inputs.template dot<LANES, PLANES>(sums, weights, t, skipped / 32, shared.book);
-    UNROLLED(p, PLANES) spread_sums<ROWS, LANES>(sums[p]), own[p] = sums[p][0];
+    UNROLLED (plane, PLANES) {
+      weights[plane] = staged(shared.tiles[WARP][LANE / LANES][plane], source_of(matrix_row, plane));
+    }
+
+    float results[PLANES];  // of the input row that has this lane's number
+    float sums[PLANES][ROWS];
+    shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
+    UNROLLED (plane, PLANES) {
+      spread_sums<ROWS, LANES>(sums[plane]);
+      results[plane] = sums[plane][0];
+    }
     sync_warp();
-    stage_tile(first += WARPS * blocks * TILE);
-    if (item < items && t < ROWS && first_row + t < rows) output(first_row + t, row, own);
+
+    // The next tile is under way while the results are stored.
+    first_item += WARPS * blocks * TILE_ITEMS;
+    stage_tile(first_item);
+    if (item < items && lane < ROWS && first_row + lane < rows) {
+      output(first_row + lane, matrix_row, results);
+    }
     wait_for_copies();
     sync_warp();
   }
 }
 
-// For a few long rows of floats, where reading the inputs from shared memory would take longest. A warp takes 256
-// columns of BATCH rows at a time, and holds its inputs in registers.
+constexpr int SLICE_COLUMNS = 256;
+constexpr int WARP_COLUMNS = WARP_SIZE * QUAD;  // that a warp covers with a quad in each lane
+constexpr int SLICE_PASSES = SLICE_COLUMNS / WARP_COLUMNS;
+
+// One warp multiplies one slice of BATCH staged weight rows, and leaves the sums in out[item][input row].
+// weights_of(item) returns the slice of that item in shared memory.
+template <int TYPE, int COLUMNS, int BATCH, class Input, class WeightsOf>
+INLINE void multiply_slice(float* out, int slice, int first_row, int rows, Input input, WeightsOf weights_of) {
+  auto column_of = [&](int pass) { return SLICE_COLUMNS * slice + WARP_COLUMNS * pass + QUAD * LANE; };
+  auto is_inside = [&](int pass) { return COLUMNS % SLICE_COLUMNS == 0 || column_of(pass) < COLUMNS; };
+  float4 x[SLICE_PASSES][ROWS];
+  float sums[BATCH];
+  UNROLLED (pass, SLICE_PASSES) {
+    if (is_inside(pass)) {
+      UNROLLED (row, ROWS) {
+        x[pass][row] = input(MIN(first_row + row, rows - 1), column_of(pass));
+      }
+    }
+  }
+  wait_for_copies();
+  sync_warp();
+
+  UNROLLED (item, BATCH) {
+    float by_row[ROWS] = {};
+    UNROLLED (pass, SLICE_PASSES) {
+      if (is_inside(pass)) {
+        float4 weights = float_weights<TYPE>(weights_of(item), WARP_SIZE * pass + LANE);
+        UNROLLED (row, ROWS) {
+          by_row[row] = chained_dot(weights, x[pass][row], by_row[row]);
+        }
+      }
+    }
+    spread_sums<ROWS, ROWS>(by_row);
+    sums[item] = by_row[0];
+  }
+  spread_sums<BATCH, WARP_SIZE, ROWS>(sums);
+  UNROLLED (i, CEIL_DIV(BATCH * ROWS, WARP_SIZE)) {
+    out[WARP_SIZE * i + LANE] = sums[i];
+  }
+}
+
+// By slices: for a few long rows of floats, where reading the inputs from shared memory would take longest. The block
+// takes BATCH items at a time. Each warp takes a slice of their columns, and holds its inputs in registers.
 template <int TYPE, int COLUMNS, int BATCH, class Input, class Output>
-INLINE void multiply_slices(Share share, Input input, Output output) {
-  constexpr int SLICES = CEIL_DIV(COLUMNS, 256), SIZE = block_bytes(TYPE);
+INLINE void multiply_by_slices(MatvecShare share, Input input, Output output) {
+  constexpr int SLICES = CEIL_DIV(COLUMNS, SLICE_COLUMNS);
+  constexpr int WEIGHT_BYTES = block_bytes(TYPE);
   struct Shared {
-    u8 tiles[SLICES][BATCH][staged_bytes(256 * SIZE)];
-    float sums[SLICES][ROUND_UP(BATCH * ROWS, 32)];
+    u8 tiles[SLICES][BATCH][staged_bytes(SLICE_COLUMNS * WEIGHT_BYTES)];
+    float sums[SLICES][ROUND_UP(BATCH * ROWS, WARP_SIZE)];
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+  static_assert(is_float(TYPE), "a slice cannot start inside a quant block");
   Shared& shared = *(Shared*)dynamic_shared();
 
   int first_row = blockIdx.y * ROWS;
-  for (int first = share.block * BATCH; first < share.items && first_row < share.rows; first += share.blocks * BATCH) {
-    auto source = [&](int p, int slice) {
-      const u8* row = share.matrix.data + (u64)MIN(first + p, share.items - 1) * share.matrix.row_bytes;
-      return row + (share.first_column + 256 * slice) * SIZE;
+  for (int first_item = share.block * BATCH; first_item < share.items && first_row < share.rows;
+       first_item += share.blocks * BATCH) {
+    auto source_of = [&](int item, int slice) {
+      const u8* row = share.matrix.data + (u64)MIN(first_item + item, share.items - 1) * share.matrix.row_bytes;
+      return row + (share.first_column + SLICE_COLUMNS * slice) * WEIGHT_BYTES;
     };
     for (int slice = WARP; slice < SLICES; slice += WARPS) {
-      int bytes = MIN(256, COLUMNS - 256 * slice) * SIZE;
-      UNROLLED(p, BATCH) stage<32>(shared.tiles[slice][p], source(p, slice), bytes, LANE);
+      int bytes = MIN(SLICE_COLUMNS, COLUMNS - SLICE_COLUMNS * slice) * WEIGHT_BYTES;
+      UNROLLED (item, BATCH) {
+        stage_by_warp(shared.tiles[slice][item], source_of(item, slice), bytes);
+      }
     }
     await_inputs();
     for (int slice = WARP; slice < SLICES; slice += WARPS) {
-      float4 x[2][ROWS];
-      float sums[BATCH];
-      auto is_inside = [&](int i) { return COLUMNS % 256 == 0 || 256 * slice + 128 * i + 4 * LANE < COLUMNS; };
-      UNROLLED(i, 2) if (is_inside(i)) {
-        UNROLLED(t, ROWS) x[i][t] = input(MIN(first_row + t, share.rows - 1), 256 * slice + 128 * i + 4 * LANE);
-      }
-      wait_for_copies();
-      sync_warp();
-      UNROLLED(p, BATCH) {
-        float own[ROWS] = {};
-        UNROLLED(i, 2) if (is_inside(i)) {
-          float4 w = float_weights<TYPE>(staged(shared.tiles[slice][p], source(p, slice)), 32 * i + LANE);
-          UNROLLED(t, ROWS)
-          own[t] = fmaf(w.w, x[i][t].w, fmaf(w.z, x[i][t].z, fmaf(w.y, x[i][t].y, fmaf(w.x, x[i][t].x, own[t]))));
-        }
-        spread_sums<ROWS, ROWS>(own), sums[p] = own[0];
-      }
-      spread_sums<BATCH, 32, ROWS>(sums);
-      UNROLLED(i, CEIL_DIV(BATCH * ROWS, 32)) shared.sums[slice][32 * i + LANE] = sums[i];
+      auto weights_of = [&](int item) { return staged(shared.tiles[slice][item], source_of(item, slice)); };
+      multiply_slice<TYPE, COLUMNS, BATCH>(shared.sums[slice], slice, first_row, share.rows, input, weights_of);
     }
     __syncthreads();
-    FOR_THREADS(i, BATCH * ROWS) {
+
+    FOR_THREADS (result, BATCH * ROWS) {
       float sum = 0;
-      UNROLLED(slice, SLICES) sum += shared.sums[slice][i];
-      if (first + i / ROWS < share.items && first_row + i % ROWS < share.rows)
-        output(first_row + i % ROWS, first + i / ROWS, &sum);
+      UNROLLED (slice, SLICES) {
+        sum += shared.sums[slice][result];
+      }
+      int item = first_item + result / ROWS;
+      int row = first_row + result % ROWS;
+      if (item < share.items && row < share.rows) {
+        output(row, item, &sum);
+      }
     }
     __syncthreads();
   }
-  await_inputs();
+  await_inputs();  // for a block that had no items
 }
 
-// With LANES of 0, by slices.
+constexpr int BY_SLICES = 0;  // the launcher's value of LANES for that way
+
+// The whole block does its share of a product, and calls await_inputs() once its first weights are under way.
+// input(row, column) returns a quad of the inputs, and output(row, matrix row, results) takes the results of an item.
+// By rows, BATCH is the number of planes. By slices, an item has one plane.
 template <int TYPE, int COLUMNS, int LANES, int BATCH, class Input, class Output>
-INLINE void matvec(Share share, Input input, Output output) {
-  if constexpr (LANES)
-    multiply_rows<TYPE, COLUMNS, LANES, BATCH>(share, input, output);
-  else
-    multiply_slices<TYPE, COLUMNS, BATCH>(share, input, output);
+INLINE void matvec(MatvecShare share, Input input, Output output) {
+  if constexpr (LANES == BY_SLICES) {
+    multiply_by_slices<TYPE, COLUMNS, BATCH>(share, input, output);
+  } else {
+    multiply_by_rows<TYPE, COLUMNS, LANES, BATCH>(share, input, output);
+  }
 }

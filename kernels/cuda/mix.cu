@@ -1,87 +1,134 @@
-// Mix (steps.h), in two kernels. Both are bound by latency: each reads about 6 MB.
+// Mix (steps.h): the hyper-connections that make a layer's input from the residual's streams, in two kernels.
+// Both are bound by latency: each reads about 6 MB.
 //
-// mix_down multiplies one stream per blockIdx.z. The RMS factor is linear, so it is applied afterwards, by mix_up.
-// partial is [row][stream][RANK of down, STREAMS of inject, the RMS factor], padded to whole quads.
+// Shapes: the residual is float[row][STREAMS][WIDTH]. `down` is [RANK][STREAMS * WIDTH], `inject` is
+// [STREAMS][STREAMS * WIDTH], and `up` is [STREAMS * WIDTH][RANK]. The results are x[row][WIDTH] and
+// gates[row][STREAMS].
+//
+// mix_down multiplies each stream by its columns of `down` and `inject`. RMSNorm only scales a stream, so its factor is
+// found beside the products, and mix_up applies it when it adds the streams' products up. Between the kernels,
+// `partial` is float[row][stream][PARTIAL_PITCH], laid out as below. In both, blockIdx.y picks ROWS rows.
 #include "matvec.cuh"
 
-constexpr int FACTOR = RANK + STREAMS, PARTIAL = ROUND_UP(FACTOR + 1, 4);
+constexpr int PARTIAL_DOWN = 0;
+constexpr int PARTIAL_INJECT = RANK;
+constexpr int PARTIAL_RMS_FACTOR = PARTIAL_INJECT + STREAMS;
+constexpr int PARTIAL_PITCH = ROUND_UP(PARTIAL_RMS_FACTOR + 1, QUAD);
 
 #ifdef BUILD_MIX_DOWN
 template <int TYPE, int LANES, int BATCH>
-INLINE void part(const Mix& a, const Matrix& matrix, int offset, int block, int blocks) {
+INLINE void multiply_stream(const Mix& a, const Matrix& matrix, int partial_offset, int block, int blocks) {
   int stream = blockIdx.z;
-  FOR_THREADS(line, WIDTH / 32) prefetch(a.norm + stream * WIDTH + 32 * line);
+  FOR_THREADS (line, WIDTH / CACHE_LINE_FLOATS) {
+    prefetch(a.norm + stream * WIDTH + CACHE_LINE_FLOATS * line);
+  }
   auto input = [&](int row, int column) {
-    float4 r = quad_at(a.residual + (row * STREAMS + stream) * WIDTH + column);
-    float4 n = quad_at(a.norm + stream * WIDTH + column);
-    return float4{r.x * n.x, r.y * n.y, r.z * n.z, r.w * n.w};
+    float4 residual = quad_at(a.residual + (row * STREAMS + stream) * WIDTH + column);
+    float4 norm = quad_at(a.norm + stream * WIDTH + column);
+    return times(residual, norm);
   };
   auto output = [&](int row, int item, const float* results) {
-    a.partial[(row * STREAMS + stream) * PARTIAL + offset + item] = results[0];
+    a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + partial_offset + item] = results[0];
   };
-  matvec<TYPE, WIDTH, LANES, BATCH>({matrix, matrix.rows, stream * WIDTH, a.window->rows, block, blocks}, input,
-                                    output);
+  MatvecShare share = {
+      .matrix = matrix,
+      .items = matrix.rows,
+      .first_column = stream * WIDTH,
+      .rows = a.window->rows,
+      .block = block,
+      .blocks = blocks,
+  };
+  matvec<TYPE, WIDTH, LANES, BATCH>(share, input, output);
 }
 
-KERNEL void mix_down(const Mix& a) {
-#define PART(i, type, lanes, batch, first, blocks) \
-  if (blockIdx.x - first < blocks)                 \
-    return part<type, lanes, batch>(a, i ? a.inject : a.down, i * RANK, blockIdx.x - first, blocks);
-  PARTS
-
-  // The block after the parts finds the RMS factors, a warp to a row.
-  int rows = MIN(a.window->rows, (int)(blockIdx.y + 1) * ROWS);
+// A warp takes a row.
+INLINE void find_rms_factors(const Mix& a) {
+  u32 stream = blockIdx.z;
+  int end_row = MIN(a.window->rows, (int)(blockIdx.y + 1) * ROWS);
   await_inputs();
-  for (int row = blockIdx.y * ROWS + WARP; row < rows; row += WARPS) {
+  for (int row = blockIdx.y * ROWS + WARP; row < end_row; row += WARPS) {
     float squares = 0;
-    UNROLLED(i, CEIL_DIV(WIDTH, 128)) {
-      int column = 128 * i + 4 * LANE;
-      float4 r = column < WIDTH ? quad_at(a.residual + (row * STREAMS + blockIdx.z) * WIDTH + column) : float4{};
-      squares += fmaf(r.x, r.x, r.y * r.y) + fmaf(r.z, r.z, r.w * r.w);
+    UNROLLED (pass, CEIL_DIV(WIDTH, WARP_COLUMNS)) {
+      int column = WARP_COLUMNS * pass + QUAD * LANE;
+      float4 x = column < WIDTH ? quad_at(a.residual + (row * STREAMS + stream) * WIDTH + column) : float4{};
+      squares += pairwise_dot(x, x);
     }
     squares = lane_sum(squares);
-    if (LANE == 0) a.partial[(row * STREAMS + blockIdx.z) * PARTIAL + FACTOR] = inverse_rms(squares, WIDTH, a.eps);
+    if (LANE == 0) {
+      a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + PARTIAL_RMS_FACTOR] = inverse_rms(squares, WIDTH, a.eps);
+    }
   }
+}
+
+// Part 0 is `down`, and part 1 is `inject`, which the last mixer lacks.
+#define PART(index, type, lanes, batch, first_block, blocks)                                          \
+  if (blockIdx.x - first_block < blocks) {                                                            \
+    const Matrix& matrix = index == 0 ? a.down : a.inject;                                            \
+    int partial_offset = index == 0 ? PARTIAL_DOWN : PARTIAL_INJECT;                                  \
+    multiply_stream<type, lanes, batch>(a, matrix, partial_offset, blockIdx.x - first_block, blocks); \
+    return;                                                                                           \
+  }
+
+// blockIdx.z is the stream. Along x come the blocks of the products, and then one block for the RMS factors.
+KERNEL void mix_down(const Mix& a) {
+  PARTS
+  find_rms_factors(a);
 }
 #endif
 
 #ifdef BUILD_MIX_UP
-// Four columns of the whole product, over STREAMS.
-INLINE float4 whole(const Mix& a, int row, int column) {
-  const float* partial = a.partial + row * STREAMS * PARTIAL;
+// Returns a quad of mix_down's products, normalised and averaged over the streams.
+INLINE float4 mean_over_streams(const Mix& a, int row, int column) {
+  const float* partial = a.partial + row * STREAMS * PARTIAL_PITCH;
   float4 sum = {};
-  UNROLLED(s, STREAMS) {
-    float f = partial[s * PARTIAL + FACTOR] * (1.f / STREAMS);
-    float4 v = quad_at(partial + s * PARTIAL + column);
-    sum = {fmaf(f, v.x, sum.x), fmaf(f, v.y, sum.y), fmaf(f, v.z, sum.z), fmaf(f, v.w, sum.w)};
+  UNROLLED (stream, STREAMS) {
+    float factor = partial[stream * PARTIAL_PITCH + PARTIAL_RMS_FACTOR] * (1.f / STREAMS);
+    sum = multiply_add(factor, quad_at(partial + stream * PARTIAL_PITCH + column), sum);
   }
   return sum;
 }
 
-KERNEL void mix_up(const Mix& a) {
-  int rows = a.window->rows, first_row = blockIdx.y * ROWS;
-  if (blockIdx.x + 1 == gridDim.x) {  // the block after the product's makes the gates
-    await_inputs();
-    int row = first_row + threadIdx.x / STREAMS, s = threadIdx.x % STREAMS;
-    if (row >= MIN(rows, first_row + ROWS) || !a.inject.rows) return;
-    float4 v = whole(a, row, RANK + s / 4 * 4);
-    a.gates[row * STREAMS + s] = 2.f * quick_sigmoid(s % 4 == 0 ? v.x : s % 4 == 1 ? v.y : s % 4 == 2 ? v.z : v.w);
+// A thread takes one stream of one row.
+INLINE void make_gates(const Mix& a, int first_row, int rows) {
+  static_assert(ROWS * STREAMS <= THREADS);
+  await_inputs();
+  int row = first_row + threadIdx.x / STREAMS;
+  int stream = threadIdx.x % STREAMS;
+  if (row >= MIN(rows, first_row + ROWS) || !a.inject.rows) {
     return;
   }
-  auto input = [&](int row, int column) {
-    float4 v = whole(a, row, column);
-    return float4{quick_silu(v.x), quick_silu(v.y), quick_silu(v.z), quick_silu(v.w)};
-  };
-  auto output = [&](int row, int item, const float* results) {
+  float4 injected = mean_over_streams(a, row, PARTIAL_INJECT + stream / QUAD * QUAD);
+  a.gates[row * STREAMS + stream] = 2.f * quick_sigmoid(element_of(injected, stream % QUAD));
+}
+
+// An item is one column of x, and its planes are that column's rows of `up` in each stream.
+template <int TYPE, int LANES, int PLANES>
+INLINE void multiply_up(const Mix& a, int rows, int blocks) {
+  static_assert(PLANES == STREAMS && LANES != BY_SLICES);
+  auto input = [&](int row, int column) { return quick_silu(mean_over_streams(a, row, PARTIAL_DOWN + column)); };
+  auto output = [&](int row, int column, const float* logits) {
     float sum = 0;
-    UNROLLED(s, STREAMS) {
-      float n = a.residual[(row * STREAMS + s) * WIDTH + item] * a.norm[s * WIDTH + item];
-      sum = fmaf(n * a.partial[(row * STREAMS + s) * PARTIAL + FACTOR], quick_sigmoid(results[s]), sum);
+    UNROLLED (stream, STREAMS) {
+      float weighted = a.residual[(row * STREAMS + stream) * WIDTH + column] * a.norm[stream * WIDTH + column];
+      float normed = weighted * a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + PARTIAL_RMS_FACTOR];
+      sum = fmaf(normed, quick_sigmoid(logits[stream]), sum);
     }
-    a.x[row * WIDTH + item] = sum * (1.f / STREAMS);
+    a.x[row * WIDTH + column] = sum * (1.f / STREAMS);
   };
-#define PART(i, type, lanes, batch, first, blocks) \
-  matvec<type, RANK, lanes, batch>({a.up, WIDTH, 0, rows, (int)blockIdx.x, blocks}, input, output);
+  MatvecShare share = {.matrix = a.up, .items = WIDTH, .rows = rows, .block = (int)blockIdx.x, .blocks = blocks};
+  matvec<TYPE, RANK, LANES, PLANES>(share, input, output);
+}
+
+#define PART(index, type, lanes, batch, first_block, blocks) multiply_up<type, lanes, batch>(a, rows, blocks);
+
+// Along x come the blocks of the product, and then one block for the gates.
+KERNEL void mix_up(const Mix& a) {
+  int rows = a.window->rows;
+  int first_row = blockIdx.y * ROWS;
+  if (blockIdx.x + 1 == gridDim.x) {
+    make_gates(a, first_row, rows);
+    return;
+  }
   PARTS
 }
 #endif

@@ -1,246 +1,371 @@
-// PromptDeltaNet (prompt.h), in chunks of 32 rows. Take a head's state S before a chunk, and the chunk's Q, K and V.
-// d[i][j] is the product of the decays of the rows after j up to i, or zero for j > i. Vectors are diagonal matrices,
-// ' transposes, and * multiplies by element.
+// PromptDeltaNet (prompt.h), in chunks of 32 rows.
+//
+// Take a head's state S before a chunk, and the chunk's Q, K and V. d[i][j] is the product of the decays of the rows
+// after j up to i, or zero for j > i. Vectors are diagonal matrices, ' transposes, and * multiplies by element.
 //   D = solved (V - from_start K S)       solved = d * (inverse(I + beta tril(K K', -1)) beta)
 //   O = from_start Q S + scores D         scores = d * (Q K')
 //   S = from_start[31] S + K' to_end D    from_start[i] = d[i][-1], to_end[j] = d[31][j]
 // Decays are only multiplied, and no entry of `solved` exceeds 1, so neither strong decay nor repeated keys overflow.
+//
 // delta_prepare and delta_output take all chunks at once, and are bound by VRAM. Between them delta_recur takes the
 // chunks in turn with S in fp32 registers, and is bound by shared memory or by the tensor cores.
-#include "halves.cuh"
+#include "collectives.cuh"
+#include "convolution.cuh"
+#include "delta_net.cuh"
 #include "prompt.h"
 
-constexpr int KEYS = KEY_HEADS * KEY_SIZE, VALUES = VALUE_HEADS * VALUE_SIZE, CHANNELS = 2 * KEYS + VALUES;
-constexpr int SQUARES = CEIL_DIV(KEY_SIZE, 32);  // in a key, which is padded with zeros
+// Matrices are cut into squares of SIDE by SIDE halves. Keys are padded with zeros to whole squares.
+constexpr int SIDE = DELTA_ROWS;
+constexpr int SIDE_OCTETS = SIDE / OCTET;
+constexpr int KEY_SQUARES = CEIL_DIV(KEY_SIZE, SIDE);
+static_assert(SIDE == WARP_SIZE && SIDE * SIDE == DELTA_SQUARE);
 
-// A warp's matrix of 16 by 32. Lane (r, c) = (LANE / 4, LANE % 4) has columns 8c to 8c + 7 of rows 2r and 2r + 1.
+// A warp's matrix of 16 by SIDE in registers. A lane has octet LANE_IN_LINE of rows 2 * LINE and 2 * LINE + 1.
 struct Strip {
-  float at[2][8];
+  float at[2][OCTET];
 };
 
+// The same in fp16, which is the left operand of a product.
 struct HalfStrip {
   uint4 row[2];
 };
 
-#define FOR_STRIP(h, i) UNROLLED(h, 2) UNROLLED(i, 8)
+// Loops over a lane's values of a strip.
+#define FOR_STRIP(row, i) \
+  UNROLLED (row, 2)       \
+    UNROLLED (i, OCTET)
 
-INLINE uint4 octet_of(const float* x) {
-  return {pack_halves(x[0], x[1]), pack_halves(x[2], x[3]), pack_halves(x[4], x[5]), pack_halves(x[6], x[7])};
-}
+INLINE HalfStrip as_halves(const Strip& x) { return {pack_octet(x.at[0]), pack_octet(x.at[1])}; }
 
-INLINE HalfStrip halved(const Strip& x) { return {octet_of(x.at[0]), octet_of(x.at[1])}; }
-
-// sums += a square', for a square of 32 by 32 in shared memory. Its rows are taken in the order that leaves a Strip.
+// Computes sums += a square', for a square in shared memory.
+// In product n, line l gives the square's row 8 * (l / 2) + 2n + l % 2. That order leaves the results as a Strip.
 INLINE void multiply_square(Strip& sums, HalfStrip a, const u16* square) {
-  UNROLLED(n, 4) {
-    float *top = sums.at[0] + 2 * n, *bottom = sums.at[1] + 2 * n, four[4] = {top[0], top[1], bottom[0], bottom[1]};
-    multiply_octets(four, a.row[0], a.row[1], ((const uint4*)square)[LANE / 8 * 32 + 8 * n + LANE % 8]);
-    top[0] = four[0], top[1] = four[1], bottom[0] = four[2], bottom[1] = four[3];
+  constexpr int TWO_LINES = 2 * LINE_LANES;
+  UNROLLED (n, SIDE / MMA_COLUMNS) {
+    float* top = sums.at[0] + 2 * n;
+    float* bottom = sums.at[1] + 2 * n;
+    float lane_sums[MMA_LANE_SUMS] = {top[0], top[1], bottom[0], bottom[1]};
+    u32 octet = LANE / TWO_LINES * (OCTET * SIDE_OCTETS) + 2 * SIDE_OCTETS * n + LANE % TWO_LINES;
+    multiply_octets(lane_sums, a.row[0], a.row[1], ((const uint4*)square)[octet]);
+    top[0] = lane_sums[0];
+    top[1] = lane_sums[1];
+    bottom[0] = lane_sums[2];
+    bottom[1] = lane_sums[3];
   }
 }
 
-// Two columns of v or o in four rows. Both `row` and `column` are the first's.
-INLINE uint4* value_pairs(const PromptDeltaNet& a, int row, int column) {
-  return (uint4*)a.values + (u64)(row / 4) * (VALUES / 2) + column / 2;
+// `values` holds v, and later o, in patches of four rows by two columns, which is an octet. A strip's lane and a
+// convolving lane can then both move whole octets.
+constexpr int PATCH_ROWS = 4;
+constexpr int PATCHES_ACROSS = VALUE_CHANNELS / 2;
+
+// Returns the patch that starts at this row and column.
+INLINE uint4* value_patch(const PromptDeltaNet& a, int row, int column) {
+  return (uint4*)a.values + (u64)(row / PATCH_ROWS) * PATCHES_ACROSS + column / 2;
 }
 
 #ifdef BUILD_DELTA_PREPARE
-// A warp's eight rows of the head at `channel`, with four channels in a lane.
+constexpr int WARP_ROWS = OCTET;
+static_assert(WARPS * WARP_ROWS == DELTA_ROWS);
+
+// Convolves this warp's rows of the head that starts at `first_channel`. A lane has a quad, or zeros past the head.
 template <int SIZE>
-INLINE void convolve(float4* x, const PromptDeltaNet& a, int channel) {
-  int at = channel + MIN(4 * LANE, SIZE - 4);
-  convolved_quads<TAPS, 1, 8>(x, a.qkv + at, of_slot(a.step.ring, a.span.slot, a.step.slot_bytes) + at,
-                              a.step.conv + at * TAPS, a.span.position, blockIdx.y * DELTA_ROWS + 8 * WARP,
-                              a.span.count - 1, RING_ROWS, CHANNELS);
-  UNROLLED(i, 8) if (4 * LANE >= SIZE) x[i] = {};
+INLINE void convolve_head(float4* rows, const PromptDeltaNet& a, int first_channel) {
+  int channel = first_channel + MIN(QUAD * LANE, SIZE - QUAD);
+  const u16* inputs = a.qkv + channel;
+  const float* ring = of_slot(a.step.ring, a.span.slot, a.step.slot_bytes) + channel;
+  const float* taps = a.step.conv + channel * TAPS;
+  int first_row = blockIdx.y * DELTA_ROWS + WARP_ROWS * WARP;
+  convolved_quads<TAPS, /*STEP=*/1, WARP_ROWS>(rows, inputs, ring, taps, a.span.position, first_row, a.span.count - 1,
+                                               RING_ROWS, CHANNELS);
+  UNROLLED (i, WARP_ROWS) {
+    if (QUAD * LANE >= SIZE) {
+      rows[i] = {};
+    }
+  }
 }
 
 INLINE void prepare_values(const PromptDeltaNet& a, int head) {
-  float4 v[8];
-  convolve<VALUE_SIZE>(v, a, 2 * KEYS + head * VALUE_SIZE);
-  UNROLLED(i, 2) if (4 * LANE < VALUE_SIZE) {
-    uint4* pairs = value_pairs(a, blockIdx.y * DELTA_ROWS + 8 * WARP + 4 * i, head * VALUE_SIZE + 4 * LANE);
-    const float4* x = v + 4 * i;
-    float first[8] = {x[0].x, x[0].y, x[1].x, x[1].y, x[2].x, x[2].y, x[3].x, x[3].y};
-    float second[8] = {x[0].z, x[0].w, x[1].z, x[1].w, x[2].z, x[2].w, x[3].z, x[3].w};
-    pairs[0] = octet_of(first), pairs[1] = octet_of(second);
-  }
-}
-
-INLINE void prepare_keys(DeltaKeys* keys, const PromptDeltaNet& a, int head) {
-  UNROLLED(is_key, 2) {
-    float4 x[8];
-    float columns[4][8];
-    convolve<KEY_SIZE>(x, a, is_key * KEYS + head * KEY_SIZE);
-    DeltaKeys& own = keys[MIN(LANE / 8, SQUARES - 1)];
-    bool is_kept = LANE / 8 < SQUARES;
-    UNROLLED(i, 8) {
-      float4 v = x[i];
-      float squares = lane_sum(fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w)) + 1e-6f;
-      float f = quick_rsqrt(is_key ? squares : squares * KEY_SIZE);
-      v = {v.x * f, v.y * f, v.z * f, v.w * f};
-      columns[0][i] = v.x, columns[1][i] = v.y, columns[2][i] = v.z, columns[3][i] = v.w;
-      if (is_kept) store_quad((is_key ? own.k : own.q) + (8 * WARP + i) * 32 + LANE % 8 * 4, v);
-    }
-    UNROLLED(j, 4) if (is_key && is_kept) {
-      ((uint4*)own.k_transposed)[(LANE % 8 * 4 + j) * 4 + WARP] = octet_of(columns[j]);
+  float4 rows[WARP_ROWS];
+  convolve_head<VALUE_SIZE>(rows, a, 2 * KEY_CHANNELS + head * VALUE_SIZE);
+  UNROLLED (i, WARP_ROWS / PATCH_ROWS) {
+    if (QUAD * LANE < VALUE_SIZE) {
+      int row = blockIdx.y * DELTA_ROWS + WARP_ROWS * WARP + PATCH_ROWS * i;
+      uint4* patches = value_patch(a, row, head * VALUE_SIZE + QUAD * LANE);
+      const float4* v = rows + PATCH_ROWS * i;
+      float left[OCTET] = {v[0].x, v[0].y, v[1].x, v[1].y, v[2].x, v[2].y, v[3].x, v[3].y};
+      float right[OCTET] = {v[0].z, v[0].w, v[1].z, v[1].w, v[2].z, v[2].w, v[3].z, v[3].w};
+      patches[0] = pack_octet(left);
+      patches[1] = pack_octet(right);
     }
   }
 }
 
-// Lane j makes column j, by forward substitution. Rows past the span leave the state as it is.
-INLINE void solve(const PromptDeltaNet& a, int head, const float* kk, const float* qk) {
-  int row = blockIdx.y * DELTA_ROWS + LANE;
-  float beta = 0, decay = 1, column[DELTA_ROWS] = {}, from_start = 1, since = 0;
-  if (row < a.span.count) {
-    beta = quick_sigmoid(a.beta[row * VALUE_HEADS + head]);
-    decay = exact_exp(a.step.a[head] * softplus(a.alpha[row * VALUE_HEADS + head] + a.step.dt_bias[head]));
+// Convolves and normalises this warp's queries and then its keys, into the squares in shared memory.
+INLINE void prepare_keys(DeltaKeys* squares, const PromptDeltaNet& a, int head) {
+  constexpr int SQUARE_LANES = SIDE / QUAD;
+  UNROLLED (side, 2) {
+    bool is_key = side == 1;
+    float4 rows[WARP_ROWS];
+    float columns[QUAD][WARP_ROWS];
+    convolve_head<KEY_SIZE>(rows, a, side * KEY_CHANNELS + head * KEY_SIZE);
+    DeltaKeys& square = squares[MIN(LANE / SQUARE_LANES, KEY_SQUARES - 1)];
+    bool has_square = LANE / SQUARE_LANES < KEY_SQUARES;
+    UNROLLED (i, WARP_ROWS) {
+      float4 quad = rows[i];
+      float length_squared = lane_sum(pairwise_dot(quad, quad)) + L2_NORM_EPS;
+      quad = times(quad, quick_rsqrt(is_key ? length_squared : length_squared * KEY_SIZE));
+      columns[0][i] = quad.x;
+      columns[1][i] = quad.y;
+      columns[2][i] = quad.z;
+      columns[3][i] = quad.w;
+      if (has_square) {
+        store_quad((is_key ? square.k : square.q) + (WARP_ROWS * WARP + i) * SIDE + LANE % SQUARE_LANES * QUAD, quad);
+      }
+    }
+    UNROLLED (i, QUAD) {
+      if (is_key && has_square) {
+        u32 column = LANE % SQUARE_LANES * QUAD + i;
+        ((uint4*)square.k_transposed)[column * SIDE_OCTETS + WARP] = pack_octet(columns[i]);
+      }
+    }
   }
+}
+
+// One warp makes the DeltaChunk of a value head from K K' and Q K'. Lane j makes column j, by forward substitution.
+INLINE void solve_chunk(const PromptDeltaNet& a, int head, const float* k_by_k, const float* q_by_k) {
+  // Lane j also loads the scalars of row j. Those of a row past the span leave the state as it is.
+  int lane_row = blockIdx.y * DELTA_ROWS + LANE;
+  float lane_beta = 0;
+  float lane_decay = 1;
+  if (lane_row < a.span.count) {
+    int at = lane_row * VALUE_HEADS + head;
+    lane_beta = quick_sigmoid(a.beta[at]);
+    lane_decay = exact_exp(a.step.a[head] * softplus(a.alpha[at] + a.step.dt_bias[head]));
+  }
+
   DeltaChunk& chunk = a.chunks[blockIdx.y * VALUE_HEADS + head];
-  UNROLLED(i, DELTA_ROWS) {
-    float rest = i == LANE, its_decay = bits_float(shuffle(float_bits(decay), i));
-    UNROLLED(quad, CEIL_DIV(i, 4)) {
-      float4 four = quad_at(kk + 32 * i + 4 * quad);
-      float products[4] = {four.x, four.y, four.z, four.w};
-      UNROLLED(j, MIN(4, i - 4 * quad)) rest = fmaf(-products[j], column[4 * quad + j], rest);
+  float column[DELTA_ROWS] = {};
+  float from_start = 1;
+  float decay_since = 0;  // d[row][LANE]
+  UNROLLED (row, DELTA_ROWS) {
+    float rest = row == LANE ? 1.f : 0.f;
+    float decay = shuffle_float(lane_decay, row);
+    UNROLLED (quad, CEIL_DIV(row, QUAD)) {
+      float4 loaded = quad_at(k_by_k + SIDE * row + QUAD * quad);
+      float products[QUAD] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      UNROLLED (i, MIN(QUAD, row - QUAD * quad)) {
+        rest = fmaf(-products[i], column[QUAD * quad + i], rest);
+      }
     }
-    column[i] = bits_float(shuffle(float_bits(beta), i)) * rest;
-    since = i == LANE ? 1 : since * its_decay;
-    if (i <= LANE) from_start *= its_decay;
-    chunk.solved[32 * i + LANE] = float_to_half(since * column[i]);
-    chunk.scores[32 * i + LANE] = float_to_half(since * qk[32 * i + LANE]);
+    column[row] = shuffle_float(lane_beta, row) * rest;
+    decay_since = row == LANE ? 1 : decay_since * decay;
+    if (row <= LANE) {
+      from_start *= decay;
+    }
+    chunk.solved[SIDE * row + LANE] = float_to_half(decay_since * column[row]);
+    chunk.scores[SIDE * row + LANE] = float_to_half(decay_since * q_by_k[SIDE * row + LANE]);
   }
-  chunk.from_start[LANE] = from_start, chunk.to_end[LANE] = since;
+  chunk.from_start[LANE] = from_start;
+  chunk.to_end[LANE] = decay_since;
 }
 
-// Four warps take one chunk of a key head, with the DeltaChunks of its value heads, or else of a head of v.
+// A block of four warps takes chunk blockIdx.y of one head. The first KEY_HEADS blocks make a key head's DeltaKeys and
+// the DeltaChunks of its value heads. The others convolve a head of v.
 KERNEL void delta_prepare(const PromptDeltaNet& a) {
-  __shared__ __align__(16) DeltaKeys keys[SQUARES];
-  __shared__ __align__(16) float products[2][DELTA_SQUARE];  // K K' and Q K'
+  __shared__ __align__(WIDE_BYTES) DeltaKeys squares[KEY_SQUARES];
+  __shared__ __align__(WIDE_BYTES) float products[2][DELTA_SQUARE];  // K K' and Q K'
   int head = blockIdx.x;
-  if (head >= KEY_HEADS) return prepare_values(a, head - KEY_HEADS);
-  prepare_keys(keys, a, head);
-  __syncthreads();
-
-  Strip sums = {};
-  int at = (WARP % 2 * 16 + LANE / 4 * 2) * 32 + LANE % 4 * 8;
-  UNROLLED(s, SQUARES) {
-    const u16* rows = (WARP / 2 ? keys[s].q : keys[s].k) + at;
-    multiply_square(sums, {*(const uint4*)rows, *(const uint4*)(rows + 32)}, keys[s].k);
+  if (head >= KEY_HEADS) {
+    prepare_values(a, head - KEY_HEADS);
+    return;
   }
-  FOR_STRIP(h, i) products[WARP / 2][at + 32 * h + i] = sums.at[h][i];
-  uint4* out = (uint4*)(a.keys + (blockIdx.y * KEY_HEADS + head) * SQUARES);
-  UNROLLED(i, sizeof keys / 16 / THREADS) out[i * THREADS + threadIdx.x] = ((uint4*)keys)[i * THREADS + threadIdx.x];
+  prepare_keys(squares, a, head);
   __syncthreads();
 
-  for (int n = 0; n < CEIL_DIV(VALUE_HEADS, KEY_HEADS * WARPS); n++) {
-    if (int own = head + (n * WARPS + WARP) * KEY_HEADS; own < VALUE_HEADS) solve(a, own, products[0], products[1]);
+  // The first two warps make a strip each of K K', and the last two of Q K'.
+
+  int at = (WARP % 2 * MMA_ROWS + LINE * 2) * SIDE + LANE_IN_LINE * OCTET;
+  Strip sums = {};
+  UNROLLED (s, KEY_SQUARES) {
+    const u16* left = (WARP / 2 != 0 ? squares[s].q : squares[s].k) + at;
+    multiply_square(sums, {*(const uint4*)left, *(const uint4*)(left + SIDE)}, squares[s].k);
+  }
+  FOR_STRIP (row, i) {
+    products[WARP / 2][at + SIDE * row + i] = sums.at[row][i];
+  }
+  uint4* out = (uint4*)(a.keys + (blockIdx.y * KEY_HEADS + head) * KEY_SQUARES);
+  UNROLLED (pass, sizeof squares / WIDE_BYTES / THREADS) {
+    out[pass * THREADS + threadIdx.x] = ((uint4*)squares)[pass * THREADS + threadIdx.x];
+  }
+  __syncthreads();
+
+  for (int pass = 0; pass < CEIL_DIV(VALUE_HEADS, KEY_HEADS * WARPS); pass++) {
+    int value_head = head + (pass * WARPS + WARP) * KEY_HEADS;
+    if (value_head < VALUE_HEADS) {
+      solve_chunk(a, value_head, products[0], products[1]);
+    }
   }
 }
 #endif
 
 #ifdef BUILD_DELTA_RECUR
+// What a block reads of one chunk. Chunks take turns with two of these.
 struct Staged {
-  DeltaKeys keys[SQUARES];
+  DeltaKeys keys[KEY_SQUARES];
   DeltaChunk chunk;
 };
-static_assert(2 * sizeof(Staged) == SHARED_BYTES);
+static_assert(2 * sizeof(Staged) == SHARED_BYTES, "the launcher's sum is out of date");
 
-// As stage(), for aligned bytes, and unrolled.
-template <int BYTES>
-INLINE void stage_whole(void* shared, const void* global) {
-  u64 own = threadIdx.x * 16;
-  UNROLLED(i, CEIL_DIV(BYTES, 16 * THREADS)) {
-    u64 at = own + i * 16 * THREADS;
-    if ((i + 1) * 16 * THREADS <= BYTES || at < BYTES) copy_async((u8*)shared + at, (const u8*)global + at);
+// Advances a warp's part of the state over one chunk, and returns its outputs. Everything is transposed, so a strip's
+// rows are value columns. v[i] holds the lane's two values of its i-th row of the chunk.
+INLINE Strip advance(Strip* state, const Staged& staged, const u32* v, int lane_start) {
+  const auto& [keys, chunk] = staged;
+  Strip recalled = {};
+  Strip out = {};
+  UNROLLED (s, KEY_SQUARES) {
+    HalfStrip rounded = as_halves(state[s]);
+    multiply_square(recalled, rounded, keys[s].k);
+    multiply_square(out, rounded, keys[s].q);
   }
+  Strip missing;  // V - from_start K S
+  FOR_STRIP (row, i) {
+    float value = half_to_float(v[i] >> HALF_BITS * row);
+    missing.at[row][i] = fmaf(-chunk.from_start[lane_start + i], recalled.at[row][i], value);
+    out.at[row][i] *= chunk.from_start[lane_start + i];
+  }
+  Strip delta = {};
+  multiply_square(delta, as_halves(missing), chunk.solved);
+  multiply_square(out, as_halves(delta), chunk.scores);
+  FOR_STRIP (row, i) {
+    delta.at[row][i] *= chunk.to_end[lane_start + i];
+  }
+  UNROLLED (s, KEY_SQUARES) {
+    FOR_STRIP (row, i) {
+      state[s].at[row][i] *= chunk.from_start[DELTA_ROWS - 1];
+    }
+    multiply_square(state[s], as_halves(delta), keys[s].k_transposed);
+  }
+  return out;
 }
 
-// A warp takes 16 columns of head blockIdx.z and works on the transposes, so that each product's result is the next
-// one's left operand as it lies in the registers. Warps share only what they read.
+// A warp takes 16 value columns of head blockIdx.z. It works on the transposes, so that each product's result is the
+// next one's left operand as it lies in the registers. Warps share only what they read.
 KERNEL void delta_recur(const PromptDeltaNet& a) {
-  constexpr int UPDATE = KEY_SIZE + VALUE_SIZE + 4;
+  constexpr int LANE_PATCHES = OCTET / PATCH_ROWS;
   Staged* staged = (Staged*)dynamic_shared();
-  int head = blockIdx.z, column = (blockIdx.x * WARPS + WARP) * 16 + LANE / 4 * 2, octet = LANE % 4 * 8;
+  int head = blockIdx.z;
+  int column = (blockIdx.x * WARPS + WARP) * MMA_ROWS + LINE * 2;  // the first of the lane's two
+  int lane_start = LANE_IN_LINE * OCTET;  // of its octet, among a square's key channels or a chunk's rows
   int chunks = CEIL_DIV(a.span.count, DELTA_ROWS);
   bool has_columns = column < VALUE_SIZE;
-  auto is_real = [&](int s) { return has_columns && (KEY_SIZE % 32 == 0 || 32 * s + octet < KEY_SIZE); };
-  auto values_of = [&](int n, int i) {
-    return value_pairs(a, n * DELTA_ROWS + 4 * i, 0) + octet / 4 * (VALUES / 2) + (head * VALUE_SIZE + column) / 2;
+  auto has_state = [&](int s) { return has_columns && (KEY_SIZE % SIDE == 0 || SIDE * s + lane_start < KEY_SIZE); };
+  auto lane_patch = [&](int chunk, int i) {
+    return value_patch(a, chunk * DELTA_ROWS + PATCH_ROWS * i, 0) + lane_start / PATCH_ROWS * PATCHES_ACROSS +
+           (head * VALUE_SIZE + column) / 2;
   };
-  uint4 next[2] = {};
-  auto fetch = [&](int n) {
-    auto& [keys, chunk] = staged[n % 2];
-    UNROLLED(i, 2) if (has_columns) next[i] = load_once(values_of(n, i));
-    stage_whole<sizeof keys>(keys, a.keys + (n * KEY_HEADS + head % KEY_HEADS) * SQUARES);
-    stage_whole<sizeof chunk>(&chunk, a.chunks + n * VALUE_HEADS + head);
+  uint4 next_values[LANE_PATCHES] = {};
+  auto start_loading = [&](int chunk) {
+    Staged& to = staged[chunk % 2];
+    UNROLLED (i, LANE_PATCHES) {
+      if (has_columns) {
+        next_values[i] = load_once(lane_patch(chunk, i));
+      }
+    }
+    stage_aligned<sizeof to.keys>(to.keys, a.keys + (chunk * KEY_HEADS + head % KEY_HEADS) * KEY_SQUARES);
+    stage_aligned<sizeof to.chunk>(&to.chunk, a.chunks + chunk * VALUE_HEADS + head);
   };
-  fetch(0);
+  start_loading(0);
 
+  // 1. The state is loaded, and takes in the rows that were kept of the sequence's last decode window.
   float* stored =
-      of_slot(a.step.state, a.span.slot, a.step.slot_bytes) + (head * KEY_SIZE + octet) * VALUE_SIZE + column;
-  const float* kept = of_slot(a.step.pending, a.span.slot, a.step.slot_bytes) + head * PENDING_ROWS * UPDATE;
-  Strip state[SQUARES] = {};
-  UNROLLED(s, SQUARES) if (a.span.position && is_real(s)) {
-    FOR_STRIP(h, i) state[s].at[h][i] = stored[(32 * s + i) * VALUE_SIZE + h];
+      of_slot(a.step.state, a.span.slot, a.step.slot_bytes) + (head * KEY_SIZE + lane_start) * VALUE_SIZE + column;
+  const float* update = of_slot(a.step.pending, a.span.slot, a.step.slot_bytes) + head * PENDING_ROWS * UPDATE_FLOATS;
+  Strip state[KEY_SQUARES] = {};
+  UNROLLED (s, KEY_SQUARES) {
+    if (a.span.position != 0 && has_state(s)) {
+      FOR_STRIP (row, i) {
+        state[s].at[row][i] = stored[(SIDE * s + i) * VALUE_SIZE + row];
+      }
+    }
   }
-  for (int r = 0; r < a.span.replay; r++, kept += UPDATE) {
-    UNROLLED(s, SQUARES) if (is_real(s)) FOR_STRIP(h, i) {
-      float& x = state[s].at[h][i];
-      x = fmaf(kept[32 * s + octet + i], kept[KEY_SIZE + column + h], kept[KEY_SIZE + VALUE_SIZE] * x);
+  for (int replayed = 0; replayed < a.span.replay; replayed++, update += UPDATE_FLOATS) {
+    UNROLLED (s, KEY_SQUARES) {
+      if (has_state(s)) {
+        FOR_STRIP (row, i) {
+          float& x = state[s].at[row][i];
+          x = fmaf(update[SIDE * s + lane_start + i], update[UPDATE_DELTA + column + row], update[UPDATE_DECAY] * x);
+        }
+      }
     }
   }
 
-  for (int n = 0; n < chunks; n++) {
-    u32 v[8] = {next[0].x, next[0].y, next[0].z, next[0].w, next[1].x, next[1].y, next[1].z, next[1].w};
+  // 2. Each chunk's outputs replace its values, while the next chunk is loaded.
+  for (int chunk = 0; chunk < chunks; chunk++) {
+    u32 pairs[OCTET] = {next_values[0].x, next_values[0].y, next_values[0].z, next_values[0].w,
+                        next_values[1].x, next_values[1].y, next_values[1].z, next_values[1].w};
     wait_for_copies();
     __syncthreads();
-    if (n + 1 < chunks) fetch(n + 1);
-    const auto& [keys, chunk] = staged[n % 2];
-    Strip recalled = {}, o = {}, delta = {};
-    UNROLLED(s, SQUARES) {
-      HalfStrip rounded = halved(state[s]);
-      multiply_square(recalled, rounded, keys[s].k), multiply_square(o, rounded, keys[s].q);
+    if (chunk + 1 < chunks) {
+      start_loading(chunk + 1);
     }
-    FOR_STRIP(h, i) {
-      recalled.at[h][i] = fmaf(-chunk.from_start[octet + i], recalled.at[h][i], half_to_float(v[i] >> 16 * h));
-      o.at[h][i] *= chunk.from_start[octet + i];
+    Strip out = advance(state, staged[chunk % 2], pairs, lane_start);
+    UNROLLED (i, OCTET) {
+      pairs[i] = pack_halves(out.at[0][i], out.at[1][i]);
     }
-    multiply_square(delta, halved(recalled), chunk.solved);
-    multiply_square(o, halved(delta), chunk.scores);
-    FOR_STRIP(h, i) delta.at[h][i] *= chunk.to_end[octet + i];
-    UNROLLED(s, SQUARES) {
-      FOR_STRIP(h, i) state[s].at[h][i] *= chunk.from_start[DELTA_ROWS - 1];
-      multiply_square(state[s], halved(delta), keys[s].k_transposed);
+    UNROLLED (i, LANE_PATCHES) {
+      if (has_columns) {
+        const u32* patch = pairs + PATCH_ROWS * i;
+        *lane_patch(chunk, i) = {patch[0], patch[1], patch[2], patch[3]};
+      }
     }
-    UNROLLED(i, 8) v[i] = pack_halves(o.at[0][i], o.at[1][i]);
-    UNROLLED(i, 2) if (has_columns) values_of(n, i)[0] = {v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]};
   }
-  UNROLLED(s, SQUARES) if (is_real(s)) FOR_STRIP(h, i) stored[(32 * s + i) * VALUE_SIZE + h] = state[s].at[h][i];
+
+  UNROLLED (s, KEY_SQUARES) {
+    if (has_state(s)) {
+      FOR_STRIP (row, i) {
+        stored[(SIDE * s + i) * VALUE_SIZE + row] = state[s].at[row][i];
+      }
+    }
+  }
 }
 #endif
 
 #ifdef BUILD_DELTA_OUTPUT
-// A warp to four rows of a head.
+// Normalises and gates the outputs. A warp takes four rows of a head, and a lane takes a quad of columns.
 KERNEL void delta_output(const PromptDeltaNet& a) {
-  int head = blockIdx.x * WARPS + WARP, first = 4 * blockIdx.y, column = head * VALUE_SIZE + 4 * LANE;
-  if (head >= VALUE_HEADS) return;
-  bool is_real = 4 * LANE < VALUE_SIZE;
-  uint4 left = {}, right = {};
-  float4 gates[4] = {}, w = {};
-  if (is_real) {
-    left = value_pairs(a, first, column)[0], right = value_pairs(a, first, column)[1];
-    w = quad_at(a.step.norm + 4 * LANE);
-    UNROLLED(i, 4) gates[i] = load_quad(a.z + (u64)MIN(first + i, a.span.count - 1) * VALUES + column);
+  int head = blockIdx.x * WARPS + WARP;
+  int first_row = PATCH_ROWS * blockIdx.y;
+  int column = head * VALUE_SIZE + QUAD * LANE;
+  if (head >= VALUE_HEADS) {
+    return;
   }
-  uint2 rows[4] = {{left.x, right.x}, {left.y, right.y}, {left.z, right.z}, {left.w, right.w}};
-  UNROLLED(i, 4) {
-    float4 o = load_quad((const u16*)&rows[i]), z = gates[i];
-    float squares = lane_sum(fmaf(o.x, o.x, o.y * o.y) + fmaf(o.z, o.z, o.w * o.w));
-    float f = quick_rsqrt(squares * (1.f / VALUE_SIZE) + a.step.eps);
-    auto gated = [&](float o, float w, float z) { return o * f * w * (SILU_GATE ? quick_silu(z) : quick_sigmoid(z)); };
-    o = {gated(o.x, w.x, z.x), gated(o.y, w.y, z.y), gated(o.z, w.z, z.z), gated(o.w, w.w, z.w)};
-    if (is_real && first + i < a.span.count) store_quad(a.out + (u64)(first + i) * VALUES + column, o);
+  bool has_quad = QUAD * LANE < VALUE_SIZE;
+  uint4 left = {};
+  uint4 right = {};
+  float4 gates[PATCH_ROWS] = {};
+  float4 weight = {};
+  if (has_quad) {
+    left = value_patch(a, first_row, column)[0];
+    right = value_patch(a, first_row, column)[1];
+    weight = quad_at(a.step.norm + QUAD * LANE);
+    UNROLLED (i, PATCH_ROWS) {
+      gates[i] = load_quad(a.z + (u64)MIN(first_row + i, a.span.count - 1) * VALUE_CHANNELS + column);
+    }
+  }
+
+  uint2 rows[PATCH_ROWS] = {{left.x, right.x}, {left.y, right.y}, {left.z, right.z}, {left.w, right.w}};
+  UNROLLED (i, PATCH_ROWS) {
+    float4 out = load_quad((const u16*)&rows[i]);
+    float4 z = gates[i];
+    float squares = lane_sum(pairwise_dot(out, out));
+    float factor = quick_rsqrt(squares * (1.f / VALUE_SIZE) + a.step.eps);
+    auto gated = [&](float value, float norm, float gate) { return value * factor * norm * output_gate(gate); };
+    out = {gated(out.x, weight.x, z.x), gated(out.y, weight.y, z.y), gated(out.z, weight.z, z.z),
+           gated(out.w, weight.w, z.w)};
+    if (has_quad && first_row + i < a.span.count) {
+      store_quad(a.out + (u64)(first_row + i) * VALUE_CHANNELS + column, out);
+    }
   }
 }
 #endif

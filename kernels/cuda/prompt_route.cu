@@ -1,38 +1,65 @@
-// PromptRoute (prompt.h). Both kernels are bound by latency.
+// PromptRoute (prompt.h): picks each row's experts, and orders the picks by expert. Both kernels are bound by latency.
 #include "choose.cuh"
 #include "prompt.h"
 
 #ifdef BUILD_PROMPT_CHOOSE
-// A warp to a row.
+// A warp takes a row. Prefill never substitutes experts.
 KERNEL void prompt_choose(const PromptRoute& a) {
   int row = blockIdx.y * WARPS + WARP;
-  if (row < a.span.count) choose<0>(a.logits + (u64)row * EXPERTS, 0, 0, a.picks + row * USED, a.weights + row * USED);
+  if (row < a.span.count) {
+    choose_experts</*SUBSTITUTES_FROM=*/0>(a.logits + (u64)row * EXPERTS, /*places=*/nullptr, /*margin=*/0,
+                                           a.picks + row * USED, a.weights + row * USED);
+  }
 }
 #endif
 
 #ifdef BUILD_PROMPT_ORDER
-// One block. The order among an expert's picks varies from run to run, and cannot change a result.
+// One block sorts the picks by counting, and cuts each expert's picks into tiles. It also sends the picks to the host.
+// The order among one expert's picks depends on timing, and cannot change a result.
 KERNEL void prompt_order(const PromptRoute& a) {
-  constexpr int OWN = CEIL_DIV(EXPERTS, THREADS);
-  __shared__ u32 counts[OWN * THREADS];
+  constexpr int THREAD_EXPERTS = CEIL_DIV(EXPERTS, THREADS);
+  // At first the number of each expert's picks, and later the next free place for one of them in `order`.
+  __shared__ u32 counters[THREAD_EXPERTS * THREADS];
   int picks = a.span.count * USED;
-  FOR_THREADS(expert, OWN * THREADS) counts[expert] = 0;
-  __syncthreads();
-#pragma unroll 4
-  FOR_THREADS(pick, picks) atomicAdd(counts + (a.host_picks[pick] = a.picks[pick]), 1u);
-  __syncthreads();
-  u32 *own = counts + threadIdx.x * OWN, first = 0, tile = 0;
-  UNROLLED(i, OWN) first += own[i], tile += CEIL_DIV(own[i], TILE);
-  first = block_offset(first), tile = block_offset(tile);
-  UNROLLED(i, OWN) {
-    int expert = threadIdx.x * OWN + i, count = own[i];
-    for (int done = 0; done < count; done += TILE)
-      a.tiles[++tile] = {expert, (i32)first + done, MIN(TILE, count - done)};
-    own[i] = first, first += count;
+  FOR_THREADS (expert, THREAD_EXPERTS * THREADS) {
+    counters[expert] = 0;
   }
-  if (threadIdx.x == THREADS - 1) a.tiles->count = tile;
   __syncthreads();
 #pragma unroll 4
-  FOR_THREADS(pick, picks) a.order[atomicAdd(counts + a.picks[pick], 1u)] = pick;
+  FOR_THREADS (pick, picks) {
+    i32 expert = a.picks[pick];
+    a.host_picks[pick] = expert;
+    atomicAdd(counters + expert, 1u);
+  }
+  __syncthreads();
+
+  u32* thread_counters = counters + threadIdx.x * THREAD_EXPERTS;
+  u32 thread_picks = 0;
+  u32 thread_tiles = 0;
+  UNROLLED (i, THREAD_EXPERTS) {
+    thread_picks += thread_counters[i];
+    thread_tiles += CEIL_DIV(thread_counters[i], TILE);
+  }
+  u32 picks_before = block_offset(thread_picks);
+  u32 tiles_before = block_offset(thread_tiles);
+  UNROLLED (i, THREAD_EXPERTS) {
+    int expert = threadIdx.x * THREAD_EXPERTS + i;
+    int count = thread_counters[i];
+    for (int done = 0; done < count; done += TILE) {
+      tiles_before++;  // tile 0 only holds the number of the others
+      a.tiles[tiles_before] = {.expert = expert, .first = (i32)picks_before + done, .count = MIN(TILE, count - done)};
+    }
+    thread_counters[i] = picks_before;
+    picks_before += count;
+  }
+  if (threadIdx.x == THREADS - 1) {
+    a.tiles[0].count = tiles_before;
+  }
+  __syncthreads();
+
+#pragma unroll 4
+  FOR_THREADS (pick, picks) {
+    a.order[atomicAdd(counters + a.picks[pick], 1u)] = pick;
+  }
 }
 #endif

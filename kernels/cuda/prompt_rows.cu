@@ -1,168 +1,260 @@
-// The steps of prompt.h that treat each row by itself. blockIdx.y is the row, and all are bound by memory.
-#include "halves.cuh"
+// The steps of a prefill pass (prompt.h) that treat each row by itself. prompt.h has their formulas.
+//
+// Unless a kernel says otherwise, blockIdx.y is the row and the threads share its quads. All are bound by memory.
+#include "collectives.cuh"
+#include "convolution.cuh"
+#include "draft_vocabulary.cuh"
 #include "prompt.h"
 
+// A pass's buffers can exceed 4 GB, so offsets that involve the row are 64 bits wide.
 #define ROW ((u64)blockIdx.y)
 
-INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-INLINE float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
-INLINE float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-INLINE float dot(float4 a, float4 b) { return fmaf(a.x, b.x, a.y * b.y) + fmaf(a.z, b.z, a.w * b.w); }
+// This is a macro because the steps that move no rows have no WIDTH.
+#define ROW_QUADS (WIDTH / QUAD)
 
 #ifdef BUILD_PROMPT_EMBED
+// Writes a token's embedding to every stream, and adds the token to the draft vocabulary.
 KERNEL void prompt_embed(const PromptEmbed& a) {
   i32 token = a.history[a.span.slot * PAGES * PAGE_TOKENS + a.span.position + ROW + AHEAD];
-  float4* out = (float4*)(a.out ? a.out : a.span.residual) + ROW * STREAMS * (WIDTH / 4);
-  each_quad<TABLE_TYPE, WIDTH>(a.table, token, [&](int quad, float4 v) {
-    UNROLLED(s, STREAMS) out[s * (WIDTH / 4) + quad] = times(v, a.scale);
+  float4* out = (float4*)(a.out ? a.out : a.span.residual) + ROW * STREAMS * ROW_QUADS;
+  each_quad<TABLE_TYPE, WIDTH>(a.table, token, [&](int quad, float4 values) {
+    UNROLLED (stream, STREAMS) {
+      out[stream * ROW_QUADS + quad] = times(values, a.scale);
+    }
   });
-  if (threadIdx.x == 0) note_seen(a.seen, COMMON, VOCABULARY, token);
+  if (threadIdx.x == 0) {
+    note_seen(a.seen, COMMON, VOCABULARY, token);
+  }
 }
 #endif
 
 #ifdef BUILD_PROMPT_NORM
-// blockIdx.x is the stream.
+// RMSNorm of stream blockIdx.x. The values stay in registers between the sum and the scaling.
 KERNEL void prompt_norm(const PromptNorm& a) {
-  constexpr int PASSES = CEIL_DIV(WIDTH / 4, THREADS);
+  constexpr int PASSES = CEIL_DIV(ROW_QUADS, THREADS);
   const float* x = (a.x ? a.x : a.span.residual) + (ROW * X_STREAMS + blockIdx.x % X_STREAMS) * WIDTH;
   const float* weight = a.weight + blockIdx.x % WEIGHT_STREAMS * WIDTH;
-  float4 v[PASSES] = {};
+  float4 values[PASSES] = {};
+  UNROLLED (pass, PASSES) {
+    int column = QUAD * (pass * THREADS + threadIdx.x);
+    if (column < WIDTH) {
+      values[pass] = quad_at(x + column);
+    }
+  }
   float squares = 0;
-  UNROLLED(i, PASSES) if (int at = 4 * (i * THREADS + threadIdx.x); at < WIDTH) v[i] = quad_at(x + at);
-  UNROLLED(i, PASSES) squares += dot(v[i], v[i]);
+  UNROLLED (pass, PASSES) {
+    squares += pairwise_dot(values[pass], values[pass]);
+  }
   float factor = inverse_rms(block_sum(squares), WIDTH, a.eps);
-  UNROLLED(i, PASSES) if (int at = 4 * (i * THREADS + threadIdx.x); at < WIDTH) {
-    store_quad(a.out + (ROW * STREAMS + blockIdx.x) * OUT_PITCH + at, times(times(v[i], factor), quad_at(weight + at)));
+  UNROLLED (pass, PASSES) {
+    int column = QUAD * (pass * THREADS + threadIdx.x);
+    if (column < WIDTH) {
+      u16* out = a.out + (ROW * STREAMS + blockIdx.x) * OUT_PITCH + column;
+      store_quad(out, times(times(values[pass], factor), quad_at(weight + column)));
+    }
   }
 }
 #endif
 
 #ifdef BUILD_MIX_LOW
+// Adds up the split products of Mix's down and inject, and applies their activations.
 KERNEL void mix_low(const PromptMix& a) {
-  auto whole = [&](const float* parts, int pitch, int i) {
+  auto scaled_sum = [&](const float* splits, int pitch, int i) {
     float sum = 0;
-    UNROLLED(split, SPLITS) sum += parts[(ROW * SPLITS + split) * pitch + i];
+    UNROLLED (split, SPLITS) {
+      sum += splits[(ROW * SPLITS + split) * pitch + i];
+    }
     return sum * (1.f / STREAMS);
   };
-  FOR_THREADS(i, RANK) a.low[ROW * RANK + i] = float_to_half(quick_silu(whole(a.down, RANK, i)));
-  if (a.inject) FOR_THREADS(s, STREAMS) a.gates[ROW * STREAMS + s] = 2.f * quick_sigmoid(whole(a.inject, STREAMS, s));
+  FOR_THREADS (i, RANK) {
+    a.low[ROW * RANK + i] = float_to_half(quick_silu(scaled_sum(a.down, RANK, i)));
+  }
+  if (a.inject) {
+    FOR_THREADS (stream, STREAMS) {
+      a.gates[ROW * STREAMS + stream] = 2.f * quick_sigmoid(scaled_sum(a.inject, STREAMS, stream));
+    }
+  }
 }
 #endif
 
 #ifdef BUILD_MIX_MEAN
+// Takes the mean of the normalised streams, each value gated by the sigmoid of its logit.
 KERNEL void mix_mean(const PromptMix& a) {
-  FOR_THREADS(quad, WIDTH / 4) {
+  FOR_THREADS (quad, ROW_QUADS) {
     float4 sum = {};
-    UNROLLED(s, STREAMS) {
-      u64 at = (ROW * STREAMS + s) * WIDTH + 4 * quad;
-      float4 l = load_quad(a.logits + at);
-      float4 gate = {quick_sigmoid(l.x), quick_sigmoid(l.y), quick_sigmoid(l.z), quick_sigmoid(l.w)};
+    UNROLLED (stream, STREAMS) {
+      u64 at = (ROW * STREAMS + stream) * WIDTH + QUAD * quad;
+      float4 gate = quick_sigmoid(load_quad(a.logits + at));
       sum = plus(sum, times(load_quad(a.normed + at), gate));
     }
-    store_quad(a.x + ROW * WIDTH + 4 * quad, times(sum, 1.f / STREAMS));
+    store_quad(a.x + ROW * WIDTH + QUAD * quad, times(sum, 1.f / STREAMS));
   }
 }
 #endif
 
 #ifdef BUILD_PROMPT_ADD
+// Adds a layer's result to each stream of the residual.
 KERNEL void prompt_add(const PromptAdd& a) {
-  FOR_THREADS(quad, WIDTH / 4) {
-    float4 *residual = (float4*)a.span.residual + ROW * STREAMS * (WIDTH / 4) + quad, before[STREAMS], y = {};
-    UNROLLED(s, STREAMS) before[s] = residual[s * (WIDTH / 4)];
-    if (a.y) y = times(quad_at(a.y + ROW * WIDTH + 4 * quad), a.y_gate ? quick_sigmoid(a.y_gate[ROW]) : 1.f);
-    UNROLLED(rank, USED)
-    y = plus(y, times(load_quad(a.picked + (ROW * USED + rank) * WIDTH + 4 * quad), a.weights[ROW * USED + rank]));
-    UNROLLED(s, STREAMS) before[s] = plus(before[s], times(y, a.scale * (a.gates ? a.gates[ROW * STREAMS + s] : 1.f)));
-    UNROLLED(s, STREAMS) residual[s * (WIDTH / 4)] = before[s];
+  FOR_THREADS (quad, ROW_QUADS) {
+    // All loads come before the first store, so that their latencies overlap.
+    float4* residual = (float4*)a.span.residual + ROW * STREAMS * ROW_QUADS + quad;
+    float4 streams[STREAMS];
+    UNROLLED (stream, STREAMS) {
+      streams[stream] = residual[stream * ROW_QUADS];
+    }
+    float4 y = {};
+    if (a.y) {
+      y = times(quad_at(a.y + ROW * WIDTH + QUAD * quad), a.y_gate ? quick_sigmoid(a.y_gate[ROW]) : 1.f);
+    }
+    UNROLLED (rank, USED) {
+      u64 pick = ROW * USED + rank;
+      y = plus(y, times(load_quad(a.picked + pick * WIDTH + QUAD * quad), a.weights[pick]));
+    }
+    UNROLLED (stream, STREAMS) {
+      float gate = a.gates ? a.gates[ROW * STREAMS + stream] : 1.f;
+      streams[stream] = plus(streams[stream], times(y, a.scale * gate));
+    }
+    UNROLLED (stream, STREAMS) {
+      residual[stream * ROW_QUADS] = streams[stream];
+    }
   }
 }
 #endif
 
 #ifdef BUILD_KEEP_RECENT
-// blockIdx.x counts back from the last row.
+// Copies one of the last rows into the sequence's ring. blockIdx.x counts back from the last.
 KERNEL void keep_recent(const KeepRecent& a) {
   int row = a.span.count - 1 - blockIdx.x;
-  if (row < 0) return;
-  float* ring = of_slot(a.ring, a.span.slot, a.slot_bytes) + (a.span.position + row) % RING_ROWS * WIDTH;
-  FOR_THREADS(quad, WIDTH / 4)((float4*)ring)[quad] = load_quad(a.x + (u64)row * WIDTH + 4 * quad);
+  if (row < 0) {
+    return;
+  }
+  float* ring_row = of_slot(a.ring, a.span.slot, a.slot_bytes) + (a.span.position + row) % RING_ROWS * WIDTH;
+  FOR_THREADS (quad, ROW_QUADS) {
+    ((float4*)ring_row)[quad] = load_quad(a.x + (u64)row * WIDTH + QUAD * quad);
+  }
 }
 #endif
 
 #if defined BUILD_TO_HOST || defined BUILD_FROM_HOST
+// Returns the row in VRAM that goes with this block's row in RAM. The list is in RAM too, so one thread reads it.
 INLINE u16* device_row(const HostRows& a) {
   __shared__ int row;
-  if (threadIdx.x == 0) row = a.host_list ? a.host_list[ROW] / USED : ROW;
+  if (threadIdx.x == 0) {
+    row = a.host_list ? a.host_list[ROW] / USED : ROW;
+  }
   __syncthreads();
   return a.x + (u64)row * WIDTH;
 }
 
+// Sends a row to the CPU pool, as floats.
 KERNEL void to_host(const HostRows& a) {
   const u16* x = device_row(a);
-  FOR_THREADS(quad, WIDTH / 4)((float4*)a.host_x)[ROW * (WIDTH / 4) + quad] = load_quad(x + 4 * quad);
+  FOR_THREADS (quad, ROW_QUADS) {
+    ((float4*)a.host_x)[ROW * ROW_QUADS + quad] = load_quad(x + QUAD * quad);
+  }
 }
 
+// Brings a row of the CPU pool's floats back, as halves.
 KERNEL void from_host(const HostRows& a) {
   u16* x = device_row(a);
-  FOR_THREADS(quad, WIDTH / 4) {
-    float4 v = load_fresh((const float4*)a.host_x + ROW * (WIDTH / 4) + quad);
-    store_quad(x + 4 * quad, {saturated(v.x), saturated(v.y), saturated(v.z), saturated(v.w)});
+  FOR_THREADS (quad, ROW_QUADS) {
+    float4 values = load_fresh((const float4*)a.host_x + ROW * ROW_QUADS + quad);
+    store_quad(x + QUAD * quad, saturated(values));
   }
 }
 #endif
 
 #ifdef BUILD_SET_PLACES
-KERNEL void set_places(const SetPlaces& a) { FOR_THREADS(expert, EXPERTS) a.places[expert] = a.host_places[expert]; }
+// One block copies the table of a layer's places from RAM.
+KERNEL void set_places(const SetPlaces& a) {
+  FOR_THREADS (expert, EXPERTS) {
+    a.places[expert] = a.host_places[expert];
+  }
+}
 #endif
 
 #ifdef BUILD_FAR_PAGES
-// The blocks take turns with the pages. Bound by PCIe.
+// Copies one layer's part of the sequence's far KV pages into VRAM. The blocks take turns with the pages, and are bound
+// by PCIe.
 KERNEL void far_pages(const FarPages& a) {
-  for (int n = blockIdx.x; n * PAGE_TOKENS < a.span.position + a.span.count; n += gridDim.x) {
-    int far = a.step.page_table[a.span.slot * PAGES + n] - (int)a.step.first_far;
-    if (far < 0) continue;
-    const uint4* from = (const uint4*)(a.step.far_kv + far * a.step.far_bytes);
-    uint4* to = (uint4*)(a.to + (u64)far * PART_BYTES);
-    for (int first = threadIdx.x; first < PART_BYTES / 16; first += 4 * THREADS) {
-      uint4 words[4];
-      UNROLLED(i, 4) if (int at = first + i * THREADS; at < PART_BYTES / 16) words[i] = load_once(from + at);
-      UNROLLED(i, 4) if (int at = first + i * THREADS; at < PART_BYTES / 16) to[at] = words[i];
+  constexpr int PIECES = PART_BYTES / WIDE_BYTES;
+  constexpr int LOADS_IN_FLIGHT = 4;
+  for (int page = blockIdx.x; page * PAGE_TOKENS < a.span.position + a.span.count; page += gridDim.x) {
+    int far_page = a.step.page_table[a.span.slot * PAGES + page] - (int)a.step.first_far;
+    if (far_page < 0) {
+      continue;
+    }
+    const uint4* from = (const uint4*)(a.step.far_kv + far_page * a.step.far_bytes);
+    uint4* to = (uint4*)(a.to + (u64)far_page * PART_BYTES);
+    for (int first = threadIdx.x; first < PIECES; first += LOADS_IN_FLIGHT * THREADS) {
+      uint4 loaded[LOADS_IN_FLIGHT];
+      UNROLLED (i, LOADS_IN_FLIGHT) {
+        int piece = first + i * THREADS;
+        if (piece < PIECES) {
+          loaded[i] = load_once(from + piece);
+        }
+      }
+      UNROLLED (i, LOADS_IN_FLIGHT) {
+        int piece = first + i * THREADS;
+        if (piece < PIECES) {
+          to[piece] = loaded[i];
+        }
+      }
     }
   }
 }
 #endif
 
 #ifdef BUILD_NGRAM_GATE_ROWS
-// blockIdx.x is the stream, here and below.
+// The first half of the n-gram mix, for stream blockIdx.x. The value is gated by how well the key agrees with the
+// residual, and added to the residual. Its normalised form is kept for the convolution.
 KERNEL void ngram_gate_rows(const PromptNgramMix& a) {
-  int stream = blockIdx.x * WIDTH;
-  u64 own = ROW * STREAMS * WIDTH + stream;
-  float kk = 0, rr = 0, kr = 0, vv = 0, eps = a.step.eps;
-  for (int at = 4 * threadIdx.x; at < WIDTH; at += 4 * THREADS) {
-    float4 k = load_quad(a.key + own + at), r = quad_at(a.span.residual + own + at);
-    float4 v = load_quad(a.value + ROW * WIDTH + at);
-    kk += dot(k, k), rr += dot(r, r), vv += dot(v, v);
-    kr += dot(times(k, quad_at(a.step.key_norm + stream + at)), times(r, quad_at(a.step.query_norm + stream + at)));
+  int stream_start = blockIdx.x * WIDTH;
+  u64 start = ROW * STREAMS * WIDTH + stream_start;
+  float eps = a.step.eps;
+  float key_squares = 0;
+  float query_squares = 0;
+  float key_dot_query = 0;
+  float value_squares = 0;
+  for (int column = QUAD * threadIdx.x; column < WIDTH; column += QUAD * THREADS) {
+    float4 key = load_quad(a.key + start + column);
+    float4 query = quad_at(a.span.residual + start + column);
+    float4 value = load_quad(a.value + ROW * WIDTH + column);
+    key_squares += pairwise_dot(key, key);
+    query_squares += pairwise_dot(query, query);
+    value_squares += pairwise_dot(value, value);
+    float4 weighted_key = times(key, quad_at(a.step.key_norm + stream_start + column));
+    float4 weighted_query = times(query, quad_at(a.step.query_norm + stream_start + column));
+    key_dot_query += pairwise_dot(weighted_key, weighted_query);
   }
-  kk = block_sum(kk), rr = block_sum(rr), kr = block_sum(kr), vv = block_sum(vv);
-  float gate = ngram_gate(kr * inverse_rms(kk, WIDTH, eps) * inverse_rms(rr, WIDTH, eps) / sqrtf(WIDTH));
-  float factor = inverse_rms(gate * gate * vv, WIDTH, eps);
-  for (int at = 4 * threadIdx.x; at < WIDTH; at += 4 * THREADS) {
-    float4 gated = times(load_quad(a.value + ROW * WIDTH + at), gate), *r = (float4*)(a.span.residual + own + at);
-    store_quad(a.normed + own + at, times(times(gated, factor), quad_at(a.step.conv_norm + stream + at)));
-    *r = plus(*r, gated);
+  key_squares = block_sum(key_squares);
+  query_squares = block_sum(query_squares);
+  key_dot_query = block_sum(key_dot_query);
+  value_squares = block_sum(value_squares);
+
+  float agreement = key_dot_query * inverse_rms(key_squares, WIDTH, eps) * inverse_rms(query_squares, WIDTH, eps);
+  float gate = ngram_gate(agreement / sqrtf(WIDTH));
+  float factor = inverse_rms(gate * gate * value_squares, WIDTH, eps);
+  for (int column = QUAD * threadIdx.x; column < WIDTH; column += QUAD * THREADS) {
+    float4 gated = times(load_quad(a.value + ROW * WIDTH + column), gate);
+    float4* residual = (float4*)(a.span.residual + start + column);
+    store_quad(a.normed + start + column,
+               times(times(gated, factor), quad_at(a.step.conv_norm + stream_start + column)));
+    *residual = plus(*residual, gated);
   }
 }
 #endif
 
 #ifdef BUILD_NGRAM_CONVOLVE
+// The second half, for stream blockIdx.x: the normalised values are convolved over time, and added to the residual.
 KERNEL void ngram_convolve(const PromptNgramMix& a) {
   const float* ring = of_slot(a.step.ring, a.span.slot, a.step.slot_bytes);
-  FOR_THREADS(quad, WIDTH / 4) {
-    int at = blockIdx.x * WIDTH + 4 * quad;
-    float4 y = convolved_quad<TAPS, DILATION>(a.normed + at, ring + at, a.step.conv + at * TAPS, a.span.position, ROW,
-                                              RING_ROWS, STREAMS * WIDTH);
-    float4* r = (float4*)(a.span.residual + ROW * STREAMS * WIDTH + at);
-    *r = plus(*r, y);
+  FOR_THREADS (quad, ROW_QUADS) {
+    int channel = blockIdx.x * WIDTH + QUAD * quad;
+    float4 y = convolved_quad<TAPS, DILATION>(a.normed + channel, ring + channel, a.step.conv + channel * TAPS,
+                                              a.span.position, ROW, RING_ROWS, STREAMS * WIDTH);
+    float4* residual = (float4*)(a.span.residual + ROW * STREAMS * WIDTH + channel);
+    *residual = plus(*residual, y);
   }
 }
 #endif

@@ -1,164 +1,290 @@
-// Sample (steps.h): mask, bias, penalties, top-k, top-p, min-p, temperature, in that order. blockIdx.y is the output.
+// Sample (steps.h) applies, in this order: the mask, the biases, the penalties, top-k, top-p, min-p and the
+// temperature.
 //
-// sample_adjust reads all the logits with many blocks and summarises them by chunk. sample_choose is one block, and
-// looks only into the chunks that can hold a candidate. With top-k off that is all of them, and it takes longer.
-#include "collectives.cuh"
+// blockIdx.y is the output. sample_adjust reads all the logits with many blocks, and summarises each chunk of
+// CHUNK_TOKENS. sample_choose is one block, and looks only into the chunks that can hold a candidate. With top-k off
+// that is all of them, and it takes longer.
+#include "radix_select.cuh"
 
 constexpr int CHUNKS = CEIL_DIV(VOCABULARY, CHUNK_TOKENS);
-constexpr float NEVER = -3e38f;
 
 #ifdef BUILD_SAMPLE_ADJUST
-// A warp to a chunk.
-KERNEL void sample_adjust(const Sample& a) {
-  constexpr int SPAN = WARPS * CHUNK_TOKENS;
-  __shared__ u32 uses[SPAN];
-  __shared__ float biases[SPAN];
-  if (blockIdx.y >= a.window->outputs) return await_inputs();
-  Row row = a.window->row[a.window->output[blockIdx.y].row];
-  row.position += AHEAD;
-  const Sampling &s = a.sampling[row.slot], &whole = a.host_sampling[row.slot];
-  float repeat = s.repeat_penalty, presence = s.presence_penalty, frequency = s.frequency_penalty;
-  int first = blockIdx.x * SPAN, end = row.position + 1, bias_count = s.biases;
-  int counted_from = presence != 0 || frequency != 0 ? s.reply_start : end;
-  int lately_from = repeat != 1 ? MAX(end - s.repeat_last_n, 0) : end;
-  FOR_THREADS(i, SPAN) uses[i] = 0, biases[i] = 0;
-  __syncthreads();
-  FOR_THREADS(i, bias_count) if (u32 at = whole.bias_token[i] - first; at < SPAN) biases[at] = whole.bias[i];
-  if (a.window->output[blockIdx.y].masked) {
-    constexpr int WORDS = CEIL_DIV(VOCABULARY, 32);
-    __syncthreads();
-    FOR_THREADS(i, MIN(SPAN / 32, WORDS - first / 32)) {
-      u32 allowed = load_fresh(a.host_masks + blockIdx.y * WORDS + first / 32 + i);
-      UNROLLED(bit, 32) if (!(allowed >> bit & 1)) biases[32 * i + bit] = MASKED;
+// A block takes this many tokens, from `first_token` on. The functions below fill arrays of this length.
+constexpr int BLOCK_TOKENS = WARPS * CHUNK_TOKENS;
+
+INLINE void load_biases(float* biases, const Sampling& host_sampling, int count, int first_token) {
+  FOR_THREADS (i, count) {
+    u32 at = host_sampling.bias_token[i] - first_token;
+    if (at < BLOCK_TOKENS) {
+      biases[at] = host_sampling.bias[i];
     }
   }
-  for (int p = MIN(counted_from, lately_from) + threadIdx.x; p < end; p += THREADS) {
-    u32 at = a.history[row.slot * PAGES * PAGE_TOKENS + p] - first;
-    if (at < SPAN && p >= counted_from) atomicAdd(&uses[at], 1u);
-    if (at < SPAN && p >= lately_from) atomicOr(&uses[at], USED_LATELY);
+}
+
+INLINE void apply_mask(float* biases, const Sample& a, int first_token) {
+  constexpr int MASK_WORDS = CEIL_DIV(VOCABULARY, WORD_BITS);
+  int first_word = first_token / WORD_BITS;
+  FOR_THREADS (word, MIN(BLOCK_TOKENS / WORD_BITS, MASK_WORDS - first_word)) {
+    u32 allowed = load_fresh(a.host_masks + blockIdx.y * MASK_WORDS + first_word + word);
+    UNROLLED (bit, WORD_BITS) {
+      if (!(allowed >> bit & 1)) {
+        biases[WORD_BITS * word + bit] = MASKED;
+      }
+    }
+  }
+}
+
+// Writes the adjusted logits and each chunk's summary. A warp takes a chunk.
+KERNEL void sample_adjust(const Sample& a) {
+  __shared__ u32 uses[BLOCK_TOKENS];
+  __shared__ float biases[BLOCK_TOKENS];
+  if (blockIdx.y >= a.window->outputs) {
+    await_inputs();
+    return;
+  }
+
+  // The biases and the tokens' uses need no logits, so this part overlaps the kernel before.
+  Row row = a.window->row[a.window->output[blockIdx.y].row];
+  row.position += AHEAD;
+  const Sampling& sampling = a.sampling[row.slot];
+  const Sampling& host_sampling = a.host_sampling[row.slot];
+  float repeat = sampling.repeat_penalty;
+  float presence = sampling.presence_penalty;
+  float frequency = sampling.frequency_penalty;
+  int first_token = blockIdx.x * BLOCK_TOKENS;
+  int end = row.position + 1;
+  int bias_count = sampling.biases;
+  int counted_from = presence != 0 || frequency != 0 ? sampling.reply_start : end;
+  int lately_from = repeat != 1 ? MAX(end - sampling.repeat_last_n, 0) : end;
+  FOR_THREADS (i, BLOCK_TOKENS) {
+    uses[i] = 0;
+    biases[i] = 0;
+  }
+  __syncthreads();
+  load_biases(biases, host_sampling, bias_count, first_token);
+  if (a.window->output[blockIdx.y].masked) {
+    __syncthreads();  // the mask overrides the biases
+    apply_mask(biases, a, first_token);
+  }
+  for (int position = MIN(counted_from, lately_from) + threadIdx.x; position < end; position += THREADS) {
+    u32 at = a.history[row.slot * PAGES * PAGE_TOKENS + position] - first_token;
+    if (at < BLOCK_TOKENS && position >= counted_from) {
+      atomicAdd(&uses[at], 1u);
+    }
+    if (at < BLOCK_TOKENS && position >= lately_from) {
+      atomicOr(&uses[at], USED_LATELY);
+    }
   }
   __syncthreads();
   await_inputs();
 
+  constexpr int LANE_TOKENS = CHUNK_TOKENS / WARP_SIZE;
   int chunk = blockIdx.x * WARPS + WARP;
-  if (chunk >= CHUNKS) return;
-  float logits[CHUNK_TOKENS / 32], top = NEVER, adjusted_top = NEVER, total = 0;
-  UNROLLED(i, CHUNK_TOKENS / 32) {
-    int token = chunk * CHUNK_TOKENS + 32 * i + LANE;
-    logits[i] = token < VOCABULARY ? a.logits[blockIdx.y * VOCABULARY + token] : NEVER;
-    if (token < VOCABULARY && !may_draw(a.seen, COMMON, VOCABULARY, token)) logits[i] = LEFT_OUT;
+  if (chunk >= CHUNKS) {
+    return;
   }
-  UNROLLED(i, CHUNK_TOKENS / 32) if (int token = chunk * CHUNK_TOKENS + 32 * i + LANE; token < VOCABULARY) {
-    float adjusted = penalised(logits[i] + biases[token - first], uses[token - first], repeat, presence, frequency);
-    a.adjusted[blockIdx.y * VOCABULARY + token] = adjusted;
-    top = MAX(top, logits[i]), adjusted_top = MAX(adjusted_top, adjusted);
+  float logits[LANE_TOKENS];
+  UNROLLED (i, LANE_TOKENS) {
+    int token = chunk * CHUNK_TOKENS + WARP_SIZE * i + LANE;
+    logits[i] = token < VOCABULARY ? a.logits[blockIdx.y * VOCABULARY + token] : LOWEST_FLOAT;
+    if (token < VOCABULARY && !may_draw(a.seen, COMMON, VOCABULARY, token)) {
+      logits[i] = LEFT_OUT;
+    }
+  }
+  float top = LOWEST_FLOAT;
+  float adjusted_top = LOWEST_FLOAT;
+  UNROLLED (i, LANE_TOKENS) {
+    int token = chunk * CHUNK_TOKENS + WARP_SIZE * i + LANE;
+    if (token < VOCABULARY) {
+      int at = token - first_token;
+      float adjusted = penalised(logits[i] + biases[at], uses[at], repeat, presence, frequency);
+      a.adjusted[blockIdx.y * VOCABULARY + token] = adjusted;
+      top = MAX(top, logits[i]);
+      adjusted_top = MAX(adjusted_top, adjusted);
+    }
   }
   top = warp_max(top);
-  UNROLLED(i, CHUNK_TOKENS / 32) total += expf(logits[i] - top);
-  Chunk summary = {top, lane_sum(total), warp_max(adjusted_top)};
-  if (LANE == 0) a.chunks[blockIdx.y * CHUNKS + chunk] = summary;
+  float total = 0;
+  UNROLLED (i, LANE_TOKENS) {
+    total += expf(logits[i] - top);
+  }
+  Chunk summary = {.top = top, .total = lane_sum(total), .adjusted_top = warp_max(adjusted_top)};
+  if (LANE == 0) {
+    a.chunks[blockIdx.y * CHUNKS + chunk] = summary;
+  }
 }
 #endif
 
 #ifdef BUILD_SAMPLE_CHOOSE
-// The chunks that can hold one of the `count` largest values (all of them, for a count of 0), in order.
+// The chunks that are worth looking into, in order. It lies in shared memory, and the whole block calls its methods.
 struct Shortlist {
-  int size, chunks[CHUNKS];
+  int size;
+  int chunks[CHUNKS];
 
-  // Returns a key that those values reach. top(chunk) is a chunk's largest value.
-  template <class Top>
-  __device__ __forceinline__ u32 make(int count, Top top) {
-    u32 least = 0;
-    if (count > 0 && count < CHUNKS)
-      least = threshold(count, [&](auto visit) { FOR_THREADS(c, CHUNKS) visit(ordered(top(c)), 1); });
-    constexpr int SPAN = CEIL_DIV(CHUNKS, THREADS);
-    auto listed = [&](int c) { return c < CHUNKS && ordered(top(c)) >= least; };
-    u32 own = 0;
-    UNROLLED(i, SPAN) own += listed(threadIdx.x * SPAN + i);
-    u32 at = block_offset(own);
-    UNROLLED(i, SPAN) if (listed(threadIdx.x * SPAN + i)) chunks[at++] = threadIdx.x * SPAN + i;
-    if (threadIdx.x == THREADS - 1) size = at;
+  // Lists the chunks that can hold one of the `count` largest values, or all chunks for a count of 0. Returns a key
+  // that all those values reach. top_of(chunk) returns a chunk's largest value.
+  template <class TopOf>
+  METHOD u32 make(int count, TopOf top_of) {
+    u32 least_key = 0;
+    if (count > 0 && count < CHUNKS) {
+      least_key = radix_select(count, [&](auto visit) {
+        FOR_THREADS (chunk, CHUNKS) {
+          visit(ordered(top_of(chunk)), 1);
+        }
+      });
+    }
+    constexpr int THREAD_CHUNKS = CEIL_DIV(CHUNKS, THREADS);
+    auto is_listed = [&](int chunk) { return chunk < CHUNKS && ordered(top_of(chunk)) >= least_key; };
+    u32 thread_listed = 0;
+    UNROLLED (i, THREAD_CHUNKS) {
+      if (is_listed(threadIdx.x * THREAD_CHUNKS + i)) {
+        thread_listed++;
+      }
+    }
+    u32 at = block_offset(thread_listed);
+    UNROLLED (i, THREAD_CHUNKS) {
+      int chunk = threadIdx.x * THREAD_CHUNKS + i;
+      if (is_listed(chunk)) {
+        chunks[at++] = chunk;
+      }
+    }
+    if (threadIdx.x == THREADS - 1) {
+      size = at;
+    }
     __syncthreads();
-    return least;
+    return least_key;
   }
 
-  // visit(value, token) on this thread's share of the listed values whose key reaches `least`.
+  // Calls visit(value, token) on this thread's share of the listed values whose key reaches `least_key`.
   template <class Visit>
-  __device__ __forceinline__ void each(const float* values, u32 least, Visit visit) const {
+  METHOD void each(const float* values, u32 least_key, Visit visit) const {
 #pragma unroll 5
-    FOR_THREADS(i, size * CHUNK_TOKENS) {
+    FOR_THREADS (i, size * CHUNK_TOKENS) {
       int token = chunks[i / CHUNK_TOKENS] * CHUNK_TOKENS + i % CHUNK_TOKENS;
       float x = values[MIN(token, VOCABULARY - 1)];
-      if (token < VOCABULARY && ordered(x) >= least) visit(x, token);
+      if (token < VOCABULARY && ordered(x) >= least_key) {
+        visit(x, token);
+      }
     }
   }
 };
 
+// Returns the least key in the smallest set of best candidates whose probabilities add up to top_p.
+// The probabilities are added in fixed point, where a sum does not depend on its order.
+INLINE u32 nucleus_key(const Shortlist& list, const float* adjusted, u32 least_key, float adjusted_top, float top_p) {
+  constexpr float FIXED_ONE = 0x1p31f;
+  float mass = 0;
+  list.each(adjusted, least_key, [&](float x, int) { mass += expf(x - adjusted_top); });
+  float to_fixed = FIXED_ONE / block_sum(mass);
+  return radix_select(MAX((u32)(top_p * FIXED_ONE), 1u), [&](auto visit) {
+    list.each(adjusted, least_key,
+              [&](float x, int) { visit(ordered(x), (u32)fmaf(expf(x - adjusted_top), to_fixed, 0.5f)); });
+  });
+}
+
+// Writes the `count` likeliest tokens into the choice, best first. Each round takes the best below the one before.
+INLINE void write_top_logprobs(Choice& choice, const Shortlist& list, const float* logits, u32 least_key, int count,
+                               float log_total) {
+  u64 previous = ~0ull;
+  for (int i = 0; i < count; i++) {
+    u64 best = 0;
+    list.each(logits, least_key, [&](float x, int token) {
+      u64 key = ranked(x, token);
+      best = key < previous ? MAX(best, key) : best;
+    });
+    previous = block_max(best);
+    if (threadIdx.x == 0) {
+      choice.top_token[i] = ranked_index(previous);
+      choice.top_logprob[i] = ranked_value(previous) - log_total;
+    }
+  }
+}
+
+// One block draws an output's token, and writes its Choice to RAM.
 KERNEL void sample_choose(const Sample& a) {
   __shared__ Shortlist list;
-  if (blockIdx.y >= a.window->outputs) return await_inputs();
+  if (blockIdx.y >= a.window->outputs) {
+    await_inputs();
+    return;
+  }
   Output output = a.window->output[blockIdx.y];
   Row row = a.window->row[output.row];
   row.position += AHEAD;
-  const Sampling& s = a.sampling[row.slot];
-  u64 seed = s.seed;
-  float temperature = s.temperature, top_p = s.top_p, min_p = s.min_p;
-  int top_k = temperature > 0 ? s.top_k : 1, logprobs = AHEAD ? 0 : s.logprobs;
+  const Sampling& sampling = a.sampling[row.slot];
+  u64 seed = sampling.seed;
+  float temperature = sampling.temperature;
+  float top_p = sampling.top_p;
+  float min_p = sampling.min_p;
+  int top_k = temperature > 0 ? sampling.top_k : 1;
+  int logprobs = AHEAD ? 0 : sampling.logprobs;
   await_inputs();
-  const float *logits = a.logits + blockIdx.y * VOCABULARY, *adjusted = a.adjusted + blockIdx.y * VOCABULARY;
+  const float* logits = a.logits + blockIdx.y * VOCABULARY;
+  const float* adjusted = a.adjusted + blockIdx.y * VOCABULARY;
   const Chunk* chunks = a.chunks + blockIdx.y * CHUNKS;
   Choice& choice = a.host_choices[output.choice];
 
-  float top = NEVER, adjusted_top = NEVER, total = 0;
-  FOR_THREADS(c, CHUNKS) top = MAX(top, chunks[c].top), adjusted_top = MAX(adjusted_top, chunks[c].adjusted_top);
-  top = block_max(top), adjusted_top = block_max(adjusted_top);
-  FOR_THREADS(c, CHUNKS) total += chunks[c].total * expf(chunks[c].top - top);
+  // 1. The chunks' summaries give the softmax's denominator.
+  float top = LOWEST_FLOAT;
+  float adjusted_top = LOWEST_FLOAT;
+  FOR_THREADS (chunk, CHUNKS) {
+    top = MAX(top, chunks[chunk].top);
+    adjusted_top = MAX(adjusted_top, chunks[chunk].adjusted_top);
+  }
+  top = block_max(top);
+  adjusted_top = block_max(adjusted_top);
+  float total = 0;
+  FOR_THREADS (chunk, CHUNKS) {
+    total += chunks[chunk].total * expf(chunks[chunk].top - top);
+  }
   float log_total = top + logf(block_sum(total));
-  if (!(fabsf(log_total) < -NEVER)) {
+  bool is_finite = fabsf(log_total) < -LOWEST_FLOAT;
+  if (!is_finite) {
+    constexpr u32 NAN_BITS = 0x7fc00000;
     if (threadIdx.x == 0) {
       choice.token = 0;
-      choice.logprob = bits_float(0x7fc00000);  // a NaN, which fails this sequence alone (window.h)
+      choice.logprob = bits_float(NAN_BITS);  // this fails the one sequence alone (window.h)
       __threadfence_system();
     }
     return;
   }
 
-  u32 least = list.make(top_k, [&](int c) { return chunks[c].adjusted_top; });
-  if (top_k > 1)
-    least =
-        threshold(top_k, [&](auto visit) { list.each(adjusted, least, [&](float x, int) { visit(ordered(x), 1); }); });
-  if (top_k == 1) least = ordered(adjusted_top);
-  if (top_p < 1 && top_k != 1) {  // probabilities in fixed point, whose sums do not depend on the order
-    float mass = 0;
-    list.each(adjusted, least, [&](float x, int) { mass += expf(x - adjusted_top); });
-    float unit = 0x1p31f / block_sum(mass);
-    u32 nucleus = threshold(MAX((u32)(top_p * 0x1p31f), 1u), [&](auto visit) {
-      list.each(adjusted, least,
-                [&](float x, int) { visit(ordered(x), (u32)fmaf(expf(x - adjusted_top), unit, 0.5f)); });
-    });
-    least = MAX(least, nucleus);
+  // 2. Each filter raises the least key that a candidate must have.
+  u32 least_key = list.make(top_k, [&](int chunk) { return chunks[chunk].adjusted_top; });
+  if (top_k > 1) {
+    least_key = radix_select(
+        top_k, [&](auto visit) { list.each(adjusted, least_key, [&](float x, int) { visit(ordered(x), 1); }); });
   }
-  if (min_p > 0) least = MAX(least, ordered(adjusted_top + logf(min_p)));
+  if (top_k == 1) {
+    least_key = ordered(adjusted_top);
+  }
+  if (top_p < 1 && top_k != 1) {
+    u32 nucleus = nucleus_key(list, adjusted, least_key, adjusted_top, top_p);
+    least_key = MAX(least_key, nucleus);
+  }
+  if (min_p > 0) {
+    least_key = MAX(least_key, ordered(adjusted_top + logf(min_p)));
+  }
+
+  // 3. The draw is the best candidate after noise (formulas.h).
   u64 best = 0;
-  list.each(adjusted, least, [&](float x, int token) {
-    u64 key = ranked(temperature > 0 ? (x - adjusted_top) / temperature + sampling_noise(seed, row.position, token) : x,
-                     token);
+  list.each(adjusted, least_key, [&](float x, int token) {
+    float score = temperature > 0 ? (x - adjusted_top) / temperature + sampling_noise(seed, row.position, token) : x;
+    u64 key = ranked(score, token);
     best = MAX(best, key);
   });
   best = block_max(best);
   int token = output.given ? output.token : MIN(ranked_index(best), VOCABULARY - 1u);
-  if (threadIdx.x == 0) choice.token = token, choice.logprob = logits[token] - log_total;
-
-  if (logprobs) least = list.make(logprobs, [&](int c) { return chunks[c].top; });
-  u64 last = ~0ull;
-  for (int i = 0; i < logprobs; i++) {
-    u64 next = 0;
-    list.each(logits, least,
-              [&](float x, int token) { next = ranked(x, token) < last ? MAX(next, ranked(x, token)) : next; });
-    last = block_max(next);
-    if (threadIdx.x == 0)
-      choice.top_token[i] = ranked_index(last), choice.top_logprob[i] = ranked_value(last) - log_total;
+  if (threadIdx.x == 0) {
+    choice.token = token;
+    choice.logprob = logits[token] - log_total;
   }
-  if (threadIdx.x == 0) __threadfence_system();
+
+  if (logprobs != 0) {
+    least_key = list.make(logprobs, [&](int chunk) { return chunks[chunk].top; });
+  }
+  write_top_logprobs(choice, list, logits, least_key, logprobs, log_total);
+  if (threadIdx.x == 0) {
+    __threadfence_system();
+  }
 }
 #endif

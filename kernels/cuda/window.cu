@@ -1,52 +1,94 @@
-// Begin, Embed, Norm and Finish (steps.h): the small steps around the layers. All are bound by latency.
-#include "dot.cuh"
+// Begin, Embed, Norm and Finish (steps.h): the small steps around the layers of a window. All are bound by latency.
+//
+// A grid is sized for the most rows that its graph can take, so the blocks past the window's last row do nothing.
+#include "collectives.cuh"
+#include "quads.cuh"
+#include "signals.cuh"
+#include "weights.cuh"
 
 #ifdef BUILD_BEGIN
-constexpr int SAMPLING_WORDS = sizeof(Sampling) / 4 - 2 * MAX_BIASES;
+// The biases end the struct, and stay in RAM. A lane copies each of the words before them.
+constexpr int SAMPLING_WORDS = (sizeof(Sampling) - sizeof(Sampling::bias_token) - sizeof(Sampling::bias)) / sizeof(u32);
+static_assert(SAMPLING_WORDS <= WARP_SIZE);
 
-KERNEL void begin(const Begin& a) {
-  int thread = blockIdx.x * THREADS + threadIdx.x;
-  if (thread < PLACEMENT_WORDS / 4) ((uint4*)a.placement)[thread] = load_fresh((const uint4*)a.host_placement + thread);
-  if (blockIdx.x) return;
-  FOR_THREADS(i, sizeof(Window) / 8)((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
-  __syncthreads();
-  if (int run = WARPS - 1 - WARP; run < a.window->runs && LANE < SAMPLING_WORDS) {
+// A warp takes a run. The runs go to the last warps, since the first have the rows.
+INLINE void copy_sampling(const Begin& a) {
+  int run = WARPS - 1 - WARP;
+  if (run < a.window->runs && LANE < SAMPLING_WORDS) {
     int slot = a.window->row[a.window->run[run].first].slot;
     ((u32*)(a.sampling + slot))[LANE] = load_fresh((const u32*)(a.host_sampling + slot) + LANE);
   }
-  FOR_THREADS(i, a.window->rows) {
-    Row row = a.window->row[i];
-    a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = a.window->row[i].token = token_of(row, a.host_earlier);
+}
+
+// Fills in the tokens that the window before has chosen, and notes each row's token and page for its slot.
+INLINE void note_rows(const Begin& a) {
+  FOR_THREADS (index, a.window->rows) {
+    Row row = a.window->row[index];
+    i32 token = token_of(row, a.host_earlier);
+    a.window->row[index].token = token;
+    a.history[row.slot * PAGES * PAGE_TOKENS + row.position] = token;
     a.page_table[row.slot * PAGES + row.position / PAGE_TOKENS] = row.page;
   }
+}
+
+// Brings what the host has written for this window into VRAM. Each thread copies four words of the experts' placement,
+// and the first block does the rest. As the first kernel of its graph, it has no inputs to await.
+KERNEL void begin(const Begin& a) {
+  constexpr int PLACEMENT_PIECES = PLACEMENT_WORDS / (WIDE_BYTES / (int)sizeof(u32));
+  int piece = blockIdx.x * THREADS + threadIdx.x;
+  if (piece < PLACEMENT_PIECES) {
+    ((uint4*)a.placement)[piece] = load_fresh((const uint4*)a.host_placement + piece);
+  }
+  if (blockIdx.x != 0) {
+    return;
+  }
+
+  FOR_THREADS (i, sizeof(Window) / sizeof(u64)) {
+    ((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
+  }
+  __syncthreads();
+  copy_sampling(a);
+  note_rows(a);
 }
 #endif
 
 #ifdef BUILD_EMBED
-// A block to a row.
+// A block takes a row, and writes its token's embedding to every stream of residual[row][STREAMS][WIDTH].
 KERNEL void embed(const Embed& a) {
   await_inputs();
-  if (blockIdx.x >= a.window->rows) return;
-  each_quad<TABLE_TYPE, WIDTH>(a.table, a.window->row[blockIdx.x].token, [&](int quad, float4 v) {
-    v = {v.x * a.scale, v.y * a.scale, v.z * a.scale, v.w * a.scale};
-    UNROLLED(s, STREAMS)((float4*)a.residual)[(blockIdx.x * STREAMS + s) * (WIDTH / 4) + quad] = v;
+  u32 row = blockIdx.x;
+  if (row >= a.window->rows) {
+    return;
+  }
+  each_quad<TABLE_TYPE, WIDTH>(a.table, a.window->row[row].token, [&](int quad, float4 values) {
+    float4 scaled = times(values, a.scale);
+    UNROLLED (stream, STREAMS) {
+      ((float4*)a.residual)[(row * STREAMS + stream) * (WIDTH / QUAD) + quad] = scaled;
+    }
   });
 }
 #endif
 
 #ifdef BUILD_RMS_NORM
-// A block to a row.
+// A block takes a row of residual[row][WIDTH].
 KERNEL void rms_norm(const Norm& a) {
   await_inputs();
-  if (blockIdx.x >= a.window->rows) return;
-  normalise<WIDTH>(a.x + blockIdx.x * WIDTH, a.residual + blockIdx.x * WIDTH, a.weight, a.eps);
+  u32 row = blockIdx.x;
+  if (row >= a.window->rows) {
+    return;
+  }
+  normalise<WIDTH>(a.x + row * WIDTH, a.residual + row * WIDTH, a.weight, a.eps);
 }
 #endif
 
 #ifdef BUILD_FINISH
+// One block copies the trace of picks to RAM, and tells the host that the window has ended.
 KERNEL void finish(const Finish& a) {
+  static_assert(sizeof(Pick) == sizeof(uint4));
   await_inputs();
-  FOR_THREADS(i, DRAFT_PICKS + a.window->rows * ROW_PICKS)((uint4*)a.host_picks)[i] = ((const uint4*)a.picks)[i];
+  FOR_THREADS (pick, DRAFT_PICKS + a.window->rows * ROW_PICKS) {
+    ((uint4*)a.host_picks)[pick] = ((const uint4*)a.picks)[pick];
+  }
   ring_bell(a.mailbox, stamp(a.window, TICKET_END));
 }
 #endif

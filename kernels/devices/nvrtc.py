@@ -17,7 +17,7 @@ from strata.kernels.threads import CancellationCheck, map_in_threads
 log = logging.getLogger(__name__)
 
 # Contraction is off: where a kernel wants a fused multiply-add it says so, and the CPU does the same.
-_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device")
+_OPTIONS = ("--std=c++20", "--fmad=false", "-default-device")
 _INCLUDE_FOLDERS = (SOURCES / "common", SOURCES / "cuda")
 
 # A file of the cache holds this line, the SHA-256 of the cubin, and the cubin.

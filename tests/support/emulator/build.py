@@ -13,7 +13,7 @@ from strata.kernels.devices.nvrtc import sources_digest
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build/emulator"
 OWN_SOURCES = ("intrinsics.cuh", "fibers.h", "fibers.cpp")
-FLAGS = ["-std=c++17", "-O1", "-march=native", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+FLAGS = ["-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
 INCLUDES = [f"-I{HERE}", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}"]
 KERNEL_FLAGS = [
     "-fvisibility=hidden",

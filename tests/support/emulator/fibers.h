@@ -1,16 +1,29 @@
-// The emulator's runtime, as kernels see it.
+// The emulator's runtime (fibers.cpp), as kernels see it.
 #pragma once
 #include "base.h"
 
+constexpr int WARP_SIZE = 32;
+constexpr int MAX_BLOCK_THREADS = 1024;
+constexpr int WIDE_BYTES = 16;  // the size of an asynchronous copy
+
 struct Index {
-  u32 x, y, z;
+  u32 x;
+  u32 y;
+  u32 z;
 };
 
+// Each kernel is a library of its own, and finds these in the runtime's library, which is loaded first.
 #pragma GCC visibility push(default)
 extern "C" {
-extern Index threadIdx, blockIdx, gridDim;
+extern Index threadIdx;
+extern Index blockIdx;
+extern Index gridDim;
+
+// Waits for all lanes of the warp, and returns the value that each has given. All warp operations are built on this.
+const u32* exchange(u32 value);
+
+// These mean what they do in CUDA and in kernels/cuda/intrinsics.cuh.
 void __syncthreads();
-const u32* exchange(u32 value);  // waits for the warp, and returns each lane's value
 u8* dynamic_shared();
 void copy_async(u8* shared, const u8* global);
 void wait_for_copies();

@@ -1,22 +1,25 @@
 // Stands in for kernels/cuda/intrinsics.cuh and for CUDA's built-ins, so that the host compiler can build a kernel.
-// A block's threads are fibers (fibers.cpp).
+//
+// That header says what each function does. probe.cu compares these with the hardware's.
 #pragma once
 #include <math.h>
 #include <string.h>
 
 #include "fibers.h"
 
-#define __device__
-#define __forceinline__ inline
+// Blocks run one after another, so a static variable can be a block's shared memory.
 #define __shared__ static
-#define __align__(n) __attribute__((aligned(n)))
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define INLINE static inline
+#define METHOD inline
 #define CONSTANT constexpr
 #define KERNEL INLINE
 #define ENTRY(name, Arguments) \
   extern "C" __attribute__((visibility("default"))) void entry(const Arguments* a) { name(*a); }
 
-// The emulated kernels are built with the alignment sanitizer, which catches what would fault on a GPU.
+constexpr int CACHE_LINE_BYTES = 128;
+
+// The emulated kernels are built with the alignment sanitizer, which catches the wide loads that would fault on a GPU.
 struct alignas(8) uint2 {
   u32 x, y;
 };
@@ -27,80 +30,113 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+// ---- Conversions and arithmetic ----
+
 INLINE u32 float_bits(float x) { return __builtin_bit_cast(u32, x); }
 INLINE float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 INLINE float half_to_float(u16 half) { return __builtin_bit_cast(_Float16, half); }
 INLINE u16 float_to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
+INLINE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
+
+INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
+  // The product is exact in a double, so it is not rounded before the addition.
+  auto half_at_bit = [&](int shift) {
+    double sum = (double)half_to_float(a >> shift) * half_to_float(b >> shift) + half_to_float(c >> shift);
+    return (u32) __builtin_bit_cast(u16, (_Float16)sum) << shift;
+  };
+  return half_at_bit(0) | half_at_bit(16);
+}
 
 INLINE i32 dot4(u32 a, u32 b, i32 sum) {
-  for (int i = 0; i < 32; i += 8) sum += (i8)(a >> i) * (i8)(b >> i);
+  for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
   return sum;
 }
 
 INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
-  u32 picked = 0;
+  // With the top bit of a selector's nibble set, the hardware spreads the byte's sign. No kernel should ask for that.
   if (selector & 0x8888) __builtin_trap();
-  for (int i = 0; i < 4; i++) picked |= (u8)(((u64)high << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  u64 bytes = (u64)high << 32 | low;
+  u32 picked = 0;
+  for (int i = 0; i < 4; i++) {
+    u32 index = selector >> 4 * i & 7;
+    picked |= (u8)(bytes >> 8 * index) << 8 * i;
+  }
   return picked;
 }
 
 INLINE int count_bits(u32 x) { return __builtin_popcount(x); }
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
+
+// The hardware's are approximations, so these differ from them in the last bits.
+INLINE float quick_exp(float x) { return expf(x); }
+INLINE float quick_divide(float a, float b) { return a / b; }
+INLINE float quick_rsqrt(float x) { return 1 / sqrtf(x); }
+
+// ---- Warp operations ----
+
 INLINE u32 shuffle(u32 x, int lane) { return exchange(x)[lane]; }
-INLINE u32 shuffle_xor(u32 x, int mask) { return exchange(x)[threadIdx.x % 32 ^ mask]; }
+INLINE u32 shuffle_xor(u32 x, int mask) { return exchange(x)[(threadIdx.x % WARP_SIZE) ^ mask]; }
 INLINE void sync_warp() { exchange(0); }
 
-INLINE u32 pack_halves(float low, float high) { return float_to_half(low) | (u32)float_to_half(high) << 16; }
-
-INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
-  auto one = [&](int at) {
-    double exact = (double)half_to_float(a >> at) * half_to_float(b >> at) + half_to_float(c >> at);
-    return (u32) __builtin_bit_cast(u16, (_Float16)exact) << at;
-  };
-  return one(0) | one(16);
-}
-
-INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  static float tiles[32][2][24][16];  // by warp and turn: a's rows, then b's columns
-  static u32 turns[1024];
-  auto& tile = tiles[threadIdx.x / 32][turns[threadIdx.x]++ % 2];
-  u32 words[6] = {a0, a2, a1, a3, b0, b1}, r = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-  for (int i = 0; i < 12; i++)
-    tile[i / 4 * 8 + r][i / 2 % 2 * 8 + 2 * c + i % 2] = half_to_float(words[i / 2] >> i % 2 * 16);
-  sync_warp();
-  for (int i = 0; i < 4; i++)
-    for (int k = 0; k < 16; k++) sums[i] += tile[i / 2 * 8 + r][k] * tile[16 + 2 * c + i % 2][k];
-}
-
 INLINE u32 warp_max(u32 x) {
-  const u32* all = exchange(x);
-  for (int lane = 0; lane < 32; lane++) x = MAX(x, all[lane]);
+  const u32* values = exchange(x);
+  for (int lane = 0; lane < WARP_SIZE; lane++) x = MAX(x, values[lane]);
   return x;
 }
+
+// Each lane writes its parts of a and b into a table of the warp, and then computes its own four sums from the table.
+INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  constexpr int DEPTH_OF_PRODUCT = 16;
+  constexpr int FIRST_OF_B = 16;  // a table has a's 16 rows, and then b's 8 columns
+  // A warp takes turns with two tables, since a lane may start the next product before another has finished this one.
+  static float tables[MAX_BLOCK_THREADS / WARP_SIZE][2][FIRST_OF_B + 8][DEPTH_OF_PRODUCT];
+  static u32 turns[MAX_BLOCK_THREADS];
+  auto& table = tables[threadIdx.x / WARP_SIZE][turns[threadIdx.x]++ % 2];
+  u32 line = threadIdx.x % WARP_SIZE / 4;
+  u32 first = 2 * (threadIdx.x % 4);
+
+  auto put = [&](float* vector, u32 early_pair, u32 late_pair) {
+    vector[first] = half_to_float(early_pair);
+    vector[first + 1] = half_to_float(early_pair >> 16);
+    vector[first + 8] = half_to_float(late_pair);
+    vector[first + 9] = half_to_float(late_pair >> 16);
+  };
+  put(table[line], a0, a2);
+  put(table[line + 8], a1, a3);
+  put(table[FIRST_OF_B + line], b0, b1);
+  sync_warp();
+
+  for (int i = 0; i < 4; i++) {
+    const float* row = table[i / 2 * 8 + line];
+    const float* column = table[FIRST_OF_B + first + i % 2];
+    for (int k = 0; k < DEPTH_OF_PRODUCT; k++) sums[i] += row[k] * column[k];
+  }
+}
+
+// ---- Memory. Fibers never run at the same time, so only what the host shares needs to be atomic. ----
 
 template <class T>
 INLINE T load_fresh(const T* p) {
   return *p;
 }
 
-template <class T, class U>
-INLINE T atomicAdd(T* p, U value) {
-  return (*p += value) - value;
-}
-
 INLINE uint4 load_once(const uint4* p) { return *p; }
 INLINE u64 load_from_host(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 INLINE u32 load_from_block(const u32* flag) { return *flag; }
-INLINE void fence() {}
 INLINE void prefetch(const void*) {}
-INLINE float quick_exp(float x) { return expf(x); }
-INLINE float quick_divide(float a, float b) { return a / b; }
-INLINE float quick_rsqrt(float x) { return 1 / sqrtf(x); }
+INLINE void fence() {}
+INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+template <class T, class U>
+INLINE T atomicAdd(T* p, U value) {
+  T before = *p;
+  *p += value;
+  return before;
+}
 
 template <class T>
 INLINE T atomicOr(T* p, T bits) {
   T before = *p;
-  return *p |= bits, before;
+  *p |= bits;
+  return before;
 }
-
-INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

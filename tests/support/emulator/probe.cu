@@ -1,29 +1,67 @@
-// Applies each intrinsic to random words, so that the emulator's can be compared with the hardware's.
+// Applies each intrinsic to random words, so that a test can compare the emulator's results with the hardware's.
 #include <intrinsics.cuh>
 
-struct Probe {
-  u32* words;  // [thread][16]: three inputs, then the results
+// One thread's 16 words. The test fills them all at random.
+struct Trial {
+  u32 a;
+  u32 b;
+  u32 c;
+  u32 padding;  // makes the inputs one asynchronous copy
+  u32 dot;
+  u32 picked;
+  u32 funnelled;
+  u32 shuffled;
+  u32 shuffled_xor;
+  u32 largest;
+  u32 widened;
+  u32 narrowed;
+  u32 copied;
+  u32 has_clock;
+  u32 fused;
+  u32 product;
 };
+
+struct Probe {
+  Trial* trials;
+};
+
+// These masks clear a bit of the exponent, since the payload of a NaN may differ.
+constexpr u32 FINITE_HALF = 0xfbff;
+constexpr u32 HALVES_BELOW_TWO = 0xbfffbfff;
+
+// Returns a float of any sign and fraction whose magnitude is at least 2. The largest overflow a half.
+INLINE float moderate_float(u32 bits) { return bits_float((bits & 0x87ffffff) | 0x40000000); }
+
+// Returns two small integers as halves. Sums of their products are exact, and so are the same in any order.
+INLINE u32 small_halves(u32 bits) { return pack_halves(bits % 16, bits / 16 % 16); }
 
 KERNEL void probe(const Probe& probe) {
   await_inputs();
-  u32 *w = probe.words + 16 * threadIdx.x, a = w[0], b = w[1], c = load_fresh(w + 2);
-  copy_async(dynamic_shared() + 16 * threadIdx.x, (const u8*)w);
+  Trial& trial = probe.trials[threadIdx.x];
+  u32 a = trial.a;
+  u32 b = trial.b;
+  u32 c = load_fresh(&trial.c);
+  copy_async(dynamic_shared() + WIDE_BYTES * threadIdx.x, (const u8*)&trial);
   wait_for_copies();
   __syncthreads();
-  w[4] = dot4(a, b, c >> 8);
-  w[5] = pick_bytes(a, b, c & 0xffff7777);
-  w[6] = funnel_right(a, b, c % 32);
-  w[7] = shuffle(a, c % 32);
-  w[8] = shuffle_xor(a, 5);
-  w[9] = warp_max(a);
-  w[10] = float_bits(half_to_float(a & 0xfbff));
-  w[11] = float_to_half(bits_float(a & 0x87ffffff | 0x40000000) * (c % 2 ? 1e-6f : 1.f));
-  w[12] = ((const u32*)dynamic_shared())[4 * (63 - threadIdx.x)];
-  w[13] = now_ns() > 0;
-  w[14] = fma_halves(a & 0xbfffbfff, b & 0xbfffbfff, pack_halves(c % 77 * 0.1f, count_bits(c)));
+
+  constexpr u32 WITHOUT_SIGN_MODE = 0xffff7777;
+  constexpr float TO_SUBNORMAL_HALVES = 1e-6f;
+  trial.dot = dot4(a, b, c >> 8);
+  trial.picked = pick_bytes(a, b, c & WITHOUT_SIGN_MODE);
+  trial.funnelled = funnel_right(a, b, c % 32);
+  trial.shuffled = shuffle(a, c % WARP_SIZE);
+  trial.shuffled_xor = shuffle_xor(a, 5);
+  trial.largest = warp_max(a);
+  trial.widened = float_bits(half_to_float(a & FINITE_HALF));
+  trial.narrowed = float_to_half(moderate_float(a) * (c % 2 != 0 ? TO_SUBNORMAL_HALVES : 1.f));
+  trial.copied = *(const u32*)(dynamic_shared() + WIDE_BYTES * (THREADS - 1 - threadIdx.x));
+  trial.has_clock = now_ns() > 0;
+  trial.fused = fma_halves(a & HALVES_BELOW_TWO, b & HALVES_BELOW_TWO, pack_halves(c % 77 * 0.1f, count_bits(c)));
+
+  // The sums get different weights, so that a mix-up among them shows.
   float sums[4] = {1, 2, 3, 4};
-  auto small = [&](u32 bits) { return pack_halves(bits % 16, bits / 16 % 16); };
-  tensor_multiply(sums, small(a), small(a >> 8), small(a >> 16), small(a >> 24), small(b), small(b >> 8));
-  w[15] = sums[0] + 3 * sums[1] + 9 * sums[2] + 27 * sums[3];
+  tensor_multiply(sums, small_halves(a), small_halves(a >> 8), small_halves(a >> 16), small_halves(a >> 24),
+                  small_halves(b), small_halves(b >> 8));
+  trial.product = sums[0] + 3 * sums[1] + 9 * sums[2] + 27 * sums[3];
 }

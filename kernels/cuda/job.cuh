@@ -1,0 +1,42 @@
+// The starts of Job, Plan and Pick (window.h, steps.h), each of which the GPU moves with one wide load or store.
+#pragma once
+#include "kernel.cuh"
+
+struct JobHead {
+  u32 expert;
+  u32 count;
+  u32 place;
+  u32 landed;
+};
+
+INLINE JobHead load_job_head(const Job* job) {
+  uint4 words = load_fresh((const uint4*)job);
+  return {.expert = words.x, .count = words.y, .place = words.z, .landed = words.w};
+}
+
+INLINE void store_job_head(Job* job, JobHead head) {
+  *(uint4*)job = {head.expert, head.count, head.place, head.landed};
+}
+
+// Clears the counters by which the blocks of experts.cu wait for each other.
+INLINE void clear_progress(Job* job) { *(uint4*)job->copied = {}; }
+
+struct PlanCounts {
+  u32 hits;
+  u32 fetches;
+  u32 cpu_picks;
+};
+
+INLINE PlanCounts load_plan_counts(const Plan* plan) {
+  uint4 words = load_fresh((const uint4*)plan);
+  return {.hits = words.x, .fetches = words.y, .cpu_picks = words.z};
+}
+
+INLINE void store_plan_counts(Plan* plan, PlanCounts counts) {
+  *(uint4*)plan = {counts.hits, counts.fetches, counts.cpu_picks};
+}
+
+INLINE Pick load_pick(const Pick* pick) {
+  uint4 words = load_fresh((const uint4*)pick);
+  return {.expert = (i32)words.x, .route = (i32)words.y, .landed = words.z, .weight = bits_float(words.w)};
+}

@@ -1,0 +1,73 @@
+// How a block signals to the host and to other blocks, and how it waits for them. window.h describes the protocol.
+//
+// These are the only two spins on the GPU. Each ends after DEADLINE_S and sets the mailbox's fault, so that no failure
+// can hang the card. The kernel then runs on with stale data, and the host discards the window.
+#pragma once
+#include "kernel.cuh"
+
+constexpr u64 SPIN_DEADLINE_NS = DEADLINE_S * 1000000000ull;
+
+// Looking at the clock or the fault slows a spin down, so a spin does that only once in this many polls.
+constexpr int HOST_POLLS_PER_CHECK = 256;
+constexpr int BLOCK_POLLS_PER_CHECK = 1024;
+
+INLINE u32 read_fault(Mailbox* mailbox) { return *(volatile u32*)&mailbox->fault; }
+INLINE void report_fault(Mailbox* mailbox, u32 fault) { *(volatile u32*)&mailbox->fault = fault; }
+
+// The whole block rings the doorbell. A host that sees the stamp also sees everything that the block wrote before.
+INLINE void ring_bell(Mailbox* mailbox, u64 stamp) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence_system();
+    *(volatile u64*)&mailbox->bell = stamp;
+  }
+}
+
+// The whole block waits for the CPU pool's answer to a ticket, or for any fault, which includes the host's abort.
+// Reads of one address in RAM take turns, at about 2 us each, and stall the multiprocessor's other loads. So only a few
+// blocks may wait at once.
+INLINE void await_answer(Mailbox* mailbox, u64 wanted_stamp) {
+  if (threadIdx.x == 0) {
+    u64 deadline_ns = now_ns() + SPIN_DEADLINE_NS;
+    for (u32 polls = 1; load_from_host(&mailbox->answer) < wanted_stamp; polls++) {
+      if (polls % HOST_POLLS_PER_CHECK != 0) {
+        continue;
+      }
+      if (read_fault(mailbox) != FAULT_NONE) {
+        break;
+      }
+      if (now_ns() > deadline_ns) {
+        report_fault(mailbox, FAULT_POOL_LATE);  // the next check ends the spin
+      }
+    }
+  }
+  __syncthreads();
+}
+
+// Counts one more piece of work as done, after everything that this thread wrote or waited for.
+INLINE void count_done(u32* counter) {
+  fence();
+  atomicAdd(counter, 1u);
+}
+
+// The whole block waits until earlier blocks of the same kernel have counted `wanted` pieces of work as done.
+// This spin does not read the fault, and so an abort does not end it. The work that it waits for needs nothing from the
+// host, and ends by itself.
+INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
+  if (threadIdx.x == 0) {
+    u64 deadline_ns = 0;  // is set at the first check, since most waits are over before that
+    for (u32 polls = 1; load_from_block(counter) < wanted; polls++) {
+      if (polls % BLOCK_POLLS_PER_CHECK != 0) {
+        continue;
+      }
+      if (deadline_ns == 0) {
+        deadline_ns = now_ns() + SPIN_DEADLINE_NS;
+      }
+      if (now_ns() >= deadline_ns) {
+        report_fault(mailbox, FAULT_GPU_LATE);
+        break;
+      }
+    }
+  }
+  __syncthreads();
+}

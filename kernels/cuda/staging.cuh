@@ -1,0 +1,45 @@
+// Staging: copying bytes from global into shared memory as they are, without waiting for them.
+//
+// GGUF quant blocks are mostly 2-byte aligned, which global loads handle badly. So weights are first staged in aligned
+// pieces of WIDE_BYTES, and decoded from shared memory. Staging needs no inputs, so it can overlap the kernel before.
+// A copy starts at the aligned address at or below its source, so the data lies at the same skew in shared memory.
+#pragma once
+#include "kernel.cuh"
+
+// Returns the room that `bytes` staged bytes need: the skew comes before them, and decoders read a word past the end.
+CONSTANT int staged_bytes(int bytes) { return ROUND_UP(bytes + (WIDE_BYTES - 1) + (int)sizeof(u32), WIDE_BYTES); }
+
+INLINE u32 skew_of(const u8* global) { return (u32)(u64)global & (WIDE_BYTES - 1); }
+
+// Returns where the byte at `global` lies, once it has been staged into `shared`.
+INLINE const u8* staged(const u8* shared, const u8* global) { return shared + skew_of(global); }
+
+// Starts this thread's part of a copy that WORKERS threads share. The bytes may be read after wait_for_copies() and a
+// barrier among those threads.
+template <int WORKERS>
+INLINE void stage(u8* shared, const u8* global, int bytes, int worker) {
+  int skew = skew_of(global);
+  for (int at = WIDE_BYTES * worker; at < skew + bytes; at += WIDE_BYTES * WORKERS) {
+    copy_async(shared + at, global - skew + at);
+  }
+}
+
+INLINE void stage_by_warp(u8* shared, const u8* global, int bytes) { stage<WARP_SIZE>(shared, global, bytes, LANE); }
+
+INLINE void stage_by_block(u8* shared, const u8* global, int bytes) {
+  stage<THREADS>(shared, global, bytes, threadIdx.x);
+}
+
+// Does the same as stage_by_block in unrolled code, for a source that is aligned and of a constant size.
+template <int BYTES>
+INLINE void stage_aligned(void* shared, const void* global) {
+  constexpr int PASS_BYTES = WIDE_BYTES * THREADS;
+  u64 thread_offset = threadIdx.x * WIDE_BYTES;
+  UNROLLED (pass, CEIL_DIV(BYTES, PASS_BYTES)) {
+    u64 at = thread_offset + pass * PASS_BYTES;
+    bool is_full_pass = (pass + 1) * PASS_BYTES <= BYTES;
+    if (is_full_pass || at < BYTES) {
+      copy_async((u8*)shared + at, (const u8*)global + at);
+    }
+  }
+}
