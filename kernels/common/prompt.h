@@ -1,18 +1,25 @@
-// The arguments of a prompt pass's steps, in the manner of steps.h. They run on the GPU, for thousands of rows of one
-// sequence at a time. Activations are fp16 (u16), but for the residual and for what decides routes, gates and decay.
+// The arguments of each step of a prefill pass, in the manner of steps.h. The steps run on the GPU, for thousands of
+// rows of one sequence at a time.
+//
+// - Activations are fp16 (u16), except for the residual and for whatever decides routes, gates and decay.
+// - A null activation stands for the span's residual.
+// - A field named `step` holds the arguments of the same operation in a decode window, for their weights and caches.
+//   Its shapes are repeated beside it, because only a struct's own i32 fields become constants of its kernels.
 #pragma once
 #include "steps.h"
 
-// The rows of a launch.
+// The consecutive rows that a launch works on. Every step's arguments begin with it.
 typedef struct {
-  float* residual;  // of the first
-  i32 slot, position, count;
+  float* residual;  // of the first row
+  i32 slot;
+  i32 position;  // of the first row
+  i32 count;
   i32 replay;  // as in Run
   i32 done;    // for a step that takes a few rows at a time, how many came before
   i32 padding;
 } Span;
 
-// out[s] = scale * table[the token `ahead` positions on]. Here and below, a null activation is the residual.
+// Sets each stream of `out` to scale * table[token], with the token that is `ahead` positions after the row.
 typedef struct {
   Span span;
   Matrix table;
@@ -20,59 +27,77 @@ typedef struct {
   float* out;
   i32* seen;  // as in DraftInput
   float scale;
-  i32 streams, pages, ahead, vocabulary, common;
+  i32 streams, pages;
+  i32 ahead;
+  i32 vocabulary, common;  // as in DraftInput
 } PromptEmbed;
 
-// out[row][s] = weight[s] * rms(x[row][s]), where x and weight may have one stream for all.
+// Computes out[row][stream] = weight[stream] * rms(x[row][stream]).
 typedef struct {
   Span span;
-  const float *x, *weight;
+  const float* x;
+  const float* weight;
   u16* out;
   float eps;
-  i32 streams, width, x_streams, weight_streams, out_pitch;
+  i32 streams, width;
+  i32 x_streams, weight_streams;  // either `streams`, or 1 if one serves them all
+  i32 out_pitch;                  // the values from one stream of `out` to the next
 } PromptNorm;
 
-// Up to tile_rows picks of one expert, from `first` on in the order by expert. Tile 0 holds the number of the others.
+// The picks of one expert that one block of a Product takes. Tile 0 only holds the number of the other tiles.
 typedef struct {
-  i32 expert, first, count, padding;
+  i32 expert;
+  i32 first;  // in the order by expert
+  i32 count;
+  i32 padding;
 } Tile;
 
-// out = matrix x, or with `up`, silu(matrix x) * (up x). With `splits`, out[row][split] has the products of equal parts
-// of the columns. With `tiles` the matrices are experts', and those whose place is not in VRAM are left out. Then x is
-// by row and out in the order by expert if there is `up`, and otherwise x is in that order and out by pick.
+// Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x).
+//
+// With `tiles`, the matrices are experts', and each expert whose place is not in VRAM is left out. If there is `up`, x
+// is then by row and `out` is in the order by expert. Otherwise x is in that order, and `out` is by pick.
 typedef struct {
   Span span;
   Matrix matrix, up;
   const u16* x;
   u8* out;
   const Tile* tiles;
-  const i32* order;
-  const u32* places;
+  const i32* order;   // the picks, ordered by expert
+  const u32* places;  // [expert], as in the expert table
   const u8* arena;
-  u32 slot_offset;
-  i32 float_out, splits, repeats, used;
+  u32 slot_offset;  // of `matrix` in an expert slot
+  i32 float_out;    // whether `out` is floats, or else fp16
+  i32 splits;       // out[row][split] has the product of one of this many equal parts of the columns
+  i32 repeats;      // the inputs for each row of the span
+  i32 used;         // the experts that a row picks, or 0 for a dense matrix
 } Product;
 
-// The two middle parts of Mix: low and gates from the split products, and x from the normed residual and up's product.
+// Does what lies between the products of a Mix, in two steps:
+// 1. mix_low makes `low` and `gates` of the split products by down and inject.
+// 2. mix_mean makes x of the normalised residual and of `logits`, which is the product of up and `low`.
 typedef struct {
   Span span;
   const float *down, *inject;
   const u16 *normed, *logits;
   u16 *low, *x;
   float* gates;
-  i32 streams, width, rank, splits;
+  i32 streams, width, rank;
+  i32 splits;  // as in Product
 } PromptMix;
 
-// residual[s] += gates[s] * scale * (sigmoid(y_gate) * y + the weighted results of the row's picks)
+// Adds an operation's result to the residual:
+//   residual[stream] += gates[stream] * scale * (sigmoid(y_gate) * y + the sum over the picks of weights * picked)
 typedef struct {
   Span span;
-  const float *y, *y_gate, *gates, *weights;
-  const u16* picked;
+  const float *y, *y_gate;
+  const float* gates;
+  const float* weights;  // [row][used]
+  const u16* picked;     // [row][used][width]
   float scale;
   i32 streams, width, used;
 } PromptAdd;
 
-// Leaves the last `kept` rows of x in a ring (formulas.h), for the rows that follow the span.
+// Leaves the last `kept` rows of x in a ring of the slot's state (formulas.h), for the rows that follow the span.
 typedef struct {
   Span span;
   const u16* x;
@@ -81,7 +106,7 @@ typedef struct {
   i32 width, ring_rows, kept;
 } KeepRecent;
 
-// Row n in RAM is row list[n] / used of x, or row n without a list.
+// Copies rows to or from RAM. Row n in RAM is row host_list[n] / used of x, or row n if there is no list.
 typedef struct {
   Span span;
   u16* x;
@@ -90,7 +115,7 @@ typedef struct {
   i32 width, used;
 } HostRows;
 
-// Brings a table of Product's places from RAM. A copy could wait behind those of the next layer's experts.
+// Brings a Product's `places` from RAM. A kernel does it, since a copy could wait behind the next layer's experts.
 typedef struct {
   Span span;
   const u32* host_places;
@@ -101,68 +126,88 @@ typedef struct {
 // DeltaNet takes a span in chunks of DELTA_ROWS. prompt_delta_net.cu has the formulas.
 enum { DELTA_ROWS = 32, DELTA_SQUARE = 1024 };
 
-// Of a chunk and 32 of a key head's channels, normalised.
+// The normalised queries and keys of one chunk, for 32 channels of a key head.
 typedef struct {
-  u16 q[DELTA_SQUARE], k[DELTA_SQUARE], k_transposed[DELTA_SQUARE];
+  u16 q[DELTA_SQUARE];
+  u16 k[DELTA_SQUARE];
+  u16 k_transposed[DELTA_SQUARE];
 } DeltaKeys;
 
-// Of a chunk and a value head.
+// What the recurrence needs of one chunk, for one value head.
 typedef struct {
-  u16 solved[DELTA_SQUARE], scores[DELTA_SQUARE];
-  float from_start[DELTA_ROWS], to_end[DELTA_ROWS];
+  u16 solved[DELTA_SQUARE];
+  u16 scores[DELTA_SQUARE];
+  float from_start[DELTA_ROWS];  // the decay from the chunk's start to each row
+  float to_end[DELTA_ROWS];      // the decay from each row to the chunk's end
 } DeltaChunk;
 
+// Runs Gated DeltaNet between its projections. Unlike a window, it writes its rows into the state at once.
 typedef struct {
   Span span;
-  DeltaNet step;  // of the windows, for its weights and state
+  DeltaNet step;
   const u16 *qkv, *z;
   const float *beta, *alpha;
   DeltaKeys* keys;     // [chunk][key head][channel / 32]
   DeltaChunk* chunks;  // [chunk][value head]
-  u16* values;         // [row / 4][column / 2][row % 4][column % 2], in whole chunks: v, and then o
+  u16* values;         // [row / 4][column / 2][row % 4][column % 2], in whole chunks: first v, and then the output
   u16* out;
-  i32 key_heads, value_heads, key_size, value_size, taps, pending_rows, ring_rows, silu_gate;
+  i32 key_heads, value_heads;
+  i32 key_size, value_size;
+  i32 taps;
+  i32 pending_rows, ring_rows;
+  i32 silu_gate;
 } PromptDeltaNet;
 
+// Runs attention between its projections, in up to three steps: prepare, index and attend.
 typedef struct {
   Span span;
   Attention step;
-  u16 *q, *index_q, *out;
+  u16 *q, *index_q;  // null if the keys and values are only to be stored
+  u16* out;
   const u16 *k, *v, *index_k;
-  float* scores;
+  float* scores;  // has room for only some of the span's rows, so the index step takes them in turns
   i32* selected;
-  i32 heads, kv_heads, head_size, gated, key_type, value_type, pages, rotated, adjacent_pairs;
-  i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
+  i32 heads, kv_heads, head_size;
+  i32 gated;
+  i32 key_type, value_type;
+  i32 pages;
+  i32 rotated, adjacent_pairs;
+  i32 index_heads, index_size, index_ratio, index_budget;
+  i32 ring_rows;
 } PromptAttention;
 
-// Brings a layer's part of the sequence's far pages (Attention), up to the span's end, from RAM to `to`.
+// Brings one layer's part of the sequence's far pages (Attention), up to the span's end, from RAM to `to`.
 typedef struct {
   Span span;
   Attention step;
   u8* to;
-  i32 pages, part_bytes;
+  i32 pages;
+  i32 part_bytes;  // the layer's part of a page
 } FarPages;
 
 // Picks each row's experts, and orders the picks by expert.
 typedef struct {
   Span span;
   const float* logits;
-  float* weights;
-  i32 *picks, *host_picks, *order;
+  float* weights;           // [row][used]
+  i32 *picks, *host_picks;  // [row][used]: the expert of each pick
+  i32* order;
   Tile* tiles;
   i32 experts, used;
 } PromptRoute;
 
-// For the pool, which fills step.host_out.
+// Looks up a span's n-grams. Only the CPU pool runs it, and fills step.host_out.
 typedef struct {
   Span span;
   NgramRows step;
 } PromptNgramRows;
 
+// Does for a span what NgramMix does for a window.
 typedef struct {
   Span span;
   NgramMix step;
   const u16 *key, *value;
-  u16* normed;
-  i32 streams, width, taps, dilation, ring_rows;
+  u16* normed;  // the inputs of the convolution
+  i32 streams, width;
+  i32 taps, dilation, ring_rows;
 } PromptNgramMix;

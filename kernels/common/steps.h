@@ -1,194 +1,282 @@
-// The arguments of each step of a forward pass, the same for both back ends. abi.py reads these declarations.
+// The arguments of each step of a decode window. The CUDA kernels and the CPU library take the same structs.
+// kernels/ops mirrors each in Python, and tests/kernels/test_abi.py checks that the two agree.
 //
-// A step's i32 fields are shapes and switches. CUDA kernels get them as upper-case constants, so whatever differs
-// from layer to layer has another type. Activations are float[row][...]. Fields named host_* point into RAM.
-// All the state of a slot lies together, as do all the records of a KV page and all its indexer keys. So [slot] steps
-// by slot_bytes, and [page] by page_bytes or index_bytes, in the structs that have those.
+// - A step's i32 fields are shapes and switches. CUDA kernels get them as upper-case constants and are compiled for
+//   each combination, so a number that differs from layer to layer has another type.
+// - Activations are float[row][...].
+// - Fields named host_* point into RAM.
+// - All the state of a sequence slot lies together, as do all the records of a KV page, and all its indexer keys. So
+//   the axis [slot] has a stride of slot_bytes, and [page] one of page_bytes or index_bytes, where those are fields.
 #pragma once
 #include "window.h"
 
-enum { MAX_MATRICES = 5, KV_FP16 = 0, KV_INT8 = 1, KV_Q4 = 2, CHUNK_TOKENS = 256 };
+enum {
+  MAX_MATRICES = 5,    // of one Project step
+  CHUNK_TOKENS = 256,  // the sampler sums the vocabulary in chunks of this size
+};
 
+// The formats of a key or a value in a KV page.
+enum { KV_FP16 = 0, KV_INT8 = 1, KV_Q4 = 2 };
+
+// A weight matrix. Each of its rows gives one result.
 typedef struct {
-  const u8 *data, *codebook;
-  i32 type, rows, columns, row_bytes;
+  const u8* data;
+  const u8* codebook;  // null unless the format has one
+  i32 type;            // GGUF's number for the format (format_table.h)
+  i32 rows, columns;
+  i32 row_bytes;
 } Matrix;
 
-// Brings the window to the device, and notes each row's token and page.
+// Copies the window and the placement to the device, and notes each row's token and page.
 typedef struct {
   const Window* host_window;
-  const Choice* host_earlier;
+  const Choice* host_earlier;  // the choices of the window before, which hold any awaited tokens
   Window* window;
   const u32* host_placement;
   u32* placement;
   const Sampling* host_sampling;  // [slot]
-  Sampling* sampling;             // on the GPU, gets the running slots' fields before the biases
-  i32 *history, *page_table;      // [slot][pages * PAGE_TOKENS], [slot][pages]
-  i32 pages, placement_words;
+  Sampling* sampling;             // on the GPU, gets the running slots' fields up to the biases
+  i32* history;                   // [slot][pages * PAGE_TOKENS]: the token at each position
+  i32* page_table;                // [slot][pages]
+  i32 pages;                      // of a sequence at its longest
+  i32 placement_words;
 } Begin;
 
-// residual[s] = scale * table[token]
+// Sets each stream of the residual to scale * table[token].
 typedef struct {
   const Window* window;
   Matrix table;
-  float* residual;
+  float* residual;  // [row][stream][table.columns]
   float scale;
   i32 streams;
 } Embed;
 
-// x = weight * rms(residual)
+// Computes x = weight * rms(residual), where rms() divides a vector by its root mean square.
 typedef struct {
   const Window* window;
-  const float *residual, *weight;
+  const float* residual;
+  const float* weight;
   float* x;
   float eps;
   i32 width;
 } Norm;
 
-// Hyper-connections: with n = norm * rms(residual) per stream,
-// x = mean(n * sigmoid(up silu(down n / streams))) and gates = 2 sigmoid(inject n / streams).
+// Mixes the streams of the residual by hyper-connections. With n = norm * rms(residual) for each stream,
+//   x     = the mean over the streams of n * sigmoid(up silu(down n / streams))
+//   gates = 2 sigmoid(inject n / streams)
 typedef struct {
   const Window* window;
-  const float *residual, *norm;
-  Matrix down, inject, up;  // inject has no rows in the last mixer
-  float *partial, *x, *gates;
+  const float* residual;
+  const float* norm;
+  Matrix down;
+  Matrix inject;  // has no rows in the mixer before a head
+  Matrix up;
+  float* partial;  // carries each stream's sums from the first kernel to the second
+  float* x;        // [row][width]
+  float* gates;    // [row][stream]
   float eps;
-  i32 streams, width, rank;
+  i32 streams, width;
+  i32 rank;  // the rows of `down`
 } Mix;
 
-// out[i] = scale * matrix[i] x. If `streams`, out[0] is the residual, and the
-// result is added to each stream, times its gate if there are gates. If `outputs_only`, the rows are the outputs.
+// Computes out[i] = scale * matrix[i] x, for each of a few matrices.
 typedef struct {
   const Window* window;
-  const float *x, *gates;
+  const float* x;
+  const float* gates;  // if not null, weights the result in each stream of the residual
   Matrix matrix[MAX_MATRICES];
   float* out[MAX_MATRICES];
   float scale;
-  i32 matrices, streams, outputs_only;
-  i32 repeats;       // inputs for each row of the window
+  i32 matrices;
+  i32 streams;       // if not 0, out[0] is the residual, and the result is added to each of its streams
+  i32 outputs_only;  // whether the rows are the window's outputs
+  i32 repeats;       // the inputs for each row of the window
   const u8* packed;  // if is_packed, x as the step before has quantised it
-  const i32* seen;   // if `common`, only the results for the draft vocabulary are needed (DraftInput)
-  i32 is_packed, common;
+  const i32* seen;   // with `common`, the draft vocabulary (DraftInput)
+  i32 is_packed;
+  i32 common;  // if not 0, only the results for the draft vocabulary are needed
 } Project;
 
-// Gated DeltaNet between its projections. A window does not write its own rows into `state`: each row's update
-// (key, delta, decay) waits in `pending`, and the sequence's next window replays those that were kept.
+// Runs Gated DeltaNet between its projections.
+//
+// A window does not write its own rows into `state`, because some may be drafts that turn out wrong. Each row's update
+// (key, delta, decay) waits in `pending`, and the sequence's next window replays those of the rows that were kept.
 typedef struct {
   const Window* window;
-  const float *qkv, *z, *beta, *alpha;
-  const float *conv, *a, *dt_bias, *norm;
-  float* state;    // [slot][value head][key_size][value_size]
-  float* pending;  // [slot][value head][pending_rows][key_size + value_size + 4]
-  float* ring;     // [slot][ring_rows][channels]: recent qkv, by position
+  const float *qkv, *z, *beta, *alpha;     // the projections
+  const float *conv, *a, *dt_bias, *norm;  // the weights
+  float* state;                            // [slot][value head][key_size][value_size]
+  float* pending;                          // [slot][value head][pending_rows][key_size + value_size + 4]
+  float* ring;                             // [slot][ring_rows][channels]: recent qkv, by position
   float* out;
   u8* packed;  // if not null, the GPU leaves `out` here too, quantised
   u64 slot_bytes;
   float eps;
-  i32 key_heads, value_heads, key_size, value_size, taps, pending_rows, ring_rows;
-  i32 silu_gate;  // whether silu(z) gates the output, or sigmoid(z)
+  i32 key_heads, value_heads;
+  i32 key_size, value_size;
+  i32 taps;  // of the convolution over qkv
+  i32 pending_rows, ring_rows;
+  i32 silu_gate;  // whether silu(z) gates the output, or else sigmoid(z)
 } DeltaNet;
 
-// Attention between its projections. With index_heads, a row attends to its best index_budget blocks of
-// index_ratio tokens, and to the unfinished block. Without q, the step only stores the keys and values.
+// Runs attention between its projections. If q is null, the step only stores the keys and values.
+//
+// With index_heads, the tokens are grouped in blocks of index_ratio. A row then attends to its best index_budget
+// blocks, and to the unfinished block.
 typedef struct {
   const Window* window;
   const i32* page_table;
   float* q;  // [row][head][head_size, and as much again for the gate if `gated`]
-  const float *k, *v, *q_norm, *k_norm, *frequencies;
-  u8* kv;      // [page][kv head][token][key record, value record]
-  u8* far_kv;  // if not null, the same for the pages from first_far on, far_bytes apart and mostly in RAM
+  const float *k, *v;
+  const float *q_norm, *k_norm;  // null if the model has none
+  const float* frequencies;      // of RoPE, one for each pair of channels
+  u8* kv;                        // [page][kv head][token][key record, value record]
+  u8* far_kv;  // if not null, the same for the pages from first_far on, which are far_bytes apart and mostly in RAM
+
   float* index_q;
-  const float *index_k, *index_q_norm, *index_k_norm;
+  const float* index_k;
+  const float *index_q_norm, *index_k_norm;
   float* index_ring;  // [slot][ring_rows][index_size]: recent raw keys, by position
   u8* index_keys;     // [page][block][index_size], fp16
   float* scores;      // [row][block]
   i32* selected;      // [row][index_budget], ascending
-  float *partial, *out;
+
+  float* partial;  // the result of each split, before they are joined
+  float* out;
   u8* packed;  // as in DeltaNet
+
   u64 slot_bytes, page_bytes, index_bytes, far_bytes;
   u32 first_far;
-  float eps, scale;
-  i32 heads, kv_heads, head_size, gated, key_type, value_type, pages, splits;
-  i32 rotated, adjacent_pairs;  // RoPE turns (2i, 2i + 1) if adjacent_pairs, else (i, i + rotated / 2)
-  i32 index_heads, index_size, index_ratio, index_budget, ring_rows;
+  float eps;
+  float scale;  // of the scores
+  i32 heads, kv_heads, head_size;
+  i32 gated;
+  i32 key_type, value_type;  // KV_FP16, KV_INT8 or KV_Q4
+  i32 pages;
+  i32 splits;          // the GPU shares a row's tokens among this many blocks of threads
+  i32 rotated;         // the channels of a head that RoPE turns
+  i32 adjacent_pairs;  // whether it turns (2i, 2i + 1), or else (i, i + rotated / 2)
+  i32 index_heads, index_size, index_ratio, index_budget;
+  i32 ring_rows;
 } Attention;
 
-// `jobs` has the hits, then the fetches.
+// Says how the route step has divided one layer's experts. Moe.jobs has the hits, and then the fetches.
 typedef struct {
-  i32 hits, fetches, cpu_picks, padding;
-  u16 cpu_pick[1024];
+  i32 hits, fetches;
+  i32 cpu_picks;
+  i32 padding;
+  u16 cpu_pick[1024];  // the picks that the CPU pool computes
 } Plan;
 
-// The routed experts of a layer, for three steps: route picks and plans and finishes the shared expert, experts
-// computes each pick's own row, and combine sums those in rank order into the residual.
+// Computes the routed experts of a layer, in three steps that take the same arguments:
+// 1. route picks each row's experts, makes the plan, and finishes the shared expert.
+// 2. experts computes each pick's own row.
+// 3. combine adds those rows to the residual, in the order of their ranks.
 typedef struct {
   const Window* window;
-  const float *x, *logits, *gates;
-  const float *shared_x, *shared_up, *shared_gate;  // shared = shared_down (silu(shared_x) * shared_up)
+  const float* x;
+  const float* logits;  // the router's
+  const float* gates;   // as in Project
+
+  // The shared expert is shared_down (silu(shared_x) * shared_up), and sigmoid(shared_gate) is its weight.
+  const float *shared_x, *shared_up, *shared_gate;
   Matrix shared_down;
   float* shared;
-  Matrix gate, up, down;  // of expert 0, in RAM
-  u64 gate_stride, up_stride, down_stride;
-  u8 *arena, *staging;  // a slot holds gate, up, down; the fetches that do not land have slots in staging
+
+  Matrix gate, up, down;                    // those of expert 0, in RAM
+  u64 gate_stride, up_stride, down_stride;  // the bytes from one expert to the next
+  u8* arena;                                // an expert slot holds gate, up and down, in that order
+  u8* staging;                              // has slots for the fetches that do not land in the arena
+
+  // This layer's parts of the placement.
   const u32* table;
   const float* pcie_share;
   Landings* landings;
+
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;
   Plan* plan;
-  u8* packed_x;
-  float *hidden, *out, *host_x, *host_out, *residual;
+  u8* packed_x;  // x, quantised by the route step
+  float* hidden;
+  float* out;  // [pick][width]
+  float *host_x, *host_out;
+  float* residual;
   Mailbox* mailbox;
-  float scale, margin;
-  u32 ticket, most_fetches;
-  i32 experts, used, width, layers, streams, shared_ff;
-  // Lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached expert not yet
-  // picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is then left out.
+  float scale;
+  float margin;  // see substitute_from
+  u32 ticket;
+  u32 most_fetches;  // the slots in `staging`
+  i32 experts;
+  i32 used;  // the experts that a row picks
+  i32 width;
+  i32 layers;  // in a row of the trace
+  i32 streams;
+  i32 shared_ff;  // 0 if there is no shared expert
+
+  // These two are lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached
+  // expert not yet picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is
+  // then left out.
   i32 substitute_from, skip_from;
 } Moe;
 
-// The pool hashes each row's last `order` tokens, and reads and decodes those rows of the table in the file.
+// Looks up each row's n-grams. The CPU pool hashes the row's last `order` tokens, and reads and decodes those rows of
+// the table from the file. The GPU waits for that, and copies host_out to `out`.
 typedef struct {
   const Window *window, *host_window;
   const Choice* host_earlier;
   Matrix table;
-  u64 file_offset;
-  const u64 *host_multipliers, *host_sizes, *host_offsets;
-  i32* host_history;  // as Begin's history
+  u64 file_offset;                       // of the table
+  const u64* host_multipliers;           // [order]
+  const u64 *host_sizes, *host_offsets;  // [head]: its range of rows in the table
+  i32* host_history;                     // as Begin's history
   float *host_out, *out;
   Mailbox* mailbox;
-  u32 file, reset_token;
-  i32 order, heads, width, pages;
+  u32 file;         // a file descriptor
+  u32 reset_token;  // no n-gram reaches back across it
+  i32 order, heads;
+  i32 width;  // of all heads together
+  i32 pages;
 } NgramRows;
 
-// Gates the n-gram value per stream, convolves it over time and adds it to the residual.
+// Gates the n-gram value for each stream, convolves it over time, and adds it to the residual.
 typedef struct {
   const Window* window;
-  const float *key, *value, *key_norm, *query_norm, *conv_norm, *conv;
-  float *ring, *residual;
+  const float *key, *value;                               // the projections
+  const float *key_norm, *query_norm, *conv_norm, *conv;  // the weights
+  float* ring;                                            // [slot][ring_rows][streams * width]: recent inputs of conv
+  float* residual;
   u64 slot_bytes;
   float eps;
-  i32 streams, width, taps, dilation, ring_rows;
+  i32 streams, width;
+  i32 taps;
+  i32 dilation;  // the rows from one tap to the next
+  i32 ring_rows;
 } NgramMix;
 
+// The sampler's summary of CHUNK_TOKENS logits.
 typedef struct {
-  float top, total, adjusted_top;  // the largest logit, the sum of exp(logit - top), the largest adjusted logit
+  float top;           // the largest logit
+  float total;         // the sum of exp(logit - top)
+  float adjusted_top;  // the largest adjusted logit
 } Chunk;
 
+// Draws or scores a token for each output.
 typedef struct {
   const Window* window;
-  float *logits, *adjusted;
-  Chunk* chunks;  // [output][CEIL_DIV(vocabulary, CHUNK_TOKENS)]
+  float* logits;
+  float* adjusted;  // the logits after biases, penalties and the mask
+  Chunk* chunks;    // [output][CEIL_DIV(vocabulary, CHUNK_TOKENS)]
   const i32* history;
   const Sampling *host_sampling, *sampling;  // as in Begin
   const u32* host_masks;                     // [output][CEIL_DIV(vocabulary, 32)], a bit for each token
   Choice* host_choices;                      // [output]
-  const i32* seen;                           // if `common`, only the draft vocabulary is drawn from (DraftInput)
-  i32 vocabulary, pages, common;
-  i32 ahead;  // 1 for the draft layer, which then draws with the noise of the row that will check it
+  const i32* seen;                           // with `common`, the draft vocabulary (DraftInput)
+  i32 vocabulary, pages;
+  i32 common;  // if not 0, only the draft vocabulary is drawn from
+  i32 ahead;   // 1 for the draft layer, which then draws with the noise of the row that will check it
 } Sample;
 
-// Makes the window for step `depth` of the draft layer from the window before it and its choices (draft_window.h).
+// Makes the window for one depth of the draft chain, from the window before it and its choices (draft_window.h).
 typedef struct {
   const Window* window;
   Window* next;
@@ -200,24 +288,29 @@ typedef struct {
   i32 pages;
 } DraftWindow;
 
-// x[row][stream] = embedding_norm * rms(embedding[row]), then residual_norm[stream] * rms(residual[source][stream])
+// Makes the input of the draft layer's first projection. x[row][stream] has two halves:
+//   embedding_norm * rms(embedding[row])
+//   residual_norm[stream] * rms(residual[source][stream]), where `source` is the Row's
 //
 // The draft vocabulary is the first `common` tokens, and any other that a row has had. `seen` holds the number of those
-// others, their list, and from 1 + vocabulary on a flag for each token.
+// others, then their list, and from 1 + vocabulary on a flag for each token.
 typedef struct {
   const Window* window;
-  const float *embedding, *embedding_norm, *residual, *residual_norm;
+  const float *embedding, *embedding_norm;
+  const float *residual, *residual_norm;
   float* x;
   i32* seen;
   float eps;
-  i32 streams, width, vocabulary, common;
+  i32 streams, width;
+  i32 vocabulary, common;
 } DraftInput;
 
-// Sends the trace home and ends the window. The draft layer's picks, Pick[depth][row][rank], come first.
+// Sends the trace to the host and ends the window. The draft layer's picks, as Pick[depth][row][rank], come first.
 typedef struct {
   const Window* window;
   const Pick* picks;
   Pick* host_picks;
   Mailbox* mailbox;
-  i32 draft_picks, row_picks;
+  i32 draft_picks;  // of all depths
+  i32 row_picks;    // of one of the model's rows, in all layers
 } Finish;

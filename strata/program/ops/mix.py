@@ -29,7 +29,7 @@ class MixInput:
         rank = self.down.rows
         x = recorder.per_row("x", shape.width)
         gates = recorder.per_row("gates", shape.streams)
-        # Each stream has its own share of the products by `down` and `inject`, and its sum of squares.
+        # Each stream has its own share of the products by `down` and `inject`, and the factor of its norm.
         partial = recorder.per_row("mix", shape.streams * round_up(rank + shape.streams + 1, 4))
         step = Mix(
             window=recorder.window,
