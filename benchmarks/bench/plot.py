@@ -1,21 +1,83 @@
-"""Draws the results of `strata bench` as one SVG. Every axis is logarithmic."""
+"""Draws the results of `strata bench` as one SVG. Every axis is logarithmic, and every length is in pixels."""
 
 import html
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from strata.benchmarks.bench.report import Results, Row, format_number
+import attrs
 
-_WIDTH, _RIGHT, _LINE = 860, 790, 22
-_NEW, _OLD = "#1f6fd0", "#d9822b"
-_Series = dict[str, list[Row]]  # by colour
+from strata.benchmarks.bench.report import format_number
+from strata.benchmarks.bench.results import Results, Row
+
+_NEW_COLOUR = "#1f6fd0"
+_OLD_COLOUR = "#d9822b"
+_GRID_COLOUR = "#e3e6ea"
+
+_WIDTH = 860
+_MARGIN = 16
+_AXIS_RIGHT = 790  # The medians are written to the right of this.
+_RANGES_LEFT = 260  # The rows' names are written to the left of this.
+_CURVES_LEFT = 80
+_CAPTION_HEIGHT = 18
+_TITLE_BASELINE = 24  # from the top of a panel
+_TITLE_HEIGHT = 40
+_ROW_HEIGHT = 22
+_CURVES_HEIGHT = 220
+_TICK_BASELINE = 16  # from the bottom of a panel's grid
+_PANEL_GAP = 28
+_OLD_ROW_OFFSET = 6  # An old range is drawn this far under the new one, so that both show.
+_TEXT_DROP = 4  # Text looks centred on a line if its baseline is this far below.
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start", more: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {more}>{html.escape(text)}</text>'
+@attrs.frozen
+class _Panel:
+    """One chart of the plot. It shows the rows of one unit, either as a curve over their sizes or one under another."""
+
+    title: str
+    unit: str
+    is_curve: bool
 
 
-def _path(points: Iterable[tuple[float, float]], colour: str = "#e3e6ea", width: float = 1) -> str:
+_PANELS = (
+    _Panel("Speed, in tok/s", "tok/s", is_curve=False),
+    _Panel("Time, in ms", "ms", is_curve=False),
+    _Panel("Prompt speed in tok/s, by its tokens", "tok/s", is_curve=True),
+    _Panel("Prompt time in ms, by its tokens", "ms", is_curve=True),
+)
+
+
+@attrs.frozen
+class _Axis:
+    """A logarithmic axis. Its first tick lies at the pixel `start`, and its last at `end`."""
+
+    ticks: list[float]
+    start: float
+    end: float
+
+    @classmethod
+    def covering(cls, values: list[float], start: float, end: float, base: int = 10) -> "_Axis":
+        """Returns the shortest axis between two round numbers that holds all the values."""
+        least = min(values)
+        most = max(values)
+        has_room_for_more_ticks = base == 10 and most < 1000 * least
+        multiples = (1, 2, 5) if has_room_for_more_ticks else (1,)
+        powers = range(math.floor(math.log(least, base)) - 1, math.ceil(math.log(most, base)) + 2)
+        candidates = [multiple * float(base) ** power for power in powers for multiple in multiples]
+        first = max(tick for tick in candidates if tick <= least)
+        last = min(tick for tick in candidates if tick >= most and tick > first)
+        return cls([tick for tick in candidates if first <= tick <= last], start, end)
+
+    def place(self, value: float) -> float:
+        """Returns the pixel at which a value lies."""
+        first = self.ticks[0]
+        return self.start + (self.end - self.start) * math.log(value / first) / math.log(self.ticks[-1] / first)
+
+
+def _text(x: float, y: float, text: str, anchor: str = "start", attributes: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {attributes}>{html.escape(text)}</text>'
+
+
+def _line(points: Iterable[tuple[float, float]], colour: str = _GRID_COLOUR, width: float = 1) -> str:
     joined = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
     return f'<polyline points="{joined}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
@@ -24,79 +86,102 @@ def _dot(x: float, y: float, colour: str) -> str:
     return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>'
 
 
-def _axis(
-    values: list[float], start: float, end: float, base: int = 10
-) -> tuple[Callable[[float], float], dict[str, float]]:
-    """Where a value lies, and each tick's label and place."""
-    least, most = min(values), max(values)
-    steps = (1, 2, 5) if base == 10 and most < 1000 * least else (1,)
-    powers = range(math.floor(math.log(least, base)) - 1, math.ceil(math.log(most, base)) + 2)
-    ticks = [step * float(base) ** power for power in powers for step in steps]
-    low = max(tick for tick in ticks if tick <= least)
-    high = min(tick for tick in ticks if tick >= most and tick > low)
-
-    def place(value: float) -> float:
-        return start + (end - start) * math.log(value / low) / math.log(high / low)
-
-    return place, {f"{tick:,.10g}": place(tick) for tick in ticks if low <= tick <= high}
+def _tick_label(tick: float) -> str:
+    return f"{tick:,.10g}"
 
 
-def _values(series: _Series) -> list[float]:
-    return [value for rows in series.values() for row in rows for value in row.values]
+def _vertical_grid(axis: _Axis, top: int, bottom: int) -> Iterator[str]:
+    for tick in axis.ticks:
+        x = axis.place(tick)
+        yield _line([(x, top), (x, bottom)]) + _text(x, bottom + _TICK_BASELINE, _tick_label(tick), anchor="middle")
 
 
-def _ranges(series: _Series, top: int, bottom: int) -> Iterator[str]:
-    x, ticks = _axis(_values(series), 260, _RIGHT)
-    for label, at in ticks.items():
-        yield _path([(at, top), (at, bottom)]) + _text(at, bottom + 16, label, "middle")
-    heights = {row.name: top + _LINE * (n + 0.5) for n, row in enumerate(series[_NEW])}
-    for row in series[_NEW]:
-        y = heights[row.name] + 4
-        yield _text(248, y, row.name, "end") + _text(_WIDTH - 16, y, format_number(row.median), "end")
-    for colour, rows in series.items():
-        for row in rows:
-            y = heights[row.name] + 6 * (colour == _OLD)
-            yield _path([(x(min(row.values)), y), (x(max(row.values)), y)], colour, 2) + _dot(x(row.median), y, colour)
+def _all_values(rows: list[Row]) -> list[float]:
+    return [value for row in rows for value in row.values]
 
 
-def _curves(series: _Series, top: int, bottom: int) -> Iterator[str]:
-    x, x_ticks = _axis([row.size or 1 for row in series[_NEW]], 80, _RIGHT, base=2)
-    y, y_ticks = _axis(_values(series), bottom, top)
-    for label, at in x_ticks.items():
-        yield _path([(at, top), (at, bottom)]) + _text(at, bottom + 16, label, "middle")
-    for label, at in y_ticks.items():
-        yield _path([(80, at), (_RIGHT, at)]) + _text(72, at + 4, label, "end")
-    for colour, rows in series.items():
-        points = [(x(row.size or 1), y(row.median)) for row in rows]
-        yield _path(points, colour, 1.5)
-        for row, (at, median) in zip(rows, points, strict=True):
-            yield _path([(at, y(min(row.values))), (at, y(max(row.values)))], colour, 2) + _dot(at, median, colour)
+def _draw_range(row: Row, axis: _Axis, y: float, colour: str) -> str:
+    ends = [(axis.place(min(row.values)), y), (axis.place(max(row.values)), y)]
+    return _line(ends, colour, width=2) + _dot(axis.place(row.median), y, colour)
+
+
+def _draw_ranges(rows: list[Row], old_rows: list[Row], top: int, bottom: int) -> Iterator[str]:
+    """Draws each row as a line from its least value to its greatest, with a dot at its median."""
+    axis = _Axis.covering(_all_values(rows + old_rows), _RANGES_LEFT, _AXIS_RIGHT)
+    yield from _vertical_grid(axis, top, bottom)
+    y_by_name = {row.name: top + _ROW_HEIGHT * (index + 0.5) for index, row in enumerate(rows)}
+    for row in rows:
+        baseline = y_by_name[row.name] + _TEXT_DROP
+        name = _text(_RANGES_LEFT - 12, baseline, row.name, anchor="end")
+        median = _text(_WIDTH - _MARGIN, baseline, format_number(row.median), anchor="end")
+        yield name + median
+    for row in old_rows:
+        yield _draw_range(row, axis, y_by_name[row.name] + _OLD_ROW_OFFSET, _OLD_COLOUR)
+    for row in rows:
+        yield _draw_range(row, axis, y_by_name[row.name], _NEW_COLOUR)
+
+
+def _draw_curve(rows: list[Row], x_axis: _Axis, y_axis: _Axis, colour: str) -> Iterator[str]:
+    medians = [(x_axis.place(row.size or 1), y_axis.place(row.median)) for row in rows]
+    yield _line(medians, colour, width=1.5)
+    for row, (x, y) in zip(rows, medians, strict=True):
+        ends = [(x, y_axis.place(min(row.values))), (x, y_axis.place(max(row.values)))]
+        yield _line(ends, colour, width=2) + _dot(x, y, colour)
+
+
+def _draw_curves(rows: list[Row], old_rows: list[Row], top: int, bottom: int) -> Iterator[str]:
+    """Draws the rows' medians as a curve over their sizes, with the range of each."""
+    x_axis = _Axis.covering([row.size or 1 for row in rows], _CURVES_LEFT, _AXIS_RIGHT, base=2)
+    y_axis = _Axis.covering(_all_values(rows + old_rows), bottom, top)
+    yield from _vertical_grid(x_axis, top, bottom)
+    for tick in y_axis.ticks:
+        y = y_axis.place(tick)
+        label = _text(_CURVES_LEFT - 8, y + _TEXT_DROP, _tick_label(tick), anchor="end")
+        yield _line([(_CURVES_LEFT, y), (_AXIS_RIGHT, y)]) + label
+    yield from _draw_curve(old_rows, x_axis, y_axis, _OLD_COLOUR)
+    yield from _draw_curve(rows, x_axis, y_axis, _NEW_COLOUR)
+
+
+def _draw_caption(results: Results, top: int, colour: str, prefix: str = "") -> str:
+    caption = ", ".join(results.about.get(name, "") for name in ("Model", "Date"))
+    y = top + 4
+    return _dot(_MARGIN + 4, y, colour) + _text(_MARGIN + 14, y + _TEXT_DROP, prefix + caption)
+
+
+def _plottable(rows: Iterable[Row]) -> list[Row]:
+    """Leaves out the rows with a value that a logarithmic axis cannot show."""
+    return [row for row in rows if min(row.values) > 0]
 
 
 def svg(results: Results, old: Results | None) -> str:
-    """Speeds and times, each as its median and range."""
-    parts, top = [], 16
-    for colour, shown in {_NEW: results, **({_OLD: old} if old else {})}.items():
-        caption = ", ".join(shown.about.get(name, "") for name in ("Model", "Date"))
-        parts.append(_dot(20, top + 4, colour) + _text(30, top + 8, "old: " * (colour == _OLD) + caption))
-        top += 18
-    for title, unit, is_curve in (
-        ("Speed, in tok/s", "tok/s", False),
-        ("Time, in ms", "ms", False),
-        ("Prompt speed in tok/s, by its tokens", "tok/s", True),
-        ("Prompt time in ms, by its tokens", "ms", True),
-    ):
-        rows = [row for row in results.rows.values() if row.unit == unit and bool(row.size) == is_curve]
-        if rows := [row for row in rows if min(row.values) > 0]:
-            before = [old.rows[row.name] for row in rows if old and row.name in old.rows]
-            series = {_OLD: [row for row in before if min(row.values) > 0], _NEW: rows}
-            bottom = top + 40 + (220 if is_curve else _LINE * len(rows))
-            parts.append(_text(16, top + 24, title, more='font-size="14" font-weight="bold"'))
-            parts += (_curves if is_curve else _ranges)(series, top + 40, bottom)
-            top = bottom + 28
-    return (
+    """Returns the text of plot.svg, which shows each speed and each time as its median and range."""
+    elements = [_draw_caption(results, _MARGIN, _NEW_COLOUR)]
+    top = _MARGIN + _CAPTION_HEIGHT
+    if old:
+        elements.append(_draw_caption(old, top, _OLD_COLOUR, prefix="old: "))
+        top += _CAPTION_HEIGHT
+
+    for panel in _PANELS:
+        rows = _plottable(
+            row for row in results.rows.values() if row.unit == panel.unit and bool(row.size) == panel.is_curve
+        )
+        if not rows:
+            continue
+        old_rows = _plottable(old.rows[row.name] for row in rows if old and row.name in old.rows)
+        title_style = 'font-size="14" font-weight="bold"'
+        elements.append(_text(_MARGIN, top + _TITLE_BASELINE, panel.title, attributes=title_style))
+        top += _TITLE_HEIGHT
+        if panel.is_curve:
+            bottom = top + _CURVES_HEIGHT
+            elements += _draw_curves(rows, old_rows, top, bottom)
+        else:
+            bottom = top + _ROW_HEIGHT * len(rows)
+            elements += _draw_ranges(rows, old_rows, top, bottom)
+        top = bottom + _PANEL_GAP
+
+    opening_tag = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {top}" width="{_WIDTH}" height="{top}" '
-        'font-family="sans-serif" font-size="12" fill="#24292f">\n<rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(parts)
-        + "\n</svg>\n"
+        'font-family="sans-serif" font-size="12" fill="#24292f">'
     )
+    background = '<rect width="100%" height="100%" fill="white"/>'
+    return "\n".join([opening_tag, background, *elements, "</svg>"]) + "\n"
