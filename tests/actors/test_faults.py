@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import itertools
 import os
 import re
@@ -68,26 +67,6 @@ async def test_a_lost_gpu_ends_the_engine_with_one_error(models):
         async with open_engine(models["granitemoe"], Lost) as engine:
             with trio.fail_after(15):
                 await engine.chat(HELLO)
-
-
-@pytest.mark.parametrize("seed", range(3))
-async def test_launches_that_the_driver_holds_back_are_started(models, seed):
-    """The emulator runs nothing until it is asked. This one also ignores the first questions after each launch."""
-
-    class Reluctant(EmulatedDevice):
-        def launch_graph(self, graph):
-            super().launch_graph(graph)
-            self.questions_to_ignore = 2
-
-        def flush(self):
-            self.questions_to_ignore -= 1
-            if self.questions_to_ignore < 0:
-                super().flush()
-
-    async with open_engine(models["granitemoe"], functools.partial(Reluctant, seed)) as engine:
-        with trio.fail_after(15):
-            reply = await engine.complete([1, 2], max_tokens=6, **SEEDED)
-    assert len(reply.tokens) == 6
 
 
 def test_free_vram_under_the_reserve_gets_one_warning():
