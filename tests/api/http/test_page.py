@@ -18,7 +18,7 @@ expect.set_options(timeout=20_000)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with scripted_server(tmp_path_factory.mktemp("page"), "--api-key", "secret") as server:
+    with scripted_server(tmp_path_factory.mktemp("page"), "--api-key", "secret", "--max-context", 32768) as server:
         yield server
 
 
