@@ -1,111 +1,131 @@
-// Charts over time, and the map of the experts. Colours are the style sheet's variables, by name.
+// Charts over time, stacked bars, and their legends. A colour is the name of one of the style sheet's variables.
 
-import { $, element } from "./common.js";
+import { element } from "./common.js";
 
-const SPAN_MS = 120_000, LONGEST_GAP_MS = 10_000;
+const SPAN_MINUTES = 2;
+const SPAN_MS = SPAN_MINUTES * 60_000;
+const LONGEST_GAP_MS = 10_000; // No line joins values that lie further apart, since nothing is known between them.
+const VIEW_SIZE = 100; // the width and the height of a chart in its own units, which are stretched to fit its card
+const LINE_WIDTH_PX = 2;
+const DOT_WIDTH_PX = 7;
+const ROUND_MULTIPLES = [1, 2, 4, 6, 10]; // The half of each is round too, which the middle tick needs.
 
+function cssColour(colour) {
+  return `var(--${colour})`;
+}
+
+/** Returns an entry of a legend: a swatch, its label, and perhaps a value. */
 export function legendItem(colour, label, value = "") {
   const swatch = element("i", "");
-  swatch.style.background = `var(--${colour})`;
+  swatch.style.background = cssColour(colour);
   return element("li", "", swatch, label, " ", element("b", "", value));
 }
 
-const svgElement = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-
-/** The top of an axis: a round number of `unit`'s powers, whose half is round too. */
-function roundUp(value, unit) {
-  const scale = unit ** Math.floor(Math.log(value) / Math.log(unit));
-  const power = 10 ** Math.floor(Math.log10(value / scale));
-  return [1, 2, 4, 6, 10].map((step) => step * power * scale).find((top) => top >= value);
+/** Returns a horizontal bar. Each part has a `colour`, and a `size` that sets its share of the width. */
+export function stackedBar(parts) {
+  const bar = element("div", "bar");
+  for (const { colour, size } of parts.filter((part) => part.size > 0)) {
+    const piece = element("span", "");
+    piece.style.background = cssColour(colour);
+    piece.style.flexGrow = size;
+    bar.append(piece);
+  }
+  return bar;
 }
 
-/** Each of `series` has a `label` and a `colour`, and `dots` if no line joins its values. */
+function svgElement(tag) {
+  return document.createElementNS("http://www.w3.org/2000/svg", tag);
+}
+
+/** Returns the least round number that is at least `value`. With a `unit` of 1024, it is round in KiB, MiB or GiB. */
+function roundUp(value, unit) {
+  const powerOfUnit = unit ** Math.floor(Math.log(value) / Math.log(unit));
+  const powerOfTen = 10 ** Math.floor(Math.log10(value / powerOfUnit));
+  const candidates = ROUND_MULTIPLES.map((multiple) => multiple * powerOfTen * powerOfUnit);
+  return candidates.find((candidate) => candidate >= value);
+}
+
+/** Returns the SVG path of some points, in a chart whose right edge is the time `now` and whose top is `top`. */
+function pathThrough(points, { now, top, dots }) {
+  let path = "";
+  let previous = null;
+  for (const point of points) {
+    const x = VIEW_SIZE + (VIEW_SIZE * (point.at - now)) / SPAN_MS;
+    const y = VIEW_SIZE - (VIEW_SIZE * point.value) / top;
+    const isJoined = !dots && previous && point.at - previous.at < LONGEST_GAP_MS;
+    // "h0" is a line of no length. Its round ends show a point that is joined to no other.
+    path += `${isJoined ? "L" : "M"}${x},${y}h0`;
+    previous = point;
+  }
+  return path;
+}
+
+/** A chart of some values over the last minutes, with a legend and a note. It owns its samples and its elements. */
 export class Chart {
   #samples = [];
+  #series;
+  #format;
+  #leastTop;
+  #unit;
+  #paths;
+  #topTick = element("span", "");
+  #middleTick = element("span", "");
+  #legend = element("ul", "legend");
+  #note = element("p", "note");
 
+  /**
+   * Adds an empty chart to a card.
+   *
+   * Each of `series` has a `label` and a `colour`, and `dots` if no line is to join its values. `format` turns a value
+   * into text. The axis reaches at least to `leastTop`, and ends at a number that is round in powers of `unit`.
+   */
   constructor(card, { series, format, leastTop = 2, unit = 1000 }) {
-    Object.assign(this, { series, format, leastTop, unit, legend: element("ul", "legend") });
-    const svg = svgElement("svg");
-    svg.setAttribute("viewBox", "0 0 100 100");
-    svg.setAttribute("preserveAspectRatio", "none");
-    this.paths = series.map(({ colour, dots }) => {
-      const path = svg.appendChild(svgElement("path"));
-      Object.assign(path.style, { stroke: `var(--${colour})`, strokeWidth: dots ? 7 : 2 });
+    this.#series = series;
+    this.#format = format;
+    this.#leastTop = leastTop;
+    this.#unit = unit;
+    this.#paths = series.map(({ colour, dots }) => {
+      const path = svgElement("path");
+      path.style.stroke = cssColour(colour);
+      path.style.strokeWidth = dots ? DOT_WIDTH_PX : LINE_WIDTH_PX;
       return path;
     });
-    this.ticks = [element("span", ""), element("span", "")];
-    this.note = element("p", "note");
-    const times = element("p", "times", element("span", "", `${SPAN_MS / 60_000} min ago`), element("span", "", "now"));
-    card.append(element("div", "chart", ...this.ticks, svg), times, this.legend, this.note);
+
+    const svg = svgElement("svg");
+    svg.setAttribute("viewBox", `0 0 ${VIEW_SIZE} ${VIEW_SIZE}`);
+    svg.setAttribute("preserveAspectRatio", "none");
+    svg.append(...this.#paths);
+    const plot = element("div", "chart", this.#topTick, this.#middleTick, svg);
+    const times = element("p", "times", element("span", "", `${SPAN_MINUTES} min ago`), element("span", "", "now"));
+    card.append(plot, times, this.#legend, this.#note);
   }
 
-  /** A value that is not a finite number was not measured at this time. */
+  /** Adds a value for each series, at a time in ms. A value that is not a finite number was not measured then. */
   add(at, values, note = "") {
-    const samples = (this.#samples = [...this.#samples, { at, values }].filter((one) => one.at >= at - SPAN_MS));
-    const most = Math.max(this.leastTop, ...samples.flatMap((one) => one.values).filter(Number.isFinite));
-    const top = roundUp(most, this.unit);
-    this.ticks.forEach((tick, n) => (tick.textContent = this.format(top / (n + 1))));
-    const items = this.series.map(({ label, colour, dots }, n) => {
-      const known = samples.filter((one) => Number.isFinite(one.values[n]));
-      const steps = known.map((one, k) => {
-        const joined = !dots && k && one.at - known[k - 1].at < LONGEST_GAP_MS;
-        return `${joined ? "L" : "M"}${100 + (100 * (one.at - at)) / SPAN_MS},${100 - (100 * one.values[n]) / top}h0`;
-      });
-      this.paths[n].setAttribute("d", steps.join(""));
-      return legendItem(colour, label, known.length ? this.format(known.at(-1).values[n]) : "");
-    });
-    this.legend.replaceChildren(...items);
-    this.note.textContent = note;
+    this.#samples = this.#samples.filter((sample) => sample.at >= at - SPAN_MS);
+    this.#samples.push({ at, values });
+    this.#note.textContent = note;
+    this.#draw(at);
   }
-}
 
-// By the digit that /stats gives each expert.
-export const PLACES = [
-  { key: "drive", label: "Drive or file cache" },
-  { key: "ram", label: "RAM" },
-  { key: "locked", label: "Locked RAM" },
-  { key: "vram", label: "VRAM" },
-];
+  #draw(now) {
+    const measured = this.#samples.flatMap((sample) => sample.values).filter(Number.isFinite);
+    const top = roundUp(Math.max(this.#leastTop, ...measured), this.#unit);
+    this.#topTick.textContent = this.#format(top);
+    this.#middleTick.textContent = this.#format(top / 2);
 
-/** A row for each layer. Experts that have just entered VRAM stand out. */
-export class ExpertMap {
-  #places = "";
-
-  constructor(card) {
-    this.canvas = $("canvas", card);
-    for (const type of ["pointermove", "pointerdown"]) {
-      this.canvas.addEventListener(type, (event) => this.#point(event, $(".note", card)));
+    this.#legend.replaceChildren();
+    for (const [index, { label, colour, dots }] of this.#series.entries()) {
+      const points = this.#pointsOf(index);
+      this.#paths[index].setAttribute("d", pathThrough(points, { now, top, dots }));
+      const latest = points.length > 0 ? this.#format(points.at(-1).value) : "";
+      this.#legend.append(legendItem(colour, label, latest));
     }
   }
 
-  draw(places, experts, layers) {
-    const { canvas } = this, before = this.#places, rows = Math.ceil(places.length / experts);
-    Object.assign(this, { experts, layers, rows });
-    this.#places = places;
-    canvas.hidden = false;
-    // Cells are whole pixels, and the browser scales the picture down to fit.
-    const width = Math.ceil((canvas.clientWidth * devicePixelRatio) / experts);
-    const rowHeight = Math.max(4, Math.min(22, Math.floor(245 / rows)));
-    const height = Math.ceil(rowHeight * devicePixelRatio);
-    Object.assign(canvas, { width: width * experts, height: height * rows });
-    canvas.style.height = `${rowHeight * rows}px`;
-    const context = canvas.getContext("2d"), style = getComputedStyle(canvas), gap = Math.ceil(devicePixelRatio);
-    const colours = [...PLACES.map(({ key }) => key), "arrived"].map((key) => style.getPropertyValue(`--${key}`));
-    const kinds = Array.from(places, (digit, n) => (digit === "3" && before && before[n] !== "3" ? 4 : +digit));
-    colours.forEach((colour, kind) => {
-      context.fillStyle = colour;
-      for (let n = kinds.indexOf(kind); n >= 0; n = kinds.indexOf(kind, n + 1)) {
-        const x = (n % experts) * width, y = Math.floor(n / experts) * height;
-        context.fillRect(x, y, width - gap * (width > 8 * gap), height - gap);
-      }
-    });
-  }
-
-  #point({ offsetX, offsetY }, note) {
-    const expert = Math.floor((offsetX / this.canvas.clientWidth) * this.experts);
-    const layer = Math.floor((offsetY / this.canvas.clientHeight) * this.rows);
-    const place = expert >= 0 && expert < this.experts && PLACES[this.#places[layer * this.experts + expert]];
-    const row = layer < this.layers ? `Layer ${layer}` : "Draft layer";
-    if (place) note.textContent = `${row}, expert ${expert}: ${place.label}`;
+  /** Returns the measured values of one series, each with its time. */
+  #pointsOf(index) {
+    const points = this.#samples.map(({ at, values }) => ({ at, value: values[index] }));
+    return points.filter((point) => Number.isFinite(point.value));
   }
 }

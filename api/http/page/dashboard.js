@@ -1,140 +1,249 @@
-// Asks for /stats once a second while the tab is visible, and shows what changed.
+// Asks for /stats once a second while the tab is visible, and shows it in the dashboard's cards.
+//
+// A sample is a body of /stats, with the time in ms at which it came as `at`. The server's counters only grow, so rates
+// come from the difference between a sample and the previous one.
 
-import { Chart, ExpertMap, PLACES, legendItem } from "./charts.js";
-import { $, bytes, count, element, percent, request, speed } from "./common.js";
+import { Chart, legendItem, stackedBar } from "./charts.js";
+import { $, UNAUTHORIZED, bytes, count, element, perSecond, percent, request, speed } from "./common.js";
+import { ExpertMap } from "./expert_map.js";
 
 const PERIOD_MS = 1000;
-const sum = (values) => values.reduce((a, b) => a + b, 0);
-const change = (now, last) => Object.fromEntries(Object.keys(now).map((key) => [key, now[key] - last[key]]));
-const finished = (totals) => totals.requests - totals.failed - totals.cancelled;
-const series = (...pairs) => pairs.map(([label, colour, dots]) => ({ label, colour, dots }));
+const MIB = 1024 * 1024;
+const SERVICE_UNAVAILABLE = 503;
+const PLAN_COLOURS = ["orange", "blue", "green", "pink", "violet", "yellow", "drive"];
 
-const decode = new Chart($("#decode"), {
-  series: series(["All streams", "blue"], ["Finished replies", "orange", true]),
+const decodeChart = new Chart($("#decode"), {
+  series: [
+    { label: "All streams", colour: "blue" },
+    { label: "Finished replies", colour: "orange", dots: true },
+  ],
   format: speed,
 });
-const prompts = new Chart($("#prompts"), { series: series(["Finished requests", "green", true]), format: speed });
-const hits = new Chart($("#hits"), {
-  series: series(["In VRAM", "orange"], ["Fetched", "blue"], ["On the CPU", "green"]),
+const prefillChart = new Chart($("#prompts"), {
+  series: [{ label: "Finished requests", colour: "green", dots: true }],
+  format: speed,
+});
+const hitRateChart = new Chart($("#hits"), {
+  series: [
+    { label: "In VRAM", colour: "orange" },
+    { label: "Fetched", colour: "blue" },
+    { label: "On the CPU", colour: "green" },
+  ],
   format: percent,
   leastTop: 1,
 });
-const queue = new Chart($("#queue"), { series: series(["Running", "blue"], ["Waiting", "pink"]), format: count });
-const memory = new Chart($("#memory"), {
-  series: series(["Experts in VRAM", "orange"], ["KV pages", "blue"], ["Conversations in RAM", "green"]),
+const queueChart = new Chart($("#queue"), {
+  series: [
+    { label: "Running", colour: "blue" },
+    { label: "Waiting", colour: "pink" },
+  ],
+  format: count,
+});
+const memoryChart = new Chart($("#memory"), {
+  series: [
+    { label: "Experts in VRAM", colour: "orange" },
+    { label: "KV pages", colour: "blue" },
+    { label: "Conversations in RAM", colour: "green" },
+  ],
   format: bytes,
-  leastTop: 2 << 20,
+  leastTop: 2 * MIB,
   unit: 1024,
 });
-const map = new ExpertMap($("#map"));
+const expertMap = new ExpertMap($("#map"));
 
-function headline(card, text) {
-  $(`${card} h2 b`).textContent = text;
+function sum(values) {
+  return values.reduce((total, value) => total + value, 0);
 }
 
-function showSpeeds(now, last) {
-  const { totals } = now, ended = change(totals, last.totals);
-  const replying = (of) => (1000 * (of.reply_tokens - finished(of))) / of.reply_ms;
-  const reading = (of) => (1000 * (of.prompt_tokens - of.cached_tokens)) / of.prompt_ms;
-  const drafts = totals.drafts ? `, ${percent(totals.drafts_accepted / totals.drafts)} of the drafts kept` : "";
-  const streamed = (1000 * (now.generated - last.generated)) / (now.at - last.at);
-  decode.add(now.at, [streamed, replying(ended)], `${count(totals.reply_tokens)} tokens so far${drafts}`);
-  headline("#decode", totals.reply_ms ? `mean ${speed(replying(totals))}` : "");
-  const cached = totals.prompt_tokens ? `, ${percent(totals.cached_tokens / totals.prompt_tokens)} of them cached` : "";
-  prompts.add(now.at, [reading(ended)], `${count(totals.prompt_tokens)} tokens so far${cached}`);
-  headline("#prompts", totals.prompt_ms ? `mean ${speed(reading(totals))}` : "");
+/** Returns how much each of an object's counters has grown. */
+function growth(counters, earlier) {
+  return Object.fromEntries(Object.keys(counters).map((name) => [name, counters[name] - earlier[name]]));
 }
 
-function showExperts({ at, cache, experts, layers }, last) {
-  headline("#map", `${layers} layers × ${count(experts)}`);
+function finishedRequests(totals) {
+  return totals.requests - totals.failed - totals.cancelled;
+}
+
+/** The first token of each reply is left out, since it comes from prefill. */
+function decodeSpeed(totals) {
+  return perSecond(totals.reply_tokens - finishedRequests(totals), totals.reply_ms);
+}
+
+function prefillSpeed(totals) {
+  return perSecond(totals.prompt_tokens - totals.cached_tokens, totals.prompt_ms);
+}
+
+function busySlots(slots) {
+  return slots.filter((slot) => slot.is_processing).length;
+}
+
+/** Sets the text beside a card's title. */
+function setHeadline(cardSelector, text) {
+  $(`${cardSelector} h2 b`).textContent = text;
+}
+
+function showDecoding(sample, previous) {
+  const { totals } = sample;
+  const ofAllStreams = perSecond(sample.generated - previous.generated, sample.at - previous.at);
+  const ofFinishedReplies = decodeSpeed(growth(totals, previous.totals));
+  let note = `${count(totals.reply_tokens)} tokens so far`;
+  if (totals.drafts) note += `, ${percent(totals.drafts_accepted / totals.drafts)} of the drafts kept`;
+  decodeChart.add(sample.at, [ofAllStreams, ofFinishedReplies], note);
+  setHeadline("#decode", totals.reply_ms ? `mean ${speed(decodeSpeed(totals))}` : "");
+}
+
+function showPrefill({ at, totals }, previous) {
+  let note = `${count(totals.prompt_tokens)} tokens so far`;
+  if (totals.prompt_tokens) note += `, ${percent(totals.cached_tokens / totals.prompt_tokens)} of them cached`;
+  prefillChart.add(at, [prefillSpeed(growth(totals, previous.totals))], note);
+  setHeadline("#prompts", totals.prompt_ms ? `mean ${speed(prefillSpeed(totals))}` : "");
+}
+
+function showHitRate({ at, cache }, previous) {
   if (!cache) {
-    $("#map canvas").hidden = true;
-    $("#map .legend").replaceChildren();
-    $("#map .note").textContent = "There is no GPU, so every expert is read where the model's file is mapped.";
-    return hits.add(at, [], "There is no GPU, so the CPU computes every expert.");
+    hitRateChart.add(at, [], "There is no GPU, so the CPU computes every expert.");
+    return;
   }
-  const picks = change(cache.picks, last.cache.picks), all = sum(Object.values(picks));
-  const shares = [picks.hit, picks.fetch, picks.cpu].map((some) => some / all), ever = sum(Object.values(cache.picks));
-  hits.add(at, shares, `Aiming to fetch ${percent(cache.pcie_share)} of the misses`);
-  headline("#hits", ever ? `mean ${percent(cache.picks.hit / ever)}` : "");
-  map.draw(cache.places, experts, layers);
-  const used = PLACES.filter(({ key }) => cache.counts[key]).reverse();
-  const items = used.map(({ key, label }) => legendItem(key, label, count(cache.counts[key])));
-  $("#map .legend").replaceChildren(...items, legendItem("arrived", "Just entered VRAM"));
+  const recent = growth(cache.picks, previous.cache.picks);
+  const recentPicks = sum(Object.values(recent));
+  const shares = [recent.hit, recent.fetch, recent.cpu].map((picks) => picks / recentPicks);
+  hitRateChart.add(at, shares, `Aiming to fetch ${percent(cache.pcie_share)} of the misses`);
+  const allPicks = sum(Object.values(cache.picks));
+  setHeadline("#hits", allPicks ? `mean ${percent(cache.picks.hit / allPicks)}` : "");
 }
 
-/** Each part is a colour and its weight. */
-function bar(parts) {
-  const pieces = parts.filter(([, weight]) => weight > 0).map(([colour, weight]) => {
-    const piece = element("span", "");
-    Object.assign(piece.style, { background: `var(--${colour})`, flexGrow: weight });
-    return piece;
-  });
-  return element("div", "bar", ...pieces);
+function showExpertMap(sample) {
+  setHeadline("#map", `${sample.layers} layers × ${count(sample.experts)}`);
+  if (sample.cache) {
+    expertMap.show(sample);
+  } else {
+    expertMap.hide("There is no GPU, so every expert is read where the model's file is mapped.");
+  }
 }
 
 function showQueue({ at, slots, waiting, totals }) {
-  const running = slots.filter((slot) => slot.is_processing).length;
-  const others = ["cancelled", "failed", "refused"].flatMap((end) => (totals[end] ? `${totals[end]} ${end}` : []));
-  queue.add(at, [running, waiting], [`${count(finished(totals))} finished`, ...others].join(", "));
-  headline("#queue", waiting ? `${waiting} waiting` : "");
-  headline("#slots", `${running} of ${slots.length}, sharing ${count(slots[0].n_ctx)} tokens`);
-  const rows = slots.map(({ is_processing, n_ctx, n_tokens = 0, n_read = 0 }) => {
-    const unread = n_tokens - n_read - 1;  // the last token always waits for the next window
-    const text = `${unread > 0 ? `Reading, ${count(n_read)} of` : "Decoding,"} ${count(n_tokens)} tokens`;
-    const parts = [["blue", n_read], ["green", unread], ["track", n_ctx - n_tokens]];
-    return element("div", "slot", element("span", "", is_processing ? text : "Free"), bar(parts));
-  });
-  $("#slots > div").replaceChildren(...rows);
-}
-
-function showPlan({ planned }) {
-  const colours = ["orange", "blue", "green", "pink", "violet", "yellow", "drive"];
-  const tiers = [...new Set(planned.map((row) => row.tier))].map((tier) => {
-    const rows = planned.filter((row) => row.tier === tier).sort((a, b) => b.bytes - a.bytes);
-    const coloured = rows.map((row, n) => ({ ...row, colour: colours[n % colours.length] }));
-    return element(
-      "div", "tier",
-      element("h3", "", tier, element("b", "", bytes(sum(rows.map((row) => row.bytes))))),
-      bar(coloured.map((row) => [row.colour, row.bytes])),
-      element("ul", "legend", ...coloured.map((row) => legendItem(row.colour, row.use, bytes(row.bytes)))),
-    );
-  });
-  $("#tiers > div").replaceChildren(...tiers);
-}
-
-function show(now, last) {
-  if (now === last) {
-    $("#model").textContent = `${now.model} on ${now.gpu ?? "the CPU"}`;
-    $("#map .note").textContent = "A row for each layer. Point at an expert to name it.";
-    showPlan(now);
+  const endings = [`${count(finishedRequests(totals))} finished`];
+  for (const ending of ["cancelled", "failed", "refused"]) {
+    if (totals[ending]) endings.push(`${totals[ending]} ${ending}`);
   }
-  showSpeeds(now, last);
-  showExperts(now, last);
-  showQueue(now);
-  const stored = `${count(now.conversations)} stored conversation${now.conversations === 1 ? "" : "s"}`;
-  memory.add(now.at, [now.cache?.vram_bytes, now.kv_bytes, now.stored_bytes], stored);
+  queueChart.add(at, [busySlots(slots), waiting], endings.join(", "));
+  setHeadline("#queue", waiting ? `${waiting} waiting` : "");
+}
+
+/** Returns a sequence slot's row: what it is doing, and a bar of the context with its read and unread tokens. */
+function slotRow({ is_processing: isBusy, n_ctx: context, n_tokens: tokens = 0, n_read: read = 0 }) {
+  const unread = tokens - read - 1; // The last token always waits for the next window.
+  let activity;
+  if (!isBusy) {
+    activity = "Free";
+  } else if (unread > 0) {
+    activity = `Reading, ${count(read)} of ${count(tokens)} tokens`;
+  } else {
+    activity = `Decoding, ${count(tokens)} tokens`;
+  }
+  const bar = stackedBar([
+    { colour: "blue", size: read },
+    { colour: "green", size: unread },
+    { colour: "track", size: context - tokens },
+  ]);
+  return element("div", "slot", element("span", "", activity), bar);
+}
+
+function showSlots({ slots }) {
+  setHeadline("#slots", `${busySlots(slots)} of ${slots.length}, sharing ${count(slots[0].n_ctx)} tokens`);
+  $("#slots > div").replaceChildren(...slots.map(slotRow));
+}
+
+function showMemory(sample) {
+  const noun = sample.conversations === 1 ? "conversation" : "conversations";
+  const sizes = [sample.cache?.vram_bytes, sample.kv_bytes, sample.stored_bytes];
+  memoryChart.add(sample.at, sizes, `${count(sample.conversations)} stored ${noun}`);
+}
+
+/** Returns the heading, the bar and the legend of one tier of the memory plan, with its largest use first. */
+function tierSection(tier, planned) {
+  const rows = planned.filter((row) => row.tier === tier).sort((a, b) => b.bytes - a.bytes);
+  const parts = rows.map((row, index) => ({
+    label: row.use,
+    size: row.bytes,
+    colour: PLAN_COLOURS[index % PLAN_COLOURS.length],
+  }));
+  const totalBytes = sum(parts.map((part) => part.size));
+  const heading = element("h3", "", tier, element("b", "", bytes(totalBytes)));
+  const items = parts.map(({ colour, label, size }) => legendItem(colour, label, bytes(size)));
+  return element("div", "tier", heading, stackedBar(parts), element("ul", "legend", ...items));
+}
+
+/** Shows what stays the same for as long as a server runs. */
+function showSetup({ model, gpu, planned }) {
+  $("#model").textContent = `${model} on ${gpu ?? "the CPU"}`;
+  expertMap.showHint();
+  const tiers = new Set(planned.map((row) => row.tier));
+  $("#tiers > div").replaceChildren(...Array.from(tiers, (tier) => tierSection(tier, planned)));
 }
 
 function setStatus(text) {
+  // A screen reader announces every write to the status, even one that changes nothing.
   if ($("#status").textContent !== text) $("#status").textContent = text;
   document.body.classList.toggle("live", text === "Ready" || text === "Busy");
 }
 
-// Changes are taken only between neighbouring samples: after a pause or a failure, the server may be another.
-for (let last = null; ; await new Promise((resolve) => setTimeout(resolve, PERIOD_MS))) {
-  while (document.hidden) {
-    last = null;
-    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
-  }
-  const now = await request("stats").then((response) => response.json()).catch(({ status }) => {
-    setStatus(status ? ({ 401: "Needs a key", 503: "Loading the model" }[status] ?? `Error ${status}`) : "Offline");
-    return null;
-  });
-  if (now) {
-    now.at = performance.now();
-    show(now, last?.model === now.model && last.totals.requests <= now.totals.requests ? last : now);
-    setStatus(now.slots.some((slot) => slot.is_processing) ? "Busy" : "Ready");
-  }
-  last = now;
+/** Shows a sample. `previous` is null, or else the sample before, which may be of a server that has since restarted. */
+function show(sample, previous) {
+  const isSameServer = previous?.model === sample.model && previous.totals.requests <= sample.totals.requests;
+  if (!isSameServer) showSetup(sample);
+  // Against itself, a sample gives rates of 0 / 0, which the charts take as not measured.
+  const baseline = isSameServer ? previous : sample;
+  showDecoding(sample, baseline);
+  showPrefill(sample, baseline);
+  showHitRate(sample, baseline);
+  showExpertMap(sample);
+  showQueue(sample);
+  showSlots(sample);
+  showMemory(sample);
+  setStatus(busySlots(sample.slots) > 0 ? "Busy" : "Ready");
 }
+
+function describeFailure({ status }) {
+  if (!status) return "Offline";
+  if (status === UNAUTHORIZED) return "Needs a key";
+  if (status === SERVICE_UNAVAILABLE) return "Loading the model";
+  return `Error ${status}`;
+}
+
+/** Returns a sample, or null once the status says why there is none. */
+async function takeSample() {
+  try {
+    const response = await request("stats");
+    const stats = await response.json();
+    return { ...stats, at: performance.now() };
+  } catch (error) {
+    setStatus(describeFailure(error));
+    return null;
+  }
+}
+
+function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+}
+
+function visibilityChange() {
+  return new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+}
+
+/** No rate is taken across a pause or a failure, since another server may answer after it. */
+async function pollForever() {
+  let previous = null;
+  while (true) {
+    while (document.hidden) {
+      previous = null;
+      await visibilityChange();
+    }
+    const sample = await takeSample();
+    if (sample) show(sample, previous);
+    previous = sample;
+    await sleep(PERIOD_MS);
+  }
+}
+
+pollForever();
