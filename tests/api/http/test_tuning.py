@@ -1,4 +1,4 @@
-"""Changing a running server: by edits of its config, and by `strata calibrate`."""
+"""Tests the two ways to change a running server: edits of its config, and `strata calibrate`."""
 
 import json
 import time
@@ -15,14 +15,15 @@ from strata.experts.profile import write_profile
 from strata.kernels import abi
 from strata.planning import calibration
 from strata.planning.calibration import Arm, Work, judge, t_tail
-from strata.scheduling.drafting import Drafting
+from strata.scheduling.depth_tuner import DepthTuner
 from support import scripted
 from support.devices import plan
 from support.engines import open_engine
-from support.serving import serving
+from support.serving import serving, wait_until
 
 KEY = "sk-9f8e7d"
-CONFIG = {"api_key": KEY, "sampling": {"max_tokens": 3}, "pool_workers": 1, "pool_affinity": "none"}
+ONE_THREAD = {"pool_workers": 1, "pool_affinity": "none"}
+CONFIG = {"api_key": KEY, "sampling": {"max_tokens": 3}, **ONE_THREAD}
 
 
 @pytest.fixture(scope="module")
@@ -39,74 +40,95 @@ def http(server):
         yield client
 
 
-def edit(server, config, until):
-    seen, deadline = len(server.log), time.monotonic() + 10
-    (server.folder / "new.json").write_text(config if isinstance(config, str) else json.dumps(CONFIG | config))
+def edit_config(server, changes, until_logged):
+    """Replaces the server's config by CONFIG with these changes, and waits until the server has answered in its log."""
+    earlier_lines = len(server.log)
+    (server.folder / "new.json").write_text(json.dumps(CONFIG | changes))
     (server.folder / "new.json").replace(server.folder / "strata.json")
-    while until not in "".join(server.log[seen:]):
-        assert time.monotonic() < deadline, server.log[seen:]
-        time.sleep(0.02)
+    wait_until(lambda: until_logged in "".join(server.log[earlier_lines:]), timeout_s=10)
 
 
 def test_the_c_plus_plus_engines_command_line_starts_the_server(tmp_path):
-    model, log = scripted.write_model(tmp_path), []
+    model = scripted.write_model(tmp_path)
     (tmp_path / "mtp").mkdir()
     (tmp_path / "mtp/experts.bin").touch()
     blueprint = plan(model, device="cpu")
-    write_profile(tmp_path / "profile.bin", blueprint.program.shape, np.arange(5), 5)
+    write_profile(tmp_path / "profile.bin", blueprint.program.shape, np.arange(5), slots=5)
     arguments = (
         f"--serve --pack {tmp_path}/pack --native {model} --ple-gguf {model} --expert-profile {tmp_path}/profile.bin "
         f"--expert-cache auto --prefill auto --spec 4 --spec-min-p 0.5 --mtp {tmp_path}/mtp --max-context 262144 "
         "--kv q4_0 --kv-resident 32768 --vision --vram-reserve-mib 966"
     )
+    log = []
     with serving(*arguments.split(), log=log) as url:
         props = httpx.get(url + "/props").json()
     assert props["settings"]["model"] == {"value": str(model), "source": "flag --native"}
     assert [line.split()[0] for line in props["unused"]] == ["--serve", "--pack", "--ple-gguf", "--vision"]
-    for says in [*props["unused"], "mtp-Qwen3.8-Flash-Next-Q8_0.gguf", "version 0."]:
-        assert "".join(log).count(says) == 1
+    for text in [*props["unused"], "mtp-Qwen3.8-Flash-Next-Q8_0.gguf", "version 0."]:
+        assert "".join(log).count(text) == 1
 
 
 def test_an_edit_applies_or_waits_and_a_broken_one_changes_nothing(server, http):
     def chat(**fields):
+        """Returns what a chat shows of the settings."""
         body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, **fields}
         reply = http.post("/v1/chat/completions", json=body).json()
-        return reply["model"], reply["usage"]["completion_tokens"], server.prompts[-1].endswith("</think>\n\n")
+        reasons = not server.prompts[-1].endswith("</think>\n\n")
+        return {"model": reply["model"], "tokens": reply["usage"]["completion_tokens"], "reasons": reasons}
 
-    assert chat() == ("tiny", 3, False)
+    as_started = {"model": "tiny", "tokens": 3, "reasons": True}
+    as_edited = {"model": "a", "tokens": 5, "reasons": False}
+    assert chat() == as_started
+
     live = {"sampling": {"max_tokens": 5}, "model_name": "a", "aliases": ["b"], "reasoning_effort": "none"}
-    edit(server, live | {"kv": "fp16", "api_key": KEY * 2}, until="restart pending for kv = fp16 (config kv)")
-    assert chat() == ("a", 5, True) and chat(max_tokens=2, reasoning_effort="low") == ("a", 2, False)
+    needs_restart = {"kv": "fp16", "api_key": KEY * 2}
+    edit_config(server, live | needs_restart, until_logged="restart pending for kv = fp16 (config kv)")
+    assert chat() == as_edited
+    assert chat(max_tokens=2, reasoning_effort="low") == {"model": "a", "tokens": 2, "reasons": True}
     assert [model["id"] for model in http.get("/v1/models").json()["data"]] == ["a", "b"]
     props = http.get("/props").json()
     assert props["settings"]["kv"] == {"value": "int8", "source": "default"}
     assert props["restart_pending"].keys() == {"kv", "api_key"}
     assert props["default_generation_settings"]["params"]["max_tokens"] == 5
 
-    edit(server, {"sampling": {"max_tokens": 7}, "spec": 99}, until="the edit changes nothing")
-    broken = http.get("/props").json()
-    assert "spec must be" in broken["config_error"] and broken | {"config_error": None} == props
-    assert chat() == ("a", 5, True)
+    edit_config(server, {"sampling": {"max_tokens": 7}, "spec": 99}, until_logged="the edit changes nothing")
+    broken_props = http.get("/props").json()
+    assert "spec must be" in broken_props["config_error"]
+    assert broken_props | {"config_error": None} == props
+    assert chat() == as_edited
 
-    edit(server, {}, until="kv needs no restart any more")
-    assert chat() == ("tiny", 3, False) and http.get("/props").json()["restart_pending"] == {}
-    assert KEY not in "".join(server.log) + json.dumps(props)
+    edit_config(server, {}, until_logged="kv needs no restart any more")
+    assert chat() == as_started
+    assert http.get("/props").json()["restart_pending"] == {}
+    assert KEY not in "".join(server.log)
+    assert KEY not in json.dumps(props)
+
+
+def run_calibrate(server, rounds):
+    """Runs `strata calibrate`, and returns its exit status."""
+    return main(["calibrate", "--url", server.url, "--api-key", KEY, "--rounds", str(rounds)])
 
 
 def test_calibrate_runs_on_the_server_one_at_a_time_and_ends_with_its_client(server, http, capsys):
-    command = ["calibrate", "--url", server.url, "--api-key", KEY, "--rounds"]
     with http.stream("POST", "/calibrate?rounds=200"):
-        assert main([*command, "2"]) == 1 and "Another calibration" in capsys.readouterr().err
-    deadline = time.monotonic() + 10
-    while main([*command, "2"]):
-        assert time.monotonic() < deadline
-    said = capsys.readouterr().out
-    assert "pcie_frac is left alone: no GPU" in said and "round 2 of 2" in said and said.count("on decoding") == 2
-    assert main([*command, "1"]) == 1 and "rounds must be" in capsys.readouterr().err
-    assert main(command[:3]) == 1 and "API key" in capsys.readouterr().err
+        assert run_calibrate(server, rounds=2) == 1
+        assert "Another calibration" in capsys.readouterr().err
+    wait_until(lambda: run_calibrate(server, rounds=2) == 0, timeout_s=10)
+    output = capsys.readouterr().out
+    assert "pcie_frac is left alone: no GPU" in output
+    assert "round 2 of 2" in output
+    assert output.count("on decoding") == 2
+
+
+def test_calibrate_needs_two_rounds_and_the_key(server, capsys):
+    assert run_calibrate(server, rounds=1) == 1
+    assert "rounds must be" in capsys.readouterr().err
+    assert main(["calibrate", "--url", server.url]) == 1
+    assert "API key" in capsys.readouterr().err
 
 
 async def calibrate(engine, rounds):
+    """Returns the lines that the calibration reports."""
     lines = []
 
     async def say(line):
@@ -116,89 +138,121 @@ async def calibrate(engine, rounds):
     return lines
 
 
-@pytest.fixture
-def slow_at_full_depth(monkeypatch, tmp_path):
-    """Makes --spec 4 the slow choice, and returns the depths that the windows were allowed."""
-    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
-    monkeypatch.setattr(calibration, "_TRIED", {"spec": calibration.Trial(Work(60, 12), values=(4, 2))})
-    monkeypatch.setattr(calibration, "_DECODING", Work(60, 12))
-    depths, real = [], Drafting.observe
+class SlowAtFullDepth:
+    """Opens engines that are slow with the default, --spec 4. That allows 3 drafts, and --spec 2 allows one."""
 
-    def observe(drafting, outcomes):
-        depths.append(drafting.tuner.most)
-        time.sleep(0.01 * (depths[-1] == 3))
-        real(drafting, outcomes)
+    def __init__(self):
+        self.allowed_drafts = []  # in each run of each window so far
 
-    monkeypatch.setattr(Drafting, "observe", observe)
-    return depths
+    def open_engine(self, model, **settings):
+        allowed_drafts = self.allowed_drafts
 
+        class SlowTuner(DepthTuner):
+            def score(self, source, drafts, chosen):
+                allowed_drafts.append(self.most)
+                if self.most == 3:
+                    time.sleep(0.01)
+                super().score(source, drafts, chosen)
 
-CPU = {"device": "cpu", "pool_workers": 1, "pool_affinity": "none"}
+        return open_engine(model, device="cpu", new_depth_tuner=SlowTuner, **ONE_THREAD, **settings)
 
-
-async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slow_at_full_depth, tmp_path, caplog):
-    async def source(model="qwen4exp", **settings):
-        async with open_engine(models[model], **CPU, **settings) as engine:
-            await engine.complete([7], max_tokens=2)
-            return slow_at_full_depth[-1], engine.configuration.values["spec"].source
-
-    async with open_engine(models["qwen4exp"], **CPU) as engine:
-        assert (await calibrate(engine, 8))[-2].endswith("kept")
-        assert (await engine.statistics()).scheduler.conversations == 0
+    async def drafts_in_force(self, engine):
+        """Returns how many drafts a new request is allowed."""
         await engine.complete([7], max_tokens=2)
-        assert slow_at_full_depth[-1] == 1
+        return self.allowed_drafts[-1]
+
+    async def wait_until_spec_2_is_tried(self):
+        self.allowed_drafts.clear()
+        while 1 not in self.allowed_drafts:
+            await trio.sleep(0)
+
+
+@pytest.fixture
+def slow(monkeypatch, tmp_path):
+    """Limits a calibration to --spec 4 against --spec 2, on short requests, and stores it under `tmp_path`."""
+    monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
+    work = Work(prompt_tokens=60, reply_tokens=12)
+    monkeypatch.setattr(calibration, "_TRIED", {"spec": calibration.Trial(work, values=(4, 2))})
+    monkeypatch.setattr(calibration, "_DECODING", work)
+    return SlowAtFullDepth()
+
+
+async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slow, tmp_path, caplog):
+    async def next_start(architecture, **settings):
+        """Returns the drafts that a new engine allows, and where that setting came from."""
+        async with slow.open_engine(models[architecture], **settings) as engine:
+            return await slow.drafts_in_force(engine), engine.configuration.values["spec"].source
+
+    async with slow.open_engine(models["qwen4exp"]) as engine:
+        *_, verdict, _where_it_is_stored = await calibrate(engine, rounds=8)
+        assert verdict.endswith("kept")
+        assert (await engine.statistics()).scheduler.conversations == 0
+        assert await slow.drafts_in_force(engine) == 1
+
     (path,) = (tmp_path / "calibrations").iterdir()
     assert json.loads(path.read_text()) == {"version": 1, "settings": {"spec": 2}}
-    assert [await source(), await source(spec=3)] == [(1, "calibration"), (2, "keyword")]
-    assert await source("granitemoe") == (3, "default")
+    assert await next_start("qwen4exp") == (1, "calibration")
+    assert await next_start("qwen4exp", spec=3) == (2, "keyword")
+    assert await next_start("granitemoe") == (3, "default")
+
     for damaged in ["", '{"version": 2, "settings": {"spec": 2}}', '{"version": 1, "settings": {"spec": "a"}}']:
         path.write_text(damaged)
         caplog.clear()
-        assert await source() == (3, "default") and "is left out" in caplog.text
+        assert await next_start("qwen4exp") == (3, "default")
+        assert "is left out" in caplog.text
 
 
-async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(models, slow_at_full_depth):
-    async with open_engine(models["qwen4exp"], **CPU) as engine:
+async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(models, slow):
+    async with slow.open_engine(models["qwen4exp"]) as engine:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(calibrate, engine, 200)
-            while 1 not in slow_at_full_depth:
-                await trio.sleep(0)
+            nursery.start_soon(calibrate, engine, calibration.MOST_ROUNDS)
+            await slow.wait_until_spec_2_is_tried()
             async with engine.stream_completion([7], max_tokens=150, ignore_eos=True) as events:
-                ended = engine.totals.requests
+                ended_before = engine.totals.requests
                 for _ in range(40):
                     await anext(events)
-                assert engine.totals.requests <= ended + 1
-            slow_at_full_depth.clear()
-            while 1 not in slow_at_full_depth:
-                await trio.sleep(0)
+                assert engine.totals.requests <= ended_before + 1, "the calibration went on beside a client"
+            await slow.wait_until_spec_2_is_tried()
             nursery.cancel_scope.cancel()
-        await engine.complete([7], max_tokens=2)
-        assert slow_at_full_depth[-1] == 3
+        assert await slow.drafts_in_force(engine) == 3
 
 
 async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(models):
+    replies = []
+    cpu_picks_so_far = []
     async with open_engine(models["granitemoe"], device="emulator", expert_cache=8, spec=0) as engine:
-        replies, by_cpu = [], []
-        for share in (0.0, 0.0, 1.0, 1.0):  # a few placements are made ahead
+        for share in (0.0, 0.0, 1.0, 1.0):  # Each comes twice, since a few placements are made ahead.
             engine.tune(attrs.evolve(engine.configuration.settings, pcie_frac=share))
-            replies.append((await engine.complete([7], max_tokens=6, seed=1, ignore_eos=True)).tokens)
-            by_cpu.append((await engine.statistics()).router.picks[abi.BY_CPU])
-    assert by_cpu[0] < by_cpu[1] and by_cpu[2] == by_cpu[3] and len(set(replies)) == 1
+            reply = await engine.complete([7], max_tokens=6, seed=1, ignore_eos=True)
+            replies.append(reply.tokens)
+            statistics = await engine.statistics()
+            cpu_picks_so_far.append(statistics.router.picks[abi.BY_CPU])
+    assert cpu_picks_so_far[0] < cpu_picks_so_far[1]
+    assert cpu_picks_so_far[2] == cpu_picks_so_far[3]
+    assert len(set(replies)) == 1
 
 
-def test_the_tail_of_students_t_is_the_tables():
-    for t, freedom, tail in [(6.314, 1, 0.05), (2.571, 5, 0.025), (2.947, 15, 0.005), (-1.753, 15, 0.95)]:
-        assert t_tail(t, freedom) == pytest.approx(tail, rel=0.002)
+@pytest.mark.parametrize(
+    "t, freedom, tail", [(6.314, 1, 0.05), (2.571, 5, 0.025), (2.947, 15, 0.005), (-1.753, 15, 0.95)]
+)
+def test_the_tail_of_students_t_is_the_tables(t, freedom, tail):
+    assert t_tail(t, freedom) == pytest.approx(tail, rel=0.002)
 
 
 def test_noise_seldom_wins_and_the_best_real_gain_does():
-    random, arms = np.random.default_rng(0), [Arm("ab"[n // 3], n, Work(1, 1)) for n in range(6)]
+    random = np.random.default_rng(0)
+    rounds = 16
+    work = Work(prompt_tokens=1, reply_tokens=1)
+    arms = [Arm(name, value, work) for value, name in enumerate("aaabbb")]  # two settings, with three values each
 
-    def winners(gains):
-        speeds = random.lognormal(0, 0.05, (7, 16))
-        ratios = speeds[1:] * (1 + np.array(gains))[:, None] / speeds[0]
-        return [n for n, verdict in enumerate(judge(arms, ratios)) if verdict.wins]
+    def winners(true_gains):
+        """Returns the indices of the arms that win, when every timing has 5% of noise."""
+        own_speeds, *arm_speeds = random.lognormal(0, 0.05, (1 + len(arms), rounds))
+        ratios = [speeds * (1 + gain) / own_speeds for speeds, gain in zip(arm_speeds, true_gains, strict=True)]
+        return [index for index, verdict in enumerate(judge(arms, ratios)) if verdict.wins]
 
-    assert sum(bool(winners([0] * 6)) for _ in range(200)) <= 10
+    false_alarms = sum(1 for _ in range(200) if winners([0] * len(arms)))
+    assert false_alarms <= 10
     assert winners([0.15, 0.3, 0, -0.2, 0, 0.2]) == [1, 5]
-    assert not judge(arms[:1], [[1.01] * 16])[0].wins
+    (certain_but_small,) = judge(arms[:1], [[1.01] * rounds])
+    assert not certain_but_small.wins
