@@ -77,7 +77,7 @@ def _usage(finish: Finish) -> Json:
 
 
 class Responses(Exchange):
-    """An exchange on /v1/responses.
+    """An exchange on /v1/responses. The worker builds it, and a Generation then owns it.
 
     A response's output is a list of items, each of which is reasoning, a message or a call. Only the last is ever in
     progress. The methods that change it return the chunks that tell a stream's client of the change.

@@ -81,7 +81,7 @@ def _kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> c
 
 
 class CudaDevice:
-    """The first visible NVIDIA GPU."""
+    """The first visible NVIDIA GPU. The loader owns it, and closes it with the model."""
 
     def __init__(self, *, compiles_to_ptx: bool = False) -> None:
         """Raises DeviceError, with the reason, if there is no usable GPU.

@@ -13,7 +13,7 @@ _MOST_POOL_ROWS = 16  # An expert with more rows than this is always fetched.
 
 
 class Staging:
-    """Borrowed slots for one layer's missing experts, for the length of that layer.
+    """Borrowed slots for one layer's missing experts, for the length of that layer. The verifier's pass owns it.
 
     Even layers fill the borrowed range from its start and odd ones from its end, so that two layers can share it.
     """

@@ -110,8 +110,8 @@ class PrefillRecorder:
         # The first buffers belong to no overlay.
         self._lasting: _RowBytes = {}
         self._overlays = [self._lasting]
-        self.x = self.per_row(HALF_BYTES * shape.width)  # the input of the current operation
-        self.gates = self.per_row(WORD_BYTES * shape.streams)
+        self.x = self.bytes_per_row(HALF_BYTES * shape.width)  # the input of the current operation
+        self.gates = self.bytes_per_row(WORD_BYTES * shape.streams)
         self.places = self.fixed(WORD_BYTES * shape.experts)
         self._overlays = [{}]
 
@@ -132,7 +132,7 @@ class PrefillRecorder:
         """Declares that no later step needs the working buffers made so far, so that new ones may take their bytes."""
         self._overlays.append({})
 
-    def per_row(self, row_bytes: int, *, extra_bytes: int = 0) -> Pointer:
+    def bytes_per_row(self, row_bytes: int, *, extra_bytes: int = 0) -> Pointer:
         """Returns a new working buffer that grows with the rows of a chunk."""
         buffer = Buffer(Kind.SCRATCH, extra_bytes)
         self._overlays[-1][buffer] = row_bytes
@@ -140,7 +140,7 @@ class PrefillRecorder:
 
     def fixed(self, size_bytes: int) -> Pointer:
         """Returns a new working buffer whose size does not depend on the rows."""
-        return self.per_row(0, extra_bytes=size_bytes)
+        return self.bytes_per_row(0, extra_bytes=size_bytes)
 
     def in_ram(self, size_bytes: int) -> Pointer:
         """Returns a new buffer in page-locked RAM."""
@@ -158,7 +158,7 @@ class PrefillRecorder:
     ) -> Pointer:
         """Adds a Product, and returns the new buffer of its results. They are fp16 unless `floats` is set."""
         value_bytes = WORD_BYTES if floats else HALF_BYTES
-        out = self.per_row(value_bytes * matrix.rows * splits)
+        out = self.bytes_per_row(value_bytes * matrix.rows * splits)
         self.add(Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1))
         return out
 

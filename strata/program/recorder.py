@@ -62,9 +62,9 @@ class DecodeRecorder:
         self._trace = self._device_copy(exchange.picks)
         self.history = self._device_copy(exchange.history)
         self.page_table = self._device_copy(exchange.page_table)
-        self.model_residual = self.per_row("residual", shape.streams * shape.width)
+        self.model_residual = self.words_per_row("residual", shape.streams * shape.width)
         self.sampling = self._device_copy(exchange.sampling)
-        self.logits = self.per_row("logits", shape.vocabulary)
+        self.logits = self.words_per_row("logits", shape.vocabulary)
         self.arena = self._new(Kind.ARENA, 0).at()
         self.far_pages = self._new(Kind.SHARED, limits.far_pages * model.record_bytes[Kind.KV])
 
@@ -90,7 +90,7 @@ class DecodeRecorder:
             self._reused[name, size_bytes] = self._new(kind, size_bytes).at()
         return self._reused[name, size_bytes]
 
-    def per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
+    def words_per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         """Returns a reused buffer that has `words` 32-bit words for each row of a window."""
         return self.reused(name, WORD_BYTES * self._limits.rows * words, kind)
 
@@ -167,7 +167,7 @@ class DecodeRecorder:
 
         draft = max(depth - 1, 0)  # Depth 1 makes the first draft.
         self.window = next_window
-        self.residual = self.per_row("draft residual", self._shape.streams * self._shape.width)
+        self.residual = self.words_per_row("draft residual", self._shape.streams * self._shape.width)
         self.choices = self.exchange.choices.at(limits.draft_choice(draft, run=0) * sizeof(abi.Choice))
         self.picks = self._trace + draft * self._picks_per_depth * sizeof(abi.Pick)
 

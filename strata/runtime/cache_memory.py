@@ -8,12 +8,13 @@ from strata.kernels.sizes import MIB, ceil_div
 from strata.kernels.steps import Kind
 from strata.kernels.system.linux_memory import AnonymousMemory
 from strata.kernels.threads import CancellationCheck, map_in_threads
-from strata.program.program import Program
+from strata.program.program import CACHES, Cache, Program
 from strata.runtime.memory import ProgramMemory
 from strata.scheduling.transfers import Direction, KvTransfer, PageCopy
 
 _TOUCHED_BYTES = 64 * MIB  # by one thread at a time
 _TOUCHING_THREADS = 8
+_PAGED_CACHES = [cache for cache in CACHES if cache.is_paged]
 
 
 def copy_in_ram(copies: Iterable[Copy]) -> None:
@@ -34,10 +35,10 @@ def _joined(copies: Iterable[Copy]) -> list[Copy]:
 
 
 class PrefixCacheMemory:
-    """The frames that scheduling/prefix_cache.py keeps the books of.
+    """The frames that scheduling/prefix_cache.py keeps the books of. The back end owns it.
 
-    A frame has two parts: the KV records of a page, and its indexer keys. All frames' first parts come first, and then
-    their second parts, as in the arena. Recurrent state is cut into pieces that take only the first part of a frame.
+    A frame has a part for each kind of cache that is paged. All frames' parts of one kind lie together, as in the
+    arena. Recurrent state is cut into pieces that take only a frame's part for KV.
     """
 
     def __init__(self, program: Program, frames: int, memory: ProgramMemory) -> None:
@@ -45,12 +46,12 @@ class PrefixCacheMemory:
         self.ram = AnonymousMemory(frames * program.frame_bytes)
         self.is_locked = False
         self._frames = frames
-        self._frame_records = self.ram.address
-        self._frame_keys = self.ram.address + frames * program.page_bytes
-        ranges = program.sequence_ranges
-        self._state = memory.arena + ranges[Kind.STATE].start
-        self._keys = memory.arena + ranges[Kind.INDEX].start
-        self._near_pages = memory.arena + ranges[Kind.KV].start
+        self._in_arena = {kind: memory.arena + part.start for kind, part in program.sequence_ranges.items()}
+        self._in_frames: dict[Kind, int] = {}  # the address of the first frame's part
+        address = self.ram.address
+        for cache in _PAGED_CACHES:
+            self._in_frames[cache.kind] = address
+            address += frames * program.record_bytes[cache.kind]
         self._far_pages = memory.host[program.far_pages]
 
     def close(self) -> None:
@@ -85,27 +86,27 @@ class PrefixCacheMemory:
         if not frames:
             return []
         piece_bytes = self._program.page_bytes
-        state = self._state + slot * self._program.slot_bytes
+        state = self._in_arena[Kind.STATE] + slot * self._program.slot_bytes
         copies = []
         for piece in range(part.start // piece_bytes, ceil_div(part.stop, piece_bytes)):
             piece_start = piece * piece_bytes
             start = max(piece_start, part.start)
             stop = min(piece_start + piece_bytes, part.stop)
-            frame = self._frame_records + frames[piece] * piece_bytes
+            frame = self._in_frames[Kind.KV] + frames[piece] * piece_bytes
             copies.append(Copy(frame + start - piece_start, state + start, stop - start))
         return _joined(copies)
 
     def _page_saves(self, pages: Sequence[PageCopy]) -> Iterator[Copy]:
-        record_bytes = self._program.page_bytes
-        for page in pages:
-            yield Copy(self._frame_records + page.frame * record_bytes, self._records_at(page.place), record_bytes)
-        key_bytes = self._program.index_bytes
-        for page in pages:
-            yield Copy(self._frame_keys + page.frame * key_bytes, self._keys + page.place * key_bytes, key_bytes)
+        for cache in _PAGED_CACHES:
+            record_bytes = self._program.record_bytes[cache.kind]
+            for page in pages:
+                in_frame = self._in_frames[cache.kind] + page.frame * record_bytes
+                yield Copy(in_frame, self._record_at(cache, page.place), record_bytes)
 
-    def _records_at(self, place: int) -> int:
-        """Returns the address of a page's KV records. With --kv-resident, the later places of the pool are in RAM."""
-        near_pages = self._program.limits.near_pages
+    def _record_at(self, cache: Cache, place: int) -> int:
+        """Returns the address of a page's record. With --kv-resident, the later places of the pool are in RAM."""
+        record_bytes = self._program.record_bytes[cache.kind]
+        near_pages = cache.records_in_arena(self._program.limits)
         if place < near_pages:
-            return self._near_pages + place * self._program.page_bytes
-        return self._far_pages + (place - near_pages) * self._program.page_bytes
+            return self._in_arena[cache.kind] + place * record_bytes
+        return self._far_pages + (place - near_pages) * record_bytes

@@ -40,7 +40,7 @@ class LaunchClock:
 
 
 class ProgramMemory:
-    """Every buffer of a program but its experts, which stay in HostWeights.
+    """Every buffer of a program but its experts, which stay in HostWeights. The loader owns it.
 
     With a GPU, the dense weights are uploaded, and the device frees everything when it is closed. Without one, they are
     read where the file is mapped, and the rest is RAM that lives as long as this object does.

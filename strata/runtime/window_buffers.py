@@ -26,7 +26,10 @@ def _copied_picks(picks: NDArray[Any]) -> NDArray[Any]:
 
 
 class WindowBuffers:
-    """One of the two sets of buffers that windows take turns with, and the window that used it last."""
+    """One of the two sets of buffers that windows take turns with, and the window that used it last.
+
+    The back end owns both.
+    """
 
     def __init__(self, blueprint: Blueprint, pool: Pool, host: AddressBook) -> None:
         """With a GPU, `record_graphs` must follow."""

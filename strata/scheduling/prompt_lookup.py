@@ -19,7 +19,7 @@ def _trigram_hash(first: Any, second: Any, third: Any) -> Any:
 
 
 class PromptLookup:
-    """One sequence's tokens, with an index of its trigrams."""
+    """One sequence's tokens, with an index of its trigrams. The verifier's Drafting owns it."""
 
     def __init__(self, context: int) -> None:
         self.tokens: list[int] = []

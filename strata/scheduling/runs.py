@@ -1,6 +1,7 @@
 """The work that the scheduler orders, as immutable values: runs for decode windows, and jobs for prefill passes.
 
-These are made between two windows, while the GPU may be waiting, so the small ones are named tuples, which are quick.
+The verifier makes the outcomes, the proposals and the runs of renewed windows. All of these are made between two
+windows, while the GPU may be waiting, so the small ones are named tuples, which are quick.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The syntaxes in which models write tool calls: how each is read, spelled in a prompt, and bound by a grammar."""
+"""The syntaxes in which models write tool calls: how each is read, spelled in a prompt, and bound by a grammar.
+
+Expressions are in the Lark syntax of lark.py, in which `<[n]>` is token n.
+"""
 
 import abc
 import json

@@ -131,9 +131,9 @@ class AttentionOp(Operation[Attention]):
         model = self._model
         weights = self._weights
         branch = self._source.decode(recorder)
-        q = recorder.per_row("q", weights.q.rows)
-        k = recorder.per_row("k", weights.k.rows)
-        v = recorder.per_row("v", weights.v.rows)
+        q = recorder.words_per_row("q", weights.q.rows)
+        k = recorder.words_per_row("k", weights.k.rows)
+        v = recorder.words_per_row("v", weights.v.rows)
         projections = {q: weights.q, k: weights.k, v: weights.v}
         results = self._output.inputs(recorder)
         splits = self._splits()
@@ -147,7 +147,9 @@ class AttentionOp(Operation[Attention]):
             k_norm=weights.k_norm,
             frequencies=self._frequencies,
             kv=self._kv,
-            partial=recorder.per_row("splits", weights.heads * splits * (weights.head_size + _SPLIT_TOTALS_WORDS)),
+            partial=recorder.words_per_row(
+                "splits", weights.heads * splits * (weights.head_size + _SPLIT_TOTALS_WORDS)
+            ),
             out=results.floats,
             packed=results.packed,
             slot_bytes=model.record_bytes[Kind.STATE],
@@ -199,7 +201,7 @@ class AttentionOp(Operation[Attention]):
         index_k = recorder.multiply("index_k", indexer.k, branch.x) if indexer else None
         q = recorder.multiply("q", weights.q, branch.x) if attends else None
         index_q = recorder.multiply("index_q", indexer.q, branch.x) if indexer and attends else None
-        results = recorder.per_row(HALF_BYTES * weights.heads * weights.head_size)
+        results = recorder.bytes_per_row(HALF_BYTES * weights.heads * weights.head_size)
         prepare = PromptPrepare(
             step=decoded,
             q=q,
@@ -266,8 +268,8 @@ class _Index:
 
     def projections(self, recorder: DecodeRecorder) -> dict[Pointer, Matrix]:
         """Returns the buffers of the queries and of the key, in that order, each with its matrix."""
-        q = recorder.per_row("index_q", self._indexer.q.rows)
-        k = recorder.per_row("index_k", self._indexer.k.rows)
+        q = recorder.words_per_row("index_q", self._indexer.q.rows)
+        k = recorder.words_per_row("index_k", self._indexer.k.rows)
         return {q: self._indexer.q, k: self._indexer.k}
 
     def added_to(self, step: Attention, recorder: DecodeRecorder) -> Attention:
@@ -282,8 +284,8 @@ class _Index:
             index_k_norm=indexer.k_norm,
             index_ring=self._ring,
             index_keys=self._keys,
-            scores=recorder.per_row("scores", self._scores_per_row),
-            selected=recorder.per_row("selected", indexer.budget),
+            scores=recorder.words_per_row("scores", self._scores_per_row),
+            selected=recorder.words_per_row("selected", indexer.budget),
             index_heads=indexer.q.rows // indexer.head_size,
             index_size=indexer.head_size,
             index_ratio=indexer.ratio,
@@ -310,7 +312,7 @@ class _Index:
         tiles = max(1, _SCORES_BYTES // (SCORE_TILE_ROWS * row_bytes))
         rows = min(tiles * SCORE_TILE_ROWS, recorder.most_chunk_rows)
         scores = recorder.fixed(rows * row_bytes)
-        selected = recorder.per_row(WORD_BYTES * self._indexer.budget)
+        selected = recorder.bytes_per_row(WORD_BYTES * self._indexer.budget)
         attend = attrs.evolve(attend, scores=scores, selected=selected)
         recorder.add(attrs.evolve(attend, most_rows=rows).as_step(PromptIndex))
         return attend

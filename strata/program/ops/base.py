@@ -34,7 +34,10 @@ class Operation(abc.ABC, Generic[_DecodedT]):
 
     @abc.abstractmethod
     def prefill(self, recorder: PrefillRecorder, decoded: _DecodedT) -> None:
-        """Records the steps for a prefill pass. They must leave the caches as the steps of `decode` would."""
+        """Records the steps for a prefill pass. They must leave the caches as the steps of `decode` would.
+
+        An operation that looks at earlier rows ends with `recorder.end_mixing()`, so that a checkpoint can cut it.
+        """
 
 
 @attrs.frozen
@@ -73,8 +76,8 @@ class OutputProjection:
         columns = self.matrix.columns
         packed = None
         if not self.matrix.format.is_float and self.head_size % _QUANTISED_GROUP == 0:
-            packed = recorder.per_row("packed y", columns // 2)
-        return HeadResults(recorder.per_row("y", columns), packed)
+            packed = recorder.words_per_row("packed y", columns // 2)
+        return HeadResults(recorder.words_per_row("y", columns), packed)
 
     def decode(self, recorder: DecodeRecorder, branch: Branch, results: HeadResults) -> None:
         step = Project(

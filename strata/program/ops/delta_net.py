@@ -75,10 +75,10 @@ class DeltaNetOp(Operation[DeltaNet]):
         model = self._model
         weights = self._weights
         branch = self._source.decode(recorder)
-        qkv = recorder.per_row("qkv", weights.qkv.rows)
-        z = recorder.per_row("z", weights.z.rows)
-        beta = recorder.per_row("beta", weights.beta.rows)
-        alpha = recorder.per_row("alpha", weights.alpha.rows)
+        qkv = recorder.words_per_row("qkv", weights.qkv.rows)
+        z = recorder.words_per_row("z", weights.z.rows)
+        beta = recorder.words_per_row("beta", weights.beta.rows)
+        alpha = recorder.words_per_row("alpha", weights.alpha.rows)
         recorder.project(
             "qkv/z/beta", branch.x, {qkv: weights.qkv, z: weights.z, beta: weights.beta, alpha: weights.alpha}
         )
@@ -124,11 +124,11 @@ class DeltaNetOp(Operation[DeltaNet]):
 
         def per_chunk(size_bytes: int) -> Pointer:
             """Returns a buffer with this much for every DELTA_ROWS rows, and for the rows that are left over."""
-            return recorder.per_row(size_bytes // abi.DELTA_ROWS, extra_bytes=size_bytes)
+            return recorder.bytes_per_row(size_bytes // abi.DELTA_ROWS, extra_bytes=size_bytes)
 
         values_bytes = HALF_BYTES * weights.value_heads * weights.value_size
         key_groups = weights.key_heads * ceil_div(weights.key_size, KEY_GROUP_CHANNELS)
-        results = recorder.per_row(values_bytes)
+        results = recorder.bytes_per_row(values_bytes)
         step = PromptDeltaNet(
             step=decoded,
             qkv=qkv,

@@ -44,12 +44,12 @@ class DraftInputOp(Operation[None]):
 
     def decode(self, recorder: DecodeRecorder) -> None:
         shape = self._model.shape
-        embedding = recorder.per_row("embedding", shape.width)
+        embedding = recorder.words_per_row("embedding", shape.width)
         recorder.add(Embed(window=recorder.window, table=self._table, residual=embedding, scale=1.0, streams=1))
 
         # The first draft follows from the model's residual, and each later one from that of the draft before it.
         residual = recorder.model_residual if recorder.draft_depth in (0, 1) else recorder.residual
-        x = recorder.per_row("draft input", 2 * shape.streams * shape.width)
+        x = recorder.words_per_row("draft input", 2 * shape.streams * shape.width)
         step = DraftInput(
             window=recorder.window,
             embedding=embedding,
@@ -79,7 +79,7 @@ class DraftInputOp(Operation[None]):
         model = self._model
         shape = model.shape
         recorder.begin_overlay()
-        embedding = recorder.per_row(WORD_BYTES * shape.width)
+        embedding = recorder.bytes_per_row(WORD_BYTES * shape.width)
         embed = PromptEmbed(
             table=self._table,
             history=recorder.history,
@@ -96,7 +96,7 @@ class DraftInputOp(Operation[None]):
 
         # Each stream of x has the one embedding in its first half, and its own residual in the second.
         pitch = 2 * shape.width
-        x = recorder.per_row(HALF_BYTES * shape.streams * pitch)
+        x = recorder.bytes_per_row(HALF_BYTES * shape.streams * pitch)
         first_halves = residual_norm(model, self._embedding_norm, out=x)
         recorder.add(attrs.evolve(first_halves, x=embedding, x_streams=1, weight_streams=1, out_pitch=pitch))
         second_halves = residual_norm(model, self._residual_norm, out=x + HALF_BYTES * shape.width)

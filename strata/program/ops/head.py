@@ -56,8 +56,8 @@ class HeadOp(Operation[None]):
         sample = Sample(
             window=recorder.window,
             logits=recorder.logits,
-            adjusted=recorder.per_row("adjusted", tokens),
-            chunks=recorder.per_row("chunks", chunks_words),
+            adjusted=recorder.words_per_row("adjusted", tokens),
+            chunks=recorder.words_per_row("chunks", chunks_words),
             history=recorder.history,
             host_sampling=recorder.exchange.sampling.at(),
             sampling=recorder.sampling,

@@ -27,10 +27,10 @@ class MixInput:
     def decode(self, recorder: DecodeRecorder) -> Branch:
         shape = self.model.shape
         rank = self.down.rows
-        x = recorder.per_row("x", shape.width)
-        gates = recorder.per_row("gates", shape.streams)
+        x = recorder.words_per_row("x", shape.width)
+        gates = recorder.words_per_row("gates", shape.streams)
         # Each stream has its own share of the products by `down` and `inject`, and the factor of its norm.
-        partial = recorder.per_row("mix", shape.streams * round_up(rank + shape.streams + 1, 4))
+        partial = recorder.words_per_row("mix", shape.streams * round_up(rank + shape.streams + 1, 4))
         step = Mix(
             window=recorder.window,
             residual=recorder.residual,
@@ -54,8 +54,8 @@ class MixInput:
         width = self.model.shape.width
         rank = self.down.rows
         recorder.begin_overlay()
-        normed = recorder.per_row(HALF_BYTES * streams * width)
-        low = recorder.per_row(HALF_BYTES * rank)
+        normed = recorder.bytes_per_row(HALF_BYTES * streams * width)
+        low = recorder.bytes_per_row(HALF_BYTES * rank)
         recorder.add(residual_norm(self.model, self.norm, out=normed))
 
         # These matrices have few rows, so each stream's columns get their own blocks if they can be split off.

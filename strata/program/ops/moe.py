@@ -52,12 +52,12 @@ class MoeOp(Operation[RunExperts]):
 
     def decode(self, recorder: DecodeRecorder) -> RunExperts:
         branch = self._source.decode(recorder)
-        logits = recorder.per_row("router", self._router.rows)
+        logits = recorder.words_per_row("router", self._router.rows)
         route = self._route(recorder, branch, logits)
         if shared := self._shared:
-            gate = recorder.per_row("gate", shared.gate.rows)
-            up = recorder.per_row("up", shared.up.rows)
-            share = recorder.per_row("share", shared.weight.rows)
+            gate = recorder.words_per_row("gate", shared.gate.rows)
+            up = recorder.words_per_row("up", shared.up.rows)
+            share = recorder.words_per_row("share", shared.weight.rows)
             projections = {logits: self._router, gate: shared.gate, up: shared.up, share: shared.weight}
             recorder.project("router/gate/up", branch.x, projections)
             route = attrs.evolve(
@@ -66,7 +66,7 @@ class MoeOp(Operation[RunExperts]):
                 shared_up=up,
                 shared_gate=share,
                 shared_down=shared.down,
-                shared=recorder.per_row("shared", shared.down.rows),
+                shared=recorder.words_per_row("shared", shared.down.rows),
                 shared_ff=shared.up.rows,
             )
         else:
@@ -111,14 +111,14 @@ class MoeOp(Operation[RunExperts]):
             pcie_share=recorder.placement,
             landings=recorder.placement + WORD_BYTES * (LANDINGS_AT + layer.slot_class * LANDINGS_WORDS),
             picks=recorder.picks + layer_in_trace * shape.used * sizeof(abi.Pick),
-            jobs=recorder.per_row("jobs", job_words),
-            host_jobs=recorder.per_row("host_jobs", job_words, Kind.SHARED),
+            jobs=recorder.words_per_row("jobs", job_words),
+            host_jobs=recorder.words_per_row("host_jobs", job_words, Kind.SHARED),
             plan=recorder.reused("plan", sizeof(abi.Plan)),
-            packed_x=recorder.per_row("packed_x", shape.width // 2),
-            hidden=recorder.per_row("hidden", shape.used * 2 * gate.first.rows),
-            out=recorder.per_row("out", shape.used * shape.width),
-            host_x=recorder.per_row("host_x", shape.width, Kind.SHARED),
-            host_out=recorder.per_row("host_out", shape.used * shape.width, Kind.SHARED),
+            packed_x=recorder.words_per_row("packed_x", shape.width // 2),
+            hidden=recorder.words_per_row("hidden", shape.used * 2 * gate.first.rows),
+            out=recorder.words_per_row("out", shape.used * shape.width),
+            host_x=recorder.words_per_row("host_x", shape.width, Kind.SHARED),
+            host_out=recorder.words_per_row("host_out", shape.used * shape.width, Kind.SHARED),
             residual=recorder.residual,
             mailbox=recorder.mailbox,
             scale=model.residual_scale,
@@ -138,15 +138,15 @@ class MoeOp(Operation[RunExperts]):
         used = decoded.used
         width = decoded.width
         branch = self._source.prefill(recorder)
-        weights = recorder.per_row(WORD_BYTES * used)
-        order = recorder.per_row(WORD_BYTES * used)
-        picked = recorder.per_row(HALF_BYTES * used * width)  # each pick's result
+        weights = recorder.bytes_per_row(WORD_BYTES * used)
+        order = recorder.bytes_per_row(WORD_BYTES * used)
+        picked = recorder.bytes_per_row(HALF_BYTES * used * width)  # each pick's result
         # A byte for each pick is enough for the full tiles. Each expert may add a partial one, and tile 0 is a count.
-        tiles = recorder.per_row(used, extra_bytes=(decoded.experts + 2) * sizeof(abi.Tile))
+        tiles = recorder.bytes_per_row(used, extra_bytes=(decoded.experts + 2) * sizeof(abi.Tile))
         route = PromptRoute(
             logits=recorder.multiply("logits", self._router, branch.x, floats=True),
             weights=weights,
-            picks=recorder.per_row(WORD_BYTES * used),
+            picks=recorder.bytes_per_row(WORD_BYTES * used),
             host_picks=recorder.exchange.picks.at(),
             order=order,
             tiles=tiles,
@@ -204,7 +204,7 @@ class MoeOp(Operation[RunExperts]):
         self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, *, x: Pointer, out: Pointer
     ) -> list[PrefillStep]:
         """Returns the two products of the routed experts. They skip each expert whose place is not in VRAM."""
-        hidden = recorder.per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
+        hidden = recorder.bytes_per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
         up = Product(
             label="experts up",
             matrix=decoded.gate,

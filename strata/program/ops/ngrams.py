@@ -79,7 +79,7 @@ class NgramOp(Operation[_Steps]):
         exchange = recorder.exchange
         table = weights.table
         width = weights.key.columns
-        embedding = recorder.per_row("ngrams", width)
+        embedding = recorder.words_per_row("ngrams", width)
         rows = NgramRows(
             window=recorder.window,
             host_window=exchange.window.at(),
@@ -90,7 +90,7 @@ class NgramOp(Operation[_Steps]):
             host_sizes=self._sizes,
             host_offsets=self._offsets,
             host_history=exchange.history.at(),
-            host_out=recorder.per_row("host_ngrams", width, Kind.SHARED),
+            host_out=recorder.words_per_row("host_ngrams", width, Kind.SHARED),
             out=embedding,
             mailbox=recorder.mailbox,
             file=table.data,
@@ -102,8 +102,8 @@ class NgramOp(Operation[_Steps]):
         )
         rows = recorder.add(rows, ticket=OPENING_TICKET)
 
-        key = recorder.per_row("ngram key", weights.key.rows)
-        value = recorder.per_row("value", weights.value.rows)
+        key = recorder.words_per_row("ngram key", weights.key.rows)
+        value = recorder.words_per_row("value", weights.value.rows)
         recorder.project("ngram key/value", embedding, {key: weights.key, value: weights.value})
         mix = NgramMix(
             window=recorder.window,
@@ -131,14 +131,14 @@ class NgramOp(Operation[_Steps]):
         recorder.begin_overlay()
         host_rows = recorder.in_ram(WORD_BYTES * NGRAM_ROWS * width)
         look_up = PromptNgramRows(step=attrs.evolve(decoded.rows, host_out=host_rows))
-        embedding = recorder.per_row(HALF_BYTES * width)
+        embedding = recorder.bytes_per_row(HALF_BYTES * width)
         recorder.add(FromHost(x=embedding, host_x=host_rows, width=width, used=1))
 
         mix = decoded.mix
         key = recorder.multiply("key", weights.key, embedding)
         value = recorder.multiply("value", weights.value, embedding)
         all_streams = mix.streams * mix.width
-        normed = recorder.per_row(HALF_BYTES * all_streams)
+        normed = recorder.bytes_per_row(HALF_BYTES * all_streams)
         step = PromptNgramMix(
             step=mix,
             key=key,

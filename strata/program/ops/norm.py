@@ -34,7 +34,7 @@ class NormInput:
 
     def decode(self, recorder: DecodeRecorder) -> Branch:
         width = self.model.shape.width
-        x = recorder.per_row("x", width)
+        x = recorder.words_per_row("x", width)
         recorder.add(
             Norm(
                 window=recorder.window,
