@@ -165,7 +165,7 @@ INLINE void decode_codebook_block(int type, WeightOctet* out, const u8* block, c
 // ---- Q2_0
 
 // An octet is four quant blocks, or fewer at the end of a row, where nothing beyond them may be read.
-INLINE void decode_q2_0(WeightOctet* out, const u8* blocks, int groups_left) {
+INLINE void decode_q2_0_octet(WeightOctet* out, const u8* blocks, int groups_left) {
   enum { BLOCK_BYTES = 18, CODE_BYTES = 16, STEP_BYTES = 2, BIAS = 1 };
   bool is_whole = groups_left >= OCTET_GROUPS;
   __mmask64 present = is_whole ? ~0ull : (1ull << groups_left * (BLOCK_BYTES / 2)) - 1;
@@ -190,7 +190,7 @@ INLINE void decode_q2_0(WeightOctet* out, const u8* blocks, int groups_left) {
 // Returns false, and does nothing, for a type that has no decoder here.
 INLINE bool decode_octet(int type, WeightOctet* out, const u8* blocks, const u8* codebook, int groups_left) {
   if (type == Q2_0) {
-    decode_q2_0(out, blocks, groups_left);
+    decode_q2_0_octet(out, blocks, groups_left);
     return true;
   }
   if (is_codebook_type(type)) {
