@@ -1,4 +1,4 @@
-"""Stored conversations, through the actors: what resumes gives the logits of what is read cold."""
+"""Tests the prefix cache through the actors: a prompt that resumes gives the logits of one that is read cold."""
 
 import numpy as np
 import pytest
@@ -11,27 +11,32 @@ from support.engines import open_engine
 from support.expected import SIXTEEN_BIT, each_architecture
 
 TURN = tiny_models.TOKENS.index("<|im_start|>")
-HEADER = [TURN, 5, 6]
+HEADER = [TURN, 5, 6]  # This opens the assistant's turn.
 SEEDED = {"seed": 1, "temperature": 1, "ignore_eos": True, "logprobs": 5, "repeat_penalty": 1.3, "repeat_last_n": -1}
 
 
 def turn(seed, length):
+    """Returns that many tokens, which open a turn and then are random."""
     return [TURN, *np.random.default_rng(seed).integers(256, size=length - 1).tolist()]
 
 
 async def converse(engine):
-    """A chat, a side chat, a follow-up, another at once, an edit, and a new chat with the same system prompt."""
-    system, replies = turn(1, 70), []
+    """Returns the replies to six requests, which resume from a stored conversation in every way that there is."""
+    system = turn(1, 70)
+    replies = []
 
-    async def ask(prompt, count=6):
-        replies.append(await engine.complete(prompt, max_tokens=count, **SEEDED))
-        return prompt + [token.id for token in replies[-1].tokens]
+    async def ask(prompt, max_tokens=6):
+        """Returns the prompt with its reply."""
+        reply = await engine.complete(prompt, max_tokens=max_tokens, **SEEDED)
+        replies.append(reply)
+        return prompt + [token.id for token in reply.tokens]
 
-    so_far = await ask(system + turn(2, 56) + HEADER)
-    await ask(turn(3, 66), 1)
-    await ask(await ask(so_far + turn(4, 20) + HEADER) + HEADER)
-    await ask(so_far + turn(5, 9) + HEADER)
-    await ask(system + turn(6, 9) + HEADER)
+    chat = await ask(system + turn(2, 56) + HEADER)
+    await ask(turn(3, 66), max_tokens=1)  # a side chat
+    followed_up = await ask(chat + turn(4, 20) + HEADER)
+    await ask(followed_up + HEADER)  # another reply at once
+    await ask(chat + turn(5, 9) + HEADER)  # an edit of the follow-up
+    await ask(system + turn(6, 9) + HEADER)  # a new chat with the same system prompt
     return replies
 
 
@@ -49,53 +54,79 @@ async def test_resuming_after_windows_changes_no_bit(models, architecture):
 @pytest.mark.parametrize("kv_resident", [0, 64])
 async def test_resuming_after_passes_agrees_with_a_cold_read(tmp_path, cuda, kv_resident, last_logits):
     """The checkpoints at 70 and 90 are saved inside the first pass."""
-    (path,), logits = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), {}
-    system, second = turn(1, 70), turn(2, 20)
-    prompts = [system + second + turn(3, 45) + HEADER, system + turn(4, 4), system + second + turn(5, 3)]
-    prompts.append(prompts[0] + turn(6, 9))
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    system = turn(1, 70)
+    second_turn = turn(2, 20)
+    first_prompt = system + second_turn + turn(3, 45) + HEADER
+    prompts = [first_prompt, system + turn(4, 4), system + second_turn + turn(5, 3), first_prompt + turn(6, 9)]
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 20}
-    for checkpoints in (0, 6):
+
+    async def read_prompts(checkpoints):
+        """Returns the cached tokens of each prompt, and the logits after it."""
+        cached_tokens = []
+        logits = []
         async with open_engine(path, prompt_cache=checkpoints, kv_resident=kv_resident, **settings) as engine:
-            cached, logits[checkpoints] = [], []
             for prompt in prompts:
-                cached.append((await engine.complete(prompt, max_tokens=1)).finish.cached_tokens)
-                logits[checkpoints].append(last_logits())
-    assert cached == [0, 70, 90, 137]
-    assert errors(np.array(logits[6]), np.array(logits[0]))[1] < SIXTEEN_BIT[0]
+                reply = await engine.complete(prompt, max_tokens=1)
+                cached_tokens.append(reply.finish.cached_tokens)
+                logits.append(last_logits())
+        return cached_tokens, np.array(logits)
+
+    _, cold_logits = await read_prompts(checkpoints=0)
+    cached_tokens, resumed_logits = await read_prompts(checkpoints=6)
+    assert cached_tokens == [0, 70, 90, 137]
+    _, worst_error = errors(resumed_logits, cold_logits)
+    overall_tolerance, _ = SIXTEEN_BIT  # This is the tighter of the two.
+    assert worst_error < overall_tolerance
 
 
 async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits, monkeypatch):
-    real = Drafting.add_drafts
-    monkeypatch.setattr(Drafting, "add_drafts", lambda *both: [run._replace(drafts=1) for run in real(*both)])
+    add_drafts = Drafting.add_drafts
+
+    def always_make_a_draft(drafting, runs):
+        """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
+        return [run._replace(drafts=1) for run in add_drafts(drafting, runs)]
+
+    monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
-    (path,), drafted, prompt = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), [], turn(1, 71)
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    draft_logits = []
     async with open_engine(path, device=device, max_context=256) as engine:
         for _ in range(2):
-            reply = await engine.complete(prompt, max_tokens=1, **SEEDED)
-            drafted.append(last_logits())
-            await engine.complete(turn(2, 20), max_tokens=1)
-    assert reply.finish.cached_tokens == 70 and np.array_equal(*drafted)
+            reply = await engine.complete(turn(1, 71), max_tokens=1, **SEEDED)
+            draft_logits.append(last_logits())
+            await engine.complete(turn(2, 20), max_tokens=1)  # This overwrites the KV on the device.
+    cold, resumed = draft_logits
+    assert reply.finish.cached_tokens == 70
+    assert np.array_equal(resumed, cold)
 
 
 async def test_clients_that_share_a_prefix_get_what_they_get_alone_in_a_small_store(models):
-    system, settings = turn(1, 130), {"device": "cpu", "max_context": 512, "parallel": 3}
+    system = turn(1, 130)
+    clients = range(5)
+    settings = {"device": "cpu", "max_context": 512, "parallel": 3}
 
-    async def chat(n, replies):
+    async def chat(engine, client, replies):
         prompt = system
         for number in range(3):
-            prompt = prompt + turn(10 * n + number, 10 + 7 * n) + HEADER
-            replies[n, number] = await engine.complete(prompt, max_tokens=20, **SEEDED)
-            prompt += [token.id for token in replies[n, number].tokens]
+            prompt = prompt + turn(seed=10 * client + number, length=10 + 7 * client) + HEADER
+            reply = await engine.complete(prompt, max_tokens=20, **SEEDED)
+            replies[client, number] = reply
+            prompt += [token.id for token in reply.tokens]
 
-    alone, together = {}, {}
+    alone = {}
     async with open_engine(models["qwen4exp"], prompt_cache=0, **settings) as engine:
-        for n in range(5):
-            await chat(n, alone)
+        for client in clients:
+            await chat(engine, client, alone)
+    together = {}
     async with (
         open_engine(models["qwen4exp"], conversation_cache_slots=3, prompt_cache=3, **settings) as engine,
         trio.open_nursery() as nursery,
     ):
-        for n in range(5):
-            nursery.start_soon(chat, n, together)
-    assert all(together[key].tokens == reply.tokens for key, reply in alone.items())
-    assert sum(reply.finish.cached_tokens >= 130 for reply in together.values()) >= 10
+        for client in clients:
+            nursery.start_soon(chat, engine, client, together)
+
+    for key, reply in alone.items():
+        assert together[key].tokens == reply.tokens
+    resumed = [reply for reply in together.values() if reply.finish.cached_tokens >= len(system)]
+    assert len(resumed) >= 10

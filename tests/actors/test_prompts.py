@@ -1,4 +1,4 @@
-"""Prompt passes, through the actors: the logits after them are transformers', however they are cut and shared."""
+"""Tests prefill passes through the actors: their logits are transformers', however they are cut and shared."""
 
 import numpy as np
 import pytest
@@ -22,18 +22,28 @@ from support.direct import errors
 from support.engines import open_engine
 from support.expected import DATA, EIGHT_BIT, SIXTEEN_BIT, each_architecture, oracle_of
 
+ORACLE = np.load(DATA / "qwen4exp.npz")
+
 
 async def check(path, oracle, tolerance, last_logits, lengths, **settings):
-    """Returns the passes of the longest prompt."""
+    """Compares the logits after each length of the oracle's prompt. Returns the summaries of the last one's passes."""
     settings = {"max_context": 256, "prefill": "auto", "mtp": "off", "spec": 0, "prompt_cache": 0, **settings}
-    tokens, logits = oracle["tokens"].tolist(), []
+    logits = []
     async with open_engine(path, **settings) as engine:
         for length in lengths:
-            reply = await engine.complete(tokens[:length], max_tokens=1)
+            reply = await engine.complete(oracle["tokens"][:length].tolist(), max_tokens=1)
             logits.append(last_logits())
-    overall, worst = errors(np.array(logits), oracle["logits"][np.array(lengths) - 1])
-    assert overall < tolerance[0] and worst < tolerance[1]
+    last_positions = np.array(lengths) - 1
+    overall, worst = errors(np.array(logits), oracle["logits"][last_positions])
+    overall_tolerance, worst_tolerance = tolerance
+    assert overall < overall_tolerance
+    assert worst < worst_tolerance
     return reply.finish.prompt_passes
+
+
+async def check_hybrid(models, last_logits, length=80, **settings):
+    """Is `check` for one prompt of the tiny hybrid model, with 16-bit KV."""
+    return await check(models["qwen4exp"], ORACLE, SIXTEEN_BIT, last_logits, [length], kv="fp16", **settings)
 
 
 @each_architecture
@@ -56,126 +66,165 @@ async def test_one_pass(models, architecture, cuda, kv, tolerance, last_logits):
 )
 async def test_any_size_order_and_share(models, cuda, last_logits, monkeypatch, chunk_rows, settings, says):
     monkeypatch.setattr(passes, "MOST_CHUNK_ROWS", chunk_rows)
-    oracle, pool_picks, real = np.load(DATA / "qwen4exp.npz"), [], PoolSpeed.after_prefill
     monkeypatch.setattr(prefill, "_FIRST_SPARE_S_PER_ROW", 0)
+    rows_on_pool = []  # of each expert that the pool has computed
+    after_prefill = PoolSpeed.after_prefill
 
-    def after_prefill(speed, rows, *rest):
-        pool_picks.extend(rows)
-        return real(speed, rows, *rest)
+    def record_rows(speed, rows, expert_bytes, seconds):
+        rows_on_pool.extend(rows)
+        return after_prefill(speed, rows, expert_bytes, seconds)
 
-    monkeypatch.setattr(PoolSpeed, "after_prefill", after_prefill)
-    summaries = await check(
-        models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [80], device=cuda, kv="fp16", **settings
-    )
-    assert says in summaries[0] and bool(pool_picks) == ("prefill_cpu_share" in settings)
+    monkeypatch.setattr(PoolSpeed, "after_prefill", record_rows)
+    summaries = await check_hybrid(models, last_logits, device=cuda, **settings)
+    assert says in summaries[0]
+    if "prefill_cpu_share" in settings:
+        assert rows_on_pool
+    else:
+        assert not rows_on_pool
 
 
 async def test_with_the_least_vram_experts_come_in_waves(models, cuda, last_logits):
-    settings = {"device": cuda, "kv": "fp16", "prefill_cpu_share": 0, "prompt_cache": 0}
-    blueprint = plan(models["qwen4exp"], max_context=256, spec=0, **settings)
-    program, planner = blueprint.program, PassPlanner(blueprint.program, blueprint.prefill, 256)
-    least_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.sequences_bytes
-    oracle, vram = np.load(DATA / "qwen4exp.npz"), (least_bytes + planner.least_bytes + 256) / GIB
-    assert await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [80], vram=vram, **settings)
-    assert not await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [20], vram=vram - 1e-6, **settings)
+    settings = {"device": cuda, "prefill_cpu_share": 0, "prompt_cache": 0}
+    blueprint = plan(models["qwen4exp"], kv="fp16", max_context=256, spec=0, **settings)
+    program = blueprint.program
+    decoding_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.sequences_bytes
+    pass_bytes = PassPlanner(program, blueprint.prefill, 256).least_bytes
+    least_gib = (decoding_bytes + pass_bytes + 256) / GIB
+
+    summaries = await check_hybrid(models, last_logits, vram=least_gib, **settings)
+    assert summaries
+    summaries = await check_hybrid(models, last_logits, length=20, vram=least_gib - 1e-6, **settings)
+    assert not summaries, "with a kilobyte less, windows must read the prompt"
 
 
 async def test_a_pass_fills_the_draft_layer_s_kv(tmp_path, cuda, last_logits, monkeypatch):
-    monkeypatch.setattr(Drafting, "add_drafts", lambda drafting, runs: [run._replace(drafts=1) for run in runs])
-    oracle, draft = np.load(DATA / "qwen4exp.npz"), tiny_models.write_draft(tmp_path / "mtp-m.gguf")
+    def always_make_a_draft(drafting, runs):
+        """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
+        return [run._replace(drafts=1) for run in runs]
+
+    monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
+    draft = tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    overall_tolerance, _ = SIXTEEN_BIT
     async with open_engine(path, device=cuda, kv="fp16", max_context=256, prefill="auto", mtp=draft) as engine:
-        for length, chain in zip(oracle["drafted_after"], oracle["draft_chains"], strict=True):
-            await engine.complete(oracle["tokens"][:length].tolist(), max_tokens=1, temperature=0)
-            assert errors(last_logits()[None], chain[:1])[0] < SIXTEEN_BIT[0]
+        for length, chain in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
+            await engine.complete(ORACLE["tokens"][:length].tolist(), max_tokens=1, temperature=0)
+            overall, _ = errors(last_logits()[None], chain[:1])
+            assert overall < overall_tolerance
 
 
 async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_nothing(
     models, cuda, last_logits, monkeypatch
 ):
-    oracle, order, real = np.load(DATA / "qwen4exp.npz"), [], Prefiller.run_layer
-    prompt, seeded = oracle["tokens"].tolist(), {"seed": 1, "max_tokens": 14, "ignore_eos": True, "logprobs": 1}
+    layers = 4
+    jobs = []  # one entry for each layer that a pass has begun
+    run_layer = Prefiller.run_layer
 
-    async def run_layer(prefiller, job, reservation):
-        order.append(job)
-        return await real(prefiller, job, reservation)
+    async def record_and_run_layer(prefiller, job, reservation):
+        jobs.append(job)
+        return await run_layer(prefiller, job, reservation)
 
-    monkeypatch.setattr(Prefiller, "run_layer", run_layer)
+    monkeypatch.setattr(Prefiller, "run_layer", record_and_run_layer)
+    prompt = ORACLE["tokens"].tolist()
+    seeded = {"seed": 1, "max_tokens": 14, "ignore_eos": True, "logprobs": 1}
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 20}
     async with open_engine(models["qwen4exp"], **settings) as engine:
         alone = await engine.complete([5], **seeded)
         async with engine.stream_completion([5], **seeded) as events:
-            tokens = [(await anext(events)).token]
-            async with engine.stream_completion(prompt[::-1]):
-                while not order:
+            streamed = [(await anext(events)).token]
+            async with engine.stream_completion(prompt[::-1]):  # This is cancelled as soon as its pass has begun.
+                while not jobs:
                     await trio.sleep(0)
             greedy = await engine.complete(prompt, temperature=0, max_tokens=3)
-            tokens += [event.token async for event in events if isinstance(event, strata.Text)]
-    assert tuple(tokens) == alone.tokens and [token.id for token in greedy.tokens] == oracle["greedy"][:3].tolist()
-    assert order.count(order[-1]) == 4, "the second pass has all its layers"
-    assert order.count(order[0]) < 4
+            streamed += [event.token async for event in events if isinstance(event, strata.Text)]
+
+    assert tuple(streamed) == alone.tokens
+    assert [token.id for token in greedy.tokens] == ORACLE["greedy"][:3].tolist()
+    cancelled_job, *_, finished_job = jobs
+    assert jobs.count(cancelled_job) < layers
+    assert jobs.count(finished_job) == layers
 
 
 async def test_a_slow_drive_gives_the_n_gram_rows_in_several_turns(models, cuda, last_logits, monkeypatch):
-    oracle, turns, real = np.load(DATA / "qwen4exp.npz"), [], Prefiller._add_ngrams
+    is_done_by_turn = []
+    add_ngrams = Prefiller._add_ngrams
 
-    async def ngrams(prefiller, current, *rest):
-        await real(prefiller, current, *rest)
-        turns.append(not current.pieces_without_ngrams)
+    async def add_ngrams_and_record(prefiller, current, *rest):
+        await add_ngrams(prefiller, current, *rest)
+        is_done_by_turn.append(not current.pieces_without_ngrams)
 
+    # A turn has no time for more than one piece, and the pass's 79 rows make three pieces.
     monkeypatch.setattr(prefill, "NGRAM_ROWS", 30)
     monkeypatch.setattr(prefill, "_NGRAM_TURN_S", 0)
-    monkeypatch.setattr(Prefiller, "_add_ngrams", ngrams)
-    await check(models["qwen4exp"], oracle, SIXTEEN_BIT, last_logits, [80], device=cuda, kv="fp16", expert_cache=10)
-    assert turns == [False, False, True]
+    monkeypatch.setattr(Prefiller, "_add_ngrams", add_ngrams_and_record)
+    await check_hybrid(models, last_logits, device=cuda, expert_cache=10)
+    assert is_done_by_turn == [False, False, True]
 
 
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
-    blueprint = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0)
-    prompt, start = blueprint.prefill, 1 << 40
-    arguments = PackedArguments(prompt, start, {})
-    for rows, capacity in (700, 768), (1, 256), (8192, 8192):
+    program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).prefill
+    working_memory = 1 << 40
+    arguments = PackedArguments(program, working_memory, on_device={})
+
+    def check_room_for(rows, capacity):
         arguments.make_room(rows)
-        addresses = {buffer: start + offset for buffer, offset in prompt.lay_out(capacity)[0].items()}
-        for step in prompt.device_steps():
-            assert bytes(arguments.of[step]) == bytes(step.pack(lambda buffer, own=addresses: own.get(buffer, 0)))
+        offsets, _ = program.lay_out(capacity)
+        addresses = {buffer: working_memory + offset for buffer, offset in offsets.items()}
+        for step in program.device_steps():
+            packed_anew = step.pack(lambda buffer: addresses.get(buffer, 0))
+            assert bytes(arguments.of[step]) == bytes(packed_anew)
+
+    check_room_for(rows=700, capacity=768)
+    check_room_for(rows=1, capacity=256)
+    check_room_for(rows=8192, capacity=8192)
 
 
 def test_a_batch_whose_end_was_seen_late_leaves_pcies_speed_as_it_is():
+    """The time that one batch seems to take longer is missing from the next."""
+    batch_bytes = 10**8
     before = PcieSpeed()
-    seconds = 10**8 * before.seconds_per_byte
-    after = before.after(10**8, copies=3, seconds=1.99 * seconds).after(10**8, copies=3, seconds=0.01 * seconds)
-    assert after.copy_bytes_per_s == pytest.approx(before.copy_bytes_per_s, rel=0.03)
+    true_s = batch_bytes * before.seconds_per_byte
+    after_late_batch = before.after(batch_bytes, copies=3, seconds=1.99 * true_s)
+    after_both = after_late_batch.after(batch_bytes, copies=3, seconds=0.01 * true_s)
+    assert after_both.copy_bytes_per_s == pytest.approx(before.copy_bytes_per_s, rel=0.03)
 
 
 def test_the_pool_takes_the_experts_with_the_fewest_rows_until_both_sides_finish_together():
     split = MissSplit(PoolSpeed.guess(threads=10))
-    rows = np.array([30, 1, 2, 1, 9, 1, 17, 3])
-    assert rows[split.on_pool(rows, 10**6, backlog_s=0)].tolist() == [1, 1, 1]
-    assert rows[split.on_pool(rows, 10**6, backlog_s=0.0001)].tolist() == [1, 2, 1, 1]
-    split.gpu_took(5 * 10**6, 0.0006)
-    assert rows[split.on_pool(rows, 10**6, backlog_s=0)].tolist() == [1, 2, 1, 1]
-    split.pcie = split.pcie.after(10**9, copies=3000, seconds=1.0)
-    assert rows[split.on_pool(rows, 10**6, backlog_s=0)].tolist() == [1, 2, 1, 9, 1, 3]
+    expert_bytes = 10**6
+    rows_by_expert = np.array([30, 1, 2, 1, 9, 1, 17, 3])
+
+    def rows_on_pool(backlog_s=0):
+        return rows_by_expert[split.on_pool(rows_by_expert, expert_bytes, backlog_s)].tolist()
+
+    assert rows_on_pool() == [1, 1, 1]
+    # The pool takes more if PCIe is busy, if the GPU ends well after its fetches, or if PCIe is slow.
+    assert rows_on_pool(backlog_s=0.0001) == [1, 2, 1, 1]
+    split.gpu_took(fetched_bytes=5 * expert_bytes, seconds=0.0006)
+    assert rows_on_pool() == [1, 2, 1, 1]
+    split.pcie = split.pcie.after(size_bytes=10**9, copies=3000, seconds=1.0)
+    assert rows_on_pool() == [1, 2, 1, 9, 1, 3]
 
 
 async def test_further_fixtures(further, cuda, last_logits):
     oracle = np.load(oracle_of(further))
-    lengths = [len(oracle["tokens"]) * n // 3 for n in (1, 2, 3)]
-    await check(
-        further, oracle, SIXTEEN_BIT, last_logits, lengths, device=cuda, kv="fp16", expert_cache=8, prefill="50"
-    )
+    lengths = [len(oracle["tokens"]) * thirds // 3 for thirds in (1, 2, 3)]
+    settings = {"device": cuda, "kv": "fp16", "expert_cache": 8, "prefill": "50"}
+    await check(further, oracle, SIXTEEN_BIT, last_logits, lengths, **settings)
 
 
 async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
-    (path,), replies, arenas = tiny_models.write(tmp_path / "m.gguf", "qwen4exp"), [], []
-    prompt, settings = np.random.default_rng(0).integers(256, size=185).tolist(), {"max_context": 256, "prefill": "100"}
-    for resident in (0, 64):
-        async with open_engine(path, device=cuda, kv_resident=resident, **settings) as engine:
-            replies.append((await engine.complete(prompt, seed=1, max_tokens=10, logprobs=2, ignore_eos=True)).tokens)
-            arenas.append(
-                len(engine.loaded_model.blueprint.program.sequence_ranges[Kind.KV])
-                // engine.loaded_model.blueprint.program.page_bytes
-            )
-    assert replies[0] == replies[1] and arenas == [7, 1]
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    prompt = np.random.default_rng(0).integers(256, size=185).tolist()
+
+    async def reply_tokens(kv_resident, pages_in_vram):
+        async with open_engine(path, device=cuda, kv_resident=kv_resident, max_context=256, prefill="100") as engine:
+            program = engine.loaded_model.blueprint.program
+            assert len(program.sequence_ranges[Kind.KV]) // program.page_bytes == pages_in_vram
+            reply = await engine.complete(prompt, seed=1, max_tokens=10, logprobs=2, ignore_eos=True)
+        return reply.tokens
+
+    all_in_vram = await reply_tokens(kv_resident=0, pages_in_vram=7)
+    mostly_in_ram = await reply_tokens(kv_resident=64, pages_in_vram=1)
+    assert mostly_in_ram == all_in_vram
