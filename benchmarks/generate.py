@@ -1,7 +1,7 @@
-"""Writes a GGUF with the shape and weight types of Qwen3.8-Flash-Next, and seeded random weights.
+"""Writes a GGUF with the shape and weight types of a published model, and seeded random weights.
 
 The same arguments give the same bytes. Routers are skewed so that the cache's hit rates are near those published for
-the real model. There is no topic drift.
+the real Flash-Next. There is no topic drift.
 """
 
 import argparse
@@ -18,15 +18,19 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from strata.benchmarks import flash_next
-from strata.benchmarks.flash_next import RandomTensor
+from strata.benchmarks import flash_next, qwen36
 from strata.benchmarks.gguf_layout import Layout, lay_out
+from strata.benchmarks.random_tensors import RandomTensor
 from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockPool, draw_router, make_block_pool
 from strata.files.gguf_header import Entry, Tensor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
-from strata.planning.flash_next import EXPERTS, LAYERS, NGRAM_HEADS
+from strata.planning.flash_next import EXPERTS, EXPERTS_USED, LAYERS, NGRAM_HEADS
 
+_FLASH_NEXT = "flash-next"
+_QWEN36 = "qwen3.6"
+_DEFAULT_TABLE_ROWS = 1 << 20
+_DEFAULT_SKEW = 1.8
 _LEAST_LAYERS = 4  # Layer 3 is the first with attention.
 _TABLE_ROWS_UNIT = 128  # The published n-gram table is padded to a multiple of this.
 
@@ -42,6 +46,18 @@ class _Purpose(enum.IntEnum):
 def _generator(seed: int, purpose: _Purpose, index: int) -> np.random.Generator:
     """Each piece of work has a generator of its own, so the bytes do not depend on the threads' order or number."""
     return np.random.default_rng([seed, purpose, index])
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """The choices that every generated model has."""
+
+    layers: int
+    experts: int  # in each layer
+    shards: int = 1
+    draft: bool = False  # whether it gets an MTP layer, which costs what a real one does and predicts nothing
+    skew: float = _DEFAULT_SKEW  # the log-normal sigma of the experts' popularity
+    seed: int = 0
 
 
 @attrs.frozen
@@ -113,15 +129,15 @@ def _write_weights(tensors: Sequence[RandomTensor], places: Sequence[Tensor], se
         list(threads.map(lambda job: _run_job(job, pools, seed), jobs))  # Taking the results raises a job's error.
 
 
-def _write_routers(places: Sequence[Tensor], seed: int, skew: float) -> None:
+def _write_routers(places: Sequence[Tensor], recipe: Recipe, experts_used: int) -> None:
     """Overwrites the routers, which would pick all experts equally often, with skewed ones."""
     routers = [place for place in places if place.name.endswith("ffn_gate_inp.weight")]
     for index, router in enumerate(routers):
-        rows = draw_router(_generator(seed, _Purpose.ROUTER, index), experts=router.shape[1], skew=skew)
-        _write_at(router.path, router.offset, rows.data)
+        rows = draw_router(_generator(recipe.seed, _Purpose.ROUTER, index), router, experts_used, recipe.skew)
+        _write_at(router.path, router.offset, rows)
 
 
-def _write_files(layouts: Sequence[Layout], tensors: Sequence[RandomTensor], seed: int, skew: float) -> None:
+def _write_files(layouts: Sequence[Layout], tensors: Sequence[RandomTensor], recipe: Recipe, experts_used: int) -> None:
     needed_bytes = sum(layout.size_bytes for layout in layouts)
     free_bytes = shutil.disk_usage(layouts[0].path.parent).free
     if needed_bytes > free_bytes:
@@ -130,8 +146,8 @@ def _write_files(layouts: Sequence[Layout], tensors: Sequence[RandomTensor], see
         with layout.path.open("wb") as file:
             file.truncate(layout.size_bytes)
     places = [place for layout in layouts for place in layout.tensors]
-    _write_weights(tensors, places, seed)
-    _write_routers(places, seed, skew)
+    _write_weights(tensors, places, recipe.seed)
+    _write_routers(places, recipe, experts_used)
     # The headers come last, so that an interrupted run leaves nothing that loads.
     for layout in layouts:
         _write_at(layout.path, 0, layout.header)
@@ -147,62 +163,97 @@ def _ngram_head_sizes(table_rows: int) -> list[int]:
     return list(itertools.islice(primes, NGRAM_HEADS))
 
 
-def _split_into_shards(entries: list[Entry], shards: int) -> list[list[Entry]]:
-    """With several shards, the last holds the n-gram table alone, as in the published files."""
-    if shards == 1:
-        return [entries]
-    *others, table = entries
-    cuts = [index * len(others) // (shards - 1) for index in range(shards)]
-    return [*(others[start:end] for start, end in itertools.pairwise(cuts)), [table]]
+def _split_evenly(entries: list[Entry], shards: int) -> list[list[Entry]]:
+    cuts = [index * len(entries) // shards for index in range(shards + 1)]
+    return [entries[start:end] for start, end in itertools.pairwise(cuts)]
 
 
-def generate(
-    path: Path, *, layers: int, experts: int, table_rows: int, shards: int, skew: float, seed: int
-) -> list[Layout]:
-    """Writes a model whose n-gram table has a little more than `table_rows` rows, and returns its files."""
+def generate_flash_next(path: Path, recipe: Recipe, table_rows: int) -> list[Layout]:
+    """Writes a Flash-Next whose n-gram table has a little more than `table_rows` rows, and returns its files.
+
+    As in the published files, the last of several shards holds that table alone, and the MTP layer is a further file.
+    """
     head_sizes = _ngram_head_sizes(table_rows)
-    tensors = flash_next.model_tensors(layers, experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
-    metadata = flash_next.metadata(layers, experts, head_sizes)
-    layouts = lay_out(path, metadata, _split_into_shards([tensor.entry for tensor in tensors], shards))
-    _write_files(layouts, tensors, seed, skew)
+    tensors = flash_next.model_tensors(recipe.layers, recipe.experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
+    entries = [tensor.entry for tensor in tensors]
+    shards = [entries]
+    if recipe.shards > 1:
+        *others, table = entries
+        shards = [*_split_evenly(others, recipe.shards - 1), [table]]
+    layouts = lay_out(path, flash_next.metadata(recipe.layers, recipe.experts, head_sizes), shards)
+    _write_files(layouts, tensors, recipe, EXPERTS_USED)
+    if recipe.draft:
+        layouts += _generate_flash_next_draft(path.with_name(f"mtp-{path.name}"), recipe)
     return layouts
 
 
-def generate_draft(path: Path, *, layers: int, experts: int, skew: float, seed: int) -> list[Layout]:
-    """Writes an MTP file for the model of that many layers. It costs what a real one does, and predicts nothing."""
-    tensors = flash_next.draft_tensors(layers, experts)
-    metadata = flash_next.metadata(layers, experts, head_sizes=[1] * NGRAM_HEADS, draft=True)
+def _generate_flash_next_draft(path: Path, recipe: Recipe) -> list[Layout]:
+    tensors = flash_next.draft_tensors(recipe.layers, recipe.experts)
+    metadata = flash_next.metadata(recipe.layers, recipe.experts, head_sizes=[1] * NGRAM_HEADS, draft=True)
     layouts = lay_out(path, metadata, [[tensor.entry for tensor in tensors]])
-    _write_files(layouts, tensors, seed + 1, skew)  # With the model's own seed, it would repeat the model's weights.
+    # With the model's own seed, the layer would repeat the model's weights.
+    _write_files(layouts, tensors, attrs.evolve(recipe, seed=recipe.seed + 1), EXPERTS_USED)
     return layouts
 
 
-def _parse_arguments() -> argparse.Namespace:
+def generate_qwen36(path: Path, recipe: Recipe) -> list[Layout]:
+    """Writes a Qwen3.6-35B-A3B, and returns its files. As in the published file, the MTP layer is inside the model."""
+    tensors = qwen36.tensors(recipe.layers, recipe.experts, draft=recipe.draft)
+    metadata = qwen36.metadata(recipe.layers, recipe.experts, draft=recipe.draft)
+    layouts = lay_out(path, metadata, _split_evenly([tensor.entry for tensor in tensors], recipe.shards))
+    _write_files(layouts, tensors, recipe, qwen36.EXPERTS_USED)
+    return layouts
+
+
+def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument(
-        "--layers", type=int, default=LAYERS, help="4 or more, since layer 3 is the first with attention"
+    add = parser.add_argument
+    add("out", type=Path)
+    add(
+        "--model",
+        choices=(_FLASH_NEXT, _QWEN36),
+        default=_FLASH_NEXT,
+        help="Qwen3.8-Flash-Next as IQ3_XXS (the default), or Qwen3.6-35B-A3B as UD-Q4_K_M",
     )
-    parser.add_argument("--experts", type=int, default=EXPERTS)
-    parser.add_argument("--ple-rows", type=int, default=1 << 20, help="of the n-gram table; the real one has 320000000")
-    parser.add_argument("--shards", type=int, default=1, help="the last of several holds only the n-gram table")
-    parser.add_argument("--mtp", action="store_true", help="also write a draft layer, as mtp-NAME beside the model")
-    parser.add_argument("--skew", type=float, default=1.8, help="log-normal sigma of the experts' popularity")
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    add("--layers", type=int, help="4 or more, since layer 3 is the first with attention")
+    add("--experts", type=int)
+    add("--ple-rows", type=int, help="of Flash-Next's n-gram table; the real one has 320000000")
+    add("--shards", type=int, default=1, help="the last of Flash-Next's holds only the n-gram table")
+    add("--mtp", action="store_true", help="add a draft layer: inside Qwen3.6, or as mtp-NAME beside Flash-Next")
+    add("--skew", type=float, default=_DEFAULT_SKEW, help="log-normal sigma of the experts' popularity")
+    add("--seed", type=int, default=0)
+
+    given = parser.parse_args(argv)
+    if given.model == _FLASH_NEXT:
+        parser.set_defaults(layers=LAYERS, experts=EXPERTS)
+    elif given.ple_rows is None:
+        parser.set_defaults(layers=qwen36.LAYERS, experts=qwen36.EXPERTS)
+    else:
+        parser.error(f"{given.model} has no n-gram table, so leave out --ple-rows")
+    parser.set_defaults(ple_rows=_DEFAULT_TABLE_ROWS)
+
+    options = parser.parse_args(argv)
     if options.layers < _LEAST_LAYERS or min(options.experts, options.ple_rows, options.shards) < 1 or options.seed < 0:
         parser.error(f"--layers must be {_LEAST_LAYERS} or more, and the other counts positive")
     return options
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     """Writes the files that the command line asks for, and prints the size of each."""
-    options = _parse_arguments()
-    shared = {"layers": options.layers, "experts": options.experts, "skew": options.skew, "seed": options.seed}
+    options = _parse_arguments(argv)
+    recipe = Recipe(
+        layers=options.layers,
+        experts=options.experts,
+        shards=options.shards,
+        draft=options.mtp,
+        skew=options.skew,
+        seed=options.seed,
+    )
     try:
-        layouts = generate(options.out, table_rows=options.ple_rows, shards=options.shards, **shared)
-        if options.mtp:
-            layouts += generate_draft(options.out.with_name(f"mtp-{options.out.name}"), **shared)
+        if options.model == _FLASH_NEXT:
+            layouts = generate_flash_next(options.out, recipe, options.ple_rows)
+        else:
+            layouts = generate_qwen36(options.out, recipe)
     except OSError as error:
         sys.exit(f"{options.out} cannot be written: {error}")
     for layout in layouts:
@@ -210,4 +261,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.files.gguf_header import Tensor
 from strata.kernels.formats import Format
-from strata.planning.flash_next import EXPERTS_USED, WIDTH
 
 MAX_DRAW_BYTES = 16 << 20  # The most that can be drawn from a pool at once. A pool is twice this size.
 MASK_BLOCKS = 64  # The random mask of a draw repeats after this many blocks, which makes it cheap to draw.
@@ -96,15 +96,17 @@ def make_block_pool(rng: np.random.Generator, format: Format, rms: float) -> Blo
     return _pool_of_quantised_blocks(rng, format, rms, count)
 
 
-def draw_router(rng: np.random.Generator, experts: int, skew: float) -> NDArray[np.uint16]:
-    """Returns the BF16 rows of a router whose experts have log-normal popularity, with `skew` as its sigma.
+def draw_router(rng: np.random.Generator, router: Tensor, used: int, skew: float) -> bytes:
+    """Returns the rows of an F32 or BF16 router whose experts have log-normal popularity, with `skew` as its sigma.
 
     For a random input, a logit is normal, with the length of its row as the deviation. So each row gets the length at
     which its expert beats a common threshold as often as it is to be picked.
     """
+    width, experts = router.shape
     chances = np.exp(skew * rng.standard_normal(experts))
     for _ in range(_CLIPPING_ROUNDS):
-        chances = np.clip(chances * min(EXPERTS_USED, experts) / chances.sum(), _LEAST_CHANCE, _MOST_CHANCE)
+        chances = np.clip(chances * min(used, experts) / chances.sum(), _LEAST_CHANCE, _MOST_CHANCE)
     lengths = np.array([_ROUTER_THRESHOLD / NormalDist().inv_cdf(1 - chance) for chance in chances])
-    rows = rng.standard_normal((experts, WIDTH)) * lengths[:, None] / math.sqrt(WIDTH)
-    return _to_bf16(rows.astype(np.float32))
+    rows = rng.standard_normal((experts, width)) * lengths[:, None] / math.sqrt(width)
+    floats = rows.astype(np.float32)
+    return floats.tobytes() if router.format.name == "F32" else _to_bf16(floats).tobytes()

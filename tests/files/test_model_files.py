@@ -9,7 +9,7 @@ import pytest
 from strata.api.cli.main import main
 from strata.api.embedded.start import NO_HOOKS, Hooks
 from strata.benchmarks import flash_next
-from strata.benchmarks.generate import generate
+from strata.benchmarks.generate import Recipe, generate_flash_next
 from strata.benchmarks.gguf_layout import lay_out
 from strata.files.gguf_header import read_header
 from strata.files.shards import open_model
@@ -177,7 +177,7 @@ def test_run_answers_a_prompt_or_each_line(models):
 
 
 def test_the_generated_model_runs_from_its_shards(tmp_path):
-    layouts = generate(tmp_path / "g.gguf", layers=4, experts=12, table_rows=1000, shards=3, skew=1.8, seed=0)
+    layouts = generate_flash_next(tmp_path / "g.gguf", Recipe(layers=4, experts=12, shards=3), table_rows=1000)
     assert [tensor.name for tensor in layouts[-1].tensors] == ["per_layer_token_embd.weight"]
     result = strata("run", "-m", tmp_path, "--max-tokens", 4, "--device", "cpu", "hello")
     for layout in layouts:

@@ -6,8 +6,8 @@ import re
 import gguf
 import numpy as np
 
-from strata.benchmarks.flash_next import CHATML
 from strata.benchmarks.gguf_layout import lay_out
+from strata.benchmarks.qwen_tokenizer import CHATML
 from strata.kernels.formats import FORMATS
 from strata.text.tokenizer import BYTE_SPELLINGS
 

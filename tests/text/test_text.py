@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from strata import ContextOverflowError, RequestError
-from strata.benchmarks.flash_next import CHATML
+from strata.benchmarks.qwen_tokenizer import CHATML
 from strata.files.shards import open_model
 from strata.text import tokenizer
 from strata.text.call_syntax import GraniteCalls, HermesCalls, XmlCalls

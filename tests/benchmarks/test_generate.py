@@ -1,0 +1,48 @@
+"""The generated models: their tensors against published files, and what the engine makes of them."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from strata.benchmarks import generate, qwen36
+from support.direct import open_direct
+
+# The size of unsloth/Qwen3.6-35B-A3B-MTP-GGUF's UD-Q4_K_M file, and the offset of its first tensor.
+PUBLISHED_BYTES = 22_663_387_424
+PUBLISHED_HEADER_BYTES = 10_991_392
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A folder that is emptied after the test, since a generated model takes a gigabyte."""
+    yield tmp_path
+    for path in tmp_path.glob("*.gguf"):
+        path.unlink()
+
+
+def test_qwen36_has_the_tensors_of_the_published_file():
+    tensors = qwen36.tensors(qwen36.LAYERS, qwen36.EXPERTS, draft=True)
+    assert len(tensors) == 753
+    tensor_bytes = sum(tensor.format.bytes_for(math.prod(tensor.shape)) for tensor in tensors)
+    assert tensor_bytes == PUBLISHED_BYTES - PUBLISHED_HEADER_BYTES
+
+
+def test_qwen36_runs_from_its_shards_with_skewed_routing(folder):
+    generate.main([f"{folder}/m.gguf", "--model", "qwen3.6", "--layers", "4", "--experts", "32", "--shards", "2"])
+    with open_direct(folder) as model:
+        ((logits, _),) = model.run([list(range(1000, 1032))])
+        experts = np.concatenate(model.traces)["expert"]
+
+    assert np.allclose(logits.std(axis=1), 2, rtol=0.2)
+    assert len(set(logits.argmax(axis=1))) == len(logits)
+    for layer in range(4):
+        counts = sorted(Counter(experts[:, layer].ravel()).values())
+        assert sum(counts[-16:]) > 0.75 * sum(counts)
+
+
+def test_an_option_of_the_other_model_is_refused(folder, capsys):
+    with pytest.raises(SystemExit):
+        generate.main([f"{folder}/m.gguf", "--model", "qwen3.6", "--ple-rows", "1000"])
+    assert "qwen3.6 has no n-gram table" in capsys.readouterr().err
