@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ import trio
 import strata
 from strata.kernels import abi
 from strata.kernels.devices import nvrtc
-from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
+from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel, PageLockError
 from strata.kernels.sizes import MIB
 from strata.kernels.steps import Kind
 from strata.planning.card import open_hardware
@@ -158,11 +159,41 @@ async def test_a_ceiling_on_locked_ram_changes_no_reply(models, locks_files, roo
     )
 
 
+async def test_the_host_block_is_allocated_before_any_expert_is_locked(models):
+    """A real model's experts can take all that the driver will lock. A tiny model's are only treated so."""
+
+    class FilledByAnyLock(EmulatedDevice):
+        def allocate_shared(self, size_bytes):
+            if self.locked_bytes:
+                raise PageLockError("CUDA_ERROR_OUT_OF_MEMORY")
+            return super().allocate_shared(size_bytes)
+
+    _, _, table = await reply_of(models["granitemoe"], FilledByAnyLock, expert_cache=0)
+    assert (table == abi.AT_LOCKED).all()
+
+
 async def test_a_ceiling_just_above_the_experts_leaves_the_driver_its_reserve(models):
     program = plan(models["granitemoe"], "emulator", max_context=256, spec=0).program
     ceiling_bytes = bytes_of(program, Kind.SHARED, Kind.EXPERTS) + DRIVERS_OWN_BYTES + 4096
     tokens, _, _ = await reply_of(models["granitemoe"], functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes))
     assert len(tokens) == 6
+
+
+async def test_a_driver_that_has_refused_a_lock_gets_some_of_the_experts_back(models):
+    """The desktop shares that driver's ceiling, and may need more than the fixed reserve."""
+    program = plan(models["qwen4exp"], "emulator", max_context=256, spec=0).program
+    tensor_count = sum(buffer.kind is Kind.EXPERTS for buffer in program.tensors)
+    asked = itertools.count()
+
+    class RefusingTheLastTensor(EmulatedDevice):
+        def lock(self, host_address, size_bytes, *, read_only):
+            if next(asked) >= tensor_count:  # The reserve is locked first.
+                return None
+            return super().lock(host_address, size_bytes, read_only=read_only)
+
+    _, _, table = await reply_of(models["qwen4exp"], RefusingTheLastTensor, expert_cache=0)
+    locked_layers = (table == abi.AT_LOCKED).sum() / program.shape.experts
+    assert 0 < locked_layers < program.shape.layers - 1
 
 
 async def test_too_little_locked_ram_is_not_blamed_on_vram(models, caplog):
@@ -194,6 +225,35 @@ async def test_loading_can_be_cancelled(models, slow_method):
         nursery.cancel_scope.cancel()
     assert len(calls) == 1
     assert closed
+
+
+SLOWLY_COMPILING = """
+import sys, time
+from strata.api.cli.main import main
+from strata.api.embedded.start import Hooks
+from support.emulator import EmulatedDevice
+
+class Compiling(EmulatedDevice):
+    def load_kernels(self, launches, cache, check_cancelled):
+        print("compiling", flush=True)
+        while True:
+            check_cancelled()
+            time.sleep(0.05)
+
+sys.exit(main(hooks=Hooks(open_gpu=Compiling)))
+"""
+
+
+@pytest.mark.parametrize("words, status", [(["serve", "--port=0"], 0), (["run", "Hi"], 130)], ids=["serve", "run"])
+def test_ctrl_c_ends_a_command_that_is_compiling(models, words, status):
+    command = [sys.executable, "-c", SLOWLY_COMPILING, *words, "-m", models["granitemoe"]]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "compiling\n"
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=15) == status
+        finally:
+            process.kill()
 
 
 def test_compiling_can_be_cancelled_and_keeps_what_it_has_made(tmp_path):

@@ -7,7 +7,7 @@ from test_faults import unreadable
 from test_prompts import check
 
 import strata
-from strata.actors import prefill
+from strata.actors import prefill, windows
 from strata.kernels.sizes import GIB
 from strata.planning import passes
 from strata.planning.memory import VRAM_KINDS, bytes_of
@@ -69,6 +69,21 @@ async def check_pass(models, last_logits, **settings):
 
 async def test_a_window_that_the_driver_holds_back_is_started(models):
     async with open_engine(models["granitemoe"], LazyDevice) as engine:
+        with trio.fail_after(15):
+            reply = await engine.complete([1, 2], max_tokens=6, **SEEDED)
+    assert len(reply.tokens) == 6
+
+
+async def test_a_window_is_flushed_as_soon_as_it_is_launched(models, monkeypatch):
+    """Otherwise each window would start only at the next periodic flush."""
+
+    class StartedByOneFlush(LazyDevice):
+        def launch_graph(self, graph):
+            super().launch_graph(graph)
+            self.flushes_to_ignore = 0
+
+    monkeypatch.setattr(windows, "_FLUSH_INTERVAL_S", 3600)
+    async with open_engine(models["granitemoe"], StartedByOneFlush) as engine:
         with trio.fail_after(15):
             reply = await engine.complete([1, 2], max_tokens=6, **SEEDED)
     assert len(reply.tokens) == 6

@@ -6,6 +6,7 @@ from strata.kernels.sizes import GIB
 from strata.planning import published
 from strata.planning.card import ANY_GPU
 from strata.planning.fitting import Fitter
+from strata.planning.memory import vram_bytes
 from strata.settings.fields import Settings
 from support import tiny_models
 from support.devices import plan
@@ -58,11 +59,12 @@ def test_the_draft_layer_keeps_its_slots(tmp_path):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"qwen4exp.context_length": 262144})
     roomy = plan(path, "emulator", prefill="0", max_context=65536)
-    just_enough = roomy.plan.driver_bytes + roomy.program.sequences_bytes + (8 << 20)
-    settings = {"prefill": "0", "vram": just_enough / GIB}
+    without_experts_bytes = vram_bytes(roomy.program, roomy.plan) - room_for_a_pass(roomy)
+    one_draft_slot_bytes = roomy.plan.expert_cache.classes[-1].slot_bytes
+    settings = {"prefill": "0", "vram": (without_experts_bytes + one_draft_slot_bytes) / GIB}
     default = plan(path, "emulator", **settings)
     shortest = plan(path, "emulator", max_context=32768, **settings)
-    assert 32768 < default.program.limits.context < 262144
+    assert default.program.limits.context == 49152, "65,536 tokens would fit, but leave the draft layer one slot"
     assert len(default.plan.expert_cache.classes[-1].offsets) == len(shortest.plan.expert_cache.classes[-1].offsets) > 0
 
 

@@ -128,6 +128,15 @@ def test_a_short_prompt_does_not_wait_for_a_long_ones_windows():
     assert machine.steps_until_end_of(machine.add(turn(2, 40))) <= 4
 
 
+def test_a_short_pass_goes_before_a_long_prompts_next_pass():
+    machine = Machine(frames=0, pass_rows=500)
+    long = machine.add(turn(1, 3000))
+    machine.step()
+    machine.steps_until_end_of(machine.add(turn(2, 200)))
+    assert not machine.has_ended(long)
+    assert long.read <= 1000
+
+
 def steps_amid_a_stream_of_small_requests(machine, sequence, prompt_tokens, reply):
     """Keeps three small requests in the engine until `sequence` has ended."""
     small = []

@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import strata
-from strata.api.embedded.worker import MAX_CPU_S
+from strata.kernels.system import linux_host
 from support import scripted
 from support.expected import HELLO
 from support.serving import child_processes
@@ -51,19 +51,20 @@ async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp
     assert child_processes() == others and time.monotonic() - leaving < 2
 
 
-def prepare_in_nearly_all_the_time(preparer):
-    """This job gives a request whose schema takes llguidance seconds, with little of the time limit left."""
-    began_s = time.process_time()
-    while time.process_time() - began_s < MAX_CPU_S - 0.2:
-        pass
-    schema = {"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(12_000)}}
-    return attrs.evolve(preparer.completion([1], {}, score_prompt=False), grammar=f"start: %json {json.dumps(schema)}")
+def prepare_with_little_time_left(preparer, property_count):
+    """This job gives a request with a schema of that many properties, and leaves itself little of its time limit."""
+    schema = {"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(property_count)}}
+    prepared = preparer.completion([1], {}, score_prompt=False)
+    prepared = attrs.evolve(prepared, grammar=f"start: %json {json.dumps(schema)}")
+    linux_host.end_after_cpu_time(0.2)
+    return prepared
 
 
 async def test_compiling_a_schema_counts_against_the_time_limit(models):
     async with strata.open_engine(models["granitemoe"], **CPU) as engine:
+        assert (await engine.prepare(prepare_with_little_time_left, 1)).grammar
         with pytest.raises(strata.RequestError, match="more than 5 s"):
-            await engine.prepare(prepare_in_nearly_all_the_time)
+            await engine.prepare(prepare_with_little_time_left, 12_000)  # This schema takes llguidance seconds.
 
 
 async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models, tmp_path):
