@@ -57,7 +57,10 @@ def choose_draft_layer(weights: Weights, settings: Settings, fit_with: Callable[
     model = weights.files.path
     has_own_layer = weights.count("nextn_predict_layers", 0, least=0) > 0
     why_not = "no MTP file beside the model"
-    for file in [model] if has_own_layer else draft_files(model.parent):
+    candidates = draft_files(model.parent)
+    if has_own_layer:  # A file may declare a layer whose tensors were left out, so those beside it still count.
+        candidates = [model, *candidates]
+    for file in candidates:
         try:
             return with_layer(file)
         except SetupError as error:

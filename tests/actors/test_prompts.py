@@ -97,18 +97,20 @@ async def test_with_the_least_vram_experts_come_in_waves(models, cuda, last_logi
     assert not summaries, "with a kilobyte less, windows must read the prompt"
 
 
-async def test_a_pass_fills_the_draft_layer_s_kv(tmp_path, cuda, last_logits, monkeypatch):
+@pytest.mark.parametrize("architecture", ["qwen4exp", "qwen35moe"])
+async def test_a_pass_fills_the_draft_layer_s_kv(tmp_path, architecture, cuda, last_logits, monkeypatch):
     def always_make_a_draft(drafting, runs):
         """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
         return [run._replace(drafts=1) for run in runs]
 
     monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
-    draft = tiny_models.write_draft(tmp_path / "mtp-m.gguf")
-    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    path = tiny_models.write_with_draft_layer(tmp_path, architecture)
+    oracle = np.load(DATA / f"{architecture}.npz")
     overall_tolerance, _ = SIXTEEN_BIT
-    async with open_engine(path, device=cuda, kv="fp16", max_context=256, prefill="auto", mtp=draft) as engine:
-        for length, chain in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
-            await engine.complete(ORACLE["tokens"][:length].tolist(), max_tokens=1, temperature=0)
+    async with open_engine(path, device=cuda, kv="fp16", max_context=256, prefill="auto") as engine:
+        for length, chain in zip(oracle["drafted_after"], oracle["draft_chains"], strict=True):
+            reply = await engine.complete(oracle["tokens"][:length].tolist(), max_tokens=1, temperature=0)
+            assert reply.finish.prompt_passes
             overall, _ = errors(last_logits()[None], chain[:1])
             assert overall < overall_tolerance
 

@@ -3,10 +3,18 @@
 import math
 from collections import Counter
 
+import attrs
 import numpy as np
 import pytest
 
 from strata.benchmarks import generate, qwen36
+from strata.kernels.sizes import GIB
+from strata.planning.blueprint import make_blueprint
+from strata.planning.card import Hardware
+from strata.planning.memory import vram_bytes
+from strata.settings.fields import Settings
+from support import tiny_models
+from support.devices import CARDS
 from support.direct import open_direct
 
 # The size of unsloth/Qwen3.6-35B-A3B-MTP-GGUF's UD-Q4_K_M file, and the offset of its first tensor.
@@ -46,3 +54,19 @@ def test_an_option_of_the_other_model_is_refused(folder, capsys):
     with pytest.raises(SystemExit):
         generate.main([f"{folder}/m.gguf", "--model", "qwen3.6", "--ple-rows", "1000"])
     assert "qwen3.6 has no n-gram table" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("architecture", [75, 86])
+def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture):
+    tensors = qwen36.tensors(qwen36.LAYERS, qwen36.EXPERTS, draft=True)
+    metadata = qwen36.metadata(qwen36.LAYERS, qwen36.EXPERTS, draft=True)
+    path = tiny_models.write_sparse(folder / "m.gguf", metadata, [tensor.entry for tensor in tensors])
+    card = attrs.evolve(CARDS[architecture], free_bytes=10 * GIB)
+
+    blueprint = make_blueprint(path, Settings(vram=8), Hardware(card, card.name))
+
+    assert vram_bytes(blueprint.program, blueprint.plan) <= 8 * GIB
+    assert blueprint.prefill
+    assert blueprint.program.draft_chain
+    slots = sum(len(slot_class.offsets) for slot_class in blueprint.plan.expert_cache.classes)
+    assert slots > qwen36.LAYERS * qwen36.EXPERTS // 4

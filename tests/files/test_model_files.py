@@ -143,15 +143,15 @@ def test_a_budget_that_cannot_work(models, refusal, options, says):
     assert says in refusal(models["qwen4exp"], *options)
 
 
-def test_qwen35_s_own_mtp_layer_is_left_out(tmp_path, capsys, refusal):
+def test_an_mtp_layer_that_cannot_be_used_is_left_out(tmp_path, capsys, refusal):
     def with_mtp(tensors):
-        return tensors | {name.replace("blk.2.", "blk.3."): values for name, values in tensors.items()}
+        return tensors | {name.replace("blk.1.", "blk.2."): values for name, values in tensors.items()}
 
-    keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
-    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen35moe", change=with_mtp, metadata=keys)
-    assert "does not draft from the MTP layer of qwen35moe" in refusal(path, "--mtp", str(path))
+    keys = {"qwen3moe.block_count": 3, "qwen3moe.nextn_predict_layers": 1}
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen3moe", change=with_mtp, metadata=keys)
+    assert "does not draft from the MTP layer of qwen3moe" in refusal(path, "--mtp", str(path))
     assert main(["check", "-m", str(path)]) == 0
-    assert re.search(r"3 layers of 12 experts.*\n.*by prompt lookup only", capsys.readouterr().out)
+    assert re.search(r"2 layers of 12 experts.*\n.*by prompt lookup only", capsys.readouterr().out)
 
 
 def test_a_card_that_is_nearly_full(models, refusal):

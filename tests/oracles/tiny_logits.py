@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from transformers.modeling_layers import MtpLayerHC
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
 from support import tiny_models as tiny
 
@@ -219,8 +219,8 @@ def as_published(tensors):
     return tensors
 
 
-def draft_layer(model):
-    """Returns transformers' MTP layer for the tiny Flash-Next, with its weights."""
+def flash_next_draft_layer(model, seen):
+    """Returns transformers' MTP layer for the tiny Flash-Next, which reads the residuals before the heads' mixers."""
     attention = model.model.layers[2]
     mixer = model.model.hyper_connection_mixer
     layer = MtpLayerHC(model.config, type(attention), type(mixer.hc_norm), type(mixer), layer_idx=2).eval()
@@ -228,17 +228,31 @@ def draft_layer(model):
     tensors["e_proj.weight"], tensors["h_proj.weight"] = np.split(tensors.pop("blk.3.nextn.eh_proj.weight"), 2, axis=1)
     names = {"layers.3.nextn.hc_head_": "output_hc_", "layers.3.nextn.": "", "layers.3": "mtp_block", **QWEN_NAMES}
     load(layer, tensors, names)
+    mixer.register_forward_pre_hook(lambda _, args: seen.update(trunk=args[0]))
+    layer.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.update(draft=args[0]))
     return layer
 
 
-def draft_chains(model, tokens):
+def qwen35_draft_layer(model, seen):
+    """Returns transformers' MTP layer for the tiny Qwen3.5. As in llama.cpp and vLLM, it reads the heads' inputs."""
+    norm = model.model.norm
+    layer = MtpLayer(model.config, type(model.model.layers[2]), type(norm), layer_idx=2).eval()
+    names = {"layers.3.nextn.shared_head_norm": "post_norm", "layers.3.nextn.": "", "layers.3": "mtp_block"}
+    load(layer, as_published(tiny.qwen35_draft_tensors()), names | QWEN_NAMES)
+    norm.register_forward_hook(lambda _, args, result: seen.update(trunk=result))
+    layer.post_norm.register_forward_hook(lambda _, args, result: seen.update(draft=result))
+    return layer
+
+
+DRAFT_LAYERS = {"qwen35moe": qwen35_draft_layer, "qwen4exp": flash_next_draft_layer}
+
+
+def draft_chains(model, make_layer, tokens):
     """Returns, for each of DRAFTED_AFTER, the logits of DRAFTS greedy steps of the MTP layer after that many tokens."""
     trunk = model.model
-    layer = draft_layer(model)
-    seen = {}  # Hooks leave here the attention layer's last arguments, and the residuals before the two heads.
+    seen = {}  # Hooks leave here the attention layer's last arguments, and what a next draft would read.
+    layer = make_layer(model, seen)
     trunk.layers[2].register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True)
-    trunk.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.update(trunk=args[0]))
-    layer.hyper_connection_mixer.register_forward_pre_hook(lambda _, args: seen.update(draft=args[0]))
 
     chains = []
     for length in DRAFTED_AFTER:
@@ -306,6 +320,6 @@ if __name__ == "__main__":
     name = sys.argv[1]
     model = {"granitemoe": granite, "qwen3moe": qwen3, "qwen35moe": qwen35, "qwen4exp": qwen}[name]()
     arrays = expected(model, least_lead=0.03 if name.startswith("qwen3") else 0)
-    if name == "qwen4exp":
-        arrays |= draft_chains(model, arrays["tokens"])
+    if name in DRAFT_LAYERS:
+        arrays |= draft_chains(model, DRAFT_LAYERS[name], arrays["tokens"])
     np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **arrays)

@@ -20,14 +20,13 @@ ORACLE = np.load(DATA / "qwen4exp.npz")
 SEEDED = {"seed": 3, "temperature": 1.2, "ignore_eos": True, "frequency_penalty": 0.4, "repeat_penalty": 1.1}
 ALWAYS_DRAFT = {"new_depth_tuner": always_drafting(3)}
 
+each_drafting_architecture = pytest.mark.parametrize("architecture", ["qwen4exp", "qwen35moe"])
+
 
 @pytest.fixture(scope="module")
 def with_draft(tmp_path_factory):
     """The path of a model that has a draft layer's file beside it."""
-    folder = tmp_path_factory.mktemp("drafted")
-    tiny_models.write_draft(folder / "mtp-m.gguf")
-    (path,) = tiny_models.write(folder / "m.gguf", "qwen4exp")
-    return path
+    return tiny_models.write_with_draft_layer(tmp_path_factory.mktemp("drafted"), "qwen4exp")
 
 
 class GreedySequence:
@@ -74,13 +73,16 @@ def overall_error(logits, expected):
     return overall
 
 
+@each_drafting_architecture
 @pytest.mark.parametrize("rejects", [False, True], ids=["after a prompt", "after a rejection"])
-def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
-    tokens = ORACLE["tokens"]
+def test_three_chained_drafts_are_transformers(tmp_path, architecture, device, rejects):
+    path = tiny_models.write_with_draft_layer(tmp_path, architecture)
+    oracle = np.load(DATA / f"{architecture}.npz")
+    tokens = oracle["tokens"]
     depths = (1, 2, 3) if device == "cpu" else (3,)
-    with open_direct(with_draft, device=device, kv="fp16", mtp="auto", spec_min_p=0) as model:
-        for length, chain in zip(ORACLE["drafted_after"], ORACLE["draft_chains"], strict=True):
-            wrong_token = (ORACLE["logits"][length - 1].argmax() + 1) % 256
+    with open_direct(path, device=device, kv="fp16", mtp="auto", spec_min_p=0) as model:
+        for length, chain in zip(oracle["drafted_after"], oracle["draft_chains"], strict=True):
+            wrong_token = (oracle["logits"][length - 1].argmax() + 1) % 256
             wrong = [wrong_token, 5, 6] if rejects else []
             for depth in depths:
                 sequence = GreedySequence(model)
@@ -89,6 +91,37 @@ def test_three_chained_drafts_are_transformers(with_draft, device, rejects):
                 assert outcome.kept == 1
                 assert sequence.proposal == chain[:depth].argmax(axis=1).tolist()
                 assert overall_error(logits, chain[depth - 1]) < 0.01
+
+
+def first_draft_logits(path, tokens):
+    with open_direct(path, kv="fp16", mtp="auto") as model:
+        _, logits = GreedySequence(model).window(tokens, drafts=1)
+        assert model.blueprint.program.draft_chain
+        return logits
+
+
+@pytest.mark.parametrize("keys", [{}, tiny_models.QWEN35_DRAFT], ids=["a plain model", "one that declares the layer"])
+def test_qwen35_drafts_from_a_file_beside_it(tmp_path, keys):
+    oracle = np.load(DATA / "qwen35moe.npz")
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen35moe", metadata=keys)
+    tiny_models.write_qwen35_draft(tmp_path / "mtp-m.gguf")
+    logits = first_draft_logits(path, oracle["tokens"][: oracle["drafted_after"][0]])
+    assert overall_error(logits, oracle["draft_chains"][0, 0]) < 0.01
+
+
+def test_qwen35_s_draft_head_takes_the_model_s_norm_if_it_has_none(tmp_path):
+    own_norm = "blk.3.nextn.shared_head_norm.weight"
+    with_copy = tiny_models.qwen35_tensors() | tiny_models.qwen35_draft_tensors()
+    with_copy[own_norm] = with_copy["output_norm.weight"]
+    without = {name: values for name, values in with_copy.items() if name != own_norm}
+
+    def logits_of(name, tensors):
+        (path,) = tiny_models.write(
+            tmp_path / name, "qwen35moe", change=lambda _: tensors, metadata=tiny_models.QWEN35_DRAFT
+        )
+        return first_draft_logits(path, [5, 6, 7])
+
+    assert np.array_equal(logits_of("a.gguf", without), logits_of("b.gguf", with_copy))
 
 
 def test_drafts_are_common_tokens_or_ones_that_were_seen(with_draft, device, monkeypatch):
@@ -156,10 +189,12 @@ def test_the_further_draft_fixture(request, device):
     assert worst < 0.02
 
 
-async def test_drafts_change_no_reply(with_draft, device):
+@each_drafting_architecture
+async def test_drafts_change_no_reply(tmp_path, architecture, device):
+    path = tiny_models.write_with_draft_layer(tmp_path, architecture)
     prompts = [list(range(9, 60)), [7, 8]]
     options = {"max_tokens": 24, "logprobs": 2, **SEEDED}
-    async with open_engine(with_draft, device=device, spec=0) as engine:
+    async with open_engine(path, device=device, spec=0) as engine:
         plain = [await engine.complete(prompt, **options) for prompt in prompts]
     known_by_first_token = {
         prompt[0]: prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)
@@ -177,7 +212,7 @@ async def test_drafts_change_no_reply(with_draft, device):
         drafted[index] = await engine.complete(prompts[index], **options)
 
     settings = {"spec_min_p": 0, "expert_cache": 20, "drafter": one_in_five_is_wrong, **ALWAYS_DRAFT}
-    async with open_engine(with_draft, device=device, **settings) as engine, trio.open_nursery() as nursery:
+    async with open_engine(path, device=device, **settings) as engine, trio.open_nursery() as nursery:
         nursery.start_soon(ask, 0)
         nursery.start_soon(ask, 1)
     for index, reply in enumerate(plain):

@@ -233,6 +233,17 @@ def draft_tensors():
     return tensors
 
 
+def qwen35_draft_tensors():
+    tensors = RandomTensors(seed=8)
+    tensors.sparse_attention("blk.3.")
+    tensors.routed_and_shared_experts("blk.3.")
+    tensors.matrix("blk.3.nextn.eh_proj", WIDTH, 2 * WIDTH)
+    for name in ("attn_norm", "post_attention_norm", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"):
+        tensors.vector(f"blk.3.{name}.weight", WIDTH)
+    return {name: values for name, values in tensors.items() if "indexer" not in name}
+
+
+QWEN35_DRAFT = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
 DRAFT = {
     "qwen4exp.block_count": 4,
     "qwen4exp.nextn_predict_layers": 1,
@@ -328,3 +339,21 @@ def write_draft(path, shared=True):
         return draft_tensors() | {name: model[name] for name in copies}
 
     return write(path, "qwen4exp", change=tensors, metadata=DRAFT)[0]
+
+
+def write_qwen35_draft(path):
+    """Writes the tiny Qwen3.5's MTP file as llama.cpp's converter does, with copies of the embedding and the head."""
+
+    def tensors(model):
+        return qwen35_draft_tensors() | {name: values for name, values in model.items() if not name.startswith("blk.")}
+
+    return write(path, "qwen35moe", change=tensors, metadata=QWEN35_DRAFT)[0]
+
+
+def write_with_draft_layer(folder, architecture):
+    """Writes a Qwen model with its MTP layer where it is published: beside Flash-Next, and inside Qwen3.5."""
+    path = folder / "m.gguf"
+    if architecture == "qwen4exp":
+        write_draft(folder / "mtp-m.gguf")
+        return write(path, architecture)[0]
+    return write(path, architecture, change=lambda model: model | qwen35_draft_tensors(), metadata=QWEN35_DRAFT)[0]

@@ -31,10 +31,15 @@ class NormInput:
 
     model: Model
     weight: Pointer
+    buffer_name: str = "x"  # Under a name of its own, a window's result outlasts the operations that follow.
+
+    def result(self, recorder: DecodeRecorder) -> Pointer:
+        """Returns the buffer that `decode` fills for each row of the window."""
+        return recorder.words_per_row(self.buffer_name, self.model.shape.width)
 
     def decode(self, recorder: DecodeRecorder) -> Branch:
         width = self.model.shape.width
-        x = recorder.words_per_row("x", width)
+        x = self.result(recorder)
         recorder.add(
             Norm(
                 window=recorder.window,
