@@ -1,6 +1,9 @@
 // The library for CPUs with AVX2, FMA, F16C and BMI2. portable.c says in plain C what each operation does.
 //
-// An octet is eight vectors, one for each group, with the values in their natural order.
+// An octet is eight vectors in lane order: 32-bit lane g of vector k holds values 4k to 4k + 3 of group g. So the
+// products of the eight vectors add up to the sums of the eight groups with no shuffle. The first four vectors hold the
+// first halves of the groups.
+#define HAS_FUSED_PRODUCTS
 #include "x86.h"
 
 // ---- The operations of decode.h
@@ -21,66 +24,47 @@ INLINE Bytes negate(Bytes bytes, u32 bits) {
   return _mm256_sub_epi8(bytes ^ minus_one, minus_one);  // -x is ~x + 1
 }
 
-// ---- The operations of multiply.c
+// ---- Lane order
 
-enum { WEIGHT_OFFSET = 0 };
+enum { OCTET_VECTORS = OCTET_VALUES / sizeof(Bytes), HALF_VECTORS = OCTET_VECTORS / 2 };
 
-// The first halves of the eight groups fill one vector, and the second halves the next.
-INLINE int half_index(int group, int half) { return half * OCTET_GROUPS + group; }
-
-INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
-  for (int group = 0; group < OCTET_GROUPS; group++)
-    *(Bytes*)out[group] = _mm256_add_epi8(groups[group], _mm256_set1_epi8(offset));
+// Puts 16 bytes of each group into lane order. Vector g of `rows` has those of group g, and then those of group g + 4.
+INLINE void transpose_half(Bytes out[HALF_VECTORS], const Bytes rows[HALF_VECTORS]) {
+  Bytes low_of_first = _mm256_unpacklo_epi32(rows[0], rows[1]);
+  Bytes high_of_first = _mm256_unpackhi_epi32(rows[0], rows[1]);
+  Bytes low_of_last = _mm256_unpacklo_epi32(rows[2], rows[3]);
+  Bytes high_of_last = _mm256_unpackhi_epi32(rows[2], rows[3]);
+  out[0] = _mm256_unpacklo_epi64(low_of_first, low_of_last);
+  out[1] = _mm256_unpackhi_epi64(low_of_first, low_of_last);
+  out[2] = _mm256_unpacklo_epi64(high_of_first, high_of_last);
+  out[3] = _mm256_unpackhi_epi64(high_of_first, high_of_last);
 }
 
-// Each 32-bit lane gets the sum of its four products. The instruction wants one side unsigned, so the weights give
-// their signs to the inputs. An input is never -128, so neither that nor the 16-bit sum of two products overflows.
-INLINE __m256i dot_bytes(Bytes weights, Bytes inputs) {
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-  return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-
-// Returns the products of the first halves of four groups, and then those of their second halves.
-INLINE __m256i dot_four_groups(const i8 (*weights)[GROUP_VALUES], const i8 (*inputs)[GROUP_VALUES]) {
-  __m256i parts[4];
-  for (int group = 0; group < 4; group++)
-    parts[group] = dot_bytes(load_32_bytes(weights[group]), load_32_bytes(inputs[group]));
-  // A transposition that adds as it goes.
-  __m256i first =
-      _mm256_add_epi32(_mm256_unpacklo_epi32(parts[0], parts[1]), _mm256_unpackhi_epi32(parts[0], parts[1]));
-  __m256i last = _mm256_add_epi32(_mm256_unpacklo_epi32(parts[2], parts[3]), _mm256_unpackhi_epi32(parts[2], parts[3]));
-  return _mm256_add_epi32(_mm256_unpacklo_epi64(first, last), _mm256_unpackhi_epi64(first, last));
-}
-
-// Returns each group's total: the sum of its two halves, each times its integer factor.
-INLINE __m256 weigh_halves(const i32* factors, __m256i first_halves, __m256i second_halves) {
-  __m256i first = _mm256_mullo_epi32(load_32_bytes(factors), first_halves);
-  __m256i second = _mm256_mullo_epi32(load_32_bytes(factors + OCTET_GROUPS), second_halves);
-  return _mm256_cvtepi32_ps(_mm256_add_epi32(first, second));
-}
-
-INLINE float dot_octets(const WeightOctet* weights, const InputOctet* input, int octets, bool with_minima) {
+// Puts eight groups, each of which is one vector, into lane order.
+INLINE void transpose_groups(Bytes out[OCTET_VECTORS], const Bytes groups[OCTET_GROUPS]) {
   enum { LOW_128_OF_BOTH = 0x20, HIGH_128_OF_BOTH = 0x31 };
-  __m256 sums = _mm256_setzero_ps();
-  for (int octet = 0; octet < octets; octet++) {
-    const WeightOctet* w = &weights[octet];
-    const InputOctet* x = &input[octet];
-    __m256i first_four = dot_four_groups(w->q, x->q);
-    __m256i last_four = dot_four_groups(w->q + 4, x->q + 4);
-    __m256i first_halves = _mm256_permute2x128_si256(first_four, last_four, LOW_128_OF_BOTH);
-    __m256i second_halves = _mm256_permute2x128_si256(first_four, last_four, HIGH_128_OF_BOTH);
-    __m256 input_steps = _mm256_load_ps(x->d);
-    __m256 totals = weigh_halves(w->scale, first_halves, second_halves);
-    sums = _mm256_fmadd_ps(_mm256_load_ps(w->d) * input_steps, totals, sums);
-    if (with_minima) {
-      __m256 minima = weigh_halves(w->min, load_32_bytes(x->sum), load_32_bytes(x->sum + OCTET_GROUPS));
-      sums = _mm256_fmadd_ps(_mm256_load_ps(w->dmin) * input_steps, minima, sums);
-    }
+  Bytes first_halves[HALF_VECTORS];
+  Bytes second_halves[HALF_VECTORS];
+  for (int g = 0; g < HALF_VECTORS; g++) {
+    first_halves[g] = _mm256_permute2x128_si256(groups[g], groups[g + 4], LOW_128_OF_BOTH);
+    second_halves[g] = _mm256_permute2x128_si256(groups[g], groups[g + 4], HIGH_128_OF_BOTH);
   }
-  return pairwise_lanes(sums);
+  transpose_half(out, first_halves);
+  transpose_half(out + HALF_VECTORS, second_halves);
 }
 
-#include "avx2_octets.h"
+// ---- The operations of inputs.c
+
+// A byte of Q2_0 holds four neighbouring weights, which shifts take to the same byte of four vectors. So for that type
+// vector k of a half has values k, k + 4, k + 8 and k + 12.
+INLINE void store_inputs(InputOctet* out, const Bytes* groups) {
+  Bytes every_fourth = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  Bytes for_crumbs[OCTET_GROUPS];
+  for (int group = 0; group < OCTET_GROUPS; group++)
+    for_crumbs[group] = _mm256_shuffle_epi8(groups[group], every_fourth);
+  transpose_groups((Bytes*)out->q, groups);
+  transpose_groups((Bytes*)out->q_for_crumbs, for_crumbs);
+}
 
 // ---- The operations of attention.c
 

@@ -24,13 +24,11 @@ INLINE __m512i octet_vector(const i8 (*q)[GROUP_VALUES], int k) { return ((const
 INLINE Bytes spread_bits(u32 bits) { return _mm256_maskz_set1_epi8(bits, 1); }
 INLINE Bytes negate(Bytes bytes, u32 bits) { return _mm256_mask_sub_epi8(bytes, bits, _mm256_setzero_si256(), bytes); }
 
-// ---- The operations of multiply.c
+// ---- The operations of inputs.c and row_products.c
 
 // VNNI wants one side unsigned, so the weights are kept with this added. A product takes it off again, by way of the
 // inputs' sums.
 enum { WEIGHT_OFFSET_BITS = 7, WEIGHT_OFFSET = 1 << WEIGHT_OFFSET_BITS };
-
-INLINE int half_index(int group, int half) { return 2 * group + half; }
 
 INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
   enum { LOW_256_OF_BOTH = _MM_SHUFFLE(1, 0, 1, 0), HIGH_256_OF_BOTH = _MM_SHUFFLE(3, 2, 3, 2) };
@@ -48,6 +46,8 @@ INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset
     vectors[k + 1] = _mm512_add_epi8(_mm512_shuffle_i64x2(first, last, HIGH_256_OF_BOTH), offsets);
   }
 }
+
+INLINE void store_inputs(InputOctet* out, const Bytes* groups) { store_octet(out->q, groups, 0); }
 
 // What WEIGHT_OFFSET adds to the product of each half of a group.
 INLINE __m512i offset_products(const InputOctet* x) {

@@ -32,7 +32,7 @@ static void prepare_octet(InputOctet* out, const float* x, int count) {
   clear_floats(out->x + count, OCTET_VALUES - count);
   Bytes groups[OCTET_GROUPS];
   for (int group = 0; group < OCTET_GROUPS; group++) groups[group] = quantise_group(out, group);
-  store_octet(out->q, groups, 0);
+  store_inputs(out, groups);
 }
 
 typedef struct {

@@ -12,6 +12,13 @@
 
 #include "floats.c"
 #include "inputs.c"
+#include "weights.c"
+#ifdef HAS_FUSED_PRODUCTS
+#include "avx2_decoders.c"
+#include "avx2_products.c"
+#else
+#include "row_products.c"
+#endif
 #include "multiply.c"
 
 #include "dense.c"

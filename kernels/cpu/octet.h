@@ -4,8 +4,7 @@
 // eight groups in a row, one for each of the eight accumulators that exact.h prescribes, so one vector of eight floats
 // holds all the sums of a dot product. The last octet of a row is padded with zeros.
 //
-// The order of the values inside an octet belongs to the instruction set: its store_octet() lays out `q`, and its
-// half_index() lays out the arrays that have an entry for each half of a group.
+// The order of the values inside an octet belongs to the instruction set, whose store_inputs() lays out `q`.
 #pragma once
 #include "target.h"
 #include "format_table.h"
@@ -19,16 +18,29 @@ enum {
   OCTET_VALUES = OCTET_GROUPS * GROUP_VALUES,
 };
 
+// Where a half of a group is, in an array that has an entry for each.
+INLINE int half_index(int group, int half) { return 2 * group + half; }
+
+// The sum of 16 inputs fits 16 bits, and has the width in which the library's products multiply it.
+#ifdef HAS_FUSED_PRODUCTS
+typedef short HalfSum;
+#else
+typedef i32 HalfSum;
+#endif
+
 // 256 inputs, both quantised and as they came.
 typedef struct {
   _Alignas(CACHE_LINE_BYTES) i8 q[OCTET_GROUPS][GROUP_VALUES];  // from -127 to 127
-  i32 sum[OCTET_HALVES];                                        // the sum of q over each half of a group
+  HalfSum sum[OCTET_HALVES];                                    // the sum of q over each half of a group
   float d[OCTET_GROUPS];                                        // the step of each group
-  float x[OCTET_VALUES];                                        // for weights that are floats
+#ifdef HAS_FUSED_PRODUCTS
+  i8 q_for_crumbs[OCTET_GROUPS][GROUP_VALUES];  // q again, in the order that suits Q2_0
+#endif
+  float x[OCTET_VALUES];  // for weights that are floats
 } InputOctet;
 
-// 256 decoded weights. The fields are those of decode.h's Group, with the bias already subtracted from `q`, and the
-// instruction set's WEIGHT_OFFSET added. Only a format with minima sets `dmin` and `min`.
+// 256 weights as row_products.c decodes them. The fields are those of decode.h's Group, with the bias already
+// subtracted from `q`, and the instruction set's WEIGHT_OFFSET added. Only a format with minima sets `dmin` and `min`.
 typedef struct {
   _Alignas(CACHE_LINE_BYTES) i8 q[OCTET_GROUPS][GROUP_VALUES];
   float d[OCTET_GROUPS];

@@ -1,4 +1,4 @@
-// The library for any CPU. It defines in plain C the vector operations that decode.h and multiply.c are written in, so
+// The library for any CPU. It defines in plain C the vector operations that the shared files are written in, so
 // it is also the reference for what avx2.c and avx512.c must compute.
 #include "target.h"
 #include "exact.h"
@@ -110,12 +110,10 @@ INLINE Bytes negate(Bytes bytes, u32 bits) {
   return out;
 }
 
-// ---- The operations of multiply.c. An octet keeps its values in their natural order.
+// ---- The operations of inputs.c and row_products.c. An octet keeps its values in their natural order.
 
 // What is added to each decoded weight, for an instruction set whose products need them unsigned.
 enum { WEIGHT_OFFSET = 0 };
-
-INLINE int half_index(int group, int half) { return 2 * group + half; }
 
 // Stores eight groups in this instruction set's order, with `offset` added to each value.
 INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset) {
@@ -123,6 +121,8 @@ INLINE void store_octet(i8 (*out)[GROUP_VALUES], const Bytes* groups, int offset
     for (int i = 0; i < GROUP_VALUES; i++) out[group][i] = groups[group].at[i] + offset;
   }
 }
+
+INLINE void store_inputs(InputOctet* out, const Bytes* groups) { store_octet(out->q, groups, 0); }
 
 // Returns a row of weights times a row of inputs, in the order of exact.h.
 INLINE float dot_octets(const WeightOctet* weights, const InputOctet* input, int octets, bool with_minima) {

@@ -19,7 +19,7 @@ VOCABULARY = 248_320
 CONTEXT = 262_144
 EXPERTS = 512  # in each layer
 EXPERTS_USED = 10  # by one token in one layer
-_EXPERT_WIDTH = 640
+EXPERT_WIDTH = 640
 
 # The residual is several streams, which a low-rank mixer combines before each branch.
 _STREAMS = 4
@@ -148,13 +148,13 @@ class Tensors:
     def _moe(self, prefix: str) -> Iterator[Entry]:
         yield self._by_role(prefix + "ffn_gate_inp", "router", WIDTH, self._experts)
         yield self._by_role(prefix + "ffn_gate_inp_shexp", "router", WIDTH)
-        yield self._by_role(prefix + "ffn_gate_shexp", "shared", WIDTH, _EXPERT_WIDTH)
-        yield self._by_role(prefix + "ffn_up_shexp", "shared", WIDTH, _EXPERT_WIDTH)
-        yield self._by_role(prefix + "ffn_down_shexp", "shared_down", _EXPERT_WIDTH, WIDTH)
-        yield self._by_role(prefix + "ffn_down_exps", "down", _EXPERT_WIDTH, WIDTH, self._experts)
+        yield self._by_role(prefix + "ffn_gate_shexp", "shared", WIDTH, EXPERT_WIDTH)
+        yield self._by_role(prefix + "ffn_up_shexp", "shared", WIDTH, EXPERT_WIDTH)
+        yield self._by_role(prefix + "ffn_down_shexp", "shared_down", EXPERT_WIDTH, WIDTH)
+        yield self._by_role(prefix + "ffn_down_exps", "down", EXPERT_WIDTH, WIDTH, self._experts)
         up_format = next(self._formats["up"])  # a layer's gate and up matrices always share a format
         for name in ("ffn_gate_exps", "ffn_up_exps"):
-            yield _weight(prefix + name, up_format, WIDTH, _EXPERT_WIDTH, self._experts)
+            yield _weight(prefix + name, up_format, WIDTH, EXPERT_WIDTH, self._experts)
 
 
 def _weight(name: str, format_name: str, *shape: int) -> Entry:
@@ -192,8 +192,8 @@ def metadata(layers: int, experts: int, head_sizes: list[int], *, draft: bool = 
         "rope.freq_base": 1e7,
         "expert_count": experts,
         "expert_used_count": min(EXPERTS_USED, experts),
-        "expert_feed_forward_length": _EXPERT_WIDTH,
-        "expert_shared_feed_forward_length": _EXPERT_WIDTH,
+        "expert_feed_forward_length": EXPERT_WIDTH,
+        "expert_shared_feed_forward_length": EXPERT_WIDTH,
         "ssm.conv_kernel": _CONVOLUTION_TAPS,
         "ssm.state_size": _DELTA_HEAD_SIZE,
         "ssm.group_count": _DELTA_KEY_HEADS,

@@ -1,5 +1,9 @@
 """Each weight type against ggml's own decoding (data/blocks.npz), on each instruction set and on the GPU."""
 
+import ctypes
+import mmap
+
+import attrs
 import gguf
 import numpy as np
 import pytest
@@ -23,6 +27,13 @@ each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def where(request):
     if request.param in ("emulator", "gpu"):
         return available(request.param)
+    if request.param not in instruction_sets():
+        pytest.skip("this CPU lacks it")
+    return request.param
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def vector_library(request):
     if request.param not in instruction_sets():
         pytest.skip("this CPU lacks it")
     return request.param
@@ -88,6 +99,52 @@ def test_products(format, where):
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
 
 
+def before_an_unreadable_page(raw):
+    """Returns a copy of an array of bytes. Reading past its end crashes the process."""
+    readable_bytes = -(-raw.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, readable_bytes + mmap.PAGESIZE), np.uint8)
+    last_page = ctypes.c_void_p(memory.ctypes.data + readable_bytes)
+    no_access = 0
+    assert ctypes.CDLL(None).mprotect(last_page, ctypes.c_size_t(mmap.PAGESIZE), no_access) == 0
+    copy = memory[readable_bytes - raw.nbytes : readable_bytes]
+    copy[:] = raw.ravel()
+    return copy
+
+
+def product_bits(instruction_set, format, raw, x):
+    """Returns the bits of a product on the CPU, whose weights end where their memory does."""
+    input_rows, columns = x.shape
+    rows = raw.nbytes // format.bytes_for(columns)
+    arrays = Arrays(input_rows)
+    matrix = arrays.matrix(format, raw, rows, columns)
+    matrix = attrs.evolve(matrix, data=arrays.add_in_place(before_an_unreadable_page(raw)))
+    out = arrays.blank(input_rows, rows)
+    arrays.run(instruction_set, Project(x=arrays.add(x), matrix=(matrix,), out=(out,), scale=1.0))
+    return arrays[out].view(np.uint32)
+
+
+@each_format
+@pytest.mark.parametrize("input_rows", [1, 4, 17, 64])
+def test_products_have_the_portable_bits_at_any_width(format, vector_library, input_rows):
+    for columns in (32, 64, 224, 448, 640, 2560):
+        if columns % format.block_weights:
+            continue
+        raw, _ = weights(format, 70, columns)
+        x = np.random.default_rng(1).standard_normal((input_rows, columns), np.float32)
+        found = product_bits(vector_library, format, raw, x)
+        np.testing.assert_array_equal(found, product_bits("portable", format, raw, x), f"{columns} columns")
+
+
+@each_format
+def test_the_largest_sums_do_not_overflow(format, vector_library):
+    """Every input is 127 or -127. One row has a single sign, and each other row the signs of a row of weights."""
+    raw, values = weights(format, 64, 2560)
+    x = np.where(values < 0, -1, 1).astype(np.float32)
+    x[0] = 1
+    found = product_bits(vector_library, format, raw, x)
+    np.testing.assert_array_equal(found, product_bits("portable", format, raw, x))
+
+
 @each_format
 def test_tensor_core_products(format, cuda):
     columns = awkward_columns(format)
@@ -141,16 +198,17 @@ def packed(x):
     return np.concatenate([q.swapaxes(1, 2).reshape(len(x), -1), steps.view(np.int8).reshape(len(x), -1)], axis=1)
 
 
-def run_expert(format, where):
+def run_expert(format, where, up_format=None):
     """Runs expert 1 of 2 for the second pick of rows 0 and 2. Returns the results and what they should be."""
+    formats = {"gate": format, "up": up_format or format, "down": format}
     width, ff = {1: (320, 40), 32: (320, 64), 64: (320, 64), 256: (512, 256)}[format.block_weights]
     arrays = Arrays(3)
     x = np.random.default_rng(2).standard_normal((3, width), np.float32)
     fields = {}
     values = {}
     for seed, (name, rows, columns) in enumerate([("gate", ff, width), ("up", ff, width), ("down", width, ff)]):
-        raw, both = weights(format, 2 * rows, columns, seed)
-        fields[name] = arrays.matrix(format, raw, rows, columns)
+        raw, both = weights(formats[name], 2 * rows, columns, seed)
+        fields[name] = arrays.matrix(formats[name], raw, rows, columns)
         fields[f"{name}_stride"] = raw.nbytes // 2
         values[name] = both[rows:]
     jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=2, place=abi.AT_LOCKED, pick=(1, 5)))))
@@ -184,4 +242,12 @@ def test_an_expert_gives_the_same_bits_everywhere(format, where):
     found, expected = run_expert(format, where)
     assert relative_error(found, expected) < 2e-3
     portable, _ = run_expert(format, "portable")
+    assert found.tobytes() == portable.tobytes()
+
+
+@pytest.mark.parametrize("up_name", ["Q2_0", "IQ4_NL", "IQ3_S"])
+def test_gate_and_up_may_differ_in_type(up_name, vector_library):
+    found, expected = run_expert(FORMATS["IQ2_XS"], vector_library, FORMATS[up_name])
+    assert relative_error(found, expected) < 2e-3
+    portable, _ = run_expert(FORMATS["IQ2_XS"], "portable", FORMATS[up_name])
     assert found.tobytes() == portable.tobytes()

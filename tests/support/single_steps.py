@@ -37,8 +37,12 @@ class Arrays:
     def add(self, values):
         """Returns a pointer to a copy of an array, or of bytes."""
         values = np.frombuffer(values, np.uint8) if isinstance(values, bytes) else np.asarray(values)
+        return self.add_in_place(values.copy())
+
+    def add_in_place(self, values):
+        """Returns a pointer to the array itself."""
         buffer = Buffer(Kind.SCRATCH, values.nbytes)
-        self._arrays[buffer] = values.copy()
+        self._arrays[buffer] = values
         return buffer.at()
 
     def blank(self, *shape):
