@@ -24,9 +24,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fixtures-from", type=Path, help="a folder of further models, NAME*.gguf, each with its NAME.npz"
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests that take long without a GPU")
     parser.addoption("--soak", type=int, default=300, help="requests of the soak test")
     parser.addoption("--granite", action="store_true", help="also test the real default model, a 2.7 GB download")
     parser.addoption("--long", action="store_true", help="with --granite, also a prompt of 8,000 tokens on the CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skips the slow tests without --slow. On a GPU they are quick."""
+    if config.getoption("--slow"):
+        return
+    for item in items:
+        if item.get_closest_marker("slow") and "gpu" not in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.skip("it needs --slow"))
 
 
 def pytest_generate_tests(metafunc):

@@ -58,6 +58,7 @@ FAULTS = {  # the error, and the methods of the device and the functions of the 
 
 
 @pytest.mark.parametrize("kind", FAULTS)
+@pytest.mark.slow
 async def test_the_nth_call_fails(models, monkeypatch, kind):
     """Each try is a start, a pass, a checkpoint and a resumed prompt, with most experts missing."""
     error, methods, functions = FAULTS[kind]

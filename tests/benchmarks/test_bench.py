@@ -115,6 +115,7 @@ def read_results(folder):
     return results | {"rows": {row["name"]: row for row in results["rows"]}}
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_server(tmp_path):
     (model,) = tiny_models.write(tmp_path / "tiny.gguf", "qwen4exp", metadata={"qwen4exp.context_length": 4096})
     engine_options = ("-m", model, "--device", "cpu", "--max-context", 900)

@@ -39,6 +39,7 @@ def model(tmp_path_factory):
     return tiny_models.write(folder / "tiny.gguf", "qwen4exp")[0]
 
 
+@pytest.mark.slow
 def test_two_versions_take_turns_on_the_desktop(model, tmp_path):
     (tmp_path / "start.py").write_text(STARTUP_SCRIPT)
     result = run(

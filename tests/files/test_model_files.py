@@ -176,6 +176,7 @@ def test_run_answers_a_prompt_or_each_line(models):
     assert chat.stderr.count(" tokens") == 2
 
 
+@pytest.mark.slow
 def test_the_generated_model_runs_from_its_shards(tmp_path):
     layouts = generate_flash_next(tmp_path / "g.gguf", Recipe(layers=4, experts=12, shards=3), table_rows=1000)
     assert [tensor.name for tensor in layouts[-1].tensors] == ["per_layer_token_embd.weight"]

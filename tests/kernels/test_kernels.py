@@ -49,6 +49,7 @@ def compile_all(kernels, architecture):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.slow
 def test_every_kernel_compiles_and_fits(program, steps, architecture):
     card = CARDS[architecture]
     kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}

@@ -229,6 +229,7 @@ def test_the_bodies_that_wait_are_bounded_together(server):
     wait_until(lambda: post_large().status_code == 200)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_server_whose_client_has_stopped_reading(tmp_path):
     with contextlib.ExitStack() as outer, serving("-m", scripted.write_model(tmp_path)) as url:
         outer.enter_context(send_post(url, "/v1/completions", WORDY))

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 from support import tiny_models
 from support.devices import setting_for
@@ -82,9 +83,10 @@ def leave_early(http, route, body, patience_s):
         next(reply.iter_lines())
 
 
-EMULATOR_SLOWDOWN = 4  # The emulator gets this many times fewer requests.
+EMULATOR_SLOWDOWN = 4  # The emulator gets this many times fewer requests, and has this many times as long for each.
 
 
+@pytest.mark.slow
 def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request, device):
     """On a GPU or the emulator, this meets passes, drafts, swaps and KV transfers, all at their default settings."""
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
@@ -92,12 +94,14 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
     kinds = collections.Counter()
     each = request.config.getoption("--soak") // (2 * CLIENTS)
     program = STRATA
+    timeout_s = 60
     if device == "emulator":
         each //= EMULATOR_SLOWDOWN
+        timeout_s *= EMULATOR_SLOWDOWN
         program = [sys.executable, "-m", "support.emulator"]
 
     def client(seed):
-        with httpx.Client(base_url=url, timeout=60) as http:
+        with httpx.Client(base_url=url, timeout=timeout_s) as http:
             draw = random.Random(seed)
             history = []
             return [ask(http, draw, history) for _ in range(each)]
