@@ -94,7 +94,7 @@ async def compare(model: str, acceptances: list[float], runs: int, **settings: A
 def main() -> None:
     """Runs the comparison that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="with an MTP file beside it")
+    parser.add_argument("model", help="with an MTP layer inside or beside it")
     parser.add_argument("--acceptance", type=float, nargs="+", default=[0.75, 0])
     parser.add_argument("--runs", type=int, default=DRAFT_RUNS, help="chance moves the speed of one reply by about 6%%")
     parser.add_argument("--vram", type=float)

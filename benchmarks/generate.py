@@ -1,7 +1,7 @@
 """Writes a GGUF with the shape and weight types of a published model, and seeded random weights.
 
 The same arguments give the same bytes. Routers are skewed so that the cache's hit rates are near those published for
-the real Flash-Next. There is no topic drift.
+the real Flash-Next. Each row picks its experts independently of the rows before it, unless --drift is given.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from strata.benchmarks import flash_next, qwen36
+from strata.benchmarks import drift, flash_next, qwen36
 from strata.benchmarks.gguf_layout import Layout, lay_out
 from strata.benchmarks.random_tensors import RandomTensor
 from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockPool, draw_router, make_block_pool
@@ -41,6 +41,7 @@ class _Purpose(enum.IntEnum):
     POOL = 0
     JOB = 1
     ROUTER = 2
+    DRIFT = 3
 
 
 def _generator(seed: int, purpose: _Purpose, index: int) -> np.random.Generator:
@@ -56,6 +57,7 @@ class Recipe:
     experts: int  # in each layer
     shards: int = 1
     draft: bool = False  # whether it gets an MTP layer, which costs what a real one does and predicts nothing
+    drifts: bool = False  # whether its replies have topics and runs of like tokens
     skew: float = _DEFAULT_SKEW  # the log-normal sigma of the experts' popularity
     seed: int = 0
 
@@ -148,6 +150,8 @@ def _write_files(layouts: Sequence[Layout], tensors: Sequence[RandomTensor], rec
     places = [place for layout in layouts for place in layout.tensors]
     _write_weights(tensors, places, recipe.seed)
     _write_routers(places, recipe, experts_used)
+    if recipe.drifts:
+        drift.write_drift(_generator(recipe.seed, _Purpose.DRIFT, 0), tensors, places)
     # The headers come last, so that an interrupted run leaves nothing that loads.
     for layout in layouts:
         _write_at(layout.path, 0, layout.header)
@@ -175,12 +179,15 @@ def generate_flash_next(path: Path, recipe: Recipe, table_rows: int) -> list[Lay
     """
     head_sizes = _ngram_head_sizes(table_rows)
     tensors = flash_next.model_tensors(recipe.layers, recipe.experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
+    metadata = flash_next.metadata(recipe.layers, recipe.experts, head_sizes)
+    if recipe.drifts:
+        tensors, metadata = drift.adapt_header(tensors, metadata)
     entries = [tensor.entry for tensor in tensors]
     shards = [entries]
     if recipe.shards > 1:
         *others, table = entries
         shards = [*_split_evenly(others, recipe.shards - 1), [table]]
-    layouts = lay_out(path, flash_next.metadata(recipe.layers, recipe.experts, head_sizes), shards)
+    layouts = lay_out(path, metadata, shards)
     _write_files(layouts, tensors, recipe, EXPERTS_USED)
     if recipe.draft:
         layouts += _generate_flash_next_draft(path.with_name(f"mtp-{path.name}"), recipe)
@@ -191,8 +198,8 @@ def _generate_flash_next_draft(path: Path, recipe: Recipe) -> list[Layout]:
     tensors = flash_next.draft_tensors(recipe.layers, recipe.experts)
     metadata = flash_next.metadata(recipe.layers, recipe.experts, head_sizes=[1] * NGRAM_HEADS, draft=True)
     layouts = lay_out(path, metadata, [[tensor.entry for tensor in tensors]])
-    # With the model's own seed, the layer would repeat the model's weights.
-    _write_files(layouts, tensors, attrs.evolve(recipe, seed=recipe.seed + 1), EXPERTS_USED)
+    # With the model's own seed, the layer would repeat the model's weights. Drift is in the head, which it shares.
+    _write_files(layouts, tensors, attrs.evolve(recipe, seed=recipe.seed + 1, drifts=False), EXPERTS_USED)
     return layouts
 
 
@@ -200,6 +207,8 @@ def generate_qwen36(path: Path, recipe: Recipe) -> list[Layout]:
     """Writes a Qwen3.6-35B-A3B, and returns its files. As in the published file, the MTP layer is inside the model."""
     tensors = qwen36.tensors(recipe.layers, recipe.experts, draft=recipe.draft)
     metadata = qwen36.metadata(recipe.layers, recipe.experts, draft=recipe.draft)
+    if recipe.drifts:
+        tensors, metadata = drift.adapt_header(tensors, metadata)
     layouts = lay_out(path, metadata, _split_evenly([tensor.entry for tensor in tensors], recipe.shards))
     _write_files(layouts, tensors, recipe, qwen36.EXPERTS_USED)
     return layouts
@@ -220,6 +229,7 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--ple-rows", type=int, help="of Flash-Next's n-gram table; the real one has 320000000")
     add("--shards", type=int, default=1, help="the last of Flash-Next's holds only the n-gram table")
     add("--mtp", action="store_true", help="add a draft layer: inside Qwen3.6, or as mtp-NAME beside Flash-Next")
+    add("--drift", action="store_true", help="give replies topics and runs of like tokens, which share experts")
     add("--skew", type=float, default=_DEFAULT_SKEW, help="log-normal sigma of the experts' popularity")
     add("--seed", type=int, default=0)
 
@@ -246,6 +256,7 @@ def main(argv: Sequence[str]) -> None:
         experts=options.experts,
         shards=options.shards,
         draft=options.mtp,
+        drifts=options.drift,
         skew=options.skew,
         seed=options.seed,
     )

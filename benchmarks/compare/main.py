@@ -27,6 +27,7 @@ from strata.benchmarks.compare.results import Comparison
 from strata.benchmarks.compare.rows import DEFAULT_DESKTOP_ROWS, DEFAULT_ROWS, Group, RowSpec, group_rows, parse_rows
 from strata.benchmarks.compare.turns import Method, start_server, take_turn, turn_order
 from strata.benchmarks.compare.versions import Version, parse_version, split_name
+from strata.benchmarks.drift import has_drift
 from strata.benchmarks.pcie_load import PcieLoad, run_pcie_load
 from strata.errors import StrataError
 
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", help="with an MTP file beside it, for the rows of drafts")
+    add("model", help="with an MTP layer inside or beside it, for the rows of drafts")
     add(
         "versions",
         nargs="+",
@@ -149,7 +150,7 @@ class _Session:
         self.comparison.add_turn(row, version.name, values)
         self._save()
         each = " ".join(format_number(value) for value in values)
-        self._say(version, f"{row.name:<15} {format_number(statistics.median(values)):>7} {row.unit}  ({each})")
+        self._say(version, f"{row.name:<20} {format_number(statistics.median(values)):>7} {row.unit}  ({each})")
 
     def _save(self) -> None:
         (self._folder / "compare.json").write_text(self.comparison.to_json())
@@ -166,6 +167,8 @@ class _Session:
 def _compare(options: argparse.Namespace) -> None:
     versions = [_configured(version, options) for version in options.versions]
     rows = options.rows or parse_rows(DEFAULT_DESKTOP_ROWS if options.desktop else DEFAULT_ROWS)
+    if has_drift(Path(options.model).expanduser()):
+        rows = [attrs.evolve(row, has_drift=True) for row in rows]
     groups = group_rows(rows)
     method = Method(options.model, options.max_context, runs=options.runs, draft_runs=options.draft_runs)
     session = _Session(method, versions, rows, make_output_folder(options.out, "compare"))

@@ -31,10 +31,12 @@ class RowSpec:
 
     measure: str
     vram_gib: float | None
+    has_drift: bool = False  # It shows in the name, as such a model's figures cannot be set beside another's.
 
     @property
     def name(self) -> str:
-        return f"{self.measure}@{_NO_CAP}" if self.vram_gib is None else f"{self.measure}@{self.vram_gib:g}"
+        cap = _NO_CAP if self.vram_gib is None else f"{self.vram_gib:g}"
+        return f"{self.measure}@{cap}+drift" if self.has_drift else f"{self.measure}@{cap}"
 
     @property
     def unit(self) -> str:

@@ -70,6 +70,16 @@ def test_two_versions_take_turns_on_the_desktop(model, tmp_path):
     assert "avx512" not in logs[3]
 
 
+def test_a_model_with_drift_has_rows_of_its_own(tmp_path):
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"strata.generated.drift": True})
+    options = ("--device", "cpu", "--max-context", 256, "--rounds", 1, "--rows", "ready@12", "--out", tmp_path)
+    result = run(*COMPARE, path, OLD, NEW, *options, env=os.environ | {"STRATA_POOL_WORKERS": "1"})
+    assert result.returncode == 0
+    (row,) = json.loads((tmp_path / "compare.json").read_text())["rows"]
+    assert row["name"] == "ready@12+drift"
+    assert row["versions"]["new"]["ratio"] > 0
+
+
 def test_the_desktop_caps_the_shared_memory_of_a_large_card_only():
     class StandIn:
         def __init__(self, architecture):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from strata.benchmarks import generate, qwen36
+from strata.benchmarks.drift import has_drift
 from strata.kernels.sizes import GIB
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import Hardware
@@ -70,3 +71,22 @@ def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture)
     assert blueprint.program.draft_chain
     slots = sum(len(slot_class.offsets) for slot_class in blueprint.plan.expert_cache.classes)
     assert slots > qwen36.LAYERS * qwen36.EXPERTS // 4
+
+
+def experts_in_successive_rows(experts, rows):
+    """Returns the mean number of distinct experts in one layer, from an array of them by row, layer and rank."""
+    groups = np.lib.stride_tricks.sliding_window_view(experts, rows, axis=0)
+    return np.mean([len(np.unique(in_layer)) for in_group in groups for in_layer in in_group])
+
+
+def test_with_drift_a_reply_s_rows_share_experts_and_random_tokens_do_not(folder):
+    generate.main([f"{folder}/m.gguf", "--layers", "4", "--experts", "64", "--ple-rows", "1000", "--drift"])
+    assert has_drift(folder)
+    random_tokens = np.random.default_rng(0).integers(240_000, size=48).tolist()
+    with open_direct(folder) as model:
+        ((_, reply),) = model.run([random_tokens], new_tokens=48, temperature=1, top_k=20, seed=1, ignore_eos=True)
+        experts = np.concatenate(model.traces)["expert"]
+
+    assert len(set(reply)) > 36, "the reply loops"
+    in_prompt, in_reply = np.split(experts, [len(random_tokens)])
+    assert experts_in_successive_rows(in_reply, 4) < 0.9 * experts_in_successive_rows(in_prompt, 4)
