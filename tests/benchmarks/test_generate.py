@@ -40,7 +40,7 @@ def test_qwen36_has_the_tensors_of_the_published_file():
 
 def test_qwen36_runs_from_its_shards_with_skewed_routing(folder):
     generate.main([f"{folder}/m.gguf", "--model", "qwen3.6", "--layers", "4", "--experts", "32", "--shards", "2"])
-    with open_direct(folder) as model:
+    with open_direct(folder, spec=0) as model:
         ((logits, _),) = model.run([list(range(1000, 1032))])
         experts = np.concatenate(model.traces)["expert"]
 
@@ -48,6 +48,7 @@ def test_qwen36_runs_from_its_shards_with_skewed_routing(folder):
     assert len(set(logits.argmax(axis=1))) == len(logits)
     for layer in range(4):
         counts = sorted(Counter(experts[:, layer].ravel()).values())
+        assert len(counts) > 16
         assert sum(counts[-16:]) > 0.75 * sum(counts)
 
 
@@ -79,11 +80,12 @@ def experts_in_successive_rows(experts, rows):
     return np.mean([len(np.unique(in_layer)) for in_group in groups for in_layer in in_group])
 
 
+@pytest.mark.slow
 def test_with_drift_a_reply_s_rows_share_experts_and_random_tokens_do_not(folder):
     generate.main([f"{folder}/m.gguf", "--layers", "4", "--experts", "64", "--ple-rows", "1000", "--drift"])
     assert has_drift(folder)
     random_tokens = np.random.default_rng(0).integers(240_000, size=48).tolist()
-    with open_direct(folder) as model:
+    with open_direct(folder, spec=0) as model:
         ((_, reply),) = model.run([random_tokens], new_tokens=48, temperature=1, top_k=20, seed=1, ignore_eos=True)
         experts = np.concatenate(model.traces)["expert"]
 
