@@ -147,5 +147,6 @@ EXPORT void step_mix(Pool* pool, const Mix* step) {
 }
 
 EXPORT void step_finish(Pool* pool, const Finish* step) {
-  memcpy(step->host_picks, step->picks, step->window->rows * step->row_picks * sizeof(Pick));
+  int picks = step->draft_picks + step->window->rows * step->row_picks;
+  memcpy(step->host_picks, step->picks, picks * sizeof(Pick));
 }

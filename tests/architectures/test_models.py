@@ -89,3 +89,12 @@ def test_quantised_weights_stay_close(quantised, device):
     overall, _ = errors(logits, oracle["logits"][:32])
     overall_tolerance, _ = EIGHT_BIT
     assert overall < overall_tolerance
+
+
+def test_room_for_drafts_leaves_a_windows_trace_whole(models):
+    traces = []
+    for spec in (0, 4):
+        with open_direct(models["qwen4exp"], spec=spec) as model:
+            model.run([[5, 6, 7]])
+            traces.append(model.traces[0]["expert"].tolist())
+    assert traces[0] == traces[1]
