@@ -35,7 +35,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--slow"):
         return
     for item in items:
-        if item.get_closest_marker("slow") and "gpu" not in item.name.partition("[")[2]:
+        parameters = item.name.partition("[")[2]
+        is_slow = item.get_closest_marker("slow") and "gpu" not in parameters
+        is_slow_here = item.get_closest_marker("slow_on_emulator") and "emulator" in parameters
+        if is_slow or is_slow_here:
             item.add_marker(pytest.mark.skip("it needs --slow"))
 
 

@@ -80,6 +80,7 @@ async def test_resuming_after_passes_agrees_with_a_cold_read(tmp_path, cuda, kv_
     assert worst_error < overall_tolerance
 
 
+@pytest.mark.slow
 async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits, monkeypatch):
     add_drafts = Drafting.add_drafts
 

@@ -215,6 +215,7 @@ async def test_further_fixtures(further, cuda, last_logits):
     await check(further, oracle, SIXTEEN_BIT, last_logits, lengths, **settings)
 
 
+@pytest.mark.slow
 async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")

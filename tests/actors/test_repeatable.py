@@ -67,7 +67,6 @@ def test_the_size_of_a_pass_does_not_depend_on_what_is_cached(tmp_path):
     assert len(sizes) > 2
 
 
-@pytest.mark.slow
 async def test_a_prefix_cache_without_room_changes_no_bit(model, cuda):
     replies = set()
     for room_mib in (0, 64):
@@ -79,6 +78,7 @@ async def test_a_prefix_cache_without_room_changes_no_bit(model, cuda):
     assert len(replies) == 1
 
 
+@pytest.mark.slow
 async def test_a_short_pass_interrupts_a_long_one_and_neither_changes(model, cuda, monkeypatch):
     long_prompt = random_prompt(610)
     short_prompt = random_prompt(150)

@@ -70,6 +70,7 @@ def test_two_versions_take_turns_on_the_desktop(model, tmp_path):
     assert "avx512" not in logs[3]
 
 
+@pytest.mark.slow
 def test_a_model_with_drift_has_rows_of_its_own(tmp_path):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"strata.generated.drift": True})
     options = ("--device", "cpu", "--max-context", 256, "--rounds", 1, "--rows", "ready@12", "--out", tmp_path)

@@ -144,6 +144,7 @@ class Simulation:
     groups=st.integers(0, 24), seed=st.integers(0, 1000), phases=st.lists(st.integers(1, 90), min_size=1, max_size=4)
 )
 @settings(deadline=None, max_examples=40)
+@pytest.mark.slow
 def test_a_window_never_sees_a_slot_that_is_being_reused(groups, seed, phases):
     """`phases` are numbers of windows. Every second phase drafts."""
     simulation = Simulation(groups, seed)

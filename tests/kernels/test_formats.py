@@ -20,7 +20,14 @@ from support.expected import DATA
 from support.single_steps import Arrays
 
 BLOCKS = np.load(DATA / "blocks.npz")
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+USUAL_FORMATS = ("F16", "Q2_0", "Q8_0", "Q4_K", "IQ2_XS", "IQ3_S", "IQ4_NL")  # Each needs its own builds.
+each_format = pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(format, id=name, marks=() if name in USUAL_FORMATS else pytest.mark.slow_on_emulator)
+        for name, format in FORMATS.items()
+    ],
+)
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])

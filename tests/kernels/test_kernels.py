@@ -59,6 +59,7 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
     compile_all(kernels.values(), architecture)
 
 
+@pytest.mark.slow
 def test_every_weight_type_compiles_for_the_oldest_card(steps):
     project = next(step for step in steps if isinstance(step, Project))
     matrices = [attrs.evolve(project.matrix[0], format=format) for format in FORMATS.values()]

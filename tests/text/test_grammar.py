@@ -42,6 +42,7 @@ async def test_the_answer_fits_the_schema_and_the_reasoning_is_free(tmp_path):
             assert [token.id for token in free.tokens] == [token.id for token in reply.tokens[:10]]
 
 
+@pytest.mark.slow_on_emulator
 async def test_drafts_change_no_constrained_reply(tmp_path, device):
     options = [
         {"json_schema": SCHEMA, "reasoning_budget": 6, "seed": 1},
