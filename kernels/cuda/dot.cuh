@@ -10,12 +10,11 @@
 
 // Holds INPUT_ROWS input rows in the form that weights of this TYPE take: as floats, or quantised. Both forms have:
 //
-// fill(input, used_rows)
-//   The whole block loads the first rows. input(row, column) returns the quad from that column on.
-// dot<LANES, WEIGHT_ROWS>(out, weight_rows, lane, skipped_groups, codebook, used_rows)
+// fill(input)
+//   The whole block loads the rows. input(row, column) returns the quad from that column on.
+// dot<LANES, WEIGHT_ROWS>(out, weight_rows, lane, skipped_groups, codebook)
 //   Sets out[weight row][input row] to this lane's partial sum. Each weight row points at the quant block of its first
-//   column, and `skipped_groups` quant groups of that quant block come before the column. The sums of
-//   the unused rows are 0.
+//   column, and `skipped_groups` quant groups of that quant block come before the column.
 template <int TYPE, int COLUMNS, int INPUT_ROWS, bool IS_FLOAT = is_float(TYPE)>
 struct Inputs;
 
@@ -27,28 +26,26 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, true> {
   float4 rows[INPUT_ROWS][ROW_QUADS];
 
   template <class Input>
-  METHOD void fill(Input input, int used_rows = INPUT_ROWS) {
-    u32 quads = used_rows * ROW_QUADS;
+  METHOD void fill(Input input) {
     constexpr int PASSES = CEIL_DIV(ALL_QUADS, THREADS);
     // All loads come before the first store, so that their latencies overlap.
     float4 loaded[PASSES];
     UNROLLED (pass, PASSES) {
       u32 at = pass * THREADS + threadIdx.x;
-      if (at < quads) {
+      if (at < ALL_QUADS) {
         loaded[pass] = input(at / ROW_QUADS, at % ROW_QUADS * QUAD);
       }
     }
     UNROLLED (pass, PASSES) {
       u32 at = pass * THREADS + threadIdx.x;
-      if (at < quads) {
+      if (at < ALL_QUADS) {
         rows[at / ROW_QUADS][at % ROW_QUADS] = loaded[pass];
       }
     }
   }
 
   template <int LANES, int WEIGHT_ROWS>
-  METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int, const u8*,
-                  int used_rows = INPUT_ROWS) const {
+  METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int, const u8*) const {
     float4 sums[WEIGHT_ROWS][INPUT_ROWS] = {};
 #pragma unroll 5
     for (int quad = lane; quad < ROW_QUADS; quad += LANES) {
@@ -57,9 +54,6 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, true> {
         weights[w] = float_weights<TYPE>(weight_rows[w], quad);
       }
       UNROLLED (row, INPUT_ROWS) {
-        if (row > 0 && row >= used_rows) {
-          break;
-        }
         float4 x = rows[row][quad];
         UNROLLED (w, WEIGHT_ROWS) {
           // Written out, because through multiply_add() the compiler loses track of the loop's length.
@@ -110,23 +104,22 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
   QuantisedRow<COLUMNS> rows[INPUT_ROWS];
 
   template <class Input>
-  METHOD void fill(Input input, int used_rows = INPUT_ROWS) {
-    u32 quads = used_rows * ROW_QUADS;
+  METHOD void fill(Input input) {
     constexpr int PASSES = CEIL_DIV(ALL_QUADS, THREADS);
     constexpr int PASSES_AT_ONCE = MIN(PASSES, 6);  // their loads overlap, and each holds four registers
     for (int first_pass = 0; first_pass < PASSES; first_pass += PASSES_AT_ONCE) {
       float4 loaded[PASSES_AT_ONCE] = {};
       UNROLLED (i, PASSES_AT_ONCE) {
         u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        if (at < quads) {
+        if (at < ALL_QUADS) {
           loaded[i] = input(at / ROW_QUADS, at % ROW_QUADS * QUAD);
         }
       }
       UNROLLED (i, PASSES_AT_ONCE) {
         u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        bool warp_has_quads = at - LANE < quads;
+        bool warp_has_quads = at - LANE < ALL_QUADS;
         if (warp_has_quads) {
-          rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)].put(at % ROW_QUADS, loaded[i], at < quads);
+          rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)].put(at % ROW_QUADS, loaded[i], at < ALL_QUADS);
         }
       }
     }
@@ -134,7 +127,7 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
 
   template <int LANES, int WEIGHT_ROWS>
   METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int skipped_groups,
-                  const u8* codebook, int used_rows = INPUT_ROWS) const {
+                  const u8* codebook) const {
     static_assert(LANES % BLOCK_GROUPS == 0, "a lane must have the same quant group of every quant block it reads");
     constexpr int PASS_BYTES = LANES / BLOCK_GROUPS * block_bytes(TYPE);
     u32 group_in_block = (lane + skipped_groups) % BLOCK_GROUPS;
@@ -155,9 +148,6 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
         weights[w] = decode(TYPE, weight_rows[w] + block_offset_bytes, group_in_block, codebook);
       }
       UNROLLED (row, INPUT_ROWS) {
-        if (row > 0 && row >= used_rows) {
-          break;
-        }
         GroupScale scale = rows[row].scales[group];
         uint4 codes[2] = {rows[row].codes[0][group], rows[row].codes[1][group]};
         UNROLLED (w, WEIGHT_ROWS) {

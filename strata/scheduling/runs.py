@@ -172,9 +172,7 @@ class PrefillJob:
     sequence: SlotContents
     position: int
     replay: int  # as in Run
-    # By position, the prefix cache's frames for the state there. The pass is cut even where there was no room for any.
-    checkpoint_frames: Mapping[int, tuple[int, ...]]
-    interrupts: bool = False  # whether the pass under way is to pause for this one, and to go on afterwards
+    checkpoint_frames: Mapping[int, tuple[int, ...]]  # by position, the prefix cache's frames for the state there
 
     @property
     def unread(self) -> int:
