@@ -28,9 +28,8 @@ _METADATA_KEY = "strata.generated.drift"  # It is true in the header of a model 
 
 _HEAD = "output.weight"
 _EMBEDDING = "token_embd.weight"
-_ALIKE_IDS = (
-    2  # The benchmark of drafts spoils a draft by flipping its lowest bit, and real wrong drafts are alike too.
-)
+# The benchmark of drafts spoils a draft by flipping its lowest bit, and real wrong drafts are alike too.
+_ALIKE_IDS = 2
 
 
 @attrs.frozen

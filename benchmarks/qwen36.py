@@ -13,7 +13,7 @@ from strata.benchmarks.qwen_tokenizer import CHATML, tokenizer_metadata
 from strata.benchmarks.random_tensors import RandomTensor, with_spreads
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
-from strata.planning.flash_next import VOCABULARY
+from strata.planning.flash_next import VOCABULARY, weight_entry
 
 LAYERS = 40
 EXPERTS = 256  # in each layer
@@ -40,51 +40,47 @@ _CONVOLUTION_TAPS = 4
 _GAINS = {"^output": 2, "down_exps": 0.5, "ssm_out|attn_output|down_shexp": 0.25}
 
 
-def _weight(name: str, format_name: str, *shape: int) -> Entry:
-    return f"{name}.weight", shape, FORMATS[format_name]
-
-
 def _attention(prefix: str) -> Iterator[Entry]:
     query_width = _HEADS * _HEAD_SIZE
-    yield _weight(prefix + "attn_norm", "F32", _WIDTH)
-    yield _weight(prefix + "attn_q", "Q8_0", _WIDTH, 2 * query_width)  # each query has a gate
-    yield _weight(prefix + "attn_k", "Q8_0", _WIDTH, _KV_HEADS * _HEAD_SIZE)
-    yield _weight(prefix + "attn_v", "Q8_0", _WIDTH, _KV_HEADS * _HEAD_SIZE)
-    yield _weight(prefix + "attn_output", "Q8_0", query_width, _WIDTH)
-    yield _weight(prefix + "attn_q_norm", "F32", _HEAD_SIZE)
-    yield _weight(prefix + "attn_k_norm", "F32", _HEAD_SIZE)
+    yield weight_entry(prefix + "attn_norm", "F32", _WIDTH)
+    yield weight_entry(prefix + "attn_q", "Q8_0", _WIDTH, 2 * query_width)  # each query has a gate
+    yield weight_entry(prefix + "attn_k", "Q8_0", _WIDTH, _KV_HEADS * _HEAD_SIZE)
+    yield weight_entry(prefix + "attn_v", "Q8_0", _WIDTH, _KV_HEADS * _HEAD_SIZE)
+    yield weight_entry(prefix + "attn_output", "Q8_0", query_width, _WIDTH)
+    yield weight_entry(prefix + "attn_q_norm", "F32", _HEAD_SIZE)
+    yield weight_entry(prefix + "attn_k_norm", "F32", _HEAD_SIZE)
 
 
 def _delta_net(prefix: str) -> Iterator[Entry]:
     qkv_width = 2 * _DELTA_KEY_HEADS * _DELTA_HEAD_SIZE + _DELTA_VALUE_WIDTH
-    yield _weight(prefix + "attn_norm", "F32", _WIDTH)
-    yield _weight(prefix + "attn_qkv", "Q8_0", _WIDTH, qkv_width)
-    yield _weight(prefix + "attn_gate", "Q8_0", _WIDTH, _DELTA_VALUE_WIDTH)
-    yield _weight(prefix + "ssm_alpha", "F32", _WIDTH, _DELTA_VALUE_HEADS)
-    yield _weight(prefix + "ssm_beta", "F32", _WIDTH, _DELTA_VALUE_HEADS)
+    yield weight_entry(prefix + "attn_norm", "F32", _WIDTH)
+    yield weight_entry(prefix + "attn_qkv", "Q8_0", _WIDTH, qkv_width)
+    yield weight_entry(prefix + "attn_gate", "Q8_0", _WIDTH, _DELTA_VALUE_WIDTH)
+    yield weight_entry(prefix + "ssm_alpha", "F32", _WIDTH, _DELTA_VALUE_HEADS)
+    yield weight_entry(prefix + "ssm_beta", "F32", _WIDTH, _DELTA_VALUE_HEADS)
     for name in ("ssm_a", "ssm_dt.bias"):  # these names do not end in .weight
         yield prefix + name, (_DELTA_VALUE_HEADS,), FORMATS["F32"]
-    yield _weight(prefix + "ssm_conv1d", "F32", _CONVOLUTION_TAPS, qkv_width)
-    yield _weight(prefix + "ssm_norm", "F32", _DELTA_HEAD_SIZE)
-    yield _weight(prefix + "ssm_out", "Q8_0", _DELTA_VALUE_WIDTH, _WIDTH)
+    yield weight_entry(prefix + "ssm_conv1d", "F32", _CONVOLUTION_TAPS, qkv_width)
+    yield weight_entry(prefix + "ssm_norm", "F32", _DELTA_HEAD_SIZE)
+    yield weight_entry(prefix + "ssm_out", "Q8_0", _DELTA_VALUE_WIDTH, _WIDTH)
 
 
 def _moe(prefix: str, experts: int, *, router_format: str, down_format: str) -> Iterator[Entry]:
-    yield _weight(prefix + "post_attention_norm", "F32", _WIDTH)
-    yield _weight(prefix + "ffn_gate_inp", router_format, _WIDTH, experts)
-    yield _weight(prefix + "ffn_gate_inp_shexp", router_format, _WIDTH)
-    yield _weight(prefix + "ffn_gate_shexp", "Q8_0", _WIDTH, _EXPERT_WIDTH)
-    yield _weight(prefix + "ffn_up_shexp", "Q8_0", _WIDTH, _EXPERT_WIDTH)
-    yield _weight(prefix + "ffn_down_shexp", "Q8_0", _EXPERT_WIDTH, _WIDTH)
-    yield _weight(prefix + "ffn_down_exps", down_format, _EXPERT_WIDTH, _WIDTH, experts)
-    yield _weight(prefix + "ffn_gate_exps", "Q4_K", _WIDTH, _EXPERT_WIDTH, experts)
-    yield _weight(prefix + "ffn_up_exps", "Q4_K", _WIDTH, _EXPERT_WIDTH, experts)
+    yield weight_entry(prefix + "post_attention_norm", "F32", _WIDTH)
+    yield weight_entry(prefix + "ffn_gate_inp", router_format, _WIDTH, experts)
+    yield weight_entry(prefix + "ffn_gate_inp_shexp", router_format, _WIDTH)
+    yield weight_entry(prefix + "ffn_gate_shexp", "Q8_0", _WIDTH, _EXPERT_WIDTH)
+    yield weight_entry(prefix + "ffn_up_shexp", "Q8_0", _WIDTH, _EXPERT_WIDTH)
+    yield weight_entry(prefix + "ffn_down_shexp", "Q8_0", _EXPERT_WIDTH, _WIDTH)
+    yield weight_entry(prefix + "ffn_down_exps", down_format, _EXPERT_WIDTH, _WIDTH, experts)
+    yield weight_entry(prefix + "ffn_gate_exps", "Q4_K", _WIDTH, _EXPERT_WIDTH, experts)
+    yield weight_entry(prefix + "ffn_up_exps", "Q4_K", _WIDTH, _EXPERT_WIDTH, experts)
 
 
 def _model(layers: int, experts: int) -> Iterator[Entry]:
-    yield _weight("output", "Q6_K", _WIDTH, VOCABULARY)
-    yield _weight("output_norm", "F32", _WIDTH)
-    yield _weight("token_embd", "Q8_0", _WIDTH, VOCABULARY)
+    yield weight_entry("output", "Q6_K", _WIDTH, VOCABULARY)
+    yield weight_entry("output_norm", "F32", _WIDTH)
+    yield weight_entry("token_embd", "Q8_0", _WIDTH, VOCABULARY)
     for layer in range(layers):
         prefix = f"blk.{layer}."
         if (layer + 1) % _ATTENTION_INTERVAL == 0:
@@ -96,9 +92,9 @@ def _model(layers: int, experts: int) -> Iterator[Entry]:
 
 
 def _draft_layer(prefix: str, experts: int) -> Iterator[Entry]:
-    yield _weight(prefix + "nextn.eh_proj", "Q8_0", 2 * _WIDTH, _WIDTH)
+    yield weight_entry(prefix + "nextn.eh_proj", "Q8_0", 2 * _WIDTH, _WIDTH)
     for name in ("enorm", "hnorm", "shared_head_norm"):
-        yield _weight(f"{prefix}nextn.{name}", "F32", _WIDTH)
+        yield weight_entry(f"{prefix}nextn.{name}", "F32", _WIDTH)
     yield from _attention(prefix)
     yield from _moe(prefix, experts, router_format="BF16", down_format="Q5_K")
 

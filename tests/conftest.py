@@ -10,6 +10,7 @@ import pytest
 from strata.files.shards import open_model
 from strata.runtime.backend import Backend
 from strata.scheduling import batch
+from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.devices import AS_CARD, CARDS, available
 
@@ -80,6 +81,17 @@ def last_logits(monkeypatch):
     monkeypatch.setattr(Backend, "__init__", construct_and_keep)
     monkeypatch.setattr(batch, "_MOST_WINDOWED_TOKENS", 1)
     return lambda: backends[-1].logits(1)[0]
+
+
+@pytest.fixture
+def draft_in_every_window(monkeypatch):
+    """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
+    add_drafts = Drafting.add_drafts
+
+    def always_make_a_draft(drafting, runs):
+        return [run._replace(drafts=1) for run in add_drafts(drafting, runs)]
+
+    monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
 
 
 @pytest.fixture(scope="session", autouse=True)

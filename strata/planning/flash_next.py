@@ -87,14 +87,14 @@ class Tensors:
         """Yields the tensors of the MTP layer, whose `index` is the number of the model's own layers."""
         prefix = f"blk.{index}."
         yield self._by_role(prefix + "nextn.eh_proj", "dense", 2 * WIDTH, WIDTH)
-        yield _weight(prefix + "nextn.enorm", "F32", WIDTH)
-        yield _weight(prefix + "nextn.hnorm", "F32", _RESIDUAL_WIDTH)
+        yield weight_entry(prefix + "nextn.enorm", "F32", WIDTH)
+        yield weight_entry(prefix + "nextn.hnorm", "F32", _RESIDUAL_WIDTH)
         yield from self._mixer(prefix + "nextn.hc_head_")
         yield from self._layer(prefix, attends=True, has_ngrams=False)
 
     def _by_role(self, name: str, role: str, *shape: int) -> Entry:
         formats = self._formats.get(role) or self._formats["dense"]
-        return _weight(name, next(formats), *shape)
+        return weight_entry(name, next(formats), *shape)
 
     def _layer(self, prefix: str, *, attends: bool, has_ngrams: bool) -> Iterator[Entry]:
         for mixer in (prefix + "hc_attn_", prefix + "hc_ffn_"):
@@ -109,7 +109,7 @@ class Tensors:
         yield from self._moe(prefix)
 
     def _mixer(self, prefix: str) -> Iterator[Entry]:
-        yield _weight(prefix + "norm", "F32", _RESIDUAL_WIDTH)
+        yield weight_entry(prefix + "norm", "F32", _RESIDUAL_WIDTH)
         yield self._by_role(prefix + "down", "small", _RESIDUAL_WIDTH, _MIXER_RANK)
         yield self._by_role(prefix + "up", "small", _MIXER_RANK, _RESIDUAL_WIDTH)
 
@@ -119,12 +119,12 @@ class Tensors:
         yield self._by_role(prefix + "attn_k", "kv", WIDTH, _KV_HEADS * _HEAD_SIZE)
         yield self._by_role(prefix + "attn_v", "kv", WIDTH, _KV_HEADS * _HEAD_SIZE)
         yield self._by_role(prefix + "attn_output", "o", query_width, WIDTH)
-        yield _weight(prefix + "attn_q_norm", "F32", _HEAD_SIZE)
-        yield _weight(prefix + "attn_k_norm", "F32", _HEAD_SIZE)
-        yield _weight(prefix + "indexer.q_proj", "BF16", WIDTH, _INDEXER_HEADS * _INDEXER_HEAD_SIZE)
-        yield _weight(prefix + "indexer.k_proj", "BF16", WIDTH, _INDEXER_HEAD_SIZE)
-        yield _weight(prefix + "indexer.q_norm", "F32", _INDEXER_HEAD_SIZE)
-        yield _weight(prefix + "indexer.k_norm", "F32", _INDEXER_HEAD_SIZE)
+        yield weight_entry(prefix + "attn_q_norm", "F32", _HEAD_SIZE)
+        yield weight_entry(prefix + "attn_k_norm", "F32", _HEAD_SIZE)
+        yield weight_entry(prefix + "indexer.q_proj", "BF16", WIDTH, _INDEXER_HEADS * _INDEXER_HEAD_SIZE)
+        yield weight_entry(prefix + "indexer.k_proj", "BF16", WIDTH, _INDEXER_HEAD_SIZE)
+        yield weight_entry(prefix + "indexer.q_norm", "F32", _INDEXER_HEAD_SIZE)
+        yield weight_entry(prefix + "indexer.k_norm", "F32", _INDEXER_HEAD_SIZE)
 
     def _delta_net(self, prefix: str) -> Iterator[Entry]:
         qkv_width = 2 * _DELTA_KEY_HEADS * _DELTA_HEAD_SIZE + _DELTA_VALUE_WIDTH
@@ -134,16 +134,16 @@ class Tensors:
         yield self._by_role(prefix + "ssm_beta", "small", WIDTH, _DELTA_VALUE_HEADS)
         for name in ("ssm_a", "ssm_dt.bias"):  # these names do not end in .weight
             yield prefix + name, (_DELTA_VALUE_HEADS,), FORMATS["F32"]
-        yield _weight(prefix + "ssm_conv1d", "F32", _CONVOLUTION_TAPS, qkv_width)
-        yield _weight(prefix + "ssm_norm", "F32", _DELTA_HEAD_SIZE)
+        yield weight_entry(prefix + "ssm_conv1d", "F32", _CONVOLUTION_TAPS, qkv_width)
+        yield weight_entry(prefix + "ssm_norm", "F32", _DELTA_HEAD_SIZE)
         yield self._by_role(prefix + "ssm_out", "ssm_out", _DELTA_VALUE_WIDTH, WIDTH)
 
     def _ngrams(self, prefix: str) -> Iterator[Entry]:
         yield self._by_role(prefix + "ple_key", "ple_key", WIDTH, _RESIDUAL_WIDTH)
         yield self._by_role(prefix + "ple_value", "small", WIDTH, WIDTH)
-        yield _weight(prefix + "ple_conv1d", "F16", _CONVOLUTION_TAPS, _RESIDUAL_WIDTH)
+        yield weight_entry(prefix + "ple_conv1d", "F16", _CONVOLUTION_TAPS, _RESIDUAL_WIDTH)
         for name in ("ple_norm_key", "ple_norm_query", "ple_norm_conv"):
-            yield _weight(prefix + name, "F32", _RESIDUAL_WIDTH)
+            yield weight_entry(prefix + name, "F32", _RESIDUAL_WIDTH)
 
     def _moe(self, prefix: str) -> Iterator[Entry]:
         yield self._by_role(prefix + "ffn_gate_inp", "router", WIDTH, self._experts)
@@ -154,10 +154,11 @@ class Tensors:
         yield self._by_role(prefix + "ffn_down_exps", "down", EXPERT_WIDTH, WIDTH, self._experts)
         up_format = next(self._formats["up"])  # a layer's gate and up matrices always share a format
         for name in ("ffn_gate_exps", "ffn_up_exps"):
-            yield _weight(prefix + name, up_format, WIDTH, EXPERT_WIDTH, self._experts)
+            yield weight_entry(prefix + name, up_format, WIDTH, EXPERT_WIDTH, self._experts)
 
 
-def _weight(name: str, format_name: str, *shape: int) -> Entry:
+def weight_entry(name: str, format_name: str, *shape: int) -> Entry:
+    """Returns the header entry of the tensor `name`.weight."""
     return f"{name}.weight", shape, FORMATS[format_name]
 
 

@@ -245,11 +245,6 @@ class Program:
         return self.record_bytes[Kind.KV]
 
     @property
-    def index_bytes(self) -> int:
-        """Returns the size of one page's indexer keys."""
-        return self.record_bytes[Kind.INDEX]
-
-    @property
     def frame_bytes(self) -> int:
         """Returns the size of all that belongs to one page, which the prefix cache stores as a frame."""
         return sum(self.record_bytes[cache.kind] for cache in CACHES if cache.is_paged)

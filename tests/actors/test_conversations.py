@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import trio
 
-from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.direct import errors
 from support.engines import open_engine
@@ -81,14 +80,7 @@ async def test_resuming_after_passes_agrees_with_a_cold_read(tmp_path, cuda, kv_
 
 
 @pytest.mark.slow
-async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits, monkeypatch):
-    add_drafts = Drafting.add_drafts
-
-    def always_make_a_draft(drafting, runs):
-        """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
-        return [run._replace(drafts=1) for run in add_drafts(drafting, runs)]
-
-    monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
+async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits, draft_in_every_window):
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     draft_logits = []

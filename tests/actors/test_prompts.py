@@ -15,7 +15,6 @@ from strata.planning import passes
 from strata.planning.memory import VRAM_KINDS, bytes_of
 from strata.planning.passes import PassPlanner
 from strata.runtime.prefill import PackedArguments
-from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.devices import plan
 from support.direct import errors
@@ -98,12 +97,7 @@ async def test_with_the_least_vram_experts_come_in_waves(models, cuda, last_logi
 
 
 @pytest.mark.parametrize("architecture", ["qwen4exp", "qwen35moe"])
-async def test_a_pass_fills_the_draft_layer_s_kv(tmp_path, architecture, cuda, last_logits, monkeypatch):
-    def always_make_a_draft(drafting, runs):
-        """Makes the last logits the draft layer's. No tuner can do that, since a reply's last token gets no draft."""
-        return [run._replace(drafts=1) for run in runs]
-
-    monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
+async def test_a_pass_fills_the_draft_layer_s_kv(tmp_path, architecture, cuda, last_logits, draft_in_every_window):
     path = tiny_models.write_with_draft_layer(tmp_path, architecture)
     oracle = np.load(DATA / f"{architecture}.npz")
     overall_tolerance, _ = SIXTEEN_BIT

@@ -12,7 +12,6 @@ from strata.kernels.sizes import GIB
 from strata.planning import passes
 from strata.planning.memory import VRAM_KINDS, bytes_of
 from strata.planning.passes import PassPlanner
-from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.devices import plan
 from support.direct import errors
@@ -140,14 +139,8 @@ async def test_the_places_of_one_layer_before_the_next(models, tmp_path, last_lo
     await check_pass(models, last_logits, mtp=tiny_models.write_draft(tmp_path / "mtp.gguf"), spec=4)
 
 
-async def test_a_checkpoint_after_a_pass(tmp_path, last_logits, monkeypatch):
+async def test_a_checkpoint_after_a_pass(tmp_path, last_logits, draft_in_every_window):
     """The pass's last kernels write the draft layer's KV, and the copy stream then saves it."""
-    add_drafts = Drafting.add_drafts
-
-    def always_run_the_draft_layer(drafting, runs):
-        return [run._replace(drafts=1) for run in add_drafts(drafting, runs)]
-
-    monkeypatch.setattr(Drafting, "add_drafts", always_run_the_draft_layer)
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     draft_logits = []
