@@ -135,6 +135,7 @@ class LayerEnded:
 
     began_at: float
     completed: PassPlan | None  # the pass's plan, if this was its last layer
+    rows_inside: int  # the most rows of a pass that may interrupt this one before its next layer
 
 
 @attrs.frozen

@@ -2,7 +2,8 @@
 
 While a layer's dense steps run, PCIe carries the missing experts that are likeliest to be picked, or all of them in a
 pass of several chunks. Once the routing is known, the other picked ones are fetched too, or computed by the CPU pool.
-No window is in flight during a layer, but windows may run between two layers.
+No window is in flight during a layer, but windows may run between two layers. So may a whole pass for a far shorter
+prompt, which then has the longer pass's working buffers for all its memory.
 
 For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
 """
@@ -66,7 +67,7 @@ class _Misses:
 
 
 class Prefiller:
-    """The part of the verifier that runs passes, of which there is at most one at a time."""
+    """The part of the verifier that runs passes. One runs at a time, and at most one more is paused for it."""
 
     def __init__(
         self, ends: VerifierEnds, blueprint: Blueprint, backend: Backend, instruction_set: str, placements: Placements
@@ -83,6 +84,7 @@ class Prefiller:
         self._split = MissSplit(PoolSpeed.guess(len(blueprint.pool.cpus)))
         self._routed_layers = sum(layer.experts is not None for layer in self._layers)
         self._pass: Pass | None = None
+        self._paused: Pass | None = None
         self.tune(blueprint.settings)
 
     def tune(self, settings: Settings) -> None:
@@ -91,32 +93,39 @@ class Prefiller:
 
     @property
     def borrowed(self) -> range | None:
-        """Returns the range of the arena that the pass needs, until it is dropped."""
-        return self._range_of(self._pass.plan) if self._pass else None
+        """Returns the range of the arena that the passes need, until they are dropped."""
+        outer = self._paused or self._pass
+        return self._range_of(outer.plan) if outer else None
+
+    @property
+    def rows_inside(self) -> int:
+        """Returns the most rows of a pass that may interrupt the one under way."""
+        return self._planner.rows_inside(self._pass.plan) if self._pass and not self._paused else 0
 
     def _range_of(self, plan: PassPlan) -> range:
         return range(self._program.sequences_bytes, plan.staging.stop)
 
-    async def drop_pass(self) -> None:
-        """Forgets the pass, complete or not, and returns once no copy and no kernel uses its memory."""
+    async def drop_passes(self) -> None:
+        """Forgets the passes, complete or not, and returns once no copy and no kernel uses their memory."""
+        await self._let_settle()
+        self._pass = None
+        self._paused = None
+
+    async def _let_settle(self) -> None:
+        """Returns once the running pass has no copy and no kernel in flight."""
         if not self._pass:
             return
         if self._pass.staged_ahead:
             await self._await_staged(self._pass, self._pass.staged_ahead)
         await until_idle(self._backend)
-        self._pass = None
 
     async def run_layer(self, job: PrefillJob, reservation: Reservation) -> PassPlan | None:
         """Runs the next layer of this job's pass. Returns the pass's plan if that completes it.
 
         The layer's last kernels may still be running. A failed read sets the back end's fault.
         """
-        if self._pass and self._pass.job is job:
-            await self._placements.borrow(reservation, self.borrowed)
-        else:
-            await self.drop_pass()
-            self._pass = await self._begin(job, reservation)
-        current = self._pass
+        current = await self._switch_to(job)
+        await self._placements.borrow(reservation, self.borrowed)
 
         layer = self._layers[current.layer]
         if layer.ngram_rows:
@@ -133,9 +142,27 @@ class Prefiller:
                 log.info("prompt timing: %s, %s", current.plan, timing.take_report())
         return current.plan if is_complete else None
 
-    async def _begin(self, job: PrefillJob, reservation: Reservation) -> Pass:
-        plan = self._planner.plan(job.unread, self._placements.latest.table, self._memory_plan.arena_bytes)
-        await self._placements.borrow(reservation, self._range_of(plan))
+    async def _switch_to(self, job: PrefillJob) -> Pass:
+        """Makes this job's pass the running one: it goes on, resumes, interrupts another or takes the place of all."""
+        if self._pass and self._pass.job is job:
+            return self._pass
+        await self._let_settle()
+        if self._paused and self._paused.job is job:
+            self._pass = self._paused
+            self._paused = None
+            self._pass.pcie_free_since = time.perf_counter()
+            self._launcher.make_room(self._pass.plan)
+        elif job.interrupts:
+            assert self._pass and not self._paused
+            self._paused = self._pass
+            self._pass = self._begin(job, self._planner.plan_inside(job.unread, self._paused.plan))
+        else:
+            self._paused = None
+            plan = self._planner.plan(job.unread, self._placements.latest.table, self._memory_plan.arena_bytes)
+            self._pass = self._begin(job, plan)
+        return self._pass
+
+    def _begin(self, job: PrefillJob, plan: PassPlan) -> Pass:
         chunks = self._launcher.begin(job, plan)
         cuts = [*job.checkpoint_frames, *range(job.position, job.position + plan.rows, NGRAM_ROWS)]
         pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, cuts))

@@ -96,6 +96,8 @@ class Scheduler:
         await self._ends.sampler.send(PrefillAdvanced(sequence.request_id, job.position, layer))
         if layer.completed:
             self._batch.end_pass(layer.completed.rows)
+        else:
+            self._batch.end_layer(layer.rows_inside)
         now = time.perf_counter()
         self._next_layer_at = now + _WINDOWS_SHARE * (now - began_at)
 

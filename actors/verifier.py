@@ -89,7 +89,7 @@ class Verifier:
     async def _make_room(self, reservation: Reservation, *, keeps_pass: bool) -> None:
         """Borrows what the sequences need of the arena, and gives back what an abandoned pass had."""
         if self._prefiller and not keeps_pass:
-            await self._prefiller.drop_pass()
+            await self._prefiller.drop_passes()
         await self._placements.borrow(reservation, self._prefiller.borrowed if self._prefiller else None)
 
     async def _run_layer(self, order: RunLayer) -> None:
@@ -104,7 +104,7 @@ class Verifier:
             if job.position == 0:
                 self._drafting.begin(job.sequence.slot)
             self._drafting.catch_up(job.sequence.slot, job.sequence.tokens[: job.position + completed.rows])
-        self._report(LayerEnded(began_at, completed))
+        self._report(LayerEnded(began_at, completed, self._prefiller.rows_inside))
 
     async def _transfer(self, transfer: KvTransfer) -> None:
         prefix_cache = self._backend.prefix_cache

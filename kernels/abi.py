@@ -221,6 +221,7 @@ class Chunk(Struct):
 
 # prompt.h
 
+MOST_EXACT_PICKS: Final = 16  # of an expert in a chunk, if it is to have the same bits on the GPU and the CPU
 DELTA_ROWS: Final = 32  # DeltaNet's prefill takes the rows in chunks of this size
 DELTA_SQUARE: Final = DELTA_ROWS * DELTA_ROWS
 
@@ -240,12 +241,12 @@ class Span(Struct):
 
 @c_struct
 class Tile(Struct):
-    """The picks of one expert that one block of a prefill product takes."""
+    """Some picks of one expert in a prefill pass."""
 
     expert: I32 = 0
     first: I32 = 0
     count: I32 = 0
-    padding: I32 = 0
+    place: U32 = 0
 
 
 @c_struct

@@ -44,12 +44,16 @@ typedef struct {
   i32 out_pitch;                  // the values from one stream of `out` to the next
 } PromptNorm;
 
-// The picks of one expert that one block of a Product takes. Tile 0 only holds the number of the other tiles.
+// An expert with no more picks than this in a chunk is computed in the arithmetic of exact.h, by the GPU or by the CPU
+// pool. Any other is computed by the GPU's Products. So where an expert is decides nothing about its results.
+enum { MOST_EXACT_PICKS = 16 };
+
+// Some picks of one expert. In a list of tiles, the first only holds the number of the others.
 typedef struct {
   i32 expert;
   i32 first;  // in the order by expert
   i32 count;
-  i32 padding;
+  u32 place;  // set only in a job of ExactExperts
 } Tile;
 
 // Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x).
@@ -71,6 +75,28 @@ typedef struct {
   i32 repeats;      // the inputs for each row of the span
   i32 used;         // the experts that a row picks, or 0 for a dense matrix
 } Product;
+
+// Quantises the rows of x, for ExactExperts.
+typedef struct {
+  Span span;
+  const u16* x;
+  u8* packed_x;
+  i32 width;
+} PackRows;
+
+// Computes out = down (silu(gate x) * (up x)) for each pick of each job. The matrices only give the experts' shapes.
+typedef struct {
+  Span span;
+  Matrix gate, up, down;
+  const u16* x;
+  const u8* packed_x;
+  float* hidden;  // [job][MOST_EXACT_PICKS][gate, up][gate.rows]
+  u16* out;       // [pick][width]
+  const Tile* jobs;
+  const i32* order;  // as in Product
+  const u8* arena;
+  i32 used, width;
+} ExactExperts;
 
 // Does what lies between the products of a Mix, in two steps:
 // 1. mix_low makes `low` and `gates` of the split products by down and inject.
@@ -116,10 +142,13 @@ typedef struct {
 } HostRows;
 
 // Brings a Product's `places` from RAM. A kernel does it, since a copy could wait behind the next layer's experts.
+// It also lists the jobs of ExactExperts: the experts in VRAM that have few picks.
 typedef struct {
   Span span;
   const u32* host_places;
   u32* places;
+  const Tile* by_expert;
+  Tile* jobs;
   i32 experts;
 } SetPlaces;
 
@@ -192,7 +221,8 @@ typedef struct {
   float* weights;           // [row][used]
   i32 *picks, *host_picks;  // [row][used]: the expert of each pick
   i32* order;
-  Tile* tiles;
+  Tile* tiles;      // for the Products: each has as many picks as a block takes
+  Tile* by_expert;  // [expert]: all its picks
   i32 experts, used;
 } PromptRoute;
 

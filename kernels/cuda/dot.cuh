@@ -10,11 +10,12 @@
 
 // Holds INPUT_ROWS input rows in the form that weights of this TYPE take: as floats, or quantised. Both forms have:
 //
-// fill(input)
-//   The whole block loads the rows. input(row, column) returns the quad from that column on.
-// dot<LANES, WEIGHT_ROWS>(out, weight_rows, lane, skipped_groups, codebook)
+// fill(input, used_rows)
+//   The whole block loads the first rows. input(row, column) returns the quad from that column on.
+// dot<LANES, WEIGHT_ROWS>(out, weight_rows, lane, skipped_groups, codebook, used_rows)
 //   Sets out[weight row][input row] to this lane's partial sum. Each weight row points at the quant block of its first
-//   column, and `skipped_groups` quant groups of that quant block come before the column.
+//   column, and `skipped_groups` quant groups of that quant block come before the column. The sums of
+//   the unused rows are 0.
 template <int TYPE, int COLUMNS, int INPUT_ROWS, bool IS_FLOAT = is_float(TYPE)>
 struct Inputs;
 
@@ -26,26 +27,28 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, true> {
   float4 rows[INPUT_ROWS][ROW_QUADS];
 
   template <class Input>
-  METHOD void fill(Input input) {
+  METHOD void fill(Input input, int used_rows = INPUT_ROWS) {
+    u32 quads = used_rows * ROW_QUADS;
     constexpr int PASSES = CEIL_DIV(ALL_QUADS, THREADS);
     // All loads come before the first store, so that their latencies overlap.
     float4 loaded[PASSES];
     UNROLLED (pass, PASSES) {
       u32 at = pass * THREADS + threadIdx.x;
-      if (at < ALL_QUADS) {
+      if (at < quads) {
         loaded[pass] = input(at / ROW_QUADS, at % ROW_QUADS * QUAD);
       }
     }
     UNROLLED (pass, PASSES) {
       u32 at = pass * THREADS + threadIdx.x;
-      if (at < ALL_QUADS) {
+      if (at < quads) {
         rows[at / ROW_QUADS][at % ROW_QUADS] = loaded[pass];
       }
     }
   }
 
   template <int LANES, int WEIGHT_ROWS>
-  METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int, const u8*) const {
+  METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int, const u8*,
+                  int used_rows = INPUT_ROWS) const {
     float4 sums[WEIGHT_ROWS][INPUT_ROWS] = {};
 #pragma unroll 5
     for (int quad = lane; quad < ROW_QUADS; quad += LANES) {
@@ -54,6 +57,9 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, true> {
         weights[w] = float_weights<TYPE>(weight_rows[w], quad);
       }
       UNROLLED (row, INPUT_ROWS) {
+        if (row > 0 && row >= used_rows) {
+          break;
+        }
         float4 x = rows[row][quad];
         UNROLLED (w, WEIGHT_ROWS) {
           // Written out, because through multiply_add() the compiler loses track of the loop's length.
@@ -104,22 +110,23 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
   QuantisedRow<COLUMNS> rows[INPUT_ROWS];
 
   template <class Input>
-  METHOD void fill(Input input) {
+  METHOD void fill(Input input, int used_rows = INPUT_ROWS) {
+    u32 quads = used_rows * ROW_QUADS;
     constexpr int PASSES = CEIL_DIV(ALL_QUADS, THREADS);
     constexpr int PASSES_AT_ONCE = MIN(PASSES, 6);  // their loads overlap, and each holds four registers
     for (int first_pass = 0; first_pass < PASSES; first_pass += PASSES_AT_ONCE) {
       float4 loaded[PASSES_AT_ONCE] = {};
       UNROLLED (i, PASSES_AT_ONCE) {
         u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        if (at < ALL_QUADS) {
+        if (at < quads) {
           loaded[i] = input(at / ROW_QUADS, at % ROW_QUADS * QUAD);
         }
       }
       UNROLLED (i, PASSES_AT_ONCE) {
         u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        bool warp_has_quads = at - LANE < ALL_QUADS;
+        bool warp_has_quads = at - LANE < quads;
         if (warp_has_quads) {
-          rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)].put(at % ROW_QUADS, loaded[i], at < ALL_QUADS);
+          rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)].put(at % ROW_QUADS, loaded[i], at < quads);
         }
       }
     }
@@ -127,7 +134,7 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
 
   template <int LANES, int WEIGHT_ROWS>
   METHOD void dot(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane, int skipped_groups,
-                  const u8* codebook) const {
+                  const u8* codebook, int used_rows = INPUT_ROWS) const {
     static_assert(LANES % BLOCK_GROUPS == 0, "a lane must have the same quant group of every quant block it reads");
     constexpr int PASS_BYTES = LANES / BLOCK_GROUPS * block_bytes(TYPE);
     u32 group_in_block = (lane + skipped_groups) % BLOCK_GROUPS;
@@ -148,6 +155,9 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
         weights[w] = decode(TYPE, weight_rows[w] + block_offset_bytes, group_in_block, codebook);
       }
       UNROLLED (row, INPUT_ROWS) {
+        if (row > 0 && row >= used_rows) {
+          break;
+        }
         GroupScale scale = rows[row].scales[group];
         uint4 codes[2] = {rows[row].codes[0][group], rows[row].codes[1][group]};
         UNROLLED (w, WEIGHT_ROWS) {

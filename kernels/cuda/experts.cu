@@ -7,19 +7,11 @@
 //
 // Hits are bound by decoding, and fetches by PCIe. The copiers keep about 256 KB in flight: half of that nearly fills
 // PCIe, and megabytes stall all other reads.
-#include "dot.cuh"
+#include "expert_tile.cuh"
 #include "job.cuh"
 #include "signals.cuh"
 
-// An expert slot holds gate, up and down, in that order.
-constexpr int GATE_BYTES = FF * weight_row_bytes(GATE_TYPE, WIDTH);
-constexpr int UP_BYTES = FF * weight_row_bytes(UP_TYPE, WIDTH);
-constexpr int DOWN_BYTES = WIDTH * weight_row_bytes(DOWN_TYPE, FF);
 constexpr int SLOT_BYTES = ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
-
-// The tiles of one job. Those of gate and of up alternate.
-constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE);
-constexpr int DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
 constexpr int JOB_TILES = UP_TILES + DOWN_TILES;
 
 // Each copier warp raises a fetch's counters in Job::copied once: the first after gate and up, the second after down.
@@ -101,123 +93,23 @@ INLINE void collect_cpu_results(const Moe& a, int cpu_picks) {
 
 // ---- The tiles ----
 
-// What a block knows of the job that its tile belongs to.
+// What a block knows of the job that its tile belongs to. expert_tile.cuh says what the members are for.
 struct Task {
-  Job* job;
+  const Moe& a;
+  const Job* job;
   int picks;
   int first_pick;
   const u8* slot;
   const u32* copied;  // for a fetch, the counter to wait on before reading the slot; null for a hit
-  Mailbox* mailbox;
+
+  METHOD int pick(int n) const { return n == 0 ? first_pick : job->pick[n]; }
+  METHOD bool is_being_fetched() const { return copied != nullptr; }
+  METHOD void await_fetch() const { await_count(copied, COPIER_WARPS, a.mailbox); }
+  METHOD int input_row(int n) const { return pick(n) / USED; }
+  METHOD float4 input(int row, int column) const { return quad_at(a.x + row * WIDTH + column); }
+  METHOD float* hidden(int n) const { return a.hidden + 2 * pick(n) * FF; }
+  METHOD void store_out(int n, int column, float result) const { a.out[pick(n) * WIDTH + column] = result; }
 };
-
-// Eight lanes share a weight row, which gives the order of exact.h.
-constexpr int ROW_LANES = 8;
-
-// Multiplies a tile of `rows` weight rows with the input of each of the job's picks.
-// await_ready() waits until those inputs exist, fill(inputs, pick) loads one, and output(pick) is where its results go.
-template <int TYPE, int COLUMNS, int TILE_ROWS, class AwaitReady, class Fill, class OutputOf>
-INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8* codebook, AwaitReady await_ready,
-                          Fill fill, OutputOf output) {
-  constexpr int ROW_BYTES = weight_row_bytes(TYPE, COLUMNS);
-  constexpr int ROWS_AT_ONCE = MIN(TILE_ROWS, THREADS / ROW_LANES);
-  constexpr int THREAD_ROWS = TILE_ROWS / ROWS_AT_ONCE;
-  // If rows start in different banks, neighbouring threads can take different rows, and then share their input loads.
-  constexpr bool ROWS_ACROSS_WARP = !is_float(TYPE) && ROW_BYTES % WIDE_BYTES != 0;
-  struct Shared {
-    u8 tile[staged_bytes(TILE_ROWS * ROW_BYTES)];
-    u8 codebook[codebook_room(TYPE)];
-    Inputs<TYPE, COLUMNS, 1> inputs;
-    float lane_sums[ROW_LANES][TILE_ROWS + QUAD];  // the padding starts each lane in a different bank
-  };
-  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
-  Shared& shared = *(Shared*)dynamic_shared();
-
-  stage_by_block(shared.codebook, codebook, codebook_bytes(TYPE));
-  if (!task.copied) {
-    stage_by_block(shared.tile, source, rows * ROW_BYTES);
-  }
-  await_ready();
-  int lane = ROWS_ACROSS_WARP ? threadIdx.x / ROWS_AT_ONCE : threadIdx.x % ROW_LANES;
-  int first_row = ROWS_ACROSS_WARP ? threadIdx.x % ROWS_AT_ONCE : threadIdx.x / ROW_LANES;
-  int pick = task.first_pick;
-  for (int n = 0; n < task.picks; n++) {
-    int next_pick = task.job->pick[MIN(n + 1, task.picks - 1)];
-    fill(shared.inputs, pick);
-    if (task.copied && n == 0) {  // fetched weights are the last thing to arrive
-      await_count(task.copied, COPIER_WARPS, task.mailbox);
-      stage_by_block(shared.tile, source, rows * ROW_BYTES);
-    }
-    wait_for_copies();
-    __syncthreads();
-
-    if (threadIdx.x < ROW_LANES * ROWS_AT_ONCE) {
-      const u8* weights[THREAD_ROWS];
-      float sums[THREAD_ROWS][1];
-      UNROLLED (i, THREAD_ROWS) {
-        weights[i] = staged(shared.tile, source) + MIN(i * ROWS_AT_ONCE + first_row, rows - 1) * ROW_BYTES;
-      }
-      shared.inputs.template dot<ROW_LANES, THREAD_ROWS>(sums, weights, lane, /*skipped_groups=*/0, shared.codebook);
-      UNROLLED (i, THREAD_ROWS) {
-        shared.lane_sums[lane][i * ROWS_AT_ONCE + first_row] = sums[i][0];
-      }
-    }
-    __syncthreads();
-
-    FOR_THREADS (row, rows) {
-      float sums[ROW_LANES];
-      UNROLLED (i, ROW_LANES) {
-        sums[i] = shared.lane_sums[i][row];
-      }
-      output(pick)[row] = pairwise(sums);
-    }
-    pick = next_pick;
-  }
-}
-
-// Computes a tile of gate or of up into `hidden`, which is [pick][gate, up][FF].
-INLINE void up_tile(const Moe& a, const Task& task, int tile) {
-  int matrix = tile % 2;  // 0 is gate, and 1 is up
-  int first = tile / 2 * UP_TILE;
-  int rows = MIN(UP_TILE, FF - first);
-  auto no_wait = [] {};
-  auto fill = [&](auto& inputs, int pick) {
-    constexpr bool IS_QUANTISED = sizeof inputs == sizeof(QuantisedRow<WIDTH>);
-    if constexpr (IS_QUANTISED) {
-      stage_by_block((u8*)&inputs, (const u8*)((const QuantisedRow<WIDTH>*)a.packed_x + pick / USED), sizeof inputs);
-    } else {
-      inputs.fill([&](int, int column) { return quad_at(a.x + pick / USED * WIDTH + column); });
-    }
-  };
-  auto output = [&](int pick) { return a.hidden + (2 * pick + matrix) * FF + first; };
-
-  // If gate and up have one type, they share their code.
-  if (matrix != 0 && UP_TYPE != GATE_TYPE) {
-    const u8* source = task.slot + GATE_BYTES + first * weight_row_bytes(UP_TYPE, WIDTH);
-    multiply_tile<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, no_wait, fill, output);
-  } else {
-    const u8* source = task.slot + matrix * GATE_BYTES + first * weight_row_bytes(GATE_TYPE, WIDTH);
-    multiply_tile<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, no_wait, fill, output);
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    count_done(&task.job->multiplied);
-  }
-}
-
-// Computes a tile of down into `out`, which is [pick][WIDTH], once all the job's tiles of gate and up are done.
-INLINE void down_tile(const Moe& a, const Task& task, int tile) {
-  int first = tile * DOWN_TILE;
-  auto await_hidden = [&] { await_count(&task.job->multiplied, UP_TILES, a.mailbox); };
-  auto fill = [&](auto& inputs, int pick) {
-    const float* gate = a.hidden + 2 * pick * FF;
-    inputs.fill([&](int, int column) { return gated_quad(gate + column, gate + FF + column); });
-  };
-  auto output = [&](int pick) { return a.out + pick * WIDTH + first; };
-  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first * weight_row_bytes(DOWN_TYPE, FF);
-  int rows = MIN(DOWN_TILE, WIDTH - first);
-  multiply_tile<DOWN_TYPE, FF, DOWN_TILE>(task, source, rows, a.down.codebook, await_hidden, fill, output);
-}
 
 // The grid has room for JOBS jobs, and the blocks past the last real job do nothing.
 KERNEL void experts(const Moe& a) {
@@ -258,16 +150,20 @@ KERNEL void experts(const Moe& a) {
     first_pick = load_fresh(job->pick);
   }
   Task task = {
+      .a = a,
       .job = job,
       .picks = (int)head.count,
       .first_pick = first_pick,
       .slot = expert_slot(a, MAX(head.place, head.landed), job_index),
       .copied = is_fetch ? job->copied + (down_index >= 0 ? DOWN_COPIED : UP_COPIED) : nullptr,
-      .mailbox = a.mailbox,
   };
   if (down_index < 0) {
     up_tile(a, task, tile % UP_TILES);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      count_done(&job->multiplied);
+    }
   } else {
-    down_tile(a, task, down_index % DOWN_TILES);
+    down_tile(a, task, down_index % DOWN_TILES, [&] { await_count(&job->multiplied, UP_TILES, a.mailbox); });
   }
 }

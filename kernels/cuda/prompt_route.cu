@@ -14,6 +14,8 @@ KERNEL void prompt_choose(const PromptRoute& a) {
 #endif
 
 #ifdef BUILD_PROMPT_ORDER
+INLINE int tiles_for(int picks) { return picks > MOST_EXACT_PICKS ? CEIL_DIV(picks, TILE) : 0; }
+
 // One block sorts the picks by counting, and cuts each expert's picks into tiles. It also sends the picks to the host.
 // The order among one expert's picks depends on timing, and cannot change a result.
 KERNEL void prompt_order(const PromptRoute& a) {
@@ -38,14 +40,17 @@ KERNEL void prompt_order(const PromptRoute& a) {
   u32 thread_tiles = 0;
   UNROLLED (i, THREAD_EXPERTS) {
     thread_picks += thread_counters[i];
-    thread_tiles += CEIL_DIV(thread_counters[i], TILE);
+    thread_tiles += tiles_for(thread_counters[i]);
   }
   u32 picks_before = block_offset(thread_picks);
   u32 tiles_before = block_offset(thread_tiles);
   UNROLLED (i, THREAD_EXPERTS) {
     int expert = threadIdx.x * THREAD_EXPERTS + i;
     int count = thread_counters[i];
-    for (int done = 0; done < count; done += TILE) {
+    if (expert < EXPERTS) {
+      a.by_expert[expert] = {.expert = expert, .first = (i32)picks_before, .count = count};
+    }
+    for (int done = 0; done < tiles_for(count) * TILE; done += TILE) {
       tiles_before++;  // tile 0 only holds the number of the others
       a.tiles[tiles_before] = {.expert = expert, .first = (i32)picks_before + done, .count = MIN(TILE, count - done)};
     }

@@ -3,6 +3,7 @@
 // Unless a kernel says otherwise, blockIdx.y is the row and the threads share its quads. All are bound by memory.
 #include "collectives.cuh"
 #include "convolution.cuh"
+#include "dot.cuh"
 #include "draft_vocabulary.cuh"
 #include "prompt.h"
 
@@ -165,11 +166,33 @@ KERNEL void from_host(const HostRows& a) {
 #endif
 
 #ifdef BUILD_SET_PLACES
-// One block copies the table of a layer's places from RAM.
+// One block copies the table of a layer's places from RAM. The order of the jobs depends on timing, and cannot change a
+// result.
 KERNEL void set_places(const SetPlaces& a) {
-  FOR_THREADS (expert, EXPERTS) {
-    a.places[expert] = a.host_places[expert];
+  __shared__ int jobs;
+  if (threadIdx.x == 0) {
+    jobs = 0;
   }
+  __syncthreads();
+  FOR_THREADS (expert, EXPERTS) {
+    Tile job = a.by_expert[expert];
+    job.place = a.host_places[expert];
+    a.places[expert] = job.place;
+    if (job.place >= AT_VRAM && job.count > 0 && job.count <= MOST_EXACT_PICKS) {
+      a.jobs[1 + atomicAdd(&jobs, 1)] = job;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    a.jobs[0].count = jobs;
+  }
+}
+#endif
+
+#ifdef BUILD_PACK_ROWS
+KERNEL void pack_rows(const PackRows& a) {
+  using QuantisedInput = Inputs<Q8_0, WIDTH, 1>;  // the same for every quantised type
+  ((QuantisedInput*)a.packed_x)[ROW].fill([&](int, int column) { return load_quad(a.x + ROW * WIDTH + column); });
 }
 #endif
 

@@ -1,4 +1,4 @@
-"""The steps of a layer's routed experts. In a prefill pass, the experts themselves are Products (project.py)."""
+"""The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (project.py)."""
 
 import attrs
 
@@ -10,6 +10,7 @@ from strata.kernels.launch.base import (
     DecodeStep,
     PrefillStep,
     RowLaunch,
+    elementwise_launch,
     input_bytes,
     launch,
     staged_bytes,
@@ -17,12 +18,16 @@ from strata.kernels.launch.base import (
 from strata.kernels.launch.matvec import Part, matvec_launch
 from strata.kernels.ops.project import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
-from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr
+from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr, Step
 
 _COPIERS = 16  # the blocks that fetch experts, which are enough to fill PCIe
 _EXPERT_TILE_BYTES = 36_000
 _TILE_ROWS = (64, 32, 16, 8, 4)
 _LANES_PER_ROW = 8  # of a weight row, as exact.h has it
+_TILE_THREADS = 256
+_TILE_REGISTERS = 64  # so that four blocks fit a multiprocessor
+_MOST_PICK_BATCH = 4  # The inputs of more picks would take the shared memory of a second block.
+_EXACT_BLOCKS_PER_MULTIPROCESSOR = 12  # a multiple of each number of blocks that may fit at once
 
 # The route kernel's static shared memory holds two words for each expert, and the picks within this bound.
 _ROUTE_PICKS_BYTES = 5000
@@ -128,10 +133,63 @@ def _tile_rows(*matrices: Matrix, most: int) -> int:
     return next((rows for rows in _TILE_ROWS if rows <= fitting), _TILE_ROWS[-1])
 
 
-def _tile_shared_bytes(matrix: Matrix, rows: int) -> int:
-    """Returns the size of experts.cu's struct Shared, which the kernel asserts."""
-    sums_bytes = WORD_BYTES * _LANES_PER_ROW * (rows + 4)
-    return staged_bytes(rows * matrix.row_bytes) + input_bytes(matrix.format, matrix.columns, rows=1) + sums_bytes
+@attrs.frozen
+class _ExpertTiles:
+    """How expert_tile.cuh cuts an expert's matrices."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+    @property
+    def _up_rows(self) -> int:
+        return _tile_rows(self.gate, self.up, most=32)
+
+    @property
+    def _down_rows(self) -> int:
+        return _tile_rows(self.down, most=64)
+
+    @property
+    def _tiles(self) -> list[tuple[Matrix, int]]:
+        return [(self.gate, self._up_rows), (self.up, self._up_rows), (self.down, self._down_rows)]
+
+    @property
+    def count(self) -> int:
+        return sum(ceil_div(matrix.rows, rows) for matrix, rows in self._tiles)
+
+    def _shared_bytes(self, pick_batch: int) -> int:
+        """Returns the largest size of the struct Shared, which the kernel asserts."""
+        return max(
+            staged_bytes(rows * matrix.row_bytes)
+            + input_bytes(matrix.format, matrix.columns, rows=pick_batch)
+            + pick_batch * WORD_BYTES * _LANES_PER_ROW * (rows + 4)
+            for matrix, rows in self._tiles
+        )
+
+    def launch(
+        self, step: Step, card: Card, file: str, name: str, *, blocks: int, pick_batch: int, **constants: int
+    ) -> Launch:
+        """Returns a launch whose blocks decode a tile once for up to `pick_batch` picks."""
+        while pick_batch > 1 and self._shared_bytes(pick_batch) > card.shared_bytes:
+            pick_batch //= 2
+        return launch(
+            step,
+            card,
+            file,
+            name,
+            grid=[blocks],
+            threads=_TILE_THREADS,
+            shared_bytes=self._shared_bytes(pick_batch),
+            registers=_TILE_REGISTERS,
+            PICK_BATCH=pick_batch,
+            FF=self.gate.rows,
+            UP_TILE=self._up_rows,
+            DOWN_TILE=self._down_rows,
+            GATE_TYPE=self.gate.format.name,
+            UP_TYPE=self.up.format.name,
+            DOWN_TYPE=self.down.format.name,
+            **constants,
+        )
 
 
 class RunExperts(Moe):
@@ -141,27 +199,16 @@ class RunExperts(Moe):
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         jobs = min(capacity * self.used, self.experts)
-        up_rows = _tile_rows(self.gate, self.up, most=32)
-        down_rows = _tile_rows(self.down, most=64)
-        tiles = [(self.gate, up_rows), (self.up, up_rows), (self.down, down_rows)]
-        blocks_per_job = sum(ceil_div(matrix.rows, rows) for matrix, rows in tiles)
-        experts = launch(
+        tiles = _ExpertTiles(self.gate, self.up, self.down)
+        experts = tiles.launch(
             self,
             card,
             "experts.cu",
             "experts",
-            grid=[_COPIERS + jobs * blocks_per_job],
-            threads=256,
-            shared_bytes=max(_tile_shared_bytes(matrix, rows) for matrix, rows in tiles),
-            registers=64,
+            blocks=_COPIERS + jobs * tiles.count,
+            pick_batch=1,
             COPIERS=_COPIERS,
             JOBS=jobs,
-            FF=self.gate.rows,
-            UP_TILE=up_rows,
-            DOWN_TILE=down_rows,
-            GATE_TYPE=self.gate.format.name,
-            UP_TYPE=self.up.format.name,
-            DOWN_TYPE=self.down.format.name,
         )
         return [experts]
 
@@ -193,6 +240,7 @@ class PromptRoute(PrefillStep):
     host_picks: Ptr = None
     order: Ptr = None
     tiles: Ptr = None
+    by_expert: Ptr = None
     experts: I32 = 0
     used: I32 = 0
 
@@ -212,7 +260,53 @@ class SetPlaces(PrefillStep):
 
     host_places: Ptr = None
     places: Ptr = None
+    by_expert: Ptr = None
+    jobs: Ptr = None
     experts: I32 = 0
 
     def launches(self, card: Card) -> list[RowLaunch]:
         return [RowLaunch.once(launch(self, card, "prompt_rows.cu", "set_places", grid=[1], threads=512))]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class PackRows(PrefillStep):
+    """Quantises a span's rows, as the inputs of ExactExperts."""
+
+    name = "pack_rows"
+
+    x: Ptr = None
+    packed_x: Ptr = None
+    width: I32 = 0
+
+    def launches(self, card: Card) -> list[RowLaunch]:
+        return [elementwise_launch(self, card, self.name, self.width)]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ExactExperts(PrefillStep):
+    """Computes the experts in VRAM that few of a span's rows have picked, with the same bits as the CPU pool."""
+
+    name = "exact_experts"
+
+    gate: Mat
+    up: Mat
+    down: Mat
+    x: Ptr = None
+    packed_x: Ptr = None
+    hidden: Ptr = None
+    out: Ptr = None
+    jobs: Ptr = None
+    order: Ptr = None
+    arena: Ptr = None
+    used: I32 = 0
+    width: I32 = 0
+
+    def launches(self, card: Card) -> list[RowLaunch]:
+        tiles = _ExpertTiles(self.gate, self.up, self.down)
+        blocks = _EXACT_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors
+        return [
+            RowLaunch.once(
+                tiles.launch(self, card, "prompt_experts.cu", name, blocks=blocks, pick_batch=_MOST_PICK_BATCH)
+            )
+            for name in ("exact_up", "exact_down")
+        ]

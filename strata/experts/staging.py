@@ -9,8 +9,6 @@ from strata.program.program import Program
 
 ExpertNumbers = NDArray[np.intp]  # here, counted from a layer's first expert
 
-_MOST_POOL_ROWS = 16  # An expert with more rows than this is always fetched.
-
 
 class Staging:
     """Borrowed slots for one layer's missing experts, for the length of that layer. The verifier's pass owns it.
@@ -81,7 +79,8 @@ class MissSplit:
         """Takes the rows of each missing expert, and returns which of them the pool is to compute.
 
         A fetch costs the same for any number of rows, so the pool takes those with the fewest, until both sides would
-        finish together. PCIe is busy for `backlog_s` already.
+        finish together. PCIe is busy for `backlog_s` already. The pool takes only experts that the GPU would compute
+        in the same arithmetic.
         """
         order = rows.argsort(kind="stable")
         sorted_rows = rows[order]
@@ -92,7 +91,7 @@ class MissSplit:
             pays = pool_s <= backlog_s + fetch_s + self._gpu_tail_s
         else:
             pays = taken <= self.fixed_cpu_share * len(rows)
-        fits = (sorted_rows <= _MOST_POOL_ROWS) & (sorted_rows.cumsum() <= abi.MOST_POOL_PICKS)
+        fits = (sorted_rows <= abi.MOST_EXACT_PICKS) & (sorted_rows.cumsum() <= abi.MOST_POOL_PICKS)
         chosen = np.zeros(len(rows), bool)
         chosen[order] = pays & fits
         return chosen

@@ -1,4 +1,8 @@
-"""Cuts a prompt into prefill passes, and says how much of the arena each borrows. This is arithmetic only."""
+"""Cuts a prompt into prefill passes, and says how much of the arena each borrows. This is arithmetic only.
+
+Where a prompt is cut changes how it rounds. So the sizes follow from the memory plan alone, and only the staging
+depends on which experts are cached.
+"""
 
 from collections.abc import Iterator
 
@@ -13,6 +17,7 @@ from strata.program.program import Program
 
 _LEAST_ROWS = 256  # A pass is never cut shorter than this for lack of VRAM.
 _ROWS_TO_STAGE_AHEAD = 1024  # A longer pass gets staging for two layers. A shorter one leaves enough of its own unused.
+_INNER_PASS_SHARE = 4  # A pass may interrupt one whose chunks are this many times as long.
 
 # Staging has room for one expert in so many picks, and for a few more. If that is too little, experts come in waves.
 _PICKS_PER_STAGED_EXPERT = 8
@@ -55,6 +60,9 @@ class PassPlanner:
         self._slot_bytes = np.array([layer.slot_bytes for layer in program.layers[: program.shape.layers]])
         self._largest_expert_bytes = int(self._slot_bytes.max())
         self._layer_bytes = program.shape.experts * self._largest_expert_bytes
+        self._all_experts_bytes = sum(
+            layer.slot_bytes * len(program.shape.numbers(number)) for number, layer in enumerate(program.layers)
+        )
         self._working_bytes: dict[int, int] = {}  # by a chunk's capacity, since laying the buffers out is slow
 
     @property
@@ -73,17 +81,29 @@ class PassPlanner:
         """Returns the next pass for so many unread tokens. The arena must have room for `least_bytes`."""
         most_rows = self._most_rows
         why = "the most that --prefill allows"
-        if most_rows > MOST_CHUNK_ROWS and not self._staging_bytes(table, self._start + self.most_bytes, most_rows):
+        if most_rows > MOST_CHUNK_ROWS and self._start + self.most_bytes + self._all_experts_bytes <= arena_bytes:
             most_rows = MOST_CHUNK_ROWS
             why = "no expert is missing, so longer passes gain nothing"
         for plan in self._largest_first(unread, most_rows, why):
             start = plan.staging.start
-            needed = max(self._staging_bytes(table, start + self._layer_bytes, plan.rows), self._largest_expert_bytes)
-            if start + needed <= arena_bytes:
+            if start + self._most_staged(plan.rows) * self._largest_expert_bytes <= arena_bytes:
                 break
+        needed = max(self._staging_bytes(table, start + self._layer_bytes, plan.rows), self._largest_expert_bytes)
         staged_layers = 2 if plan.rows > _ROWS_TO_STAGE_AHEAD else 1
         end = start + min(staged_layers * needed, max(self._layer_bytes, needed))
         return attrs.evolve(plan, staging=range(start, min(end, arena_bytes)))
+
+    def rows_inside(self, outer: PassPlan) -> int:
+        """Returns the most rows of a pass that can run between two layers of this one, in its idle working buffers."""
+        rows = outer.chunk_rows // _INNER_PASS_SHARE
+        least_staging_bytes = min(_LEAST_STAGED_EXPERTS * self._largest_expert_bytes, self._layer_bytes)
+        fits = self._without_staging(rows, rows).staging.start + least_staging_bytes <= outer.residual_at
+        return rows if fits else 0
+
+    def plan_inside(self, unread: int, outer: PassPlan) -> PassPlan:
+        """Returns the pass for no more tokens than `rows_inside` allows. It has the size that `plan` would give it."""
+        plan = self._without_staging(unread, unread, "the whole prompt")
+        return attrs.evolve(plan, staging=range(plan.staging.start, outer.residual_at))
 
     def _largest_first(self, unread: int, most_rows: int, why: str) -> Iterator[PassPlan]:
         """Halves the size each time. The passes of a prompt are of one size, and so are the chunks of a pass."""
@@ -112,5 +132,8 @@ class PassPlanner:
         is_absent = offsets < 0
         is_in_the_way = (offsets + self._slot_bytes[:, None] > self._start) & (offsets < borrowed_end)
         missing = (is_absent | is_in_the_way).sum(axis=1)
-        most_staged = _LEAST_STAGED_EXPERTS + rows * shape.used // _PICKS_PER_STAGED_EXPERT
-        return int((np.minimum(missing, most_staged) * self._slot_bytes).max())
+        return int((np.minimum(missing, self._most_staged(rows)) * self._slot_bytes).max())
+
+    def _most_staged(self, rows: int) -> int:
+        """Returns how many experts the staging of a pass of so many rows has room for, if they are all missing."""
+        return min(_LEAST_STAGED_EXPERTS + rows * self._shape.used // _PICKS_PER_STAGED_EXPERT, self._shape.experts)

@@ -92,7 +92,7 @@ class PassLauncher:
 
     def begin(self, job: PrefillJob, plan: PassPlan) -> list[Span]:
         """Readies the sequence's slot and the working buffers for a pass, and returns the span of each chunk."""
-        self._arguments.make_room(plan.chunk_rows)
+        self.make_room(plan)
         positions = range(job.position, job.position + plan.rows)
         self._backend.fill_slot(job.sequence, range(positions.start, positions.stop + 1))
         whole = Span(
@@ -103,6 +103,10 @@ class PassLauncher:
             replay=job.replay,
         )
         return self.cut(whole, positions[:: plan.chunk_rows])
+
+    def make_room(self, plan: PassPlan) -> None:
+        """Points the steps at the working buffers of a pass that begins or resumes."""
+        self._arguments.make_room(plan.chunk_rows)
 
     def cut(self, span: Span, positions: Iterable[int]) -> list[Span]:
         """Cuts a span into pieces, at those of the positions that lie inside it."""

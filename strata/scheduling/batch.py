@@ -1,6 +1,9 @@
 """Decides what the running sequences do next: which rows go into a decode window, and whose prompt gets a prefill pass.
 
 This is the scheduler's policy. It is plain arithmetic, with no GPU and no clock.
+
+Windows and passes round differently. So which of them reads a token, and where a pass is cut, depends on nothing but
+the sequence's own prompt and resume point.
 """
 
 from collections.abc import Iterable
@@ -15,12 +18,11 @@ from strata.scheduling.statistics import Running
 from strata.scheduling.transfers import KvTransfer, Transfers
 
 _MOST_WINDOWED_TOKENS = 144  # Windows read a prompt of up to this length. About here a pass becomes faster.
-_SHORTER_THAN_A_PASS = 64  # Rather than wait for a pass, windows also read a prompt that is this many times shorter.
 _OLDEST_PROMPTS_SHARE = 1 / 4  # of a window's spare rows. The rest go to the shortest prompts.
 
 
 class Prefill(NamedTuple):
-    """The pass that is under way."""
+    """A pass that is under way."""
 
     sequence: Sequence
     job: PrefillJob
@@ -38,7 +40,8 @@ class Batch:
         self._limits = limits
         self._transfers = Transfers(cache)
         self._admission = Admission(limits, cache, self._transfers)
-        self._prefill: Prefill | None = None
+        self._passes: list[Prefill] = []  # The last one runs. If there are two, it has interrupted the first.
+        self._rows_inside = 0  # the longest prompt that may interrupt the pass before its next layer
         self.reservation = self._admission.reservation()
 
     def __len__(self) -> int:
@@ -87,9 +90,9 @@ class Batch:
         return {sequence: self._run(sequence, rows) for sequence, rows in self._share_rows(sequences).items()}
 
     def _settle(self) -> None:
-        self._drop_orphaned_pass()
+        self._drop_orphaned_passes()
         self._admission.settle()
-        self._drop_orphaned_pass()  # Its sequence may just have been preempted.
+        self._drop_orphaned_passes()  # Its sequence may just have been preempted.
         for sequence in self._runnable():
             if sequence.is_sound and self._is_checkpoint_due(sequence):
                 self._admission.save_checkpoint(sequence)
@@ -167,27 +170,28 @@ class Batch:
         """A pass makes no logits, so a prompt that is to be scored goes through windows however long it is."""
         if not self._limits.pass_rows or sequence.scored < len(sequence.tokens):
             return False
-        most_windowed = _MOST_WINDOWED_TOKENS
-        if self._prefill and self._prefill.sequence is not sequence:
-            pass_rows = min(self._prefill.sequence.unread, self._limits.pass_rows)
-            most_windowed = max(most_windowed, pass_rows // _SHORTER_THAN_A_PASS)
-        return sequence.unread > most_windowed
+        return sequence.unread > _MOST_WINDOWED_TOKENS
 
     def next_prefill(self) -> Prefill | None:
-        """Returns the pass that is under way, and begins one if there is none and a prompt needs it.
+        """Returns the pass to go on with. It begins one if a prompt needs it, and there is none or a far longer one.
 
         A pass writes frames of the prefix cache out of turn with the KV transfers, so none begins beside a transfer.
         """
-        if not self._prefill and not self.is_transferring:
-            wanting = [sequence for sequence in self._runnable() if self._needs_pass(sequence)]
-            if wanting:
-                self._begin_pass(self._choose_for_pass(wanting))
-        return self._prefill
+        wanting = [sequence for sequence in self._runnable() if sequence.is_sound and self._needs_pass(sequence)]
+        if wanting and not self.is_transferring:
+            shortest = min(wanting, key=lambda sequence: sequence.unread)
+            if not self._passes:
+                self._begin_pass(self._choose_for_pass(oldest=wanting[0], shortest=shortest))
+            elif shortest.unread <= self._rows_inside:
+                self._begin_pass(shortest)
+        return self._passes[-1] if self._passes else None
 
-    def _choose_for_pass(self, wanting: list[Sequence]) -> Sequence:
+    def end_layer(self, rows_inside: int) -> None:
+        """Takes a layer's end that does not end its pass, with the longest prompt that may now interrupt that pass."""
+        self._rows_inside = rows_inside
+
+    def _choose_for_pass(self, *, oldest: Sequence, shortest: Sequence) -> Sequence:
         """Takes the shortest prompt, until the oldest has waited for as many rows as its own pass would have."""
-        oldest = wanting[0]
-        shortest = min(wanting, key=lambda sequence: sequence.unread)
         if shortest is oldest or oldest.overtaken_by >= min(oldest.unread, self._limits.pass_rows):
             oldest.overtaken_by = 0
             return oldest
@@ -203,23 +207,24 @@ class Batch:
         checkpoint_frames = {}
         for position in sequence.checkpoints_due:
             is_inside = position < min(end, first + self._limits.pass_rows)
-            if is_inside and (frames := self.cache.reserve_state(sequence.conversation)):
-                checkpoint_frames[position] = frames
+            if is_inside and self.cache.limits.state_frames:
+                checkpoint_frames[position] = self.cache.reserve_state(sequence.conversation)
         slot = self._admission.slots[sequence]
         contents = SlotContents(slot, sequence.prefix(end + 1).ids, sequence.pages, sequence.sampling)
-        self._prefill = Prefill(sequence, PrefillJob(contents, first, sequence.replay, checkpoint_frames))
+        job = PrefillJob(contents, first, sequence.replay, checkpoint_frames, interrupts=bool(self._passes))
+        self._passes.append(Prefill(sequence, job))
+        self._rows_inside = 0
         sequence.is_sound = False  # Until the pass ends, some layers of its state are ahead of the others.
 
     def end_pass(self, rows: int) -> None:
         """Takes the number of rows that the pass has read, and saves the checkpoints that lay among them."""
-        assert self._prefill
-        sequence, job = self._prefill
-        self._prefill = None
+        sequence, job = self._passes.pop()
+        self._rows_inside = 0
         sequence.read += rows
         sequence.replay = 0
         sequence.is_sound = True
         for position, frames in job.checkpoint_frames.items():
-            if position < sequence.read:
+            if frames and position < sequence.read:
                 self._transfers.save(sequence, job.sequence.slot, position, base=position, saved_state=frames)
             else:
                 self.cache.unreserve(frames)
@@ -227,9 +232,11 @@ class Batch:
         if self._needs_pass(sequence):  # A client that leaves now and tries again can go on from here.
             self._admission.save_checkpoint(sequence)
 
-    def _drop_orphaned_pass(self) -> None:
-        """Forgets the pass under way if its sequence is leaving, or was preempted and is a sound, waiting one again."""
-        if self._prefill and (self._prefill.sequence.is_sound or self._prefill.sequence.fate is not Fate.RUNS):
-            for frames in self._prefill.job.checkpoint_frames.values():
-                self.cache.unreserve(frames)
-            self._prefill = None
+    def _drop_orphaned_passes(self) -> None:
+        """Forgets a pass if its sequence is leaving, or was preempted and is a sound, waiting one again."""
+        for prefill in list(self._passes):
+            if prefill.sequence.is_sound or prefill.sequence.fate is not Fate.RUNS:
+                for frames in prefill.job.checkpoint_frames.values():
+                    self.cache.unreserve(frames)
+                self._passes.remove(prefill)
+                self._rows_inside = 0

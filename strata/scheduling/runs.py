@@ -172,7 +172,9 @@ class PrefillJob:
     sequence: SlotContents
     position: int
     replay: int  # as in Run
-    checkpoint_frames: Mapping[int, tuple[int, ...]]  # by position, the prefix cache's frames for the state there
+    # By position, the prefix cache's frames for the state there. The pass is cut even where there was no room for any.
+    checkpoint_frames: Mapping[int, tuple[int, ...]]
+    interrupts: bool = False  # whether the pass under way is to pause for this one, and to go on afterwards
 
     @property
     def unread(self) -> int:

@@ -13,7 +13,7 @@ from strata.kernels.devices.pool import instruction_sets
 from strata.kernels.formats import FORMATS
 from strata.kernels.ops.embed import Embed
 from strata.kernels.ops.mix import Mix
-from strata.kernels.ops.moe import RunExperts
+from strata.kernels.ops.moe import ExactExperts, PackRows, RunExperts
 from strata.kernels.ops.project import Product, Project
 from support.devices import available
 from support.expected import DATA
@@ -205,24 +205,42 @@ def packed(x):
     return np.concatenate([q.swapaxes(1, 2).reshape(len(x), -1), steps.view(np.int8).reshape(len(x), -1)], axis=1)
 
 
-def run_expert(format, where, up_format=None):
-    """Runs expert 1 of 2 for the second pick of rows 0 and 2. Returns the results and what they should be."""
+EXPERT_ROWS = 8
+PICKS = (1, 5, 7, 9, 11, 15)  # These are the second picks of six rows: more than one batch, and less than two.
+
+
+def expert_matrices(arrays, format, up_format=None):
+    """Returns a step's fields for two experts, and the second expert's raw blocks and values by the matrix's name."""
     formats = {"gate": format, "up": up_format or format, "down": format}
     width, ff = {1: (320, 40), 32: (320, 64), 64: (320, 64), 256: (512, 256)}[format.block_weights]
-    arrays = Arrays(3)
-    x = np.random.default_rng(2).standard_normal((3, width), np.float32)
     fields = {}
+    blocks = {}
     values = {}
     for seed, (name, rows, columns) in enumerate([("gate", ff, width), ("up", ff, width), ("down", width, ff)]):
         raw, both = weights(formats[name], 2 * rows, columns, seed)
         fields[name] = arrays.matrix(formats[name], raw, rows, columns)
-        fields[f"{name}_stride"] = raw.nbytes // 2
+        blocks[name] = raw[len(raw) // 2 :]
         values[name] = both[rows:]
-    jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=2, place=abi.AT_LOCKED, pick=(1, 5)))))
-    out = arrays.blank(6, width)
+    return fields, blocks, values
+
+
+def expert_inputs(width):
+    """Returns floats that fp16 holds exactly."""
+    return np.random.default_rng(2).standard_normal((EXPERT_ROWS, width)).astype(np.float16).astype(np.float32)
+
+
+def run_expert(format, where, up_format=None):
+    """Runs expert 1 of 2 for PICKS, as a window does. Returns the results and what they should be."""
+    arrays = Arrays(EXPERT_ROWS)
+    fields, blocks, values = expert_matrices(arrays, format, up_format)
+    ff, width = values["gate"].shape
+    x = expert_inputs(width)
+    jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=len(PICKS), place=abi.AT_LOCKED, pick=PICKS))))
+    out = arrays.blank(2 * EXPERT_ROWS, width)
     inputs = arrays.add(x)
     step = RunExperts(
         **fields,
+        **{f"{name}_stride": raw.nbytes for name, raw in blocks.items()},
         x=inputs,
         host_x=inputs,
         jobs=jobs,
@@ -230,7 +248,7 @@ def run_expert(format, where, up_format=None):
         out=out,
         host_out=out,
         packed_x=arrays.add(packed(x)),
-        hidden=arrays.blank(6, 2 * ff),
+        hidden=arrays.blank(2 * EXPERT_ROWS, 2 * ff),
         experts=2,
         used=2,
         width=width,
@@ -239,9 +257,10 @@ def run_expert(format, where, up_format=None):
         mailbox=arrays.mailbox,
     )
     arrays.run(where, step)
-    gate, up = (as_the_kernels_see(x[::2], format) @ values[name].T for name in ("gate", "up"))
+    picked_rows = x[[pick // 2 for pick in PICKS]]
+    gate, up = (as_the_kernels_see(picked_rows, format) @ values[name].T for name in ("gate", "up"))
     silu = gate * (1 + np.tanh(gate / 2)) / 2
-    return arrays[out][[1, 5]], as_the_kernels_see(silu * up, format) @ values["down"].T
+    return arrays[out][list(PICKS)], as_the_kernels_see(silu * up, format) @ values["down"].T
 
 
 @each_format
@@ -258,3 +277,53 @@ def test_gate_and_up_may_differ_in_type(up_name, vector_library):
     assert relative_error(found, expected) < 2e-3
     portable, _ = run_expert(FORMATS["IQ2_XS"], "portable", FORMATS[up_name])
     assert found.tobytes() == portable.tobytes()
+
+
+@pytest.mark.parametrize("name", ["F16", "Q2_0", "Q4_K", "IQ2_XS", "IQ3_S", "IQ4_NL"])
+def test_an_expert_with_few_picks_in_a_pass_gives_the_pools_bits(name, cuda):
+    format = FORMATS[name]
+    arrays = Arrays(EXPERT_ROWS)
+    fields, blocks, values = expert_matrices(arrays, format)
+    ff, width = values["gate"].shape
+    pack = PackRows(
+        x=arrays.add(expert_inputs(width).astype(np.float16)), packed_x=arrays.blank(EXPERT_ROWS, width), width=width
+    )
+    jobs = (abi.Tile * 2)(abi.Tile(count=1), abi.Tile(first=1, count=len(PICKS), place=abi.AT_VRAM))
+    step = ExactExperts(
+        **fields,
+        x=pack.x,
+        packed_x=pack.packed_x,
+        hidden=arrays.blank(abi.MOST_EXACT_PICKS, 2 * ff),
+        out=arrays.add(np.full((2 * EXPERT_ROWS, width), np.nan, np.float16)),
+        jobs=arrays.add(bytes(jobs)),
+        order=arrays.add(np.array([0, *PICKS], np.int32)),
+        arena=arrays.add(b"".join(raw.tobytes() for raw in blocks.values())),
+        used=2,
+        width=width,
+    )
+    arrays.run(cuda, pack)
+    arrays.run(cuda, step)
+    on_pool, _ = run_expert(format, "portable")
+    largest = np.finfo(np.float16).max
+    assert arrays[step.out][list(PICKS)].tobytes() == on_pool.clip(-largest, largest).astype(np.float16).tobytes()
+
+
+@pytest.mark.parametrize("name", ["BF16", "Q6_K"])
+def test_a_row_has_the_same_bits_in_a_window_of_any_size(name, cuda):
+    """The matrix is so tall that each warp takes several tiles."""
+    format = FORMATS[name]
+    columns = awkward_columns(format)
+    raw, _ = weights(format, 700, columns)
+    x = np.random.default_rng(1).standard_normal((14, columns), np.float32)
+
+    def last_row_among(rows, capacity):
+        arrays = Arrays(capacity)
+        arrays.window.rows = rows
+        out = arrays.blank(capacity, 700)
+        matrix = arrays.matrix(format, raw, 700, columns)
+        arrays.run(cuda, Project(x=arrays.add(x[-rows:]), matrix=(matrix,), out=(out,)))
+        assert np.isnan(arrays[out][rows:]).all()
+        assert not np.isnan(arrays[out][:rows]).any()
+        return arrays[out][rows - 1].tobytes()
+
+    assert last_row_among(1, capacity=1) == last_row_among(6, capacity=8) == last_row_among(14, capacity=16)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.scheduling.prompt import Prompt
-from support.pretend_machine import Machine, turn
+from support.pretend_machine import LAYERS, Machine, turn
 
 HEADER = turn(0, 4)
 
@@ -117,8 +117,15 @@ def test_a_short_prompt_does_not_wait_for_a_long_ones_pass():
     long = machine.add(turn(1, 30000))
     machine.step()
     short = machine.add(turn(2, 300))
+    assert machine.steps_until_end_of(short) <= LAYERS + 1
+    assert long.read == 0
+
+
+def test_a_pass_gets_a_layer_between_two_that_interrupt_it():
+    machine = Machine(frames=0, pass_rows=4096)
+    long = machine.add(turn(1, 4000))
     machine.step()
-    assert (long.read, short.read) == (0, 16)
+    assert steps_amid_a_stream_of_small_requests(machine, long, prompt_tokens=200, reply=1) <= LAYERS * (LAYERS + 1)
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_ones_windows():

@@ -58,8 +58,7 @@ class Machine:
         self.transfers = deque()
         self.final_lengths = {}  # of the sequences that have not ended
         self.resumed_at = {}
-        self.job = None
-        self.layers_left = 0
+        self.layers_left = {}  # by job
         self.request_ids = itertools.count()
 
     def add(self, prompt, reply=1):
@@ -106,15 +105,16 @@ class Machine:
     def run_layer(self, sequence, job):
         slot = job.sequence.slot
         rows = min(self.limits.pass_rows, job.unread)
-        if job is not self.job:
-            self.job = job
-            self.layers_left = LAYERS
+        if job not in self.layers_left:
+            self.layers_left[job] = LAYERS
             self.read(sequence, slot, job.sequence.pages, job.position, job.replay, rows)
             self.states[slot] = None
             for position, frames in job.checkpoint_frames.items():
                 self.frames |= dict.fromkeys(frames, State(position, tuple(sequence.tokens[:position])))
-        self.layers_left -= 1
-        if not self.layers_left:
+        self.layers_left[job] -= 1
+        if self.layers_left[job]:
+            self.batch.end_layer(rows_inside=0 if job.interrupts else rows // 2)
+        else:
             end = job.position + rows
             self.states[slot] = State(end, tuple(sequence.tokens[:end]))
             self.batch.end_pass(rows)

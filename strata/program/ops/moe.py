@@ -5,11 +5,11 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.launch.base import PrefillStep
-from strata.kernels.ops.moe import Combine, PromptRoute, Route, RunExperts, SetPlaces
+from strata.kernels.launch.base import VECTOR_BYTES, PrefillStep
+from strata.kernels.ops.moe import Combine, ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
 from strata.kernels.ops.project import Product
 from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
-from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div
+from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program.model import Model
 from strata.program.ops.base import Branch, BranchInput, Operation
@@ -150,6 +150,7 @@ class MoeOp(Operation[RunExperts]):
             host_picks=recorder.exchange.picks.at(),
             order=order,
             tiles=tiles,
+            by_expert=recorder.fixed(decoded.experts * sizeof(abi.Tile)),
             experts=decoded.experts,
             used=used,
         )
@@ -173,9 +174,17 @@ class MoeOp(Operation[RunExperts]):
             add = attrs.evolve(add, y=y, y_gate=y_gate)
         shared_products = recorder.take_steps()
 
-        products = self._expert_products(recorder, decoded, route, x=branch.x, out=picked)
+        # A quantised value takes a byte, and each 32 of them have 8 bytes of scale and sums.
+        packed_x = recorder.bytes_per_row(round_up(round_up(width, 32) * 5 // 4, VECTOR_BYTES))
+        pack = PackRows(x=branch.x, packed_x=packed_x, width=width)
+        exact = self._exact_experts(recorder, decoded, route, pack, out=picked)
+        products = [*self._expert_products(recorder, decoded, route, x=branch.x, out=picked), exact]
         cached_places = SetPlaces(
-            host_places=recorder.exchange.places.at(), places=recorder.places, experts=decoded.experts
+            host_places=recorder.exchange.places.at(),
+            places=recorder.places,
+            by_expert=route.by_expert,
+            jobs=exact.jobs,
+            experts=decoded.experts,
         )
         staged_places = attrs.evolve(
             cached_places, host_places=recorder.exchange.places.at(WORD_BYTES * decoded.experts)
@@ -191,7 +200,7 @@ class MoeOp(Operation[RunExperts]):
         )
         experts = PrefillExperts(
             layer=self._layer,
-            cached_products=[*shared_products, cached_places, *products],
+            cached_products=[*shared_products, pack, cached_places, *products],
             staged_products=[staged_places, *products],
             to_host=ToHost(x=branch.x, host_x=recorder.pool_x, host_list=pool_picks, width=width, used=used),
             on_pool=on_pool,
@@ -200,10 +209,29 @@ class MoeOp(Operation[RunExperts]):
         )
         recorder.end_layer(routing=routing, experts=experts)
 
+    def _exact_experts(
+        self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, pack: PackRows, *, out: Pointer
+    ) -> ExactExperts:
+        """Returns the step for the experts with few picks."""
+        return ExactExperts(
+            gate=decoded.gate,
+            up=decoded.up,
+            down=decoded.down,
+            x=pack.x,
+            packed_x=pack.packed_x,
+            hidden=recorder.fixed(WORD_BYTES * decoded.experts * abi.MOST_EXACT_PICKS * 2 * decoded.gate.rows),
+            out=out,
+            jobs=recorder.fixed((1 + decoded.experts) * sizeof(abi.Tile)),
+            order=route.order,
+            arena=decoded.arena,
+            used=decoded.used,
+            width=decoded.width,
+        )
+
     def _expert_products(
         self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, *, x: Pointer, out: Pointer
     ) -> list[PrefillStep]:
-        """Returns the two products of the routed experts. They skip each expert whose place is not in VRAM."""
+        """Returns the two products of the experts with many picks. They skip each whose place is not in VRAM."""
         hidden = recorder.bytes_per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
         up = Product(
             label="experts up",

@@ -1,0 +1,139 @@
+// A tile of one expert's matrix, times the inputs of all the expert's picks, in the arithmetic of exact.h.
+//
+// An expert slot holds gate and up, each [FF][WIDTH], and then down, which is [WIDTH][FF]. A tile is UP_TILE rows of
+// gate or of up, or DOWN_TILE rows of down. A block stages it once, and decodes it once for every PICK_BATCH picks.
+#pragma once
+#include "dot.cuh"
+
+constexpr int GATE_BYTES = FF * weight_row_bytes(GATE_TYPE, WIDTH);
+constexpr int UP_BYTES = FF * weight_row_bytes(UP_TYPE, WIDTH);
+constexpr int DOWN_BYTES = WIDTH * weight_row_bytes(DOWN_TYPE, FF);
+
+// The tiles of one expert. Those of gate and of up alternate.
+constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE);
+constexpr int DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
+
+// Eight lanes share a weight row, which gives the order of exact.h.
+constexpr int ROW_LANES = 8;
+
+// The whole block multiplies `rows` weight rows with the input of each pick of a task. A task has:
+//   picks                  their number
+//   is_being_fetched()     whether the weights may not be there yet
+//   await_fetch()          waits for them
+// await_ready() waits until the inputs exist, fill(inputs, first, count) loads those of some picks, and
+// store(n, row, result) takes a result of the task's nth pick.
+template <int TYPE, int COLUMNS, int TILE_ROWS, class Task, class AwaitReady, class Fill, class Store>
+INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8* codebook, AwaitReady await_ready,
+                          Fill fill, Store store) {
+  constexpr int ROW_BYTES = weight_row_bytes(TYPE, COLUMNS);
+  constexpr int ROWS_AT_ONCE = MIN(TILE_ROWS, THREADS / ROW_LANES);
+  constexpr int THREAD_ROWS = TILE_ROWS / ROWS_AT_ONCE;
+  // If rows start in different banks, neighbouring threads can take different rows, and then share their input loads.
+  constexpr bool ROWS_ACROSS_WARP = !is_float(TYPE) && ROW_BYTES % WIDE_BYTES != 0;
+  struct Shared {
+    u8 tile[staged_bytes(TILE_ROWS * ROW_BYTES)];
+    u8 codebook[codebook_room(TYPE)];
+    Inputs<TYPE, COLUMNS, PICK_BATCH> inputs;
+    float lane_sums[PICK_BATCH][ROW_LANES][TILE_ROWS + QUAD];  // the padding starts each lane in a different bank
+  };
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
+  Shared& shared = *(Shared*)dynamic_shared();
+
+  stage_by_block(shared.codebook, codebook, codebook_bytes(TYPE));
+  if (!task.is_being_fetched()) {
+    stage_by_block(shared.tile, source, rows * ROW_BYTES);
+  }
+  await_ready();
+  int lane = ROWS_ACROSS_WARP ? threadIdx.x / ROWS_AT_ONCE : threadIdx.x % ROW_LANES;
+  int first_row = ROWS_ACROSS_WARP ? threadIdx.x % ROWS_AT_ONCE : threadIdx.x / ROW_LANES;
+  for (int first = 0; first < task.picks; first += PICK_BATCH) {
+    int count = PICK_BATCH == 1 ? 1 : MIN(PICK_BATCH, task.picks - first);
+    fill(shared.inputs, first, count);
+    if (task.is_being_fetched() && first == 0) {  // fetched weights are the last thing to arrive
+      task.await_fetch();
+      stage_by_block(shared.tile, source, rows * ROW_BYTES);
+    }
+    wait_for_copies();
+    __syncthreads();
+
+    if (threadIdx.x < ROW_LANES * ROWS_AT_ONCE) {
+      const u8* weights[THREAD_ROWS];
+      float sums[THREAD_ROWS][PICK_BATCH];
+      UNROLLED (i, THREAD_ROWS) {
+        weights[i] = staged(shared.tile, source) + MIN(i * ROWS_AT_ONCE + first_row, rows - 1) * ROW_BYTES;
+      }
+      shared.inputs.template dot<ROW_LANES, THREAD_ROWS>(sums, weights, lane, /*skipped_groups=*/0, shared.codebook,
+                                                         count);
+      UNROLLED (i, THREAD_ROWS) {
+        UNROLLED (n, PICK_BATCH) {
+          shared.lane_sums[n][lane][i * ROWS_AT_ONCE + first_row] = sums[i][n];
+        }
+      }
+    }
+    __syncthreads();
+
+    FOR_THREADS (result, count * TILE_ROWS) {
+      int n = result / TILE_ROWS;
+      int row = result % TILE_ROWS;
+      if (row < rows) {
+        float sums[ROW_LANES];
+        UNROLLED (i, ROW_LANES) {
+          sums[i] = shared.lane_sums[n][i][row];
+        }
+        store(first + n, row, pairwise(sums));
+      }
+    }
+  }
+}
+
+// Computes a tile of gate or of up. `a` is the step, with the matrices and `packed_x`, its inputs quantised. The task
+// also has:
+//   slot                   the expert's weights
+//   input_row(n)           the row of the nth pick
+//   input(row, column)     a quad of that row, for weights that are floats
+//   hidden(n)              the nth pick's results, as float[gate, up][FF]
+template <class Step, class Task>
+INLINE void up_tile(const Step& a, const Task& task, int tile) {
+  int matrix = tile % 2;  // 0 is gate, and 1 is up
+  int first_row = tile / 2 * UP_TILE;
+  int rows = MIN(UP_TILE, FF - first_row);
+  auto no_wait = [] {};
+  auto fill = [&](auto& inputs, int first, int count) {
+    using Packed = QuantisedRow<WIDTH>;
+    if constexpr (sizeof inputs == PICK_BATCH * sizeof(Packed)) {
+      for (int n = 0; n < count; n++) {
+        const Packed* packed = (const Packed*)a.packed_x + task.input_row(first + n);
+        stage_by_block((u8*)&inputs.rows[n], (const u8*)packed, sizeof(Packed));
+      }
+    } else {
+      inputs.fill([&](int n, int column) { return task.input(task.input_row(first + n), column); }, count);
+    }
+  };
+  auto store = [&](int n, int row, float result) { task.hidden(n)[matrix * FF + first_row + row] = result; };
+
+  // If gate and up have one type, they share their code.
+  if (matrix != 0 && UP_TYPE != GATE_TYPE) {
+    const u8* source = task.slot + GATE_BYTES + first_row * weight_row_bytes(UP_TYPE, WIDTH);
+    multiply_tile<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, no_wait, fill, store);
+  } else {
+    const u8* source = task.slot + matrix * GATE_BYTES + first_row * weight_row_bytes(GATE_TYPE, WIDTH);
+    multiply_tile<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, no_wait, fill, store);
+  }
+}
+
+// Computes a tile of down, once await_hidden() has returned. The task also has store_out(n, column, result).
+template <class Step, class Task, class AwaitHidden>
+INLINE void down_tile(const Step& a, const Task& task, int tile, AwaitHidden await_hidden) {
+  int first_row = tile * DOWN_TILE;
+  auto fill = [&](auto& inputs, int first, int count) {
+    auto input = [&](int n, int column) {
+      const float* gate = task.hidden(first + n);
+      return gated_quad(gate + column, gate + FF + column);
+    };
+    inputs.fill(input, count);
+  };
+  auto store = [&](int n, int row, float result) { task.store_out(n, first_row + row, result); };
+  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first_row * weight_row_bytes(DOWN_TYPE, FF);
+  int rows = MIN(DOWN_TILE, WIDTH - first_row);
+  multiply_tile<DOWN_TYPE, FF, DOWN_TILE>(task, source, rows, a.down.codebook, await_hidden, fill, store);
+}
