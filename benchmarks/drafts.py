@@ -22,7 +22,6 @@ from strata.settings.configuration import Configuration
 from strata.settings.sources import read_keywords
 
 _BYTE_TOKENS = 256  # Prompts are drawn from these first ids, which every vocabulary has.
-_SPEC = 4  # the engine's default, fixed here so that versions can be compared
 
 
 @attrs.frozen
@@ -85,7 +84,7 @@ async def compare(model: str, acceptances: list[float], runs: int, **settings: A
     sequences = [prompt + [token.id for token in reply.tokens] for prompt, reply in zip(prompts, plain, strict=True)]
     for acceptance in acceptances:
         drafter = _SimulatedDrafter(sequences, acceptance)
-        drafted = await _complete_all(model, prompts, drafter.propose, spec=_SPEC, spec_min_p=0, **settings)
+        drafted = await _complete_all(model, prompts, drafter.propose, spec_min_p=0, **settings)
         if [reply.tokens for reply in drafted] != [reply.tokens for reply in plain]:
             raise SystemExit("drafts changed a reply")
         print(_describe(acceptance, drafted[1:], plain_speed))

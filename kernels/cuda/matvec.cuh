@@ -26,29 +26,34 @@ struct MatvecShare {
   int first_listed;
 };
 
+// Inputs that stay floats take so much shared memory, and so many registers, that they go through in turns of this
+// many.
+constexpr int MOST_FLOAT_ROWS = 4;
+
 // By rows: LANES lanes share an item, so a warp stages and multiplies a tile of WARP_SIZE / LANES items at a time. Once
 // the inputs are loaded there is no barrier between warps, and one warp's staging overlaps another's arithmetic.
 template <int TYPE, int COLUMNS, int LANES, int PLANES, class Input, class Output>
 INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
   constexpr int TILE_ITEMS = WARP_SIZE / LANES;
+  constexpr int TURN_ROWS = is_float(TYPE) ? MIN(ROWS, MOST_FLOAT_ROWS) : ROWS;
   constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
   constexpr bool SPLITS_BLOCKS = COLUMNS % BLOCK_WEIGHTS != 0;  // then the columns may start and end in a quant block
   constexpr int PITCH = staged_bytes((COLUMNS / BLOCK_WEIGHTS + (SPLITS_BLOCKS ? 2 : 0)) * block_bytes(TYPE));
   struct Shared {
     u8 tiles[WARPS][TILE_ITEMS][PLANES][PITCH];
     u8 codebook[codebook_room(TYPE)];
-    Inputs<TYPE, COLUMNS, ROWS> inputs;
+    Inputs<TYPE, COLUMNS, TURN_ROWS> inputs;
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
-  static_assert(ROWS <= LANES, "each input row needs a lane to store its result");
+  static_assert(TURN_ROWS <= LANES, "each input row needs a lane to store its result");
   Shared& shared = *(Shared*)dynamic_shared();
   const Matrix& matrix = share.matrix;
   int items = share.items;
   int rows = share.rows;
   int blocks = share.blocks;
 
-  int first_row = blockIdx.y * ROWS;
-  if (first_row >= rows) {
+  int block_row = blockIdx.y * ROWS;
+  if (block_row >= rows) {
     await_inputs();
     return;
   }
@@ -76,46 +81,68 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
     }
   };
 
-  int first_item = (WARP * blocks + share.block) * TILE_ITEMS;
-  stage_tile(first_item);
-  stage_by_block(shared.codebook, matrix.codebook, codebook_bytes(TYPE));
-  await_inputs();
   // Past the window's last row the block loads inputs that are never used.
-  if (is_float(TYPE) || !share.quantised) {
-    shared.inputs.fill([&](int row, int column) { return input(MIN(first_row + row, rows - 1), column); });
-  } else {
-    constexpr int ROW_BYTES = sizeof shared.inputs / ROWS;
-    stage_by_block((u8*)&shared.inputs, share.quantised + first_row * ROW_BYTES, sizeof shared.inputs);
-  }
-  wait_for_copies();
-  __syncthreads();
-
-  while (first_item < items) {
-    int item = first_item + LANE / LANES;
-    int matrix_row = matrix_row_of(item);
-    int lane = LANE % LANES;
-    const u8* weights[PLANES];
-    UNROLLED (plane, PLANES) {
-      weights[plane] = staged(shared.tiles[WARP][LANE / LANES][plane], source_of(matrix_row, plane));
-    }
-
-    float results[PLANES];  // of the input row that has this lane's number
-    float sums[PLANES][ROWS];
-    shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
-    UNROLLED (plane, PLANES) {
-      spread_sums<ROWS, LANES>(sums[plane]);
-      results[plane] = sums[plane][0];
-    }
-    sync_warp();
-
-    // The next tile is under way while the results are stored.
-    first_item += WARPS * blocks * TILE_ITEMS;
-    stage_tile(first_item);
-    if (item < items && lane < ROWS && first_row + lane < rows) {
-      output(first_row + lane, matrix_row, results);
+  auto load_inputs = [&](int first_row) {
+    if (is_float(TYPE) || !share.quantised) {
+      shared.inputs.fill([&](int row, int column) { return input(MIN(first_row + row, rows - 1), column); });
+    } else {
+      constexpr int ROW_BYTES = sizeof shared.inputs / TURN_ROWS;
+      stage_by_block((u8*)&shared.inputs, share.quantised + first_row * ROW_BYTES, sizeof shared.inputs);
     }
     wait_for_copies();
-    sync_warp();
+    __syncthreads();
+  };
+
+  // The warp's first tile has been staged.
+  int warp_item = (WARP * blocks + share.block) * TILE_ITEMS;
+  int stride_items = WARPS * blocks * TILE_ITEMS;
+  auto multiply_tiles = [&](int first_row) {
+    for (int first_item = warp_item; first_item < items; first_item += stride_items) {
+      int item = first_item + LANE / LANES;
+      int matrix_row = matrix_row_of(item);
+      int lane = LANE % LANES;
+      const u8* weights[PLANES];
+      UNROLLED (plane, PLANES) {
+        weights[plane] = staged(shared.tiles[WARP][LANE / LANES][plane], source_of(matrix_row, plane));
+      }
+
+      float results[PLANES];  // of the input row that has this lane's number
+      float sums[PLANES][TURN_ROWS];
+      shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
+      UNROLLED (plane, PLANES) {
+        spread_sums<TURN_ROWS, LANES>(sums[plane]);
+        results[plane] = sums[plane][0];
+      }
+      sync_warp();
+
+      // The next tile is under way while the results are stored.
+      stage_tile(first_item + stride_items);
+      if (item < items && lane < TURN_ROWS && first_row + lane < rows) {
+        output(first_row + lane, matrix_row, results);
+      }
+      wait_for_copies();
+      sync_warp();
+    }
+  };
+
+  stage_tile(warp_item);
+  stage_by_block(shared.codebook, matrix.codebook, codebook_bytes(TYPE));
+  await_inputs();
+#pragma unroll 1
+  for (int turn = 0; turn < ROWS / TURN_ROWS; turn++) {
+    int first_row = block_row + turn * TURN_ROWS;
+    if (turn > 0) {
+      if (first_row >= rows) {
+        return;
+      }
+      __syncthreads();
+      // A warp that has only one tile still holds it, as the warps of the mixers and the routers do.
+      if (warp_item + stride_items < items) {
+        stage_tile(warp_item);
+      }
+    }
+    load_inputs(first_row);
+    multiply_tiles(first_row);
   }
 }
 

@@ -12,7 +12,7 @@ INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * L
 constexpr int PICKS = CAPACITY * USED;
 
 // The blocks along x that come before those of the shared expert: one plans, and the others quantise a row each.
-constexpr int MOST_QUANTISING_BLOCKS = 4;
+constexpr int MOST_QUANTISING_BLOCKS = 8;
 constexpr int ROUTE_BLOCKS = 1 + MIN(CAPACITY, MOST_QUANTISING_BLOCKS);
 
 // An expert's users are a bit for each row that picked it. This bit is set as well if some row ranks the expert high

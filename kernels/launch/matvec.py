@@ -24,6 +24,9 @@ _LEAST_REGISTERS = 48
 _TILE_BYTES = 5500
 _LONG_TILE_BYTES = 11_000
 
+MOST_BLOCK_ROWS = 8  # of a window, that a block multiplies for one read of its weights
+_MOST_FLOAT_ROWS = 4  # whose inputs it holds at once, if the weights are floats
+
 # In multiply_slices, a warp takes one slice of the columns, of each row in a batch.
 _SLICE_COLUMNS = 256
 _MOST_SLICED_ROW_BYTES = 24_000
@@ -120,7 +123,8 @@ class Part:
             sums_bytes = WORD_BYTES * self.slices * round_up(batch * rows, WARP_SIZE)
             return batch * self._sliced_pitch + sums_bytes
         tiles_bytes = warps * self._items_per_warp * self.streams * self._pitch
-        return tiles_bytes + input_bytes(self.format, self.columns, rows)
+        held_rows = min(rows, _MOST_FLOAT_ROWS) if self.format.is_float else rows
+        return tiles_bytes + input_bytes(self.format, self.columns, held_rows)
 
 
 _Shares = list[tuple[Part, int]]  # each part with its number of blocks
@@ -131,10 +135,10 @@ def _shared_bytes(shares: _Shares, *, warps: int, rows: int) -> int:
 
 
 def _rows_per_block(parts: Sequence[Part], capacity: int, room_bytes: int) -> int:
-    """Returns how many of the window's rows a block takes, so that at least four warps fit."""
+    """Returns how many of the window's rows a block takes. It needs a warp for each, and at least four, to fit."""
     unshared = [(part, 1) for part in parts]
-    for rows in (4, 2):
-        if rows <= capacity and _shared_bytes(unshared, warps=4, rows=rows) <= room_bytes:
+    for rows in (MOST_BLOCK_ROWS, 4, 2):
+        if rows <= capacity and _shared_bytes(unshared, warps=max(rows, 4), rows=rows) <= room_bytes:
             return rows
     return 1
 

@@ -15,7 +15,7 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.launch.matvec import Part, matvec_launch
+from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, matvec_launch
 from strata.kernels.ops.project import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr, Step
@@ -87,7 +87,7 @@ class Route(Moe):
     name = "route"
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
-        rows = min(capacity, 4)  # of a block
+        rows = min(capacity, MOST_BLOCK_ROWS)  # of a block
         routing_blocks = 1 + rows  # One makes the plan, and the others each pack a row of x.
         warps = max(8, ceil_div(capacity * self.used, WARP_SIZE))  # Each pick needs a thread.
         down = self.shared_down
@@ -206,7 +206,7 @@ class RunExperts(Moe):
             "experts.cu",
             "experts",
             blocks=_COPIERS + jobs * tiles.count,
-            pick_batch=1,
+            pick_batch=min(ceil_div(capacity, 2), _MOST_PICK_BATCH),  # Few experts are picked by most of the rows.
             COPIERS=_COPIERS,
             JOBS=jobs,
         )

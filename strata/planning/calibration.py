@@ -71,7 +71,7 @@ class Trial(NamedTuple):
 _DECODING = Work(prompt_tokens=32, reply_tokens=128)
 _TRIED = {
     "pcie_frac": Trial(_DECODING, values=(None, 0.2, 0.5, 0.8)),
-    "spec": Trial(_DECODING, values=(4, 3, 2)),
+    "spec": Trial(_DECODING, values=(8, 4, 3, 2)),
     "prefill_cpu_share": Trial(Work(prompt_tokens=1024, reply_tokens=1), values=(None, 0.0, 0.25, 0.5)),
     "prefill_cpu_share_max": Trial(Work(prompt_tokens=4096, reply_tokens=1), values=(8192, 2048)),
 }

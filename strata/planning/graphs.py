@@ -12,7 +12,7 @@ from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import DecodeStep
 from strata.program.program import Program
 
-CAPACITIES = (1, 2, 4, 16)
+CAPACITIES = (1, 2, 4, 8, 16)
 _MODEL = 0
 _FINISH = abi.MAX_DRAFTS + 1
 

@@ -27,7 +27,7 @@ _UNIT_GAIN = 0.3  # how quickly the unit of time follows a window that is like t
 _UNIT_GAIN_AFTER_CHANGE = 0.1
 
 _TRY_WINDOWS = 2  # A try of another depth takes one window to make the drafts, and one to carry them.
-_CHECK_EVERY = 8  # windows between tries of fewer drafts, until each lesser depth has enough samples
+_CHECK_EVERY = 8  # windows between tries of fewer drafts, until some lesser depths have enough samples
 _ENOUGH_SAMPLES = 6
 _EXPLORE_EVERY = 48  # windows between tries of the second best depth, if that seems nearly as good
 _NEARLY_AS_GOOD = 0.85
@@ -89,7 +89,16 @@ class DepthTuner:
         self._records[source] = _Record(right, tried)
 
     def _row_cost(self, sequences: int, rows: int) -> _Cost:
-        return self._row_costs.get((sequences, rows)) or _Cost(1 + _FIRST_ROW_COST * (rows - 1))
+        """A cost that was never timed is extrapolated from the timed ones with fewer rows."""
+        if known := self._row_costs.get((sequences, rows)):
+            return known
+        timed = sorted(timed_rows for of, timed_rows in self._row_costs if of == sequences and timed_rows < rows)
+        if len(timed) < 2:
+            return _Cost(1 + _FIRST_ROW_COST * (rows - 1))
+        first = self._row_costs[sequences, timed[0]].relative
+        last = self._row_costs[sequences, timed[-1]].relative
+        slope = max(last - first, 0) / (timed[-1] - timed[0])
+        return _Cost(last + slope * (rows - timed[-1]))
 
     def time(self, sequences: int, rows: int, draft_steps: int, seconds: float) -> None:
         """Takes the time of a window that only decoded."""
@@ -114,15 +123,15 @@ class DepthTuner:
             self._step_cost = _Cost(relative, self._step_cost.samples + 1)
         self._unit_s *= 1 + error * (_UNIT_GAIN if shape == last else _UNIT_GAIN_AFTER_CHANGE)
 
-    def depth(self, source: Source, sequences: int, draft_steps: int | None = None) -> int:
+    def depth(self, source: Source, sequences: int, room: int, draft_steps: int | None = None) -> int:
         """Returns how many of a source's drafts each sequence should carry. Now and then it tries another number.
 
-        The window has `draft_steps` in any case, or else one for each draft.
+        The window has `room` for so many drafts of each. It has `draft_steps` in any case, or else one for each draft.
         """
         chance = self.chance(source)
         rates = []
         samples = []
-        for depth in range(self.most + 1):
+        for depth in range(min(self.most, room) + 1):
             expected_tokens = sum(chance**accepted for accepted in range(depth + 1))
             row_cost = self._row_cost(sequences, sequences * (1 + depth))
             steps = depth if draft_steps is None else draft_steps
@@ -130,9 +139,10 @@ class DepthTuner:
             samples.append(row_cost.samples)
         best, *others = sorted(range(len(rates)), key=lambda depth: -rates[depth])
 
-        is_unproven = best > 0 and min(samples[: best + 1]) < _ENOUGH_SAMPLES
+        lesser = sorted({0, best // 2, best - 1})
+        is_unproven = best > 0 and min(samples[depth] for depth in (*lesser, best)) < _ENOUGH_SAMPLES
         if is_unproven and self.windows % _CHECK_EVERY < _TRY_WINDOWS:
-            return min(range(best), key=lambda depth: samples[depth])
+            return min(lesser, key=lambda depth: samples[depth])
         has_rival = others and rates[others[0]] > _NEARLY_AS_GOOD * rates[best]
         if has_rival and self.windows % _EXPLORE_EVERY < _TRY_WINDOWS:
             return others[0]

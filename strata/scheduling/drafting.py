@@ -99,10 +99,11 @@ class Drafting:
     def retune(self, sequences: int) -> None:
         """Chooses the depths for the next window. This is the slow part, so it is done while a window runs."""
         tuner = self.tuner
-        layer_depth = tuner.depth(Source.DRAFT_LAYER, sequences) if self._has_draft_layer else 0
+        room = self._limits.rows // sequences - 1
+        layer_depth = tuner.depth(Source.DRAFT_LAYER, sequences, room) if self._has_draft_layer else 0
         self._depths[Source.DRAFT_LAYER] = layer_depth
         for source in (Source.NONE, *MATCH_LENGTHS):
-            self._depths[source] = tuner.depth(source, sequences, draft_steps=layer_depth)
+            self._depths[source] = tuner.depth(source, sequences, room, draft_steps=layer_depth)
         self._draft_steps = 1 if not layer_depth and self._is_probe_due() else layer_depth
 
     def _is_probe_due(self) -> bool:

@@ -86,7 +86,7 @@ class Settings:
     conversation_cache_slots: int = integer(32, most=1024, help="stored conversations")
 
     # Decoding
-    spec: int = integer(4, most=8, help="most rows of a sequence in a window: its last token, and drafts")
+    spec: int = integer(8, most=8, help="most rows of a sequence in a window: its last token, and drafts")
     spec_min_p: float = number(0.5, most=1, help="the draft layer stops at a less likely draft")
     mtp: str = optional_path(help="the draft layer's GGUF; auto looks beside the model, off does not")
     dependent_launch: bool = switch(default=True, help="overlap neighbouring kernels, on sm_90 and later")

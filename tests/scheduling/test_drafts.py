@@ -260,17 +260,25 @@ def expected_tokens(chance, drafts):
 
 @pytest.mark.parametrize(
     "chance, row_cost, step_cost",
-    [(0.9, 0.1, 0.05), (0.75, 0.22, 0.07), (0.6, 0.35, 0.05), (0.6, 1.0, 0.1), (0.5, 0.1, 0.6), (0.02, 0.1, 0.05)],
+    [
+        (0.98, 0.22, 0.07),
+        (0.9, 0.1, 0.05),
+        (0.75, 0.22, 0.07),
+        (0.6, 0.35, 0.05),
+        (0.6, 1.0, 0.1),
+        (0.5, 0.1, 0.6),
+        (0.02, 0.1, 0.05),
+    ],
 )
 def test_the_tuner_comes_within_3_percent_of_the_best_depth(chance, row_cost, step_cost):
     """Costs are in plain windows: `row_cost` for each draft that is carried, and `step_cost` for each that is made."""
-    tuner = DepthTuner(3)
+    tuner = DepthTuner(7)
     random = np.random.default_rng(0)
     proposed = 1
     tokens = []
     costs = []
     for window in range(3000):
-        steps = tuner.depth(Source.DRAFT_LAYER, 1)
+        steps = tuner.depth(Source.DRAFT_LAYER, sequences=1, room=15)
         carried = min(proposed, steps)
         plain_s = (0.004 + 0.02 * 0.98**window) * random.normal(1, 0.08)  # The expert cache warms up.
         # Every draft is the token 1. Every 32nd window has one to score, even while none are carried.
@@ -281,8 +289,17 @@ def test_the_tuner_comes_within_3_percent_of_the_best_depth(chance, row_cost, st
         costs.append(1 + row_cost * carried + step_cost * steps)
         tuner.time(sequences=1, rows=1 + carried, draft_steps=steps, seconds=plain_s * costs[-1])
         proposed = steps
-    best = max(expected_tokens(chance, depth) / (1 + (row_cost + step_cost) * depth) for depth in range(4))
+    best = max(expected_tokens(chance, depth) / (1 + (row_cost + step_cost) * depth) for depth in range(8))
     assert sum(tokens[500:]) / sum(costs[500:]) > 0.97 * best
+
+
+def test_the_tuner_asks_for_no_more_drafts_than_a_window_has_rows_for():
+    tuner = DepthTuner(7)
+    for _ in range(50):
+        tuner.score(Source.DRAFT_LAYER, drafts=[1] * 7, chosen=[1] * 8)
+    tuner.windows = 5  # No other depth is being tried.
+    assert tuner.depth(Source.DRAFT_LAYER, sequences=4, room=15) > 3
+    assert tuner.depth(Source.DRAFT_LAYER, sequences=4, room=3) == 3
 
 
 def test_which_draft_layer_is_used_and_why(tmp_path, capsys):
@@ -299,7 +316,7 @@ def test_which_draft_layer_is_used_and_why(tmp_path, capsys):
     assert "no MTP file beside the model" in output_of_check(qwen)
 
     draft_path = tiny_models.write_draft(tmp_path / "mtp-q.gguf", shared=False)
-    assert "up to 3, from mtp-q.gguf" in output_of_check(qwen)
+    assert "up to 7, from mtp-q.gguf" in output_of_check(qwen)
     assert "only (--mtp off)" in output_of_check(qwen, "--mtp", "off")
     assert check(granite) == 0
     assert "mtp-q.gguf is left out" in output_of_check(granite)

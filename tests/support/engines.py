@@ -22,7 +22,7 @@ def always_drafting(depth):
     """Returns a tuner's class. Whether drafts pay is a matter of timing, which most tests must not depend on."""
 
     class FixedDepth(DepthTuner):
-        def depth(self, source, sequences, draft_steps=None):
+        def depth(self, source, sequences, room, draft_steps=None):
             return min(depth, self.most)
 
     return FixedDepth

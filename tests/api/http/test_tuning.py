@@ -117,7 +117,7 @@ def test_calibrate_runs_on_the_server_one_at_a_time_and_ends_with_its_client(ser
     output = capsys.readouterr().out
     assert "pcie_frac is left alone: no GPU" in output
     assert "round 2 of 2" in output
-    assert output.count("on decoding") == 2
+    assert output.count("on decoding") == 3
 
 
 def test_calibrate_needs_two_rounds_and_the_key(server, capsys):
@@ -139,7 +139,7 @@ async def calibrate(engine, rounds):
 
 
 class SlowAtFullDepth:
-    """Opens engines that are slow with the default, --spec 4. That allows 3 drafts, and --spec 2 allows one."""
+    """Opens engines that are slow with the default, --spec 8. That allows 7 drafts, and --spec 2 allows one."""
 
     def __init__(self):
         self.allowed_drafts = []  # in each run of each window so far
@@ -150,7 +150,7 @@ class SlowAtFullDepth:
         class SlowTuner(DepthTuner):
             def score(self, source, drafts, chosen):
                 allowed_drafts.append(self.most)
-                if self.most == 3:
+                if self.most == 7:
                     time.sleep(0.01)
                 super().score(source, drafts, chosen)
 
@@ -169,10 +169,10 @@ class SlowAtFullDepth:
 
 @pytest.fixture
 def slow(monkeypatch, tmp_path):
-    """Limits a calibration to --spec 4 against --spec 2, on short requests, and stores it under `tmp_path`."""
+    """Limits a calibration to --spec 8 against --spec 2, on short requests, and stores it under `tmp_path`."""
     monkeypatch.setenv("STRATA_CACHE", str(tmp_path))
     work = Work(prompt_tokens=60, reply_tokens=12)
-    monkeypatch.setattr(calibration, "_TRIED", {"spec": calibration.Trial(work, values=(4, 2))})
+    monkeypatch.setattr(calibration, "_TRIED", {"spec": calibration.Trial(work, values=(8, 2))})
     monkeypatch.setattr(calibration, "_DECODING", work)
     return SlowAtFullDepth()
 
@@ -193,12 +193,12 @@ async def test_a_real_gain_is_in_force_at_once_and_at_the_next_start(models, slo
     assert json.loads(path.read_text()) == {"version": 1, "settings": {"spec": 2}}
     assert await next_start("qwen4exp") == (1, "calibration")
     assert await next_start("qwen4exp", spec=3) == (2, "keyword")
-    assert await next_start("granitemoe") == (3, "default")
+    assert await next_start("granitemoe") == (7, "default")
 
     for damaged in ["", '{"version": 2, "settings": {"spec": 2}}', '{"version": 1, "settings": {"spec": "a"}}']:
         path.write_text(damaged)
         caplog.clear()
-        assert await next_start("qwen4exp") == (3, "default")
+        assert await next_start("qwen4exp") == (7, "default")
         assert "is left out" in caplog.text
 
 
@@ -214,7 +214,7 @@ async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(mod
                 assert engine.totals.requests <= ended_before + 1, "the calibration went on beside a client"
             await slow.wait_until_spec_2_is_tried()
             nursery.cancel_scope.cancel()
-        assert await slow.drafts_in_force(engine) == 3
+        assert await slow.drafts_in_force(engine) == 7
 
 
 async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(models):
