@@ -134,6 +134,20 @@ INLINE void copy_async(u8* shared, const u8* global) {
 #endif
 }
 
+// Does the same for bytes that are needed once, and which the L2 cache is therefore to evict first.
+INLINE void copy_async_once(u8* shared, const u8* global) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+      "l"(global), "l"(policy)
+      : "memory");
+#else
+  *(uint4*)shared = __ldcs((const uint4*)global);
+#endif
+}
+
 // Waits for the copies that this thread started. Other threads may read the bytes only after a barrier.
 INLINE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

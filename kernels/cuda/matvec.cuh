@@ -32,8 +32,8 @@ constexpr int MOST_FLOAT_ROWS = 4;
 
 // By rows: LANES lanes share an item, so a warp stages and multiplies a tile of WARP_SIZE / LANES items at a time. Once
 // the inputs are loaded there is no barrier between warps, and one warp's staging overlaps another's arithmetic.
-template <int TYPE, int COLUMNS, int LANES, int PLANES, class Input, class Output>
-INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
+template <int TYPE, int COLUMNS, int LANES, int PLANES, class Await, class Input, class Output>
+INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, Output output) {
   constexpr int TILE_ITEMS = WARP_SIZE / LANES;
   constexpr int TURN_ROWS = is_float(TYPE) ? MIN(ROWS, MOST_FLOAT_ROWS) : ROWS;
   constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
@@ -53,10 +53,6 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
   int blocks = share.blocks;
 
   int block_row = blockIdx.y * ROWS;
-  if (block_row >= rows) {
-    await_inputs();
-    return;
-  }
   int skipped_columns = SPLITS_BLOCKS ? share.first_column % BLOCK_WEIGHTS : 0;
   int bytes_to_stage = CEIL_DIV(skipped_columns + COLUMNS, BLOCK_WEIGHTS) * block_bytes(TYPE);
   const u8* first_weights = matrix.data + share.first_column / BLOCK_WEIGHTS * block_bytes(TYPE);
@@ -76,7 +72,8 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
     }
     UNROLLED (i, TILE_ITEMS) {
       UNROLLED (plane, PLANES) {
-        stage_by_warp(shared.tiles[WARP][i][plane], source_of(matrix_row_of(first_item + i), plane), bytes_to_stage);
+        stage_weights<WARP_SIZE>(shared.tiles[WARP][i][plane], source_of(matrix_row_of(first_item + i), plane),
+                                 bytes_to_stage);
       }
     }
   };
@@ -106,7 +103,9 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
         weights[plane] = staged(shared.tiles[WARP][LANE / LANES][plane], source_of(matrix_row, plane));
       }
 
-      float results[PLANES];  // of the input row that has this lane's number
+      // Each of the first lanes stores the results of the input row that has its number.
+      auto store = output(MIN(first_row + MIN(lane, TURN_ROWS - 1), rows - 1), matrix_row);
+      float results[PLANES];
       float sums[PLANES][TURN_ROWS];
       shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
       UNROLLED (plane, PLANES) {
@@ -118,7 +117,7 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
       // The next tile is under way while the results are stored.
       stage_tile(first_item + stride_items);
       if (item < items && lane < TURN_ROWS && first_row + lane < rows) {
-        output(first_row + lane, matrix_row, results);
+        store(results);
       }
       wait_for_copies();
       sync_warp();
@@ -127,14 +126,15 @@ INLINE void multiply_by_rows(MatvecShare share, Input input, Output output) {
 
   stage_tile(warp_item);
   stage_by_block(shared.codebook, matrix.codebook, codebook_bytes(TYPE));
-  await_inputs();
+  await_rows();
 #pragma unroll 1
   for (int turn = 0; turn < ROWS / TURN_ROWS; turn++) {
     int first_row = block_row + turn * TURN_ROWS;
+    if (first_row >= rows) {
+      wait_for_copies();
+      return;
+    }
     if (turn > 0) {
-      if (first_row >= rows) {
-        return;
-      }
       __syncthreads();
       // A warp that has only one tile still holds it, as the warps of the mixers and the routers do.
       if (warp_item + stride_items < items) {
@@ -189,8 +189,8 @@ INLINE void multiply_slice(float* out, int slice, int first_row, int rows, Input
 
 // By slices: for a few long rows of floats, where reading the inputs from shared memory would take longest. The block
 // takes BATCH items at a time. Each warp takes a slice of their columns, and holds its inputs in registers.
-template <int TYPE, int COLUMNS, int BATCH, class Input, class Output>
-INLINE void multiply_by_slices(MatvecShare share, Input input, Output output) {
+template <int TYPE, int COLUMNS, int BATCH, class Await, class Input, class Output>
+INLINE void multiply_by_slices(MatvecShare share, Await await_rows, Input input, Output output) {
   constexpr int SLICES = CEIL_DIV(COLUMNS, SLICE_COLUMNS);
   constexpr int WEIGHT_BYTES = block_bytes(TYPE);
   struct Shared {
@@ -202,8 +202,7 @@ INLINE void multiply_by_slices(MatvecShare share, Input input, Output output) {
   Shared& shared = *(Shared*)dynamic_shared();
 
   int first_row = blockIdx.y * ROWS;
-  for (int first_item = share.block * BATCH; first_item < share.items && first_row < share.rows;
-       first_item += share.blocks * BATCH) {
+  for (int first_item = share.block * BATCH; first_item < share.items; first_item += share.blocks * BATCH) {
     auto source_of = [&](int item, int slice) {
       const u8* row = share.matrix.data + (u64)MIN(first_item + item, share.items - 1) * share.matrix.row_bytes;
       return row + (share.first_column + SLICE_COLUMNS * slice) * WEIGHT_BYTES;
@@ -211,10 +210,16 @@ INLINE void multiply_by_slices(MatvecShare share, Input input, Output output) {
     for (int slice = WARP; slice < SLICES; slice += WARPS) {
       int bytes = MIN(SLICE_COLUMNS, COLUMNS - SLICE_COLUMNS * slice) * WEIGHT_BYTES;
       UNROLLED (item, BATCH) {
-        stage_by_warp(shared.tiles[slice][item], source_of(item, slice), bytes);
+        stage_weights<WARP_SIZE>(shared.tiles[slice][item], source_of(item, slice), bytes);
       }
     }
-    await_inputs();
+    if (first_item == share.block * BATCH) {
+      await_rows();
+    }
+    if (first_row >= share.rows) {
+      wait_for_copies();
+      return;
+    }
     for (int slice = WARP; slice < SLICES; slice += WARPS) {
       auto weights_of = [&](int item) { return staged(shared.tiles[slice][item], source_of(item, slice)); };
       multiply_slice<TYPE, COLUMNS, BATCH>(shared.sums[slice], slice, first_row, share.rows, input, weights_of);
@@ -229,24 +234,35 @@ INLINE void multiply_by_slices(MatvecShare share, Input input, Output output) {
       int item = first_item + result / ROWS;
       int row = first_row + result % ROWS;
       if (item < share.items && row < share.rows) {
-        output(row, item, &sum);
+        output(row, item)(&sum);
       }
     }
     __syncthreads();
   }
-  await_inputs();  // for a block that had no items
+  if (share.block * BATCH >= share.items) {
+    await_rows();
+  }
 }
 
 constexpr int BY_SLICES = 0;  // the launcher's value of LANES for that way
 
-// The whole block does its share of a product, and calls await_inputs() once its first weights are under way.
-// input(row, column) returns a quad of the inputs, and output(row, matrix row, results) takes the results of an item.
-// By rows, BATCH is the number of planes. By slices, an item has one plane.
-template <int TYPE, int COLUMNS, int LANES, int BATCH, class Input, class Output>
-INLINE void matvec(MatvecShare share, Input input, Output output) {
-  if constexpr (LANES == BY_SLICES) {
-    multiply_by_slices<TYPE, COLUMNS, BATCH>(share, input, output);
+// Returns whether this block has none of the window's rows. The first blocks along y nearly always have some, so they
+// start on their weights without waiting to learn the number.
+INLINE bool is_past_last_row(int rows) { return blockIdx.y > 0 && blockIdx.y * ROWS >= rows; }
+
+// The whole block does its share of a product. By rows, BATCH is the number of planes. By slices, an item has one.
+//
+// await_rows()              waits for the inputs. It is called once, when the first weights are under way.
+// input(row, column)        returns a quad of the inputs.
+// output(row, matrix row)   returns a function that takes that item's results. It is called before they are computed,
+//                           so that whatever it loads arrives meanwhile.
+template <int TYPE, int COLUMNS, int LANES, int BATCH, class Await, class Input, class Output>
+INLINE void matvec(MatvecShare share, Await await_rows, Input input, Output output) {
+  if (is_past_last_row(share.rows)) {
+    await_rows();
+  } else if constexpr (LANES == BY_SLICES) {
+    multiply_by_slices<TYPE, COLUMNS, BATCH>(share, await_rows, input, output);
   } else {
-    multiply_by_rows<TYPE, COLUMNS, LANES, BATCH>(share, input, output);
+    multiply_by_rows<TYPE, COLUMNS, LANES, BATCH>(share, await_rows, input, output);
   }
 }

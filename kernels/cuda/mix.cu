@@ -27,8 +27,9 @@ INLINE void multiply_stream(const Mix& a, const Matrix& matrix, int partial_offs
     float4 norm = quad_at(a.norm + stream * WIDTH + column);
     return times(residual, norm);
   };
-  auto output = [&](int row, int item, const float* results) {
-    a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + partial_offset + item] = results[0];
+  auto output = [&](int row, int item) {
+    float* partial = a.partial + (row * STREAMS + stream) * PARTIAL_PITCH + partial_offset + item;
+    return [=](const float* results) { *partial = results[0]; };
   };
   MatvecShare share = {
       .matrix = matrix,
@@ -38,7 +39,7 @@ INLINE void multiply_stream(const Mix& a, const Matrix& matrix, int partial_offs
       .block = block,
       .blocks = blocks,
   };
-  matvec<TYPE, WIDTH, LANES, BATCH>(share, input, output);
+  matvec<TYPE, WIDTH, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
 }
 
 // A warp takes a row.
@@ -106,17 +107,22 @@ template <int TYPE, int LANES, int PLANES>
 INLINE void multiply_up(const Mix& a, int rows, int blocks) {
   static_assert(PLANES == STREAMS && LANES != BY_SLICES);
   auto input = [&](int row, int column) { return quick_silu(mean_over_streams(a, row, PARTIAL_DOWN + column)); };
-  auto output = [&](int row, int column, const float* logits) {
-    float sum = 0;
+  auto output = [&](int row, int column) {
+    float normed[STREAMS];
     UNROLLED (stream, STREAMS) {
       float weighted = a.residual[(row * STREAMS + stream) * WIDTH + column] * a.norm[stream * WIDTH + column];
-      float normed = weighted * a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + PARTIAL_RMS_FACTOR];
-      sum = fmaf(normed, quick_sigmoid(logits[stream]), sum);
+      normed[stream] = weighted * a.partial[(row * STREAMS + stream) * PARTIAL_PITCH + PARTIAL_RMS_FACTOR];
     }
-    a.x[row * WIDTH + column] = sum * (1.f / STREAMS);
+    return [=, x = a.x + row * WIDTH + column](const float* logits) {
+      float sum = 0;
+      UNROLLED (stream, STREAMS) {
+        sum = fmaf(normed[stream], quick_sigmoid(logits[stream]), sum);
+      }
+      *x = sum * (1.f / STREAMS);
+    };
   };
   MatvecShare share = {.matrix = a.up, .items = WIDTH, .rows = rows, .block = (int)blockIdx.x, .blocks = blocks};
-  matvec<TYPE, RANK, LANES, PLANES>(share, input, output);
+  matvec<TYPE, RANK, LANES, PLANES>(share, [] { await_inputs(); }, input, output);
 }
 
 #define PART(index, type, lanes, batch, first_block, blocks) multiply_up<type, lanes, batch>(a, rows, blocks);

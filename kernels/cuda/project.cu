@@ -8,16 +8,19 @@
 #include "draft_vocabulary.cuh"
 #include "matvec.cuh"
 
-// Adds y to one column of each of a row's streams, times the stream's gate if there are gates.
-INLINE void add_to_streams(const Project& a, float* residual, int width, int row, float y) {
-  float sums[MAX(STREAMS, 1)];
+// Returns a function that adds a result to one column of each of a row's streams, times the stream's gate if any.
+INLINE auto adder_to_streams(const Project& a, float* residual, int width, int row) {
+  float gates[STREAMS ? STREAMS : 1];
+  float before[STREAMS ? STREAMS : 1];
   UNROLLED (stream, STREAMS) {
-    float gate = a.gates ? a.gates[row * STREAMS + stream] : 1.f;
-    sums[stream] = fmaf(gate, y, residual[stream * width]);
+    gates[stream] = a.gates ? a.gates[row * STREAMS + stream] : 1.f;
+    before[stream] = residual[stream * width];
   }
-  UNROLLED (stream, STREAMS) {
-    residual[stream * width] = sums[stream];
-  }
+  return [=, scale = a.scale](const float* results) {
+    UNROLLED (stream, STREAMS) {
+      residual[stream * width] = fmaf(gates[stream], scale * results[0], before[stream]);
+    }
+  };
 }
 
 template <int TYPE, int LANES, int BATCH>
@@ -26,12 +29,11 @@ INLINE void project_matrix(const Project& a, const Matrix& matrix, float* out, i
     int window_row = OUTPUTS_ONLY ? a.window->output[row].row : row;
     return quad_at(a.x + window_row * WIDTH + column);
   };
-  auto output = [&](int row, int item, const float* results) {
-    float y = a.scale * results[0];
-    if (STREAMS) {
-      add_to_streams(a, out + row * STREAMS * matrix.rows + item, matrix.rows, row, y);
+  auto output = [&](int row, int item) {
+    if constexpr (STREAMS != 0) {
+      return adder_to_streams(a, out + row * STREAMS * matrix.rows + item, matrix.rows, row);
     } else {
-      out[row * matrix.rows + item] = y;
+      return [&, row, item](const float* results) { out[row * matrix.rows + item] = a.scale * results[0]; };
     }
   };
   int rows = OUTPUTS_ONLY ? a.window->outputs : a.window->rows * REPEATS;
@@ -47,7 +49,7 @@ INLINE void project_matrix(const Project& a, const Matrix& matrix, float* out, i
       .listed_rows = COMMON ? a.seen + SEEN_LIST_START : nullptr,
       .first_listed = COMMON,
   };
-  matvec<TYPE, WIDTH, LANES, BATCH>(share, input, output);
+  matvec<TYPE, WIDTH, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
 }
 
 // blockIdx.x is unsigned, so one comparison finds whether a block is in a part's range.

@@ -185,9 +185,11 @@ INLINE void finish_shared_expert(const Moe& a, int rows, int block, int blocks) 
     int at = column + row * COLUMNS;
     return gated_quad(a.shared_x + at, a.shared_up + at);
   };
-  auto output = [&](int row, int item, const float* results) { a.shared[row * WIDTH + item] = results[0]; };
+  auto output = [&](int row, int item) {
+    return [out = a.shared + row * WIDTH + item](const float* results) { *out = results[0]; };
+  };
   MatvecShare share = {.matrix = a.shared_down, .items = WIDTH, .rows = rows, .block = block, .blocks = blocks};
-  matvec<TYPE, COLUMNS, LANES, BATCH>(share, input, output);
+  matvec<TYPE, COLUMNS, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
 }
 
 // PARTS (matvec.cuh) has one part if there is a shared expert, and is empty otherwise.

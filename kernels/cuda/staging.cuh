@@ -14,20 +14,23 @@ INLINE u32 skew_of(const u8* global) { return (u32)(u64)global & (WIDE_BYTES - 1
 // Returns where the byte at `global` lies, once it has been staged into `shared`.
 INLINE const u8* staged(const u8* shared, const u8* global) { return shared + skew_of(global); }
 
-// Starts this thread's part of a copy that WORKERS threads share. The bytes may be read after wait_for_copies() and a
-// barrier among those threads.
-template <int WORKERS>
-INLINE void stage(u8* shared, const u8* global, int bytes, int worker) {
+// Starts this thread's part of a copy that the whole block shares. The bytes may be read after wait_for_copies() and a
+// barrier.
+INLINE void stage_by_block(u8* shared, const u8* global, int bytes) {
   int skew = skew_of(global);
-  for (int at = WIDE_BYTES * worker; at < skew + bytes; at += WIDE_BYTES * WORKERS) {
+  for (int at = WIDE_BYTES * threadIdx.x; at < skew + bytes; at += WIDE_BYTES * THREADS) {
     copy_async(shared + at, global - skew + at);
   }
 }
 
-INLINE void stage_by_warp(u8* shared, const u8* global, int bytes) { stage<WARP_SIZE>(shared, global, bytes, LANE); }
-
-INLINE void stage_by_block(u8* shared, const u8* global, int bytes) {
-  stage<THREADS>(shared, global, bytes, threadIdx.x);
+// Does the same for weights that a window reads once, with WORKERS neighbouring threads: a warp or the block.
+// Gigabytes of those pass through the L2 cache, and must not push out the code, codebooks and activations.
+template <int WORKERS>
+INLINE void stage_weights(u8* shared, const u8* global, int bytes) {
+  int skew = skew_of(global);
+  for (int at = WIDE_BYTES * (threadIdx.x % WORKERS); at < skew + bytes; at += WIDE_BYTES * WORKERS) {
+    copy_async_once(shared + at, global - skew + at);
+  }
 }
 
 // Does the same as stage_by_block in unrolled code, for a source that is aligned and of a constant size.
