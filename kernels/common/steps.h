@@ -5,6 +5,7 @@
 //   each combination, so a number that differs from layer to layer has another type.
 // - Activations are float[row][...].
 // - Fields named host_* point into RAM.
+// - `handovers` is MAX_ROWS counters for the stages of one launch (cuda/signals.cuh), and all steps share them.
 // - All the state of a sequence slot lies together, as do all the records of a KV page, and all its indexer keys. So
 //   the axis [slot] has a stride of slot_bytes, and [page] one of page_bytes or index_bytes, where those are fields.
 #pragma once
@@ -71,9 +72,11 @@ typedef struct {
   Matrix down;
   Matrix inject;  // has no rows in the mixer before a head
   Matrix up;
-  float* partial;  // carries each stream's sums from the first kernel to the second
+  float* partial;  // carries each stream's sums from the first product to the second
   float* x;        // [row][width]
   float* gates;    // [row][stream]
+  u32* handovers;
+  Mailbox* mailbox;
   float eps;
   i32 streams, width;
   i32 rank;  // the rows of `down`
@@ -144,6 +147,8 @@ typedef struct {
   float* partial;  // the result of each split, before they are joined
   float* out;
   u8* packed;  // as in DeltaNet
+  u32* handovers;
+  Mailbox* mailbox;
 
   u64 slot_bytes, page_bytes, index_bytes, far_bytes;
   u32 first_far;
@@ -171,7 +176,8 @@ typedef struct {
 // Computes the routed experts of a layer, in three steps that take the same arguments:
 // 1. route picks each row's experts, makes the plan, and finishes the shared expert.
 // 2. experts computes each pick's own row.
-// 3. combine adds those rows to the residual, in the order of their ranks.
+// 3. combine adds those rows to the residual, in the order of their ranks. On a GPU, the launch of the second
+//    step does that too.
 typedef struct {
   const Window* window;
   const float* x;
@@ -201,6 +207,7 @@ typedef struct {
   float* out;  // [pick][width]
   float *host_x, *host_out;
   float* residual;
+  u32* handovers;
   Mailbox* mailbox;
   float scale;
   float margin;  // see substitute_from

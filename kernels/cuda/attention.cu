@@ -1,10 +1,11 @@
-// Attention (steps.h) in a decode window: attention_prepare, the indexer's kernels if any, attend, attention_join.
+// Attention (steps.h) in a decode window: attention_prepare, the indexer's kernel if any, and attend.
 //
 // blockIdx.y is the row. A row's tokens are cut into tiles, which up to SPLITS blocks share. How they are split depends
-// only on the row's own position, so other rows cannot change its bits. With at most about 2,000 tokens attended, all
-// three kernels are bound by latency.
+// only on the row's own position, so other rows cannot change its bits. With at most about 2,000 tokens attended, both
+// kernels here are bound by latency.
 #include "heads.cuh"
 #include "quantised_row.cuh"
+#include "signals.cuh"
 
 constexpr int TILE_TOKENS = WARP_SIZE;
 
@@ -123,13 +124,13 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
 
 // The whole block loads the tile from attended token `first` on. The last of `count` tokens stands in for later ones.
-INLINE void load_tile(Shared& shared, const Attention& a, Row row, int first, int count) {
+INLINE void load_tile(Shared& shared, const Attention& a, Row row, int kv_head, int first, int count) {
   if (WARP == 0) {
     const i32* selected = a.selected + blockIdx.y * INDEX_BUDGET;
     int token = MIN(first + (int)LANE, count - 1);
     int position = attended_position(token, selected, row.position, INDEX_RATIO, INDEX_BUDGET);
     int page = a.page_table[row.slot * PAGES + position / PAGE_TOKENS];
-    shared.pairs[LANE] = kv_record(&a, page, position, blockIdx.z, PAIR_BYTES);
+    shared.pairs[LANE] = kv_record(&a, page, position, kv_head, PAIR_BYTES);
   }
   __syncthreads();
 #pragma unroll 3
@@ -156,22 +157,13 @@ INLINE float lane_score(const Shared& shared) {
   return pairwise_sum(sums);
 }
 
-// A block takes KV head blockIdx.z and every SPLITS-th tile, with a warp for each query head and an online softmax.
+// A block takes one KV head and every SPLITS-th tile, with a warp for each query head and an online softmax.
 // A lane first scores one token of the tile, and then sums every 32nd quad of all its values.
-KERNEL void attend(const Attention& a) {
+INLINE void attend_to_split(const Attention& a, Row row, int kv_head, int split) {
   constexpr int LANE_QUADS = CEIL_DIV(HEAD_QUADS, WARP_SIZE);
   Shared& shared = *(Shared*)dynamic_shared();
-  if (blockIdx.y >= a.window->rows) {
-    await_inputs();
-    return;
-  }
-  Row row = a.window->row[blockIdx.y];
-  await_inputs();
-  if (blockIdx.x >= splits_used(row.position)) {
-    return;
-  }
   int count = attended_count(row.position, INDEX_RATIO, INDEX_BUDGET);
-  int head = blockIdx.y * HEADS + blockIdx.z * WARPS + WARP;
+  int head = blockIdx.y * HEADS + kv_head * WARPS + WARP;
   FOR_LANES (quad, HEAD_QUADS) {
     shared.queries[WARP][quad] = quad_at(a.q + head * Q_PITCH + QUAD * quad);
   }
@@ -179,8 +171,8 @@ KERNEL void attend(const Attention& a) {
   float top = LOWEST_FLOAT;
   float total = 0;
   float4 sums[LANE_QUADS] = {};
-  for (int first = blockIdx.x * TILE_TOKENS; first < count; first += SPLITS * TILE_TOKENS) {
-    load_tile(shared, a, row, first, count);
+  for (int first = split * TILE_TOKENS; first < count; first += SPLITS * TILE_TOKENS) {
+    load_tile(shared, a, row, kv_head, first, count);
     float score = lane_score(shared);
     float tile_top = warp_max(score);
     float new_top = MAX(top, tile_top);
@@ -203,7 +195,7 @@ KERNEL void attend(const Attention& a) {
     }
   }
 
-  float* partial = a.partial + (head * SPLITS + blockIdx.x) * PARTIAL_FLOATS;
+  float* partial = a.partial + (head * SPLITS + split) * PARTIAL_FLOATS;
   UNROLLED (i, LANE_QUADS) {
     u32 quad = WARP_SIZE * i + LANE;
     if (quad < HEAD_QUADS) {
@@ -215,53 +207,75 @@ KERNEL void attend(const Attention& a) {
     partial[PARTIAL_TOTAL] = total;
   }
 }
-#endif
 
-#ifdef BUILD_ATTENTION_JOIN
-// A block joins the splits of one head. A thread takes a split, then a column, and then a quad of the result.
-KERNEL void attention_join(const Attention& a) {
-  __shared__ float shares[SPLITS];
+// A block joins the splits of one head. Each warp finds their shares, and then takes turns with the columns.
+INLINE void join_splits(const Attention& a, int row_head, int splits) {
+  constexpr int LANE_SPLITS = CEIL_DIV(SPLITS, WARP_SIZE);
+  __shared__ float shares[WARPS][LANE_SPLITS * WARP_SIZE];
   __shared__ __align__(WIDE_BYTES) float joined[HEAD_SIZE];
-  if (blockIdx.y >= a.window->rows) {
-    await_inputs();
-    return;
-  }
-  int splits = splits_used(a.window->row[blockIdx.y].position);
-  int head = blockIdx.y * HEADS + blockIdx.x;
-  await_inputs();
-
+  int head = blockIdx.y * HEADS + row_head;
   const float* partials = a.partial + head * SPLITS * PARTIAL_FLOATS;
-  const float* partial = partials + MIN((int)threadIdx.x, splits - 1) * PARTIAL_FLOATS;
-  float split_top = partial[PARTIAL_TOP];
-  float split_total = partial[PARTIAL_TOTAL];
-  float share = quick_exp(split_top - block_max(split_top));
-  if (threadIdx.x < splits) {
-    shares[threadIdx.x] = share;
-  }
-  float total = block_sum(threadIdx.x < splits ? share * split_total : 0.f);
 
-  int column = MIN((int)threadIdx.x, HEAD_SIZE - 1);
-  bool warp_has_columns = WARP * WARP_SIZE < HEAD_SIZE;
-  if (warp_has_columns) {
+  float tops[LANE_SPLITS];
+  float totals[LANE_SPLITS];
+  float top = LOWEST_FLOAT;
+  UNROLLED (i, LANE_SPLITS) {
+    int split = WARP_SIZE * i + LANE;
+    const float* partial = partials + MIN(split, splits - 1) * PARTIAL_FLOATS;
+    tops[i] = partial[PARTIAL_TOP];
+    totals[i] = split < splits ? partial[PARTIAL_TOTAL] : 0.f;
+    top = MAX(top, tops[i]);
+  }
+  top = warp_max(top);
+  float total = 0;
+  UNROLLED (i, LANE_SPLITS) {
+    float share = quick_exp(tops[i] - top);
+    shares[WARP][WARP_SIZE * i + LANE] = share;
+    total = fmaf(share, totals[i], total);
+  }
+  total = lane_sum(total);
+  sync_warp();
+
+  for (int first = WARP * WARP_SIZE; first < HEAD_SIZE; first += THREADS) {
+    int column = MIN(first + (int)LANE, HEAD_SIZE - 1);
     float gate = GATED ? quick_sigmoid(a.q[head * Q_PITCH + HEAD_SIZE + column]) : 1.f;
     float sum = 0;
 #pragma unroll 16
     for (int split = 0; split < splits; split++) {
-      sum = fmaf(shares[split], partials[split * PARTIAL_FLOATS + column], sum);
+      sum = fmaf(shares[WARP][split], partials[split * PARTIAL_FLOATS + column], sum);
     }
     sum = hadamard_across_lanes<VALUE_TYPE>(sum);
-    if (threadIdx.x < HEAD_SIZE) {
+    if (first + LANE < HEAD_SIZE) {
       joined[column] = sum / total * gate;
     }
   }
   __syncthreads();
 
-  int quad = threadIdx.x;
-  bool warp_has_quads = quad - (int)LANE < HEAD_QUADS;
-  if (warp_has_quads) {
+  for (int first = WARP * WARP_SIZE; first < HEAD_QUADS; first += THREADS) {
+    int quad = first + LANE;
     float4 values = quad_at(joined + MIN(QUAD * quad, HEAD_SIZE - QUAD));
-    put_output<HEADS * HEAD_SIZE>(a.out, a.packed, blockIdx.y, blockIdx.x * HEAD_SIZE / QUAD + quad, values,
-                                  QUAD * quad < HEAD_SIZE);
+    put_output<HEADS * HEAD_SIZE>(a.out, a.packed, blockIdx.y, row_head * HEAD_QUADS + quad, values, quad < HEAD_QUADS);
+  }
+}
+
+// A row has a block for each split of each KV head, and then a block for each query head, which joins its splits.
+KERNEL void attend(const Attention& a) {
+  constexpr int FIRST_JOINING_BLOCK = SPLITS * KV_HEADS;
+  if (blockIdx.y >= a.window->rows) {
+    await_inputs();
+    return;
+  }
+  Row row = a.window->row[blockIdx.y];
+  u32 splits = splits_used(row.position);
+  Handover handover = {
+      .counter = a.handovers + blockIdx.y, .producers = splits * KV_HEADS, .consumers = HEADS, .mailbox = a.mailbox};
+  await_inputs();
+  if (blockIdx.x < handover.producers) {
+    attend_to_split(a, row, blockIdx.x % KV_HEADS, blockIdx.x / KV_HEADS);
+    handover.arrive();
+  } else if (blockIdx.x >= FIRST_JOINING_BLOCK) {
+    handover.await();
+    join_splits(a, blockIdx.x - FIRST_JOINING_BLOCK, splits);
   }
 }
 #endif

@@ -1,12 +1,14 @@
-// The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks are, in order:
+// The GPU's share of the experts step of Moe (steps.h) and the combine step, in one kernel. Its blocks are, in order:
 //   1. COPIERS blocks, which bring the fetched experts from page-locked RAM into their landing slots or into `staging`,
 //      and then collect the results of the CPU;
 //   2. for the hits, each job's tiles of gate and up, and then each job's tiles of down;
-//   3. the same for the fetches.
+//   3. the same for the fetches;
+//   4. the blocks that combine each row's results.
 // A block waits only on counters that earlier blocks raise, so it cannot wait for one that has no room to start.
 //
 // Hits are bound by decoding, and fetches by PCIe. The copiers keep about 256 KB in flight: half of that nearly fills
 // PCIe, and megabytes stall all other reads.
+#include "combine.cuh"
 #include "expert_tile.cuh"
 #include "job.cuh"
 #include "signals.cuh"
@@ -111,7 +113,7 @@ struct Task {
   METHOD void store_out(int n, int column, float result) const { a.out[pick(n) * WIDTH + column] = result; }
 };
 
-// The grid has room for JOBS jobs, and the blocks past the last real job do nothing.
+// The grid has room for JOBS jobs, and the blocks that are left over at its end do nothing.
 KERNEL void experts(const Moe& a) {
   await_inputs();
   // A block learns its job from the counts. So as not to wait for two loads in a row, it loads beside them the job that
@@ -123,6 +125,12 @@ KERNEL void experts(const Moe& a) {
   int first_pick = load_fresh(a.jobs[guess].pick);
   int hits = counts.hits;
   int fetches = counts.fetches;
+  Handover results_ready = {
+      .counter = a.handovers,
+      .producers = (hits + fetches) * DOWN_TILES + MIN(counts.cpu_picks, (u32)COPIERS),
+      .consumers = (u32)a.window->rows * COMBINE_BLOCKS,
+      .mailbox = a.mailbox,
+  };
 
   if (tile < 0) {  // a copier
     if (fetches != 0) {
@@ -130,10 +138,14 @@ KERNEL void experts(const Moe& a) {
     }
     if (blockIdx.x < counts.cpu_picks) {
       collect_cpu_results(a, counts.cpu_picks);
+      results_ready.arrive();
     }
     return;
   }
-  if (tile >= (hits + fetches) * JOB_TILES) {
+  if (int block = tile - (hits + fetches) * JOB_TILES; block >= 0) {
+    if (block < results_ready.consumers) {
+      combine(a, block / COMBINE_BLOCKS, block % COMBINE_BLOCKS, results_ready);
+    }
     return;
   }
 
@@ -165,5 +177,6 @@ KERNEL void experts(const Moe& a) {
     }
   } else {
     down_tile(a, task, down_index % DOWN_TILES, [&] { await_count(&job->multiplied, UP_TILES, a.mailbox); });
+    results_ready.arrive();
   }
 }

@@ -36,6 +36,9 @@ INLINE void store_plan_counts(Plan* plan, PlanCounts counts) {
   *(uint4*)plan = {counts.hits, counts.fetches, counts.cpu_picks};
 }
 
+// Returns this layer's entry in the trace, which is Pick[row][layer][rank].
+INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * LAYERS * USED + rank; }
+
 INLINE Pick load_pick(const Pick* pick) {
   uint4 words = load_fresh((const uint4*)pick);
   return {.expert = (i32)words.x, .route = (i32)words.y, .landed = words.z, .weight = bits_float(words.w)};

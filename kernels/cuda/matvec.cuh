@@ -4,8 +4,9 @@
 // one result: a weight row, or PLANES weight rows that lie `items` apart and whose products the caller combines.
 //
 // Work: blockIdx.y picks ROWS rows of the window, and the blocks along x take turns with the items. There are two ways
-// to divide a block's work, by rows and by slices. launch/matvec.py picks one for each matrix, and lists its choices in
-// PARTS as PART(index of the matrix, TYPE, LANES, BATCH, first block, blocks). A kernel defines PART and expands PARTS.
+// to divide a block's work, by rows and by slices. launch/matvec.py picks one for each matrix, and lists its choices
+// for a stage called NAME in NAME_PARTS, each as PART(index of the matrix, TYPE, LANES, BATCH, first block, blocks). A
+// kernel defines PART and expands that list.
 //
 // The order of a result's sums depends on LANES alone, and the launcher picks LANES by type and length. So a row gives
 // the same bits in a window of any size.

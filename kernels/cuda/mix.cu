@@ -1,24 +1,34 @@
-// Mix (steps.h): the hyper-connections that make a layer's input from the residual's streams, in two kernels.
+// Mix (steps.h): the hyper-connections that make a layer's input from the residual's streams, in two stages.
 // Both are bound by latency: each reads about 6 MB.
 //
 // Shapes: the residual is float[row][STREAMS][WIDTH]. `down` is [RANK][STREAMS * WIDTH], `inject` is
 // [STREAMS][STREAMS * WIDTH], and `up` is [STREAMS * WIDTH][RANK]. The results are x[row][WIDTH] and
 // gates[row][STREAMS].
 //
-// mix_down multiplies each stream by its columns of `down` and `inject`. RMSNorm only scales a stream, so its factor is
-// found beside the products, and mix_up applies it when it adds the streams' products up. Between the kernels,
-// `partial` is float[row][stream][PARTIAL_PITCH], laid out as below. In both, blockIdx.y picks ROWS rows.
+// The first stage multiplies each stream by its columns of `down` and `inject`. RMSNorm only scales a stream, so its
+// factor is found beside the products, and the second stage applies it when it adds the streams' products up. Between
+// the stages, `partial` is float[row][stream][PARTIAL_PITCH], laid out as below. blockIdx.y picks ROWS rows.
 #include "matvec.cuh"
+#include "signals.cuh"
 
 constexpr int PARTIAL_DOWN = 0;
 constexpr int PARTIAL_INJECT = RANK;
 constexpr int PARTIAL_RMS_FACTOR = PARTIAL_INJECT + STREAMS;
 constexpr int PARTIAL_PITCH = ROUND_UP(PARTIAL_RMS_FACTOR + 1, QUAD);
 
-#ifdef BUILD_MIX_DOWN
+INLINE Handover handover_of(const Mix& a) {
+  return {.counter = a.handovers + blockIdx.y,
+          .producers = STREAMS * DOWN_BLOCKS,
+          .consumers = UP_BLOCKS,
+          .mailbox = a.mailbox};
+}
+
+// ---- The first stage ----
+
 template <int TYPE, int LANES, int BATCH>
-INLINE void multiply_stream(const Mix& a, const Matrix& matrix, int partial_offset, int block, int blocks) {
-  int stream = blockIdx.z;
+INLINE void multiply_stream(const Mix& a, int stream, bool is_inject, int block, int blocks) {
+  const Matrix& matrix = is_inject ? a.inject : a.down;
+  int partial_offset = is_inject ? PARTIAL_INJECT : PARTIAL_DOWN;
   FOR_THREADS (line, WIDTH / CACHE_LINE_FLOATS) {
     prefetch(a.norm + stream * WIDTH + CACHE_LINE_FLOATS * line);
   }
@@ -43,8 +53,7 @@ INLINE void multiply_stream(const Mix& a, const Matrix& matrix, int partial_offs
 }
 
 // A warp takes a row.
-INLINE void find_rms_factors(const Mix& a) {
-  u32 stream = blockIdx.z;
+INLINE void find_rms_factors(const Mix& a, int stream) {
   int end_row = MIN(a.window->rows, (int)(blockIdx.y + 1) * ROWS);
   await_inputs();
   for (int row = blockIdx.y * ROWS + WARP; row < end_row; row += WARPS) {
@@ -62,23 +71,27 @@ INLINE void find_rms_factors(const Mix& a) {
 }
 
 // Part 0 is `down`, and part 1 is `inject`, which the last mixer lacks.
-#define PART(index, type, lanes, batch, first_block, blocks)                                          \
-  if (blockIdx.x - first_block < blocks) {                                                            \
-    const Matrix& matrix = index == 0 ? a.down : a.inject;                                            \
-    int partial_offset = index == 0 ? PARTIAL_DOWN : PARTIAL_INJECT;                                  \
-    multiply_stream<type, lanes, batch>(a, matrix, partial_offset, blockIdx.x - first_block, blocks); \
-    return;                                                                                           \
+#define PART(index, type, lanes, batch, first_block, blocks)                                 \
+  if (block - first_block < blocks) {                                                        \
+    multiply_stream<type, lanes, batch>(a, stream, index == 1, block - first_block, blocks); \
+    return;                                                                                  \
   }
 
-// blockIdx.z is the stream. Along x come the blocks of the products, and then one block for the RMS factors.
-KERNEL void mix_down(const Mix& a) {
-  PARTS
-  find_rms_factors(a);
+// Each stream has the blocks of the products, and then one block for the RMS factors.
+INLINE void mix_down(const Mix& a, int stream, u32 block) {
+  DOWN_PARTS
+  find_rms_factors(a, stream);
 }
-#endif
+#undef PART
 
-#ifdef BUILD_MIX_UP
-// Returns a quad of mix_down's products, normalised and averaged over the streams.
+// ---- The second stage ----
+
+INLINE void await_first_stage(const Mix& a) {
+  await_inputs();
+  handover_of(a).await();
+}
+
+// Returns a quad of the first stage's products, normalised and averaged over the streams.
 INLINE float4 mean_over_streams(const Mix& a, int row, int column) {
   const float* partial = a.partial + row * STREAMS * PARTIAL_PITCH;
   float4 sum = {};
@@ -92,7 +105,7 @@ INLINE float4 mean_over_streams(const Mix& a, int row, int column) {
 // A thread takes one stream of one row.
 INLINE void make_gates(const Mix& a, int first_row, int rows) {
   static_assert(ROWS * STREAMS <= THREADS);
-  await_inputs();
+  await_first_stage(a);
   int row = first_row + threadIdx.x / STREAMS;
   int stream = threadIdx.x % STREAMS;
   if (row >= MIN(rows, first_row + ROWS) || !a.inject.rows) {
@@ -104,7 +117,7 @@ INLINE void make_gates(const Mix& a, int first_row, int rows) {
 
 // An item is one column of x, and its planes are that column's rows of `up` in each stream.
 template <int TYPE, int LANES, int PLANES>
-INLINE void multiply_up(const Mix& a, int rows, int blocks) {
+INLINE void multiply_up(const Mix& a, int rows, int block, int blocks) {
   static_assert(PLANES == STREAMS && LANES != BY_SLICES);
   auto input = [&](int row, int column) { return quick_silu(mean_over_streams(a, row, PARTIAL_DOWN + column)); };
   auto output = [&](int row, int column) {
@@ -121,20 +134,27 @@ INLINE void multiply_up(const Mix& a, int rows, int blocks) {
       *x = sum * (1.f / STREAMS);
     };
   };
-  MatvecShare share = {.matrix = a.up, .items = WIDTH, .rows = rows, .block = (int)blockIdx.x, .blocks = blocks};
-  matvec<TYPE, RANK, LANES, PLANES>(share, [] { await_inputs(); }, input, output);
+  MatvecShare share = {.matrix = a.up, .items = WIDTH, .rows = rows, .block = block, .blocks = blocks};
+  matvec<TYPE, RANK, LANES, PLANES>(share, [&] { await_first_stage(a); }, input, output);
 }
 
-#define PART(index, type, lanes, batch, first_block, blocks) multiply_up<type, lanes, batch>(a, rows, blocks);
+#define PART(index, type, lanes, batch, first_block, blocks) multiply_up<type, lanes, batch>(a, rows, block, blocks);
 
-// Along x come the blocks of the product, and then one block for the gates.
-KERNEL void mix_up(const Mix& a) {
+// The blocks of the product come first, and then one block for the gates.
+INLINE void mix_up(const Mix& a, int block) {
   int rows = a.window->rows;
-  int first_row = blockIdx.y * ROWS;
-  if (blockIdx.x + 1 == gridDim.x) {
-    make_gates(a, first_row, rows);
+  if (block == UP_BLOCKS - 1) {
+    make_gates(a, blockIdx.y * ROWS, rows);
     return;
   }
-  PARTS
+  UP_PARTS
 }
-#endif
+
+KERNEL void mix(const Mix& a) {
+  if (blockIdx.x < STREAMS * DOWN_BLOCKS) {
+    mix_down(a, blockIdx.x / DOWN_BLOCKS, blockIdx.x % DOWN_BLOCKS);
+    handover_of(a).arrive();
+  } else {
+    mix_up(a, blockIdx.x - STREAMS * DOWN_BLOCKS);
+  }
+}

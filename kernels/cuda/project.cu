@@ -3,7 +3,7 @@
 // Shapes: x is float[row][WIDTH], and out[i] is float[row][rows of matrix i]. With STREAMS, the one output is the
 // residual, float[row][STREAMS][rows of the matrix], and the product is added to each stream.
 //
-// Work: matrices that read the same input share one launch. PARTS gives each a range of the blocks along x, and
+// Work: matrices that read the same input share one launch. MATRIX_PARTS gives each a range of the blocks along x, and
 // blockIdx.y picks ROWS rows. matvec.cuh has the rest.
 #include "draft_vocabulary.cuh"
 #include "matvec.cuh"
@@ -59,4 +59,4 @@ INLINE void project_matrix(const Project& a, const Matrix& matrix, float* out, i
     return;                                                                                                 \
   }
 
-KERNEL void project(const Project& a) { PARTS }
+KERNEL void project(const Project& a) { MATRIX_PARTS }

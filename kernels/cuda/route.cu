@@ -1,11 +1,6 @@
-// The route and combine steps of Moe (steps.h), which come before and after experts.cu. Both are bound by latency.
-#include "job.cuh"
-
-// Returns this layer's entry in the trace, which is Pick[row][layer][rank].
-INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * LAYERS * USED + rank; }
-
-#ifdef BUILD_ROUTE
+// The route step of Moe (steps.h), which comes before experts.cu. It is bound by latency.
 #include "choose.cuh"
+#include "job.cuh"
 #include "matvec.cuh"
 #include "signals.cuh"
 
@@ -192,7 +187,7 @@ INLINE void finish_shared_expert(const Moe& a, int rows, int block, int blocks) 
   matvec<TYPE, COLUMNS, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
 }
 
-// PARTS (matvec.cuh) has one part if there is a shared expert, and is empty otherwise.
+// SIDE_PARTS (matvec.cuh) has one part if there is a shared expert, and is empty otherwise.
 #define PART(index, type, lanes, batch, first_block, blocks)                     \
   if (int block = blockIdx.x - ROUTE_BLOCKS; block >= 0) {                       \
     finish_shared_expert<type, SHARED_FF, lanes, batch>(a, rows, block, blocks); \
@@ -203,7 +198,7 @@ INLINE void finish_shared_expert(const Moe& a, int rows, int block, int blocks) 
 // expert, which needs no plan and so runs beside it.
 KERNEL void route(const Moe& a) {
   int rows = a.window->rows;
-  PARTS
+  SIDE_PARTS
   int row = blockIdx.y * ROWS + blockIdx.x - 1;
   bool is_first_block = blockIdx.x + blockIdx.y == 0;
   if (is_first_block) {
@@ -217,53 +212,3 @@ KERNEL void route(const Moe& a) {
   using QuantisedInput = Inputs<Q8_0, WIDTH, 1>;  // the same for every quantised type
   ((QuantisedInput*)a.packed_x)[row].fill([&](int, int column) { return quad_at(a.x + row * WIDTH + column); });
 }
-#endif
-
-#ifdef BUILD_COMBINE
-// A thread takes one column of row blockIdx.y. It sums the shared expert and then the picks by rank, whichever side
-// computed them, and adds the result to each stream of the residual.
-KERNEL void combine(const Moe& a) {
-  int row = blockIdx.y;
-  int column = MIN((int)(blockIdx.x * THREADS + threadIdx.x), WIDTH - 1);
-  if (row >= a.window->rows) {
-    await_inputs();
-    return;
-  }
-  // The picks come from the kernel before the last, so they can be read before the wait.
-  float weights[USED];
-  u32 computed_ranks = 0;
-  UNROLLED (rank, USED) {
-    Pick pick = load_pick(pick_at(a, row, rank));
-    computed_ranks |= (pick.route != BY_SKIP ? 1 : 0) << rank;
-    weights[rank] = pick.weight;
-  }
-  await_inputs();
-
-  float* residual = a.residual + row * STREAMS * WIDTH + column;
-  float before[STREAMS];
-  float gates[STREAMS];
-  UNROLLED (stream, STREAMS) {
-    before[stream] = residual[stream * WIDTH];
-    gates[stream] = a.gates ? a.gates[row * STREAMS + stream] : 1.f;
-  }
-  float results[USED] = {};
-  UNROLLED (rank, USED) {
-    if (computed_ranks >> rank & 1) {
-      results[rank] = a.out[(row * USED + rank) * WIDTH + column];
-    }
-  }
-
-  float sum = 0;
-  if (SHARED_FF != 0) {
-    sum = sigmoid(a.shared_gate[row]) * a.shared[row * WIDTH + column];
-  }
-  UNROLLED (rank, USED) {
-    sum = fmaf(weights[rank], results[rank], sum);
-  }
-  if (blockIdx.x * THREADS + threadIdx.x < WIDTH) {
-    UNROLLED (stream, STREAMS) {
-      residual[stream * WIDTH] = fmaf(gates[stream], a.scale * sum, before[stream]);
-    }
-  }
-}
-#endif

@@ -71,3 +71,29 @@ INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
   }
   __syncthreads();
 }
+
+// Joins two stages in one launch, which saves a launch and lets the second stage start on its weights early.
+//
+// The blocks of the first stage come first in the grid, and each of them calls arrive(). Each block of the second stage
+// calls await(). Both follow await_inputs(). The counter is 0 before the launch, and the last call makes it 0 again.
+struct Handover {
+  u32* counter;
+  u32 producers;
+  u32 consumers;
+  Mailbox* mailbox;
+
+  METHOD void arrive() const {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      fence();
+      atomicInc(counter, producers + consumers - 1);
+    }
+  }
+
+  METHOD void await() const {
+    await_count(counter, producers, mailbox);
+    if (threadIdx.x == 0) {
+      atomicInc(counter, producers + consumers - 1);
+    }
+  }
+};

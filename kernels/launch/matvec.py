@@ -5,7 +5,7 @@ kernels overlap, two blocks may land on one multiprocessor and none on another. 
 half of the shared memory, whether it needs that or not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -127,6 +127,19 @@ class Part:
         return tiles_bytes + input_bytes(self.format, self.columns, held_rows)
 
 
+@attrs.frozen(kw_only=True)
+class Stage:
+    """The parts that share the card at one time. A launch has one stage, or two with a handover between them."""
+
+    parts: Sequence[Part]
+    other_blocks: int = 0  # These follow the blocks that multiply, and do something else.
+    repeats: int = 1  # All those blocks come this many times.
+
+    @property
+    def size_bytes(self) -> int:
+        return self.repeats * sum(part.size_bytes for part in self.parts)
+
+
 _Shares = list[tuple[Part, int]]  # each part with its number of blocks
 
 
@@ -160,7 +173,7 @@ def _warps_per_block(shares: _Shares, rows: int, room_bytes: int, limit: int) ->
 
 
 def _parts_macro(shares: _Shares) -> str:
-    """Returns the value of PARTS, which tells each block of the kernel what to multiply."""
+    """Returns the value of a stage's PARTS, which tells each block of the kernel what to multiply."""
     entries = []
     first_block = 0
     for index, (part, blocks) in enumerate(shares):
@@ -177,20 +190,19 @@ def matvec_launch(
     file: str,
     name: str,
     *,
-    parts: Sequence[Part],
+    stages: Mapping[str, Stage],
     capacity: int,
-    depth: int = 1,
-    other_blocks: int = 0,
     least_warps: int = 1,
     **constants: int,
 ) -> Launch:
-    """Returns the launch of a kernel that multiplies `parts` by up to `capacity` rows.
+    """Returns the launch of a kernel that multiplies the stages' parts by up to `capacity` rows.
 
-    `depth` is the grid's z. After the blocks that multiply come `other_blocks`, which do something else.
+    The stages' blocks lie in order along x. For a stage named NAME, the kernel gets NAME_PARTS, and NAME_BLOCKS, which
+    is the number of blocks in one repeat.
     """
     is_one_row = capacity == 1
-    total_bytes = depth * sum(part.size_bytes for part in parts)
-    is_large = total_bytes > _LARGE_BYTES_PER_MULTIPROCESSOR * card.multiprocessors
+    largest_bytes = max(stage.size_bytes for stage in stages.values())
+    is_large = largest_bytes > _LARGE_BYTES_PER_MULTIPROCESSOR * card.multiprocessors
     room_bytes = card.shared_bytes
     if is_one_row and card.shared_bytes >= 3 * _NEXT_KERNEL_SHARED_BYTES:
         room_bytes -= _NEXT_KERNEL_SHARED_BYTES
@@ -198,11 +210,20 @@ def matvec_launch(
     if is_large:
         most_warps = _MOST_WARPS_FOR_ONE_ROW if is_one_row else _MOST_WARPS_FOR_MANY_ROWS
 
-    rows = _rows_per_block(parts, capacity, room_bytes)
-    shares = _share_blocks(parts, card.multiprocessors // depth - other_blocks, rows)
-    warps = max(least_warps, _warps_per_block(shares, rows, room_bytes, most_warps))
+    rows = _rows_per_block([part for stage in stages.values() for part in stage.parts], capacity, room_bytes)
+    all_shares: _Shares = []
+    macros: dict[str, int | str] = {}
+    blocks = 0
+    for stage_name, stage in stages.items():
+        shares = _share_blocks(stage.parts, card.multiprocessors // stage.repeats - stage.other_blocks, rows)
+        stage_blocks = sum(share for _, share in shares) + stage.other_blocks
+        macros[f"{stage_name}_PARTS"] = _parts_macro(shares)
+        macros[f"{stage_name}_BLOCKS"] = stage_blocks
+        all_shares += shares
+        blocks += stage.repeats * stage_blocks
+    warps = max(least_warps, _warps_per_block(all_shares, rows, room_bytes, most_warps))
 
-    shared_bytes = _shared_bytes(shares, warps=warps, rows=rows)
+    shared_bytes = _shared_bytes(all_shares, warps=warps, rows=rows)
     if is_large:
         shared_bytes = max(shared_bytes, card.shared_bytes // 2 + KIB)
     block_registers = REGISTER_FILE // 2 if is_one_row and not is_large else REGISTER_FILE
@@ -211,11 +232,11 @@ def matvec_launch(
         card,
         file,
         name,
-        grid=[sum(blocks for _, blocks in shares) + other_blocks, ceil_div(capacity, rows), depth],
+        grid=[blocks, ceil_div(capacity, rows)],
         threads=WARP_SIZE * warps,
         shared_bytes=shared_bytes,
         registers=max(_LEAST_REGISTERS, registers_each(block_registers, WARP_SIZE * warps)),
         ROWS=rows,
-        PARTS=_parts_macro(shares),
+        **macros,
         **constants,
     )

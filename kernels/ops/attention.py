@@ -65,6 +65,8 @@ class Attention(DecodeStep):
     partial: Ptr = None
     out: Ptr = None
     packed: Ptr = None
+    handovers: Ptr = None
+    mailbox: Ptr = None
     slot_bytes: U64 = 0
     page_bytes: U64 = 0
     index_bytes: U64 = 0
@@ -98,38 +100,31 @@ class Attention(DecodeStep):
             )
         ]
         if self.q and self.index_heads:
-            launches += self._indexer_launches(capacity, card)
+            launches.append(self._indexer_launch(capacity, card))
         if self.q:
-            launches += self._attending_launches(capacity, card)
+            launches.append(self._attending_launch(capacity, card))
         return launches
 
-    def _indexer_launches(self, capacity: int, card: Card) -> list[Launch]:
+    def _indexer_launch(self, capacity: int, card: Card) -> Launch:
+        """A block fills a multiprocessor, and the rows divide those among themselves."""
         keys = self.pages * abi.PAGE_TOKENS // self.index_ratio
-        threads = 128
-        blocks = max(1, ceil_div(keys, threads))
-        return [
-            launch(self, card, "indexer.cu", "index_score", grid=[blocks, capacity], threads=threads),
-            launch(self, card, "indexer.cu", "index_select", grid=[1, capacity], threads=MAX_THREADS),
-        ]
+        blocks = max(1, min(ceil_div(keys, WARP_SIZE), card.multiprocessors // capacity - 1))
+        grid = [blocks + 1, capacity]
+        return launch(self, card, "indexer.cu", "indexer", grid=grid, threads=MAX_THREADS, SCORING_BLOCKS=blocks)
 
-    def _attending_launches(self, capacity: int, card: Card) -> list[Launch]:
+    def _attending_launch(self, capacity: int, card: Card) -> Launch:
         group = self.heads // self.kv_heads
         tile_bytes = 2 * TILE_TOKENS * (HALF_BYTES * self.head_size + VECTOR_BYTES)  # keys and values, padded
         queries_bytes = WORD_BYTES * group * self.head_size
-        attend = launch(
+        return launch(
             self,
             card,
             "attention.cu",
             "attend",
-            grid=[self.splits, capacity, self.kv_heads],
+            grid=[self.splits * self.kv_heads + self.heads, capacity],
             threads=WARP_SIZE * group,
             shared_bytes=tile_bytes + queries_bytes + TILE_TOKENS * _POINTER_BYTES,
         )
-        threads = round_up(max(self.splits, self.head_size), WARP_SIZE)
-        return [
-            attend,
-            launch(self, card, "attention.cu", "attention_join", grid=[self.heads, capacity], threads=threads),
-        ]
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -5,7 +5,7 @@ import attrs
 from strata.kernels.c_types import F32, I32
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import DecodeStep, PrefillStep, RowLaunch, elementwise_launch
-from strata.kernels.launch.matvec import Part, matvec_launch
+from strata.kernels.launch.matvec import Part, Stage, matvec_launch
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr
 
 
@@ -23,6 +23,8 @@ class Mix(DecodeStep):
     partial: Ptr = None
     x: Ptr = None
     gates: Ptr = None
+    handovers: Ptr = None
+    mailbox: Ptr = None
     eps: F32 = 0
     streams: I32 = 0
     width: I32 = 0
@@ -33,17 +35,14 @@ class Mix(DecodeStep):
             Part(format=matrix.format, columns=self.width, items=matrix.rows).sliced() for matrix in self._down_matrices
         ]
         up = Part(format=self.up.format, columns=self.rank, items=self.width, streams=self.streams)
-        return [
-            matvec_launch(
-                self, card, "mix.cu", "mix_down", parts=down, capacity=capacity, depth=self.streams, other_blocks=1
-            ),
-            matvec_launch(self, card, "mix.cu", "mix_up", parts=[up], capacity=capacity, other_blocks=1),
-        ]
+        stages = {
+            "DOWN": Stage(parts=down, other_blocks=1, repeats=self.streams),
+            "UP": Stage(parts=[up], other_blocks=1),
+        }
+        return [matvec_launch(self, card, "mix.cu", "mix", stages=stages, capacity=capacity)]
 
     def moved_bytes(self, launch: Launch) -> int:
-        if launch.kernel.name == "mix_up":
-            return self.up.size_bytes
-        return sum(matrix.size_bytes for matrix in self._down_matrices)
+        return sum(matrix.size_bytes for matrix in (*self._down_matrices, self.up))
 
     @property
     def _down_matrices(self) -> list[Matrix]:

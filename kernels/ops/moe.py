@@ -15,7 +15,7 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, matvec_launch
+from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, Stage, matvec_launch
 from strata.kernels.ops.project import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr, Step
@@ -66,6 +66,7 @@ class Moe(DecodeStep):
     host_x: Ptr = None
     host_out: Ptr = None
     residual: Ptr = None
+    handovers: Ptr = None
     mailbox: Ptr = None
     scale: F32 = 0
     margin: F32 = 0
@@ -103,7 +104,7 @@ class Route(Moe):
                     threads=WARP_SIZE * warps,
                     CAPACITY=capacity,
                     ROWS=rows,
-                    PARTS="",
+                    SIDE_PARTS="",
                 )
             ]
         static_bytes = 2 * WORD_BYTES * self.experts + _ROUTE_PICKS_BYTES
@@ -115,9 +116,8 @@ class Route(Moe):
                 rest_of_card,
                 "route.cu",
                 "route",
-                parts=[part],
+                stages={"SIDE": Stage(parts=[part], other_blocks=routing_blocks)},
                 capacity=capacity,
-                other_blocks=routing_blocks,
                 least_warps=warps,
                 CAPACITY=capacity,
             )
@@ -205,7 +205,7 @@ class RunExperts(Moe):
             card,
             "experts.cu",
             "experts",
-            blocks=_COPIERS + jobs * tiles.count,
+            blocks=_COPIERS + jobs * tiles.count + capacity * ceil_div(self.width, _TILE_THREADS),
             pick_batch=min(ceil_div(capacity, 2), _MOST_PICK_BATCH),  # Few experts are picked by most of the rows.
             COPIERS=_COPIERS,
             JOBS=jobs,
@@ -222,10 +222,7 @@ class Combine(Moe):
     name = "combine"
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
-        threads = 256
-        return [
-            launch(self, card, "route.cu", "combine", grid=[ceil_div(self.width, threads), capacity], threads=threads)
-        ]
+        return []  # The launch of RunExperts has done it.
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -18,7 +18,7 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.launch.matvec import Part, matvec_launch
+from strata.kernels.launch.matvec import Part, Stage, matvec_launch
 from strata.kernels.sizes import HALF_BYTES, KIB, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr
 
@@ -50,9 +50,10 @@ class Project(DecodeStep):
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         parts = [Part(format=matrix.format, columns=matrix.columns, items=matrix.rows) for matrix in self.matrix]
+        stages = {"MATRIX": Stage(parts=parts)}
         inputs = capacity * self.repeats
         return [
-            matvec_launch(self, card, "project.cu", "project", parts=parts, capacity=inputs, WIDTH=parts[0].columns)
+            matvec_launch(self, card, "project.cu", "project", stages=stages, capacity=inputs, WIDTH=parts[0].columns)
         ]
 
     def moved_bytes(self, launch: Launch) -> int:

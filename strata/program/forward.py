@@ -47,7 +47,7 @@ def record_program(
         prefills=prefills,
         buffers=[*weights.tensors, *weights.constants, *recorder.buffers],
         tensors=weights.tensors,
-        constants=weights.constants,
+        constants=weights.constants | recorder.first_values,
         exchange=recorder.exchange,
         logits=recorder.logits.buffer,
         history=recorder.history.buffer,

@@ -224,7 +224,7 @@ class Program:
 
     buffers: list[Buffer]
     tensors: dict[Buffer, Tensor]  # what the buffers of weights are filled with
-    constants: dict[Buffer, Callable[[], NDArray[Any]]]
+    constants: dict[Buffer, Callable[[], NDArray[Any]]]  # the other buffers that are filled, and with what
     exchange: Exchange
     logits: Buffer
     history: Buffer

@@ -1,10 +1,13 @@
 """Collects the steps and the buffers of a decode window, as the operations record them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from ctypes import sizeof
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from strata.kernels import abi
 from strata.kernels.launch.base import DecodeStep
@@ -33,6 +36,7 @@ class DecodeRecorder:
         shape = self._shape = model.shape
         limits = self._limits = model.limits
         self.buffers = list(model.caches.values())
+        self.first_values: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self.tickets: dict[DecodeStep, int] = {}
         self._last_ticket = OPENING_TICKET
         self._steps: list[DecodeStep] = []
@@ -57,6 +61,7 @@ class DecodeRecorder:
             page_table=self._new(Kind.SHARED, WORD_BYTES * limits.slots * limits.pages),
         )
         self.mailbox = exchange.mailbox.at()
+        self.handovers = self._zeroed(WORD_BYTES * abi.MAX_ROWS)
         self._model_window = self._device_copy(exchange.window)
         self.placement = self._device_copy(exchange.placement)
         self._trace = self._device_copy(exchange.picks)
@@ -83,6 +88,12 @@ class DecodeRecorder:
 
     def _device_copy(self, buffer: Buffer) -> Pointer:
         return self._new(Kind.SCRATCH, buffer.size_bytes).at()
+
+    def _zeroed(self, size_bytes: int) -> Pointer:
+        """Returns a working buffer that holds zeros when the model has been loaded."""
+        buffer = self._new(Kind.SCRATCH, size_bytes)
+        self.first_values[buffer] = functools.partial(np.zeros, size_bytes, np.uint8)
+        return buffer.at()
 
     def reused(self, name: str, size_bytes: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         """Returns a buffer that the layers take turns with: the same name and size give the same buffer."""

@@ -55,7 +55,7 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
     kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}
     for step in record_prefill(program).device_steps():
         kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
-    assert len(kernels) == 46
+    assert len(kernels) == 42
     compile_all(kernels.values(), architecture)
 
 

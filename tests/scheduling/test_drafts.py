@@ -147,13 +147,13 @@ def test_the_kernel_benchmark_prints_each_stage(with_draft, cuda, capsys):
 
 def test_the_kernel_benchmark_checks_before_it_times(with_draft, cuda):
     def open_faulty():
-        """Opens a device that runs only half of a mixer, when the check runs one alone."""
+        """Opens a device that leaves a mixer out, when the check runs one alone."""
         device = opener_of(cuda)()
         record_graph = device.record_graph
 
         def record_faultily(launches, **options):
-            is_one_mixer = [bound.launch.kernel.name for bound in launches] == ["mix_down", "mix_up"]
-            return record_graph(launches[:1] if is_one_mixer else launches, **options)
+            is_one_mixer = [bound.launch.kernel.name for bound in launches] == ["mix"]
+            return record_graph([] if is_one_mixer else launches, **options)
 
         device.record_graph = record_faultily
         return device

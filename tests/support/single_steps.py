@@ -62,6 +62,8 @@ class Arrays:
             step = attrs.evolve(step, span=step.span or abi.Span(count=self.rows))
         else:
             step = attrs.evolve(step, window=self.add(bytes(self.window)))
+        if hasattr(step, "handovers"):
+            step = attrs.evolve(step, handovers=self.add(np.zeros(abi.MAX_ROWS, np.uint32)), mailbox=self.mailbox)
         if where in ("emulator", "gpu"):
             with contextlib.closing(opener_of(where)()) as device:
                 self._run_on_device(device, step, only)

@@ -152,6 +152,8 @@ class AttentionOp(Operation[Attention]):
             ),
             out=results.floats,
             packed=results.packed,
+            handovers=recorder.handovers,
+            mailbox=recorder.mailbox,
             slot_bytes=model.record_bytes[Kind.STATE],
             page_bytes=model.record_bytes[Kind.KV],
             index_bytes=model.record_bytes[Kind.INDEX],

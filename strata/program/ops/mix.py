@@ -41,6 +41,8 @@ class MixInput:
             partial=partial,
             x=x,
             gates=gates,
+            handovers=recorder.handovers,
+            mailbox=recorder.mailbox,
             eps=self.model.eps,
             streams=shape.streams,
             width=shape.width,

@@ -120,6 +120,7 @@ class MoeOp(Operation[RunExperts]):
             host_x=recorder.words_per_row("host_x", shape.width, Kind.SHARED),
             host_out=recorder.words_per_row("host_out", shape.used * shape.width, Kind.SHARED),
             residual=recorder.residual,
+            handovers=recorder.handovers,
             mailbox=recorder.mailbox,
             scale=model.residual_scale,
             margin=limits.route_resident,

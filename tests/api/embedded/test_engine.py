@@ -166,7 +166,7 @@ async def test_decode_timing_reports_each_stage(models, caplog):
         await engine.complete([1], max_tokens=66, ignore_eos=True)
     assert "64 windows of 1 rows" in caplog.text
     assert "100.0% hit" in caplog.text
-    assert "combine" in caplog.text
+    assert "output projection" in caplog.text
 
 
 def test_the_public_names_exist():

@@ -135,6 +135,12 @@ INLINE T atomicAdd(T* p, U value) {
   return before;
 }
 
+INLINE u32 atomicInc(u32* p, u32 most) {
+  u32 before = *p;
+  *p = before >= most ? 0 : before + 1;
+  return before;
+}
+
 template <class T>
 INLINE T atomicOr(T* p, T bits) {
   T before = *p;
