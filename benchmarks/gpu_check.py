@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.benchmarks.direct import Direct, run_on_pool
-from strata.kernels.devices.base import BoundLaunch, Device
+from strata.kernels.devices.base import BoundLaunch, Device, Launch
 from strata.kernels.devices.pool import Calls
 from strata.kernels.launch.base import DecodeStep
 from strata.kernels.ops.attention import Attention
@@ -15,7 +15,7 @@ from strata.kernels.ops.draft import DraftInput
 from strata.kernels.ops.embed import Embed
 from strata.kernels.ops.head import Sample
 from strata.kernels.ops.mix import Mix
-from strata.kernels.ops.moe import Combine
+from strata.kernels.ops.moe import RunExperts
 from strata.kernels.ops.ngrams import NgramMix, NgramRows
 from strata.kernels.ops.norm import Norm
 from strata.kernels.ops.project import Project
@@ -32,7 +32,7 @@ _TOLERANCE = 0.02
 def _results_of(step: DecodeStep) -> tuple[Pointer | None, ...]:
     """Returns the results of a step that the GPU and the CPU are to agree on. Any other step is only run."""
     match step:
-        case Embed() | Combine() | NgramMix():
+        case Embed() | RunExperts() | NgramMix():
             return (step.residual,)
         case Norm() | DraftInput():
             return (step.x,)
@@ -48,7 +48,7 @@ def _results_of(step: DecodeStep) -> tuple[Pointer | None, ...]:
 
 
 def _adds_to_residual(step: DecodeStep) -> bool:
-    return isinstance(step, Combine | NgramMix) or step.label == "output"
+    return isinstance(step, RunExperts | NgramMix) or step.label == "output"
 
 
 class _Replay:
@@ -77,10 +77,10 @@ class _Replay:
         self._device.queue_copies(copies)
         self._device.finish_copies()
 
-    def _run_on_gpu(self, step: DecodeStep, rows: int) -> None:
+    def _run_on_gpu(self, step: DecodeStep, launches: Iterable[Launch]) -> None:
         device = self._device
         arguments = step.pack(lambda buffer: self._gpu_addresses.get(buffer, 0))
-        bound = [BoundLaunch(launch, arguments) for launch in step.launches(rows, device.card)]
+        bound = [BoundLaunch(launch, arguments) for launch in launches]
         device.launch_graph(device.record_graph(bound, overlap=False))
         while not device.is_idle():
             pass
@@ -91,7 +91,7 @@ class _Replay:
 
         run_on_pool(self._pool, Calls(self._pool.instruction_set, [step], address_of, by_ticket=False))
 
-    def errors(self, step: DecodeStep, rows: int) -> list[float]:
+    def errors(self, step: DecodeStep, launches: Iterable[Launch]) -> list[float]:
         """Returns the relative L2 error of each result of a step, or of what it adds to the residual.
 
         The GPU is then given the CPU's results, so that no error is carried into the next step.
@@ -103,7 +103,7 @@ class _Replay:
         self._upload(results)
         before = {buffer: np.nan_to_num(self._copies[buffer]) for buffer in results}
 
-        self._run_on_gpu(step, rows)
+        self._run_on_gpu(step, launches)
         if not isinstance(step, _GPU_ONLY_STEPS):
             self._run_on_cpu(step)
 
@@ -130,7 +130,7 @@ def check_window(model: Direct, window: WindowBuffers) -> dict[DecodeStep, float
         # A step appears in a graph once for each of its launches.
         steps = dict.fromkeys(step for _, step in model.blueprint.graphs[key] if not isinstance(step, Begin))
         for step in steps:
-            errors = replay.errors(step, key.capacity)
+            errors = replay.errors(step, [launch for launch, owner in model.blueprint.graphs[key] if owner is step])
             if not errors:
                 continue
             worst = float(np.max(errors))

@@ -22,6 +22,9 @@ MAX_BIASES: Final = 1024
 MAX_LOGPROBS: Final = 20
 MAX_LANDINGS: Final = 63
 MAX_FETCHES: Final = 32  # in one layer
+MAX_GUESSES: Final = 4  # the experts of one layer that may be prefetched
+MAX_PREFETCH_WARPS: Final = 128
+EXPERT_MATRICES: Final = 3
 MOST_POOL_PICKS: Final = 2048  # in one layer of a prefill pass
 MAX_DRAFTS: Final = 7
 SLOT_UNIT: Final = 256  # an expert slot is named by its offset in the arena, in units of this many bytes
@@ -44,9 +47,10 @@ AT_VRAM: Final = 3
 
 # The values of Pick.route.
 BY_HIT: Final = 0
-BY_FETCH: Final = 1
-BY_CPU: Final = 2
-BY_SKIP: Final = 3
+BY_PREFETCH: Final = 1
+BY_FETCH: Final = 2
+BY_CPU: Final = 3
+BY_SKIP: Final = 4
 
 
 @c_struct
@@ -159,8 +163,35 @@ class Job(Struct):
     landed: U32 = 0
     copied: Annotated[Sequence[int], c_uint32 * 2] = ZEROS
     multiplied: U32 = 0
-    padding: U32 = 0
+    guess: U32 = 0
     pick: Annotated[Sequence[int], c_uint16 * MAX_ROWS] = ZEROS
+
+
+@c_struct
+class GuessedMatrix(Struct):
+    """One matrix that the prefetcher is to copy."""
+
+    source: U64 = 0
+    bytes: U32 = 0
+    first_piece: U32 = 0
+
+
+@c_struct
+class Guesses(Struct):
+    """The experts that a layer is likeliest to miss."""
+
+    expert: Annotated[Sequence[int], c_int32 * MAX_GUESSES] = ZEROS
+    matrix: Annotated[Sequence[GuessedMatrix], GuessedMatrix * (MAX_GUESSES * EXPERT_MATRICES)] = ZEROS
+
+
+@c_struct
+class PrefetchSignals(Struct):
+    """The words that the prefetcher and the layers signal with."""
+
+    request: U64 = 0
+    request_line: Annotated[Sequence[int], c_uint64 * 14] = ZEROS
+    silent_windows: U64 = 0
+    progress: Annotated[Sequence[int], c_uint64 * MAX_PREFETCH_WARPS] = ZEROS
 
 
 @c_struct
@@ -206,7 +237,7 @@ class Plan(Struct):
     hits: I32 = 0
     fetches: I32 = 0
     cpu_picks: I32 = 0
-    padding: I32 = 0
+    prefetched_pieces: I32 = 0
     cpu_pick: Annotated[Sequence[int], c_uint16 * 1024] = ZEROS
 
 

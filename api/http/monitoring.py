@@ -29,7 +29,13 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _UNCACHED = {"Cache-Control": "no-store"}
-_ROUTES_OF_PICKS = {"hit": abi.BY_HIT, "fetch": abi.BY_FETCH, "cpu": abi.BY_CPU, "skip": abi.BY_SKIP}
+_ROUTES_OF_PICKS = {
+    "hit": abi.BY_HIT,
+    "prefetch": abi.BY_PREFETCH,
+    "fetch": abi.BY_FETCH,
+    "cpu": abi.BY_CPU,
+    "skip": abi.BY_SKIP,
+}
 _PLACES = {"drive": abi.AT_DRIVE, "ram": abi.AT_RAM, "locked": abi.AT_LOCKED, "vram": abi.AT_VRAM}
 
 

@@ -28,7 +28,8 @@ typedef struct {
   i32 row_bytes;
 } Matrix;
 
-// Copies the window and the placement to the device, and notes each row's token and page.
+// Copies the window and the placement to the device, and notes each row's token and page. With prefetch_blocks, it also
+// starts the prefetcher.
 typedef struct {
   const Window* host_window;
   const Choice* host_earlier;  // the choices of the window before, which hold any awaited tokens
@@ -39,8 +40,12 @@ typedef struct {
   Sampling* sampling;             // on the GPU, gets the running slots' fields up to the biases
   i32* history;                   // [slot][pages * PAGE_TOKENS]: the token at each position
   i32* page_table;                // [slot][pages]
-  i32 pages;                      // of a sequence at its longest
+  PrefetchSignals* prefetch_signals;
+  const Guesses* guesses;  // [layer]
+  u8* prefetched;
+  i32 pages;  // of a sequence at its longest
   i32 placement_words;
+  i32 prefetch_blocks;
 } Begin;
 
 // Sets each stream of the residual to scale * table[token].
@@ -169,15 +174,14 @@ typedef struct {
 typedef struct {
   i32 hits, fetches;
   i32 cpu_picks;
-  i32 padding;
-  u16 cpu_pick[1024];  // the picks that the CPU pool computes
+  i32 prefetched_pieces;  // of the prefetch buffer, which have arrived
+  u16 cpu_pick[1024];     // the picks that the CPU pool computes
 } Plan;
 
-// Computes the routed experts of a layer, in three steps that take the same arguments:
+// Computes the routed experts of a layer, in two steps that take the same arguments:
 // 1. route picks each row's experts, makes the plan, and finishes the shared expert.
-// 2. experts computes each pick's own row.
-// 3. combine adds those rows to the residual, in the order of their ranks. On a GPU, the launch of the second
-//    step does that too.
+// 2. experts computes each pick's own row, and adds those rows to the residual in the order of their ranks. Beside a
+//    GPU, the CPU pool only computes its picks.
 typedef struct {
   const Window* window;
   const float* x;
@@ -199,6 +203,19 @@ typedef struct {
   const float* pcie_share;
   Landings* landings;
 
+  // With prefetch_blocks, the next layer's router guesses its picks from this layer's x, and the likeliest misses
+  // are copied into `prefetched`. The last layer has no next_router.
+  Matrix next_router;
+  float* next_logits;
+  const u32* next_table;
+  const u8* next_weights[EXPERT_MATRICES];  // of expert 0, in RAM
+  u64 next_strides[EXPERT_MATRICES];
+  u32 next_bytes[EXPERT_MATRICES];
+  u32 layer;
+  PrefetchSignals* prefetch_signals;
+  Guesses* guesses;  // [layer]
+  u8* prefetched;
+
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;
   Plan* plan;
@@ -219,6 +236,7 @@ typedef struct {
   i32 layers;  // in a row of the trace
   i32 streams;
   i32 shared_ff;  // 0 if there is no shared expert
+  i32 prefetch_blocks;
 
   // These two are lossy, and off at 0. From rank substitute_from on, an uncached pick gives way to the best cached
   // expert not yet picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is

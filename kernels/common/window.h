@@ -13,6 +13,9 @@
 //    it are in RAM. The host can then queue the next window while the last draft is being made.
 // 5. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the host.
 //
+// Beside all this, the prefetcher copies experts that the next layer is likely to miss (cuda/prefetch.cuh). Nothing
+// waits for it, and the host has no part in it.
+//
 // Faults
 // The host aborts a window by setting `fault`. A window with a fault has no valid result. Three spins can set it too,
 // each after waiting for DEADLINE_S:
@@ -27,12 +30,15 @@
 #pragma once
 
 enum {
-  MAX_ROWS = 64,              // of a window
-  PAGE_TOKENS = 64,           // of a KV page
-  MAX_BIASES = 1024,          // of a request's logit_bias
-  MAX_LOGPROBS = 20,          // alternatives that a Choice can list
-  MAX_LANDINGS = 63,          // which makes Landings 256 bytes
-  MAX_FETCHES = 32,           // in one layer
+  MAX_ROWS = 64,      // of a window
+  PAGE_TOKENS = 64,   // of a KV page
+  MAX_BIASES = 1024,  // of a request's logit_bias
+  MAX_LOGPROBS = 20,  // alternatives that a Choice can list
+  MAX_LANDINGS = 63,  // which makes Landings 256 bytes
+  MAX_FETCHES = 32,   // in one layer
+  MAX_GUESSES = 4,    // the experts of one layer that may be prefetched
+  MAX_PREFETCH_WARPS = 128,
+  EXPERT_MATRICES = 3,        // gate, up and down
   MOST_POOL_PICKS = 2048,     // that the CPU pool takes in one layer of a prefill pass
   MAX_DRAFTS = 7,             // of one sequence in a window
   SLOT_UNIT = 256,            // expert slots are named by their offset in the arena, in units of this many bytes
@@ -59,10 +65,11 @@ enum {
 
 // A pick's route, which says who computed it.
 enum {
-  BY_HIT = 0,    // the GPU, from its cache
-  BY_FETCH = 1,  // the GPU, after copying the expert over PCIe
-  BY_CPU = 2,    // the CPU pool
-  BY_SKIP = 3,   // nobody (skip_from in Moe)
+  BY_HIT = 0,       // the GPU, from its cache
+  BY_PREFETCH = 1,  // the GPU, after a fetch that the prefetcher had begun or completed
+  BY_FETCH = 2,     // the GPU, after copying the expert over PCIe
+  BY_CPU = 3,       // the CPU pool
+  BY_SKIP = 4,      // nobody (skip_from in Moe)
 };
 
 // One token of one sequence.
@@ -158,12 +165,33 @@ typedef struct {
   i32 expert;
   i32 count;
   u32 place;
-  u32 landed;      // as in Pick
-  u32 copied[2];   // how many warps of experts.cu have fetched their share of gate and up, and of down
-  u32 multiplied;  // how many tiles of gate and up are done
-  u32 padding;
+  u32 landed;          // as in Pick
+  u32 copied[2];       // how many warps of experts.cu have fetched their share of gate and up, and of down
+  u32 multiplied;      // how many tiles of gate and up are done
+  u32 guess;           // for a prefetched expert, its index among the layer's guesses; otherwise MAX_GUESSES
   u16 pick[MAX_ROWS];  // each as row * used + rank
 } Job;
+
+// One matrix of a guessed expert, and where it goes in the prefetch buffer.
+typedef struct {
+  const u8* source;
+  u32 bytes;  // 0 if there is no such guess
+  u32 first_piece;
+} GuessedMatrix;
+
+// The experts that a layer is likeliest to miss, best first. An unused entry is -1.
+typedef struct {
+  i32 expert[MAX_GUESSES];
+  GuessedMatrix matrix[MAX_GUESSES * EXPERT_MATRICES];
+} Guesses;
+
+// The words in VRAM that the prefetcher and the layers signal with.
+typedef struct {
+  u64 request;
+  u64 request_line[14];
+  u64 silent_windows;  // in a row, in which the prefetcher has heard no request
+  u64 progress[MAX_PREFETCH_WARPS];
+} PrefetchSignals;
 
 // The words that the three sides signal with, in page-locked RAM. The padding gives each a cache line to itself.
 typedef struct {

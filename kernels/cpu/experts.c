@@ -14,8 +14,6 @@
 // Tiles are small, so that even a lone expert makes several items for each thread. A row of `down` is the shorter.
 enum { UP_TILE_ROWS = 8, DOWN_TILE_ROWS = 32 };
 
-enum { EXPERT_MATRICES = 3 };  // gate, up and down
-
 typedef struct {
   const Moe* step;
   const int* first_hidden_row;  // for each job
@@ -153,4 +151,5 @@ EXPORT void step_experts(Pool* pool, const Moe* step) {
       hidden_width * (step->gate.row_bytes + step->up.row_bytes) + step->width * step->down.row_bytes;
   pool->expert_bytes += jobs * bytes_per_expert;
   pool->expert_ns += os_now_ns() - began_ns;
+  if (step->residual && !pool->current_task->serving) combine(step);
 }

@@ -1,4 +1,5 @@
-// The steps before and after a layer's experts: route and combine (Moe in steps.h). They run only when there is no GPU.
+// What comes before and after a layer's experts (Moe in steps.h): routing and combining. They run only when there is no
+// GPU.
 //
 //   logits    float[row][expert], from the router
 //   picks     Pick[row][layer][rank], of which the step has one layer's part
@@ -101,7 +102,8 @@ EXPORT void step_route(Pool* pool, const Moe* step) {
   if (step->shared_ff > 0) finish_shared_expert(pool, step);
 }
 
-EXPORT void step_combine(Pool* pool, const Moe* step) {
+// Adds the shared expert and each row's picks to the residual.
+static void combine(const Moe* step) {
   int width = step->width;
   float y[width];
   for (int row = 0; row < step->window->rows; row++) {

@@ -1,4 +1,4 @@
-// The combine step of Moe (steps.h), which the last blocks of experts.cu do. It is bound by latency.
+// Adds a layer's experts to the residual. The last blocks of experts.cu do this. It is bound by latency.
 #pragma once
 #include "job.cuh"
 #include "signals.cuh"

@@ -1,20 +1,23 @@
-// The GPU's share of the experts step of Moe (steps.h) and the combine step, in one kernel. Its blocks are, in order:
+// The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks are, in order:
 //   1. COPIERS blocks, which bring the fetched experts from page-locked RAM into their landing slots or into `staging`,
 //      and then collect the results of the CPU;
-//   2. for the hits, each job's tiles of gate and up, and then each job's tiles of down;
-//   3. the same for the fetches;
-//   4. the blocks that combine each row's results.
+//   2. with prefetching, one block that guesses the next layer's misses;
+//   3. for the hits, each job's tiles of gate and up, and then each job's tiles of down;
+//   4. the same for the fetches;
+//   5. the blocks that combine each row's results.
 // A block waits only on counters that earlier blocks raise, so it cannot wait for one that has no room to start.
 //
 // Hits are bound by decoding, and fetches by PCIe. The copiers keep about 256 KB in flight: half of that nearly fills
 // PCIe, and megabytes stall all other reads.
 #include "combine.cuh"
 #include "expert_tile.cuh"
+#include "guess.cuh"
 #include "job.cuh"
 #include "signals.cuh"
 
 constexpr int SLOT_BYTES = ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
 constexpr int JOB_TILES = UP_TILES + DOWN_TILES;
+constexpr int FIRST_TILE_BLOCK = COPIERS + (PREFETCH_BLOCKS != 0 ? 1 : 0);
 
 // Each copier warp raises a fetch's counters in Job::copied once: the first after gate and up, the second after down.
 constexpr int COPIER_WARPS = WARPS * COPIERS;
@@ -28,16 +31,13 @@ INLINE u8* expert_slot(const Moe& a, u32 place, int fetch) {
 
 // ---- The copiers ----
 
-constexpr int PIECE_LOADS = 4;  // that a lane has in flight
-constexpr int WARP_LOAD_BYTES = WARP_SIZE * WIDE_BYTES;
-constexpr int PIECE_BYTES = PIECE_LOADS * WARP_LOAD_BYTES;
-
 // Copies this warp's pieces of a matrix. The copier warps take turns, and `piece` carries the turn on to the next
-// matrix. Pieces start on whole cache lines of the source, because split lines cost a fifth more.
-INLINE void copy_pieces(u8* to, const u8* from, u32 bytes, int& piece) {
-  int skew = (u32)(u64)from & (CACHE_LINE_BYTES - 1);
+// matrix. The first `prefetched_pieces` are read from `prefetched`, which is the matrix's first piece in that buffer.
+INLINE void copy_pieces(u8* to, const u8* source, u32 bytes, int& piece, const u8* prefetched, int prefetched_pieces) {
+  int skew = line_skew(source);
   int pieces = CEIL_DIV(skew + bytes, PIECE_BYTES);
   for (; piece < pieces; piece += COPIER_WARPS) {
+    const u8* from = piece < prefetched_pieces ? prefetched + skew : source;
     uint4 loaded[PIECE_LOADS];
     u32 first = PIECE_BYTES * piece + WIDE_BYTES * LANE - skew;  // before the matrix, it wraps and so is out of range
     UNROLLED (i, PIECE_LOADS) {
@@ -54,24 +54,35 @@ INLINE void copy_pieces(u8* to, const u8* from, u32 bytes, int& piece) {
   piece -= pieces;
 }
 
-INLINE void fetch_experts(const Moe& a, Job* jobs, int count) {
+INLINE void fetch_experts(const Moe& a, Job* jobs, int count, int prefetched_pieces) {
   static_assert(MAX_FETCHES <= WARP_SIZE, "a lane loads the job of each fetch");
-  JobHead lane_job = load_job_head(jobs + MIN((int)LANE, count - 1));
+  constexpr int EXPERT_PIECES = pieces_for(GATE_BYTES) + pieces_for(UP_BYTES) + pieces_for(DOWN_BYTES);
+  Job* lane_job = jobs + MIN((int)LANE, count - 1);
+  JobHead lane_head = load_job_head(lane_job);
+  u32 lane_guess = load_fresh(&lane_job->guess);
   int piece = WARP * COPIERS + blockIdx.x;
   for (int fetch = 0; fetch < count; fetch++) {
-    u32 expert = shuffle(lane_job.expert, fetch);
-    u8* slot = expert_slot(a, shuffle(lane_job.landed, fetch), fetch);
-    copy_pieces(slot, a.gate.data + expert * a.gate_stride, GATE_BYTES, piece);
-    copy_pieces(slot + GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES, piece);
-    sync_warp();
-    if (LANE == 0) {
-      count_done(jobs[fetch].copied + UP_COPIED);
-    }
-    copy_pieces(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES, piece);
-    sync_warp();
-    if (LANE == 0) {
-      count_done(jobs[fetch].copied + DOWN_COPIED);
-    }
+    u32 expert = shuffle(lane_head.expert, fetch);
+    u32 guess = shuffle(lane_guess, fetch);
+    u8* to = expert_slot(a, shuffle(lane_head.landed, fetch), fetch);
+    int first_piece = guess * EXPERT_PIECES;
+    auto copy_matrix = [&](const u8* source, u32 bytes) {
+      int arrived = guess < MAX_GUESSES ? prefetched_pieces - first_piece : 0;
+      copy_pieces(to, source, bytes, piece, a.prefetched + first_piece * PIECE_BYTES, arrived);
+      to += bytes;
+      first_piece += pieces_for(bytes);
+    };
+    auto count_copied = [&](int counter) {
+      sync_warp();
+      if (LANE == 0) {
+        count_done(jobs[fetch].copied + counter);
+      }
+    };
+    copy_matrix(a.gate.data + expert * a.gate_stride, GATE_BYTES);
+    copy_matrix(a.up.data + expert * a.up_stride, UP_BYTES);
+    count_copied(UP_COPIED);
+    copy_matrix(a.down.data + expert * a.down_stride, DOWN_BYTES);
+    count_copied(DOWN_COPIED);
   }
 }
 
@@ -117,12 +128,12 @@ struct Task {
 KERNEL void experts(const Moe& a) {
   await_inputs();
   // A block learns its job from the counts. So as not to wait for two loads in a row, it loads beside them the job that
-  // it would have as a tile of a hit's gate or up. The first blocks guess right, and they are the ones that matter.
-  int tile = blockIdx.x - COPIERS;
-  int guess = MIN(MAX(tile, 0) / UP_TILES, JOBS - 1);
+  // it would have as a tile of a hit's gate or up. The first blocks have that job, and they are the ones that matter.
+  int tile = blockIdx.x - FIRST_TILE_BLOCK;
+  int likely_job = MIN(MAX(tile, 0) / UP_TILES, JOBS - 1);
   PlanCounts counts = load_plan_counts(a.plan);
-  JobHead head = load_job_head(a.jobs + guess);
-  int first_pick = load_fresh(a.jobs[guess].pick);
+  JobHead head = load_job_head(a.jobs + likely_job);
+  int first_pick = load_fresh(a.jobs[likely_job].pick);
   int hits = counts.hits;
   int fetches = counts.fetches;
   Handover results_ready = {
@@ -132,13 +143,23 @@ KERNEL void experts(const Moe& a) {
       .mailbox = a.mailbox,
   };
 
-  if (tile < 0) {  // a copier
+  if (blockIdx.x < COPIERS) {
     if (fetches != 0) {
-      fetch_experts(a, a.jobs + hits, fetches);
+      fetch_experts(a, a.jobs + hits, fetches, counts.prefetched_pieces);
     }
     if (blockIdx.x < counts.cpu_picks) {
       collect_cpu_results(a, counts.cpu_picks);
       results_ready.arrive();
+    }
+    return;
+  }
+  if (PREFETCH_BLOCKS != 0 && tile < 0) {
+    if (a.next_router.rows != 0) {
+      guess_next_misses(a, [&] {
+        if (fetches != 0) {
+          await_count(a.jobs[hits + fetches - 1].copied + DOWN_COPIED, COPIER_WARPS, a.mailbox);
+        }
+      });
     }
     return;
   }
@@ -157,7 +178,7 @@ KERNEL void experts(const Moe& a) {
   int down_index = tile - (is_fetch ? fetches : hits) * UP_TILES;  // negative for a tile of gate or up
   int job_index = down_index < 0 ? tile / UP_TILES : down_index / DOWN_TILES;
   Job* job = a.jobs + (is_fetch ? hits : 0) + job_index;
-  if (job != a.jobs + guess) {
+  if (job != a.jobs + likely_job) {
     head = load_job_head(job);
     first_pick = load_fresh(job->pick);
   }

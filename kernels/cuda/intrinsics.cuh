@@ -193,6 +193,15 @@ INLINE u32 load_from_block(const u32* flag) {
   return value;
 }
 
+INLINE u64 load_from_block(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+// Lets a spinning thread rest for a fraction of a microsecond.
+INLINE void nap() { __nanosleep(100); }
+
 // Orders this thread's accesses, and those that it has waited for, as the rest of the card sees them.
 INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 

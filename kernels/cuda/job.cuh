@@ -18,22 +18,23 @@ INLINE void store_job_head(Job* job, JobHead head) {
   *(uint4*)job = {head.expert, head.count, head.place, head.landed};
 }
 
-// Clears the counters by which the blocks of experts.cu wait for each other.
-INLINE void clear_progress(Job* job) { *(uint4*)job->copied = {}; }
+// Clears the counters by which the blocks of experts.cu wait for each other, and stores the word after them.
+INLINE void clear_progress(Job* job, u32 guess) { *(uint4*)job->copied = {0, 0, 0, guess}; }
 
 struct PlanCounts {
   u32 hits;
   u32 fetches;
   u32 cpu_picks;
+  u32 prefetched_pieces;
 };
 
 INLINE PlanCounts load_plan_counts(const Plan* plan) {
   uint4 words = load_fresh((const uint4*)plan);
-  return {.hits = words.x, .fetches = words.y, .cpu_picks = words.z};
+  return {.hits = words.x, .fetches = words.y, .cpu_picks = words.z, .prefetched_pieces = words.w};
 }
 
 INLINE void store_plan_counts(Plan* plan, PlanCounts counts) {
-  *(uint4*)plan = {counts.hits, counts.fetches, counts.cpu_picks};
+  *(uint4*)plan = {counts.hits, counts.fetches, counts.cpu_picks, counts.prefetched_pieces};
 }
 
 // Returns this layer's entry in the trace, which is Pick[row][layer][rank].

@@ -2,6 +2,7 @@
 #include "choose.cuh"
 #include "job.cuh"
 #include "matvec.cuh"
+#include "prefetch.cuh"
 #include "signals.cuh"
 
 constexpr int PICKS = CAPACITY * USED;
@@ -21,12 +22,34 @@ INLINE Job* job_of(const Moe& a, u32 entry) {
   return (entry % ROUTES == BY_CPU ? a.host_jobs : a.jobs) + entry / ROUTES;
 }
 
-// Returns how many of the misses in page-locked RAM to fetch. The CPU takes as many as it finishes before PCIe would,
-// given that its way there and back is longer by 0.4 of an expert. So its share is rounded up only from 0.4 on.
-INLINE int fetch_count(const Moe& a, int fetchable, float pcie_share) {
+// Returns how many of the misses in page-locked RAM to fetch, if PCIe must also complete prefetches that come to
+// `backlog` experts. The CPU takes as many as it finishes before PCIe would, given that its way there and back is
+// longer by 0.4 of an expert. So its share is rounded up only from 0.4 on.
+INLINE int fetch_count(int fetchable, float backlog, float pcie_share, int room) {
   constexpr float ROUNDING = 0.6f;
-  int cpu_experts = (int)((fetchable + ROUNDING) * (1 - pcie_share));
-  return MIN(MAX(fetchable - cpu_experts, 0), (int)a.most_fetches);
+  int cpu_experts = (int)((fetchable + backlog + ROUNDING) * (1 - pcie_share));
+  return MIN(MAX(fetchable - cpu_experts, 0), room);
+}
+
+// One warp stops the prefetcher, and returns how many pieces of this layer's guesses have arrived.
+INLINE u32 stop_prefetching(const Moe& a) {
+  PrefetchSignals* signals = a.prefetch_signals;
+  u64 none = progress_of(start_request(a.window, a.layer), 0);
+  u32 least = ~0u;
+  UNROLLED (i, PREFETCH_WARPS / WARP_SIZE) {
+    u64 progress = load_fresh(signals->progress + WARP_SIZE * i + LANE);
+    least = MIN(least, progress - none < 1 << PIECE_BITS ? (u32)(progress - none) : 0u);
+  }
+  if (LANE == 0) {
+    bool is_last_layer = a.next_router.rows == 0;
+    store_signal(&signals->request, is_last_layer ? stamp(a.window, TICKET_END) : stop_request(a.window, a.layer));
+  }
+  return ~warp_max(~least);
+}
+
+INLINE u32 expert_pieces(const Moe& a) {
+  auto pieces_of = [](const Matrix& matrix) { return pieces_for(matrix.rows * matrix.row_bytes); };
+  return pieces_of(a.gate) + pieces_of(a.up) + pieces_of(a.down);
 }
 
 // Returns the place of a free expert slot that a fetch may stay in, or AT_DRIVE if there is none left.
@@ -66,6 +89,10 @@ INLINE void plan(const Moe& a, int rows) {
   __shared__ u32 users[EXPERTS];
   __shared__ u32 cpu_rows;  // a bit for each row that the CPU pool needs
   __shared__ int experts[PICKS];
+  __shared__ int guessed[MAX_GUESSES];
+  __shared__ u32 prefetched_pieces;
+  __shared__ int prefetches;
+  __shared__ float backlog;
   __shared__ int fetchable;
   __shared__ int hits;
   __shared__ int cpu_jobs;
@@ -84,9 +111,21 @@ INLINE void plan(const Moe& a, int rows) {
     cpu_jobs = 0;
     hits = 0;
     fetchable = 0;
+    prefetched_pieces = 0;
+    prefetches = 0;
+    backlog = 0;
+  }
+  if (PREFETCH_BLOCKS != 0 && pick < MAX_GUESSES) {
+    guessed[pick] = a.guesses[a.layer].expert[pick];
   }
   __syncthreads();
   await_inputs();
+  if (PREFETCH_BLOCKS != 0 && WARP == WARPS - 1) {
+    u32 pieces = stop_prefetching(a);
+    if (LANE == 0) {
+      prefetched_pieces = pieces;
+    }
+  }
 
   // 1. A warp picks a row's experts, after which lane n has rank n.
   for (int r = WARP; r < rows; r += WARPS) {
@@ -98,7 +137,7 @@ INLINE void plan(const Moe& a, int rows) {
   }
   __syncthreads();
 
-  // 2. The hits are numbered, and so are the misses that could be fetched.
+  // 2. The hits are numbered, and so are the prefetches and the other misses that could be fetched.
   int expert = row < rows ? experts[pick] : 0;
   int earlier_picks = count_bits(users[expert] & ((1u << row % WORD_BITS) - 1));
   u32 place = table[expert];
@@ -107,35 +146,52 @@ INLINE void plan(const Moe& a, int rows) {
   bool leads = is_computed && earlier_picks == 0;
   int number = 0;
   u32 landed = AT_DRIVE;
-  if (leads && place >= AT_LOCKED) {
+  u32 guess = MAX_GUESSES;
+  if (PREFETCH_BLOCKS != 0 && leads && place == AT_LOCKED) {
+    UNROLLED (i, MAX_GUESSES) {
+      if (guessed[i] == expert && i * expert_pieces(a) < prefetched_pieces) {
+        guess = i;
+      }
+    }
+  }
+  bool is_prefetched = guess < MAX_GUESSES;
+  if (is_prefetched) {
+    number = atomicAdd(&prefetches, 1);
+    if (float left = guess + 1 - quick_divide(prefetched_pieces, expert_pieces(a)); left > 0) {
+      backlog = left;  // Only one guess can be incomplete.
+    }
+  } else if (leads && place >= AT_LOCKED) {
     number = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
   }
   __syncthreads();
 
-  // 3. Each expert gets its route and its job.
-  int fetches = fetch_count(a, fetchable, pcie_share);
+  // 3. Each expert gets its route and its job. The GPU's jobs are the hits, the prefetches and then the other fetches.
+  int fetches = fetch_count(fetchable, backlog, pcie_share, a.most_fetches - prefetches);
   if (leads) {
     int route = BY_CPU;
     if (place >= AT_VRAM) {
       route = BY_HIT;
+    } else if (is_prefetched) {
+      route = BY_PREFETCH;
+      number += hits;
     } else if (place == AT_LOCKED && number < fetches) {
       route = BY_FETCH;
+      number += hits + prefetches;
     }
-    if (route == BY_FETCH) {
+    if (route == BY_PREFETCH || route == BY_FETCH) {
       landed = claim_landing(a.landings);
     }
     if (route == BY_CPU) {
       number = atomicAdd(&cpu_jobs, 1);
       atomicOr(&cpu_rows, expert_rows);
     }
-    int job_index = number + (route == BY_FETCH ? hits : 0);
-    u32 entry = ROUTES * job_index + route;
+    u32 entry = ROUTES * number + route;
     table[expert] = entry;
     Job* job = job_of(a, entry);
     store_job_head(job,
                    {.expert = (u32)expert, .count = (u32)count_bits(expert_rows), .place = place, .landed = landed});
     if (route != BY_CPU) {
-      clear_progress(job);
+      clear_progress(job, guess);
     }
   }
   __syncthreads();
@@ -155,7 +211,10 @@ INLINE void plan(const Moe& a, int rows) {
     __syncthreads();
   }
   if (pick == 0) {
-    store_plan_counts(a.plan, {.hits = (u32)hits, .fetches = (u32)fetches, .cpu_picks = (u32)cpu_picks});
+    store_plan_counts(a.plan, {.hits = (u32)hits,
+                               .fetches = (u32)(prefetches + fetches),
+                               .cpu_picks = (u32)cpu_picks,
+                               .prefetched_pieces = prefetched_pieces});
   }
   if (cpu_jobs == 0) {
     return;
@@ -187,15 +246,35 @@ INLINE void finish_shared_expert(const Moe& a, int rows, int block, int blocks) 
   matvec<TYPE, COLUMNS, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
 }
 
-// SIDE_PARTS (matvec.cuh) has one part if there is a shared expert, and is empty otherwise.
-#define PART(index, type, lanes, batch, first_block, blocks)                     \
-  if (int block = blockIdx.x - ROUTE_BLOCKS; block >= 0) {                       \
-    finish_shared_expert<type, SHARED_FF, lanes, batch>(a, rows, block, blocks); \
-    return;                                                                      \
+// Does one block's share of next_logits = next_router x.
+template <int TYPE, int LANES, int BATCH>
+INLINE void route_next_layer(const Moe& a, int rows, int block, int blocks) {
+  auto input = [&](int row, int column) { return quad_at(a.x + row * WIDTH + column); };
+  auto output = [&](int row, int item) {
+    return [out = a.next_logits + row * EXPERTS + item](const float* results) { *out = results[0]; };
+  };
+  MatvecShare share = {.matrix = a.next_router, .items = EXPERTS, .rows = rows, .block = block, .blocks = blocks};
+  matvec<TYPE, WIDTH, LANES, BATCH>(share, [] { await_inputs(); }, input, output);
+}
+
+template <int PART_INDEX, int TYPE, int LANES, int BATCH>
+INLINE void multiply_beside_plan(const Moe& a, int rows, int block, int blocks) {
+  if constexpr (PART_INDEX == 0 && SHARED_FF != 0) {
+    finish_shared_expert<TYPE, SHARED_FF, LANES, BATCH>(a, rows, block, blocks);
+  } else {
+    route_next_layer<TYPE, LANES, BATCH>(a, rows, block, blocks);
+  }
+}
+
+// SIDE_PARTS (matvec.cuh) has the shared expert and then the next router, if there are those.
+#define PART(index, type, lanes, batch, first_block, blocks)                 \
+  if (u32 block = blockIdx.x - ROUTE_BLOCKS - first_block; block < blocks) { \
+    multiply_beside_plan<index, type, lanes, batch>(a, rows, block, blocks); \
+    return;                                                                  \
   }
 
-// The first block plans, and the next ROWS along x quantise a row each for the experts. The rest finish the shared
-// expert, which needs no plan and so runs beside it.
+// The first block plans, and the next ROWS along x quantise a row each for the experts. The rest do the products that
+// need no plan, and so can run beside it.
 KERNEL void route(const Moe& a) {
   int rows = a.window->rows;
   SIDE_PARTS

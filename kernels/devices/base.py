@@ -72,6 +72,7 @@ class Launch:
     grid: Grid
     threads: int
     shared_bytes: int
+    runs_beside: bool = False  # In a graph, it starts with the first launch, and none of the others waits for it.
 
 
 class BoundLaunch(NamedTuple):

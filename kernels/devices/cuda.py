@@ -100,6 +100,8 @@ class CudaDevice:
         _checked(cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, STACK_BYTES))
         self._compute_stream = self._new_stream()
         self._copy_stream = self._new_stream()
+        self._branch_stream = self._new_stream()  # It only serves to record a graph's second branch.
+        self._branch_event = self._new_event()
         self._copy_events = itertools.cycle([self._new_event() for _ in range(_COPY_EVENTS)])
         # Without this attribute, as under WSL2, a batch of copies faults on locked pages.
         self._takes_batches = bool(_attribute(gpu, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
@@ -258,23 +260,36 @@ class CudaDevice:
         self._make_current()
         stream = self._compute_stream
         _checked(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        beside = [bound for bound in launches if bound.launch.runs_beside]
+        if beside:
+            self._capture_wait(self._branch_stream, stream)
+        for bound in beside:
+            self._capture(self._branch_stream, bound, clock=0, starts_early=False)
         for index, bound in enumerate(launches):
-            own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
-            self._capture(bound, own_clock, starts_early=overlap and index > 0)
+            if not bound.launch.runs_beside:
+                own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
+                self._capture(stream, bound, own_clock, starts_early=overlap and index > 0)
+        if beside:
+            self._capture_wait(stream, self._branch_stream)
         captured = self._own(cu.cuStreamEndCapture(stream), cu.cuGraphDestroy)
         graph = self._own(cu.cuGraphInstantiate(captured, 0), cu.cuGraphExecDestroy)
         _checked(cu.cuGraphUpload(graph, stream))
         _checked(cu.cuStreamSynchronize(stream))
         return graph
 
-    def _capture(self, bound: BoundLaunch, clock: int, *, starts_early: bool) -> None:
+    def _capture_wait(self, waiting_stream: Any, awaited_stream: Any) -> None:
+        """Makes what is captured next on one stream depend on all that has been captured on the other."""
+        _checked(cu.cuEventRecord(self._branch_event, awaited_stream))
+        _checked(cu.cuStreamWaitEvent(waiting_stream, self._branch_event, 0))
+
+    def _capture(self, stream: Any, bound: BoundLaunch, clock: int, *, starts_early: bool) -> None:
         """Adds a launch to the graph that is being captured. One that starts early waits inside for its inputs."""
         launch = bound.launch
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
-        config.hStream = self._compute_stream
+        config.hStream = stream
         if starts_early:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -13,7 +13,7 @@ from strata.kernels.devices.base import Card, Launch
 from strata.kernels.formats import Format
 from strata.kernels.launch.base import REGISTER_FILE, WARP_SIZE, input_bytes, launch, registers_each, staged_bytes
 from strata.kernels.sizes import KIB, WORD_BYTES, ceil_div, round_up
-from strata.kernels.steps import Step
+from strata.kernels.steps import Matrix, Step
 
 _LARGE_BYTES_PER_MULTIPROCESSOR = 56_000
 _NEXT_KERNEL_SHARED_BYTES = 68 * KIB  # left free by a one-row product, if that is at most a third of the card's
@@ -54,6 +54,10 @@ class Part:
     items: int
     streams: int = 1
     slices: int = 0  # if not 0, the part goes through multiply_slices in place of multiply_rows
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Part":
+        return cls(format=matrix.format, columns=matrix.columns, items=matrix.rows)
 
     def sliced(self) -> "Part":
         """Returns the part as one that is multiplied by slices, if its format and size allow that."""
@@ -114,7 +118,7 @@ class Part:
         cost = self.format.bytes_for(256) // 8 + _MULTIPLYING_COST * rows  # 256 weights are whole blocks in any format
         if not self.format.is_float:
             cost += _CODEBOOK_DECODING_COST if self.format.codebook_bytes else _DECODING_COST
-        return self.items * self.streams * cost
+        return self.items * self.streams * self.columns * cost
 
     def shared_bytes(self, warps: int, rows: int, blocks: int) -> int:
         """Returns the shared memory of a block that multiplies `rows` rows of the window."""

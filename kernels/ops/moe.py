@@ -1,7 +1,11 @@
 """The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (project.py)."""
 
+from ctypes import c_uint32, c_uint64
+from typing import Annotated
+
 import attrs
 
+from strata.kernels import abi
 from strata.kernels.c_types import F32, I32, U32, U64
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import (
@@ -18,7 +22,7 @@ from strata.kernels.launch.base import (
 from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, Stage, matvec_launch
 from strata.kernels.ops.project import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
-from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr, Step
+from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
 
 _COPIERS = 16  # the blocks that fetch experts, which are enough to fill PCIe
 _EXPERT_TILE_BYTES = 36_000
@@ -35,7 +39,7 @@ _ROUTE_PICKS_BYTES = 5000
 
 @attrs.frozen(kw_only=True, eq=False)
 class Moe(DecodeStep):
-    """The arguments of the three steps of a layer's experts in a window."""
+    """The arguments of the two steps of a layer's experts in a window."""
 
     x: Ptr = None
     logits: Ptr = None
@@ -56,6 +60,16 @@ class Moe(DecodeStep):
     table: Ptr = None
     pcie_share: Ptr = None
     landings: Ptr = None
+    next_router: OptionalMat = None
+    next_logits: Ptr = None
+    next_table: Ptr = None
+    next_weights: Annotated[tuple[Pointer, ...], c_uint64 * abi.EXPERT_MATRICES] = ()
+    next_strides: Annotated[tuple[int, ...], c_uint64 * abi.EXPERT_MATRICES] = ()
+    next_bytes: Annotated[tuple[int, ...], c_uint32 * abi.EXPERT_MATRICES] = ()
+    layer: U32 = 0
+    prefetch_signals: Ptr = None
+    guesses: Ptr = None
+    prefetched: Ptr = None
     picks: Ptr = None
     jobs: Ptr = None
     host_jobs: Ptr = None
@@ -78,6 +92,7 @@ class Moe(DecodeStep):
     layers: I32 = 0
     streams: I32 = 0
     shared_ff: I32 = 0
+    prefetch_blocks: I32 = 0
     substitute_from: I32 = 0
     skip_from: I32 = 0
 
@@ -91,8 +106,7 @@ class Route(Moe):
         rows = min(capacity, MOST_BLOCK_ROWS)  # of a block
         routing_blocks = 1 + rows  # One makes the plan, and the others each pack a row of x.
         warps = max(8, ceil_div(capacity * self.used, WARP_SIZE))  # Each pick needs a thread.
-        down = self.shared_down
-        if not down:
+        if not self._side_matrices:
             grid = [routing_blocks, ceil_div(capacity, rows)]
             return [
                 launch(
@@ -109,14 +123,14 @@ class Route(Moe):
             ]
         static_bytes = 2 * WORD_BYTES * self.experts + _ROUTE_PICKS_BYTES
         rest_of_card = attrs.evolve(card, shared_bytes=card.shared_bytes - static_bytes)
-        part = Part(format=down.format, columns=down.columns, items=down.rows)
+        parts = [Part.of(matrix) for matrix in self._side_matrices]
         return [
             matvec_launch(
                 self,
                 rest_of_card,
                 "route.cu",
                 "route",
-                stages={"SIDE": Stage(parts=[part], other_blocks=routing_blocks)},
+                stages={"SIDE": Stage(parts=parts, other_blocks=routing_blocks)},
                 capacity=capacity,
                 least_warps=warps,
                 CAPACITY=capacity,
@@ -124,7 +138,12 @@ class Route(Moe):
         ]
 
     def moved_bytes(self, launch: Launch) -> int:
-        return self.shared_down.size_bytes if self.shared_down else 0
+        return sum(matrix.size_bytes for matrix in self._side_matrices)
+
+    @property
+    def _side_matrices(self) -> list[Matrix]:
+        """Returns the matrices that are multiplied while one block plans."""
+        return [matrix for matrix in (self.shared_down, self.next_router) if matrix]
 
 
 def _tile_rows(*matrices: Matrix, most: int) -> int:
@@ -193,19 +212,21 @@ class _ExpertTiles:
 
 
 class RunExperts(Moe):
-    """Computes each pick's own row. The GPU takes the hits and the fetches, and the CPU pool takes the rest."""
+    """Computes each pick, and adds them to the residual. The GPU takes hits and fetches, and the pool the rest."""
 
     name = "experts"
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         jobs = min(capacity * self.used, self.experts)
         tiles = _ExpertTiles(self.gate, self.up, self.down)
+        guessing_blocks = 1 if self.prefetch_blocks else 0
+        combining_blocks = capacity * ceil_div(self.width, _TILE_THREADS)
         experts = tiles.launch(
             self,
             card,
             "experts.cu",
             "experts",
-            blocks=_COPIERS + jobs * tiles.count + capacity * ceil_div(self.width, _TILE_THREADS),
+            blocks=_COPIERS + guessing_blocks + jobs * tiles.count + combining_blocks,
             pick_batch=min(ceil_div(capacity, 2), _MOST_PICK_BATCH),  # Few experts are picked by most of the rows.
             COPIERS=_COPIERS,
             JOBS=jobs,
@@ -214,15 +235,6 @@ class RunExperts(Moe):
 
     def moved_bytes(self, launch: Launch) -> int:
         return self.used * (self.gate.size_bytes + self.up.size_bytes + self.down.size_bytes)
-
-
-class Combine(Moe):
-    """Adds each row's weighted picks to the residual, in the order of their ranks."""
-
-    name = "combine"
-
-    def launches(self, capacity: int, card: Card) -> list[Launch]:
-        return []  # The launch of RunExperts has done it.
 
 
 @attrs.frozen(kw_only=True, eq=False)

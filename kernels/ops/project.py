@@ -49,7 +49,7 @@ class Project(DecodeStep):
     common: I32 = 0
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
-        parts = [Part(format=matrix.format, columns=matrix.columns, items=matrix.rows) for matrix in self.matrix]
+        parts = [Part.of(matrix) for matrix in self.matrix]
         stages = {"MATRIX": Stage(parts=parts)}
         inputs = capacity * self.repeats
         return [

@@ -24,12 +24,30 @@ class Begin(DecodeStep):
     sampling: Ptr = None
     history: Ptr = None
     page_table: Ptr = None
+    prefetch_signals: Ptr = None
+    guesses: Ptr = None
+    prefetched: Ptr = None
     pages: I32 = 0
     placement_words: I32 = 0
+    prefetch_blocks: I32 = 0
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         blocks = ceil_div(self.placement_words, QUAD * MAX_THREADS)
-        return [launch(self, card, "window.cu", "begin", grid=[blocks], threads=MAX_THREADS)]
+        begin = launch(self, card, "window.cu", "begin", grid=[blocks], threads=MAX_THREADS)
+        return [begin, self._prefetcher_launch(card)] if self.prefetch_blocks else [begin]
+
+    def _prefetcher_launch(self, card: Card) -> Launch:
+        """Reads of RAM stall a multiprocessor's other loads, so a block takes enough of it to keep others away."""
+        prefetcher = launch(
+            self,
+            card,
+            "prefetcher.cu",
+            "prefetcher",
+            grid=[self.prefetch_blocks],
+            threads=MAX_THREADS,
+            shared_bytes=card.shared_bytes,
+        )
+        return attrs.evolve(prefetcher, runs_beside=True)
 
 
 @attrs.frozen(kw_only=True, eq=False)

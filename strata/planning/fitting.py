@@ -24,6 +24,7 @@ from strata.settings.fields import LONGEST_DEFAULT_CONTEXT, Settings
 
 _CONTEXT_STEP = 16384  # The default context is a multiple of this, or the model's own.
 _NEGLIGIBLE_RAM_BYTES = 64 * MIB
+_MOST_CACHED_FOR_PREFETCH = 0.8  # With a larger share of the experts in VRAM, guessing costs more than it saves.
 
 
 @attrs.frozen
@@ -48,10 +49,17 @@ class Fitter:
 
     def fit(self, context: int, draft_file: Path | None) -> Fit:
         """Raises SetupError if the files cannot be used, or the memory is too small."""
+        limits = self._limits(context)
+        fit = self._fit_within(limits, draft_file)
+        if limits.prefetch_blocks and not _fetches_often(fit):
+            return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft_file)
+        return fit
+
+    def _fit_within(self, limits: Limits, draft_file: Path | None) -> Fit:
         weights = architectures.read_weights(self.files)
         if draft_file:
             weights.add_draft(open_model(draft_file))
-        program = architectures.trace(weights, self._limits(context))
+        program = architectures.trace(weights, limits)
         if self.card:
             return self._fit_to_gpu(program, self.card)
         plan = memory.plan_cpu(program, self.settings, self.ram_bytes, str(self.files.path))
@@ -76,6 +84,7 @@ class Fitter:
             cache_per_layer=settings.expert_cache_per_layer,
             route_tail_skip=settings.route_tail_skip,
             route_resident=settings.route_resident,
+            prefetch_blocks=_prefetch_blocks(self.card),
         )
 
     def _fit_to_gpu(self, program: Program, card: Card) -> Fit:
@@ -130,6 +139,19 @@ class Fitter:
             draft_bytes = draft_class.slot_bytes * len(draft_class.offsets)
         has_vram = fit.plan.arena_bytes - program.sequences_bytes >= max(fit.full_pass_bytes, draft_bytes)
         return has_vram and not _takes_the_experts_ram(fit.plan, shortest.plan)
+
+
+def _prefetch_blocks(card: Card) -> int:
+    """Returns how many of a card's multiprocessors are to prefetch experts."""
+    if card.multiprocessors >= 64:
+        return 4
+    return 2 if card.multiprocessors >= 16 else 0
+
+
+def _fetches_often(fit: Fit) -> bool:
+    """With little RAM, no expert is page-locked, and so none can be fetched."""
+    cached_share = fit.plan.expert_cache.slots / fit.program.shape.all_experts
+    return cached_share <= _MOST_CACHED_FOR_PREFETCH and not fit.plan.has_little_ram
 
 
 def _takes_the_experts_ram(plan: MemoryPlan, shortest: MemoryPlan) -> bool:

@@ -7,6 +7,8 @@ holds it. It runs the model's graph, then one for each depth of its draft chain,
 import functools
 from typing import NamedTuple
 
+import attrs
+
 from strata.kernels import abi
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import DecodeStep
@@ -38,6 +40,7 @@ def graphs_for_window(rows: int, sequences: int, draft_depth: int) -> tuple[Grap
 
 def plan_graphs(program: Program, card: Card) -> Graphs:
     """Returns the launches of every graph that a window can need. Raises ShapeError if the card is too small."""
+    card = attrs.evolve(card, multiprocessors=card.multiprocessors - program.limits.prefetch_blocks)
     steps_of = {GraphKey(capacity, _MODEL): program.steps for capacity in CAPACITIES}
     steps_of[GraphKey(1, _FINISH)] = [program.finish]
     for sequences in range(1, program.limits.slots + 1):

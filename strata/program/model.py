@@ -4,7 +4,7 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.sizes import round_up
-from strata.kernels.steps import Buffer, Kind, Pointer
+from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.program import CACHES, ExpertLayer, ExpertMatrices, Limits, Shape
 from strata.program.weights import Weights
 
@@ -52,9 +52,9 @@ class Model:
         start = self.layer_states[-1].stop if self.layer_states else 0
         self.layer_states.append(range(start, self.record_bytes[Kind.STATE]))
 
-    def add_experts(self, matrices: ExpertMatrices) -> int:
+    def add_experts(self, router: Matrix, matrices: ExpertMatrices) -> int:
         """Enters the next layer's experts, and returns that layer's number."""
-        layer = ExpertLayer(matrices)
+        layer = ExpertLayer(router, matrices)
         self.expert_layers.append(attrs.evolve(layer, slot_class=self._slot_class_for(layer)))
         return len(self.expert_layers) - 1
 

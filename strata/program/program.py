@@ -48,6 +48,7 @@ class Limits:
     route_tail_skip: int = 0
     route_resident: float = 0.0
     kv_resident: int = 0  # If it is not 0, the KV pages beyond this many tokens are in RAM.
+    prefetch_blocks: int = 0  # the multiprocessors that prefetch experts, if any do
     pass_rows: int = 0  # the most in a prefill pass, or 0 if prompts are read through windows
 
     @property
@@ -175,8 +176,9 @@ class ExpertMatrices(NamedTuple):
 
 @attrs.frozen
 class ExpertLayer:
-    """A layer as the expert cache sees it."""
+    """A layer's router and experts."""
 
+    router: Matrix
     matrices: ExpertMatrices
     slot_class: int = 0  # Layers of one class share their expert slots.
 

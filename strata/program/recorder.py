@@ -21,8 +21,18 @@ from strata.program.program import Exchange
 
 OPENING_TICKET = 0  # The CPU pool begins this work with the window, without waiting for the doorbell.
 _MASK_WORD_BITS = 32
+_PREFETCH_PADDING_BYTES = 4096  # covers the two pieces that a prefetched matrix may fill only in part
 
 _StepT = TypeVar("_StepT", bound=DecodeStep)
+
+
+@attrs.frozen
+class PrefetchBuffers:
+    """What the prefetcher and the layers share (prefetch.cuh)."""
+
+    signals: Pointer
+    guesses: Pointer
+    experts: Pointer
 
 
 class DecodeRecorder:
@@ -70,6 +80,7 @@ class DecodeRecorder:
         self.model_residual = self.words_per_row("residual", shape.streams * shape.width)
         self.sampling = self._device_copy(exchange.sampling)
         self.logits = self.words_per_row("logits", shape.vocabulary)
+        self.prefetch = self._prefetch_buffers(model) if limits.prefetch_blocks else None
         self.arena = self._new(Kind.ARENA, 0).at()
         self.far_pages = self._new(Kind.SHARED, limits.far_pages * model.record_bytes[Kind.KV])
 
@@ -94,6 +105,15 @@ class DecodeRecorder:
         buffer = self._new(Kind.SCRATCH, size_bytes)
         self.first_values[buffer] = functools.partial(np.zeros, size_bytes, np.uint8)
         return buffer.at()
+
+    def _prefetch_buffers(self, model: Model) -> PrefetchBuffers:
+        layers = model.expert_layers[: self._shape.layers]
+        expert_bytes = max(layer.slot_bytes for layer in layers) + abi.EXPERT_MATRICES * _PREFETCH_PADDING_BYTES
+        return PrefetchBuffers(
+            signals=self._zeroed(sizeof(abi.PrefetchSignals)),
+            guesses=self._zeroed(len(layers) * sizeof(abi.Guesses)),
+            experts=self._new(Kind.SCRATCH, abi.MAX_GUESSES * expert_bytes).at(),
+        )
 
     def reused(self, name: str, size_bytes: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         """Returns a buffer that the layers take turns with: the same name and size give the same buffer."""
@@ -156,6 +176,14 @@ class DecodeRecorder:
             pages=self._limits.pages,
             placement_words=self._shape.placement_words,
         )
+        if self.prefetch:
+            begin = attrs.evolve(
+                begin,
+                prefetch_signals=self.prefetch.signals,
+                guesses=self.prefetch.guesses,
+                prefetched=self.prefetch.experts,
+                prefetch_blocks=self._limits.prefetch_blocks,
+            )
         self.add(begin)
 
     def begin_draft(self, depth: int) -> None:

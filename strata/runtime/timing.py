@@ -77,8 +77,8 @@ class WindowTiming:
         lines = [
             f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
             f"{period_us:.0f} us each, of which {period_us - launch_us.sum():.0f} between graphs; "
-            f"experts {np.mean(routes == abi.BY_HIT):.1%} hit, {np.mean(routes == abi.BY_FETCH):.1%} fetched, "
-            f"{np.mean(routes == abi.BY_CPU):.1%} on the CPU",
+            f"experts {np.mean(routes == abi.BY_HIT):.1%} hit, {np.mean(routes == abi.BY_PREFETCH):.1%} prefetched, "
+            f"{np.mean(routes == abi.BY_FETCH):.1%} fetched, {np.mean(routes == abi.BY_CPU):.1%} on the CPU",
             f"  {'stage':36}{'launches':>9}{'us':>8}{'us each':>9}{'MB':>8}",
         ]
         for name, stage in stages.items():

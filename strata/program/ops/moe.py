@@ -6,7 +6,7 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.launch.base import VECTOR_BYTES, PrefillStep
-from strata.kernels.ops.moe import Combine, ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
+from strata.kernels.ops.moe import ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
 from strata.kernels.ops.project import Product
 from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
 from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div, round_up
@@ -15,7 +15,7 @@ from strata.program.model import Model
 from strata.program.ops.base import Branch, BranchInput, Operation
 from strata.program.prefill import PrefillExperts, PrefillRecorder
 from strata.program.program import LANDINGS_AT, LANDINGS_WORDS, ExpertMatrices
-from strata.program.recorder import DecodeRecorder
+from strata.program.recorder import DecodeRecorder, PrefetchBuffers
 
 _STAGING_BYTES = 32 * MIB  # holds one layer's fetches in a window; any further misses go to the CPU pool
 
@@ -47,7 +47,7 @@ class MoeOp(Operation[RunExperts]):
         self._router = router
         self._experts = experts
         self._shared = shared
-        self._layer = model.add_experts(experts)
+        self._layer = model.add_experts(router, experts)
         model.end_layer()
 
     def decode(self, recorder: DecodeRecorder) -> RunExperts:
@@ -72,20 +72,21 @@ class MoeOp(Operation[RunExperts]):
         else:
             recorder.project("router", branch.x, {logits: self._router})
 
+        if recorder.prefetch and not recorder.is_drafting:
+            route = self._with_prefetching(route, recorder, recorder.prefetch)
         recorder.add(route)
-        experts = recorder.add(route.as_step(RunExperts), ticket=route.ticket)
-        recorder.add(route.as_step(Combine))
-        return experts
+        return recorder.add(route.as_step(RunExperts), ticket=route.ticket)
 
     def _route(self, recorder: DecodeRecorder, branch: Branch, logits: Pointer) -> Route:
-        """Returns the route step without a shared expert. The two steps after it take the same arguments."""
+        """Returns the route step without a shared expert. The step after it takes the same arguments."""
         model = self._model
         shape = model.shape
         limits = model.limits
         gate, up, down = self._experts
         layer = model.expert_layers[self._layer]
         slot_bytes = layer.slot_bytes
-        staging_bytes = max(slot_bytes, min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes))
+        least_fetches = abi.MAX_GUESSES if recorder.prefetch else 1  # A prefetched expert is always fetched.
+        staging_bytes = max(least_fetches * slot_bytes, min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes))
         job_words = (shape.used + 1) * sizeof(abi.Job) // WORD_BYTES  # An empty job ends the list.
 
         # Each depth of the draft chain has a trace of its own, with only the draft layer in it.
@@ -133,6 +134,30 @@ class MoeOp(Operation[RunExperts]):
             streams=shape.streams,
             substitute_from=substitute_from,
             skip_from=limits.route_tail_skip,
+        )
+
+    def _with_prefetching(self, route: Route, recorder: DecodeRecorder, prefetch: PrefetchBuffers) -> Route:
+        """Returns the step with what it needs to use its own prefetched experts, and to guess the next layer's."""
+        shape = self._model.shape
+        route = attrs.evolve(
+            route,
+            layer=self._layer,
+            prefetch_signals=prefetch.signals,
+            guesses=prefetch.guesses,
+            prefetched=prefetch.experts,
+            prefetch_blocks=self._model.limits.prefetch_blocks,
+        )
+        if self._layer + 1 == shape.layers:
+            return route
+        following = self._model.expert_layers[self._layer + 1]
+        return attrs.evolve(
+            route,
+            next_router=following.router,
+            next_logits=recorder.words_per_row("next router", shape.experts),
+            next_table=recorder.placement + WORD_BYTES * (shape.table_at + (self._layer + 1) * shape.experts),
+            next_weights=tuple(experts.first.data for experts in following.matrices),
+            next_strides=tuple(experts.stride_bytes for experts in following.matrices),
+            next_bytes=tuple(experts.first.size_bytes for experts in following.matrices),
         )
 
     def prefill(self, recorder: PrefillRecorder, decoded: RunExperts) -> None:
@@ -195,6 +220,7 @@ class MoeOp(Operation[RunExperts]):
         on_pool = attrs.evolve(
             decoded,
             used=1,
+            residual=None,
             host_x=recorder.pool_x,
             host_out=recorder.pool_out,
             host_jobs=recorder.exchange.pool_jobs.at(),

@@ -33,6 +33,7 @@ CARD = Card(
 )
 DRIVERS_OWN_BYTES = 16 * MIB  # of page-locked RAM, that must be left for any allocation to succeed
 SLOWEST_COPY_S = 1  # A copy is complete after this long, since building kernels can keep the engine from asking.
+BESIDE_CHANCE = 0.3  # that the kernel beside a graph gets a turn after one of the graph's launches
 OTHER_STREAMS_CHANCE = 0.2  # that a question about one stream lets the other advance too
 
 
@@ -202,11 +203,19 @@ class EmulatedDevice:
         launches, clock = graph
 
         def run_all():
+            beside = [(launch, arguments) for launch, arguments in launches if launch.runs_beside]
             for index, (launch, arguments) in enumerate(launches):
-                own_clock = clock and clock + CLOCK_BYTES * index
-                run_kernel(launch, launch.grid, ctypes.byref(arguments), own_clock, must_await=index > 0)
+                if not launch.runs_beside:
+                    own_clock = clock and clock + CLOCK_BYTES * index
+                    run_kernel(launch, launch.grid, ctypes.byref(arguments), own_clock, must_await=index > 0)
+                if beside and (index == len(launches) - 1 or self._random.random() < BESIDE_CHANCE):
+                    self.run_beside(*beside[0])
 
         self._compute.add(run_all)
+
+    def run_beside(self, launch, arguments):
+        """Gives a turn to the kernel that runs beside a graph. It starts anew, and ends when it would have to wait."""
+        run_kernel(launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
 
     def launch_kernel(self, launch, grid, arguments, clock=None):
         assert launch.kernel in self._loaded, "a kernel was not loaded"

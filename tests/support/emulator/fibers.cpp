@@ -60,6 +60,9 @@ u32 exchanged[MAX_WARPS][2][WARP_SIZE];  // in two buffers, since a lane may giv
 bool has_awaited_inputs;
 u32 idle_turns;
 
+constexpr u64 NS_PER_S = 1000000000;
+u64 napped_ns;
+
 // Its threads. The fibers are made once, and serve every block of every launch.
 ResumePoint fibers[MAX_BLOCK_THREADS];
 bool is_finished[MAX_BLOCK_THREADS];
@@ -171,12 +174,14 @@ void wait_for_copies() {
   pending_copies[threadIdx.x].clear();
 }
 
+// No other kernel runs during a nap, so it lasts until any deadline has passed.
+void nap() { napped_ns += NS_PER_S; }
+
 u64 now_ns() {
-  constexpr u64 NS_PER_S = 1000000000;
   sched_yield();  // only spins ask the time, and the CPU pool may need this core to end them
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * NS_PER_S + now.tv_nsec;
+  return now.tv_sec * NS_PER_S + now.tv_nsec + napped_ns;
 }
 
 // Runs a whole grid, and returns when its last block has ended. Python calls this.

@@ -28,6 +28,7 @@ u8* dynamic_shared();
 void copy_async(u8* shared, const u8* global);
 void wait_for_copies();
 void await_inputs();
+void nap();
 u64 now_ns();
 }
 #pragma GCC visibility pop

@@ -123,6 +123,7 @@ INLINE T load_fresh(const T* p) {
 INLINE uint4 load_once(const uint4* p) { return *p; }
 INLINE u64 load_from_host(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 INLINE u32 load_from_block(const u32* flag) { return *flag; }
+INLINE u64 load_from_block(const u64* flag) { return *flag; }
 INLINE void copy_async_once(u8* shared, const u8* global) { copy_async(shared, global); }
 INLINE void prefetch(const void*) {}
 INLINE void fence() {}
@@ -134,6 +135,8 @@ INLINE T atomicAdd(T* p, U value) {
   *p += value;
   return before;
 }
+
+INLINE void atomicMax(u32* p, u32 value) { *p = MAX(*p, value); }
 
 INLINE u32 atomicInc(u32* p, u32 most) {
   u32 before = *p;
