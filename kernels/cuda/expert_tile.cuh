@@ -41,7 +41,7 @@ INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8
 
   stage_by_block(shared.codebook, codebook, codebook_bytes(TYPE));
   if (!task.is_being_fetched()) {
-    stage_weights<THREADS>(shared.tile, source, rows * ROW_BYTES);
+    stage_weights<THREADS, TILE_ROWS * ROW_BYTES>(shared.tile, source, rows * ROW_BYTES);
   }
   await_ready();
   int lane = ROWS_ACROSS_WARP ? threadIdx.x / ROWS_AT_ONCE : threadIdx.x % ROW_LANES;
@@ -51,7 +51,7 @@ INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8
     fill(shared.inputs, first, count);
     if (task.is_being_fetched() && first == 0) {  // fetched weights are the last thing to arrive
       task.await_fetch();
-      stage_weights<THREADS>(shared.tile, source, rows * ROW_BYTES);
+      stage_weights<THREADS, TILE_ROWS * ROW_BYTES>(shared.tile, source, rows * ROW_BYTES);
     }
     wait_for_copies();
     __syncthreads();

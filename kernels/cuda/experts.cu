@@ -36,6 +36,7 @@ INLINE u8* expert_slot(const Moe& a, u32 place, int fetch) {
 INLINE void copy_pieces(u8* to, const u8* source, u32 bytes, int& piece, const u8* prefetched, int prefetched_pieces) {
   int skew = line_skew(source);
   int pieces = CEIL_DIV(skew + bytes, PIECE_BYTES);
+#pragma unroll 1
   for (; piece < pieces; piece += COPIER_WARPS) {
     const u8* from = piece < prefetched_pieces ? prefetched + skew : source;
     uint4 loaded[PIECE_LOADS];

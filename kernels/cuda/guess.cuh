@@ -20,6 +20,7 @@ INLINE void rate_row(const float* logits, const u32* places, u32* merits) {
     fetchable |= (expert < EXPERTS && places[expert] == AT_LOCKED ? 1 : 0) << i;
   }
   u64 last_best = ~0ull;
+#pragma unroll 1
   for (int guess = 0; guess < MAX_GUESSES; guess++) {
     u64 best = 0;
     UNROLLED (i, LANE_EXPERTS) {
@@ -49,6 +50,7 @@ INLINE void write_guesses(const Moe& a, const u32* merits, Guesses* guesses) {
   u32 lane_matrix = LANE % EXPERT_MATRICES;
   int lane_expert = -1;
   u64 last_best = ~0ull;
+#pragma unroll 1
   for (int guess = 0; guess < MAX_GUESSES; guess++) {
     u64 best = 0;
     FOR_LANES (expert, EXPERTS) {

@@ -39,7 +39,8 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
   constexpr int TURN_ROWS = is_float(TYPE) ? MIN(ROWS, MOST_FLOAT_ROWS) : ROWS;
   constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
   constexpr bool SPLITS_BLOCKS = COLUMNS % BLOCK_WEIGHTS != 0;  // then the columns may start and end in a quant block
-  constexpr int PITCH = staged_bytes((COLUMNS / BLOCK_WEIGHTS + (SPLITS_BLOCKS ? 2 : 0)) * block_bytes(TYPE));
+  constexpr int MOST_ROW_BYTES = (COLUMNS / BLOCK_WEIGHTS + (SPLITS_BLOCKS ? 2 : 0)) * block_bytes(TYPE);
+  constexpr int PITCH = staged_bytes(MOST_ROW_BYTES);
   struct Shared {
     u8 tiles[WARPS][TILE_ITEMS][PLANES][PITCH];
     u8 codebook[codebook_room(TYPE)];
@@ -73,8 +74,8 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
     }
     UNROLLED (i, TILE_ITEMS) {
       UNROLLED (plane, PLANES) {
-        stage_weights<WARP_SIZE>(shared.tiles[WARP][i][plane], source_of(matrix_row_of(first_item + i), plane),
-                                 bytes_to_stage);
+        stage_weights<WARP_SIZE, MOST_ROW_BYTES>(shared.tiles[WARP][i][plane],
+                                                 source_of(matrix_row_of(first_item + i), plane), bytes_to_stage);
       }
     }
   };
@@ -211,7 +212,8 @@ INLINE void multiply_by_slices(MatvecShare share, Await await_rows, Input input,
     for (int slice = WARP; slice < SLICES; slice += WARPS) {
       int bytes = MIN(SLICE_COLUMNS, COLUMNS - SLICE_COLUMNS * slice) * WEIGHT_BYTES;
       UNROLLED (item, BATCH) {
-        stage_weights<WARP_SIZE>(shared.tiles[slice][item], source_of(item, slice), bytes);
+        stage_weights<WARP_SIZE, SLICE_COLUMNS * WEIGHT_BYTES>(shared.tiles[slice][item], source_of(item, slice),
+                                                               bytes);
       }
     }
     if (first_item == share.block * BATCH) {
@@ -249,7 +251,7 @@ constexpr int BY_SLICES = 0;  // the launcher's value of LANES for that way
 
 // Returns whether this block has none of the window's rows. The first blocks along y nearly always have some, so they
 // start on their weights without waiting to learn the number.
-INLINE bool is_past_last_row(int rows) { return blockIdx.y > 0 && blockIdx.y * ROWS >= rows; }
+INLINE bool is_past_last_row(int rows) { return ROW_BLOCKS > 1 && blockIdx.y > 0 && blockIdx.y * ROWS >= rows; }
 
 // The whole block does its share of a product. By rows, BATCH is the number of planes. By slices, an item has one.
 //

@@ -18,18 +18,25 @@ INLINE const u8* staged(const u8* shared, const u8* global) { return shared + sk
 // barrier.
 INLINE void stage_by_block(u8* shared, const u8* global, int bytes) {
   int skew = skew_of(global);
+#pragma unroll 1
   for (int at = WIDE_BYTES * threadIdx.x; at < skew + bytes; at += WIDE_BYTES * THREADS) {
     copy_async(shared + at, global - skew + at);
   }
 }
 
-// Does the same for weights that a window reads once, with WORKERS neighbouring threads: a warp or the block.
-// Gigabytes of those pass through the L2 cache, and must not push out the code, codebooks and activations.
-template <int WORKERS>
+// Does the same for up to MOST_BYTES of weights that a window reads once, with WORKERS neighbouring threads: a warp or
+// the block. Gigabytes of those pass through the L2 cache, and must not push out the code, codebooks and activations.
+template <int WORKERS, int MOST_BYTES>
 INLINE void stage_weights(u8* shared, const u8* global, int bytes) {
+  constexpr int PASS_BYTES = WIDE_BYTES * WORKERS;
   int skew = skew_of(global);
-  for (int at = WIDE_BYTES * (threadIdx.x % WORKERS); at < skew + bytes; at += WIDE_BYTES * WORKERS) {
-    copy_async_once(shared + at, global - skew + at);
+  int first = WIDE_BYTES * (threadIdx.x % WORKERS);
+  int bytes_left = skew + bytes - first;
+  const u8* from = global - skew + first;
+  UNROLLED (pass, CEIL_DIV(MOST_BYTES + WIDE_BYTES - 1, PASS_BYTES)) {
+    if (PASS_BYTES * pass < bytes_left) {
+      copy_async_once(shared + first + PASS_BYTES * pass, from + PASS_BYTES * pass);
+    }
   }
 }
 

@@ -241,6 +241,7 @@ def matvec_launch(
         shared_bytes=shared_bytes,
         registers=max(_LEAST_REGISTERS, registers_each(block_registers, WARP_SIZE * warps)),
         ROWS=rows,
+        ROW_BLOCKS=ceil_div(capacity, rows),
         **macros,
         **constants,
     )

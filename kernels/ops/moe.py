@@ -118,6 +118,7 @@ class Route(Moe):
                     threads=WARP_SIZE * warps,
                     CAPACITY=capacity,
                     ROWS=rows,
+                    ROW_BLOCKS=grid[1],
                     SIDE_PARTS="",
                 )
             ]
