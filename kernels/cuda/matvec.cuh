@@ -97,12 +97,13 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
   int stride_items = WARPS * blocks * TILE_ITEMS;
   auto multiply_tiles = [&](int first_row) {
     for (int first_item = warp_item; first_item < items; first_item += stride_items) {
-      int item = first_item + LANE / LANES;
+      // Neighbouring lanes take different items, since only they can share a wide load of the inputs.
+      int item = first_item + LANE % TILE_ITEMS;
       int matrix_row = matrix_row_of(item);
-      int lane = LANE % LANES;
+      int lane = LANE / TILE_ITEMS;
       const u8* weights[PLANES];
       UNROLLED (plane, PLANES) {
-        weights[plane] = staged(shared.tiles[WARP][LANE / LANES][plane], source_of(matrix_row, plane));
+        weights[plane] = staged(shared.tiles[WARP][LANE % TILE_ITEMS][plane], source_of(matrix_row, plane));
       }
 
       // Each of the first lanes stores the results of the input row that has its number.
@@ -111,7 +112,7 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
       float sums[PLANES][TURN_ROWS];
       shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
       UNROLLED (plane, PLANES) {
-        spread_sums<TURN_ROWS, LANES>(sums[plane]);
+        spread_sums<TURN_ROWS, WARP_SIZE, TILE_ITEMS>(sums[plane]);
         results[plane] = sums[plane][0];
       }
       sync_warp();

@@ -18,6 +18,10 @@ from strata.kernels.steps import Matrix, Step
 _LARGE_BYTES_PER_MULTIPROCESSOR = 56_000
 _NEXT_KERNEL_SHARED_BYTES = 68 * KIB  # left free by a one-row product, if that is at most a third of the card's
 _LEAST_REGISTERS = 48
+_LARGE_ONE_ROW_REGISTERS = REGISTER_FILE
+_SMALL_ONE_ROW_REGISTERS = REGISTER_FILE // 2
+_LARGE_REGISTERS = REGISTER_FILE
+_SMALL_REGISTERS = REGISTER_FILE
 
 # A weight row gets the fewest lanes that keep a warp's staged rows within a tile. Two quantised rows, which then share
 # their reads of the inputs, may take a long tile.
@@ -196,13 +200,14 @@ def matvec_launch(
     *,
     stages: Mapping[str, Stage],
     capacity: int,
+    is_mostly_full: bool = True,
     least_warps: int = 1,
     **constants: int,
 ) -> Launch:
     """Returns the launch of a kernel that multiplies the stages' parts by up to `capacity` rows.
 
     The stages' blocks lie in order along x. For a stage named NAME, the kernel gets NAME_PARTS, and NAME_BLOCKS, which
-    is the number of blocks in one repeat.
+    is the number of blocks in one repeat. `is_mostly_full` says that there are over half as many rows as `capacity`.
     """
     is_one_row = capacity == 1
     largest_bytes = max(stage.size_bytes for stage in stages.values())
@@ -215,11 +220,15 @@ def matvec_launch(
         most_warps = _MOST_WARPS_FOR_ONE_ROW if is_one_row else _MOST_WARPS_FOR_MANY_ROWS
 
     rows = _rows_per_block([part for stage in stages.values() for part in stage.parts], capacity, room_bytes)
+    row_blocks = ceil_div(capacity, rows)
+    multiprocessors = card.multiprocessors
+    if is_large and is_mostly_full:  # The blocks along y then run side by side, and share their weights through L2.
+        multiprocessors //= row_blocks
     all_shares: _Shares = []
     macros: dict[str, int | str] = {}
     blocks = 0
     for stage_name, stage in stages.items():
-        shares = _share_blocks(stage.parts, card.multiprocessors // stage.repeats - stage.other_blocks, rows)
+        shares = _share_blocks(stage.parts, multiprocessors // stage.repeats - stage.other_blocks, rows)
         stage_blocks = sum(share for _, share in shares) + stage.other_blocks
         macros[f"{stage_name}_PARTS"] = _parts_macro(shares)
         macros[f"{stage_name}_BLOCKS"] = stage_blocks
@@ -230,18 +239,20 @@ def matvec_launch(
     shared_bytes = _shared_bytes(all_shares, warps=warps, rows=rows)
     if is_large:
         shared_bytes = max(shared_bytes, card.shared_bytes // 2 + KIB)
-    block_registers = REGISTER_FILE // 2 if is_one_row and not is_large else REGISTER_FILE
+    block_registers = _LARGE_REGISTERS if is_large else _SMALL_REGISTERS
+    if is_one_row:
+        block_registers = _LARGE_ONE_ROW_REGISTERS if is_large else _SMALL_ONE_ROW_REGISTERS
     return launch(
         step,
         card,
         file,
         name,
-        grid=[blocks, ceil_div(capacity, rows)],
+        grid=[blocks, row_blocks],
         threads=WARP_SIZE * warps,
         shared_bytes=shared_bytes,
         registers=max(_LEAST_REGISTERS, registers_each(block_registers, WARP_SIZE * warps)),
         ROWS=rows,
-        ROW_BLOCKS=ceil_div(capacity, rows),
+        ROW_BLOCKS=row_blocks,
         **macros,
         **constants,
     )

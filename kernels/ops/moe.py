@@ -26,7 +26,9 @@ from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
 
 _COPIERS = 16  # the blocks that fetch experts, which are enough to fill PCIe
 _EXPERT_TILE_BYTES = 36_000
-_TILE_ROWS = (64, 32, 16, 8, 4)
+_TILE_ROWS = (128, 64, 32, 16, 8, 4)
+_MOST_UP_TILE_ROWS = 32
+_MOST_DOWN_TILE_ROWS = 64
 _LANES_PER_ROW = 8  # of a weight row, as exact.h has it
 _TILE_THREADS = 256
 _TILE_REGISTERS = 64  # so that four blocks fit a multiprocessor
@@ -163,11 +165,11 @@ class _ExpertTiles:
 
     @property
     def _up_rows(self) -> int:
-        return _tile_rows(self.gate, self.up, most=32)
+        return _tile_rows(self.gate, self.up, most=_MOST_UP_TILE_ROWS)
 
     @property
     def _down_rows(self) -> int:
-        return _tile_rows(self.down, most=64)
+        return _tile_rows(self.down, most=_MOST_DOWN_TILE_ROWS)
 
     @property
     def _tiles(self) -> list[tuple[Matrix, int]]:

@@ -53,7 +53,16 @@ class Project(DecodeStep):
         stages = {"MATRIX": Stage(parts=parts)}
         inputs = capacity * self.repeats
         return [
-            matvec_launch(self, card, "project.cu", "project", stages=stages, capacity=inputs, WIDTH=parts[0].columns)
+            matvec_launch(
+                self,
+                card,
+                "project.cu",
+                "project",
+                stages=stages,
+                capacity=inputs,
+                is_mostly_full=not self.outputs_only,
+                WIDTH=parts[0].columns,
+            )
         ]
 
     def moved_bytes(self, launch: Launch) -> int:
