@@ -235,7 +235,8 @@ def run_expert(format, where, up_format=None):
     fields, blocks, values = expert_matrices(arrays, format, up_format)
     ff, width = values["gate"].shape
     x = expert_inputs(width)
-    jobs = arrays.add(bytes((abi.Job * 3)(abi.Job(expert=1, count=len(PICKS), place=abi.AT_LOCKED, pick=PICKS))))
+    job = abi.Job(expert=1, count=len(PICKS), place=abi.AT_LOCKED, guess=abi.MAX_GUESSES, pick=PICKS)
+    jobs = arrays.add(bytes((abi.Job * 3)(job)))
     out = arrays.blank(2 * EXPERT_ROWS, width)
     inputs = arrays.add(x)
     step = RunExperts(
@@ -254,6 +255,10 @@ def run_expert(format, where, up_format=None):
         width=width,
         plan=arrays.add(bytes(abi.Plan(fetches=1))),
         staging=arrays.blank(3 * ff * width),
+        picks=arrays.add(bytes((abi.Pick * (2 * EXPERT_ROWS))())),
+        layers=1,
+        residual=arrays.blank(EXPERT_ROWS, width),
+        streams=1,
         mailbox=arrays.mailbox,
     )
     arrays.run(where, step)
