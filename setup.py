@@ -28,7 +28,7 @@ def library(name: str, source: str, flags: list[str]) -> Extension:
         f"strata.kernels._{name}",
         [source],
         include_dirs=["kernels/common"],
-        depends=sorted(str(path) for path in Path("kernels").glob("*/*.[ch]")),
+        depends=sorted(str(path) for path in Path("kernels").rglob("*.[ch]")),
         libraries=["m", "pthread"],
         extra_compile_args=FLAGS + flags,
     )
@@ -36,7 +36,7 @@ def library(name: str, source: str, flags: list[str]) -> Extension:
 
 # The CPU library is built once for each instruction set, and the best one that the CPU has is chosen at run time.
 libraries = [
-    library("bus_guard", "kernels/system/linux_bus_guard.c", []),
+    library("mapping_guard", "kernels/system/linux/mapping_guard.c", []),
     library("portable", "kernels/cpu/portable.c", []),
 ]
 if platform.machine() == "x86_64":

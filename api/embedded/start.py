@@ -19,10 +19,10 @@ from strata.api.embedded.portal import AsyncioPortal, Portal, TrioPortal
 from strata.api.embedded.worker_link import WorkerLink
 from strata.errors import EngineError, SetupError, ungrouped
 from strata.files import hub
+from strata.kernels import system
 from strata.kernels.devices.base import CardInUseError, Device, DeviceOpener
 from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.sizes import GIB
-from strata.kernels.system import linux_host
 from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import Blueprint, make_blueprint
 from strata.planning.calibration import calibrated
@@ -97,7 +97,7 @@ async def start_engine(
     host = _Host(hooks=hooks, portal=portal or TrioPortal(), warm=warm, pin_thread=pin_thread)
     settings = configuration.settings
     cuts = iter(_CACHE_CUTS)
-    with ungrouped():
+    with ungrouped(), system.at_full_speed():
         locate = functools.partial(hub.locate, configuration.service.model, trio.from_thread.check_cancelled)
         path = await trio.to_thread.run_sync(locate, abandon_on_cancel=True)
         while True:
@@ -140,7 +140,7 @@ async def _run_engine(
     worker_link = WorkerLink(worker.Setup(files=blueprint.files, max_context=info.max_context, cpus=spare_cpus))
     constraints = ConstraintMaker(info.tokenizer, host.hooks.constrain)
     engine = Engine(info, configuration, worker_link, constraints, host.portal)
-    pinning = linux_host.thread_pinned_to(spare_cpus) if host.pin_thread else contextlib.nullcontext()
+    pinning = system.thread_pinned_to(spare_cpus) if host.pin_thread else contextlib.nullcontext()
     with ungrouped():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(worker_link.run)

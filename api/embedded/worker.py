@@ -20,8 +20,8 @@ import attrs
 
 from strata.errors import EngineError, RequestError, StrataError
 from strata.files.shards import ModelFiles
+from strata.kernels import system
 from strata.kernels.sizes import GIB
-from strata.kernels.system import linux_host
 from strata.text.constraint import compile_grammar, index_vocabulary
 from strata.text.messages import TOO_DEEP
 from strata.text.preparer import Prepared, Preparer
@@ -59,7 +59,7 @@ def _try_grammar(preparer: Preparer, result: object) -> None:
     """
     prepared = getattr(result, "prepared", result)  # an HTTP exchange carries its request
     if isinstance(prepared, Prepared) and prepared.grammar:
-        with linux_host.cpu_time_not_counted():  # indexing happens once, and is not this request's cost
+        with system.cpu_time_not_counted():  # indexing happens once, and is not this request's cost
             index = _cached_index(preparer.tokenizer)
         compile_grammar(index, prepared.grammar)
 
@@ -100,15 +100,15 @@ def main() -> None:
     if (message := _read_message(jobs)) is None:
         return
     setup: Setup = pickle.loads(message)
-    linux_host.become_helper(setup.cpus)
+    system.become_helper(setup.cpus)
     preparer = Preparer(setup.files, setup.max_context)
     del message, setup  # the header's vocabulary is large, and the tokenizer has its own copy
-    linux_host.limit_memory_growth(MAX_EXTRA_BYTES)
+    system.limit_memory_growth(MAX_EXTRA_BYTES)
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     while (job := _read_message(jobs)) is not None:
-        linux_host.end_after_cpu_time(MAX_CPU_S)
+        system.end_after_cpu_time(MAX_CPU_S)
         result = _answer(preparer, job)
         results.write(LENGTH.pack(len(result)) + result)
         results.flush()

@@ -13,7 +13,7 @@ import trio
 from strata.api.embedded import worker
 from strata.api.embedded.portal import STOPPED
 from strata.errors import EngineError, RequestError, StrataError
-from strata.kernels.system import linux_host
+from strata.kernels import system
 from strata.text.messages import TOO_DEEP
 from strata.text.preparer import Preparer
 
@@ -118,14 +118,14 @@ class WorkerLink:
             return pickle.loads(await _receive_message(process.stdout))
         except trio.BrokenResourceError:
             status = await process.wait()
-        if linux_host.ended_at_a_limit(status):
+        if system.ended_at_a_limit(status):
             return RequestError(worker.TOO_COSTLY)
         return EngineError(f"The process that prepares requests ended with status {status}. Try again.")
 
     async def _start_process(self) -> trio.Process:
         await self._end_process()
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        options: dict[str, Any] = {**linux_host.DETACHED_PROCESS_OPTIONS, "env": os.environ | variables}
+        options: dict[str, Any] = {**system.DETACHED_PROCESS_OPTIONS, "env": os.environ | variables}
         self._process = await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", worker.__name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
         )

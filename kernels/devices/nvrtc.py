@@ -10,7 +10,7 @@ from cuda.bindings import nvrtc
 
 from strata.kernels.abi import SOURCES
 from strata.kernels.devices.base import Kernel
-from strata.kernels.system.linux_host import allowed_cpus
+from strata.kernels.system import allowed_cpus
 from strata.kernels.system.whole_file import write_whole
 from strata.kernels.threads import CancellationCheck, map_in_threads
 

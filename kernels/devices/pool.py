@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from strata.kernels.steps import Addresses, Step
 from strata.kernels.system.libraries import load_library
-from strata.kernels.system.linux_wakeup import Wakeup
+from strata.kernels.system.wakeup import Wakeup
 
 # The CPU library is built once for each of these. `cpu_level` returns the index of the best that this CPU runs.
 _INSTRUCTION_SETS = ("portable", "avx2", "avx512")

@@ -1,1 +1,57 @@
-"""Every call to the operating system that differs between systems."""
+"""Every call to the operating system that differs between systems.
+
+linux/ and windows/ define the same names, and this file takes them from one of the two. No other code asks which
+system it runs on. The modules beside this file build on these names, and are the same everywhere.
+"""
+
+from strata.kernels.system.base import PAGE_BYTES, Cpu, Processors, whole_pages
+from strata.kernels.system.linux.cpus import allowed_cpus, at_full_speed, cpu_name, processors, thread_pinned_to
+from strata.kernels.system.linux.files import (
+    folder_locked,
+    make_private_folder,
+    remove_file,
+    replace_file,
+    try_lock,
+    user_cache_folder,
+)
+from strata.kernels.system.linux.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
+from strata.kernels.system.linux.process import (
+    DETACHED_PROCESS_OPTIONS,
+    become_helper,
+    cpu_time_not_counted,
+    end_after_cpu_time,
+    ended_at_a_limit,
+    limit_memory_growth,
+)
+from strata.kernels.system.linux.ram import available_ram_bytes
+from strata.kernels.system.linux.signal_counter import SignalCounter
+
+__all__ = [
+    "DETACHED_PROCESS_OPTIONS",
+    "PAGE_BYTES",
+    "AnonymousMemory",
+    "Cpu",
+    "MappableFile",
+    "Processors",
+    "SignalCounter",
+    "allowed_cpus",
+    "at_full_speed",
+    "available_ram_bytes",
+    "become_helper",
+    "cpu_name",
+    "cpu_time_not_counted",
+    "end_after_cpu_time",
+    "ended_at_a_limit",
+    "expect_random_faults",
+    "folder_locked",
+    "forget_pages",
+    "limit_memory_growth",
+    "make_private_folder",
+    "processors",
+    "remove_file",
+    "replace_file",
+    "thread_pinned_to",
+    "try_lock",
+    "user_cache_folder",
+    "whole_pages",
+]

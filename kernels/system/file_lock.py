@@ -1,9 +1,10 @@
 """An exclusive lock between processes, which the operating system releases even if its holder is killed."""
 
 import contextlib
-import fcntl
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from strata.kernels.system import try_lock
 
 
 @contextlib.contextmanager
@@ -13,11 +14,7 @@ def locked(path: Path, wait: Callable[[], None]) -> Iterator[None]:
     `wait` is called after each try that finds the lock taken. It should sleep a little, and can give up by raising.
     The lock is polled because a blocking wait could not be cancelled.
     """
-    with path.open("w") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                wait()
+    with path.open("ab") as file:
+        while not try_lock(file.fileno()):
+            wait()
         yield

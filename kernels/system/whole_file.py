@@ -1,8 +1,8 @@
 """Writes a small file so that a kill or a full disk leaves the old one."""
 
-import fcntl
-import os
 from pathlib import Path
+
+from strata.kernels.system import folder_locked, remove_file, replace_file
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -11,15 +11,13 @@ def write_whole(path: Path, data: bytes) -> None:
     A folder's writers take turns with one partial file, so the next write clears away what a kill left behind.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder, partial = os.open(path.parent, os.O_RDONLY), path.parent / ".strata.part"
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        partial.unlink(missing_ok=True)
-        with partial.open("xb") as file:
-            file.write(data)
-        partial.replace(path)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise
-    finally:
-        os.close(folder)
+    partial = path.parent / ".strata.part"
+    with folder_locked(path.parent):
+        try:
+            remove_file(partial)
+            with partial.open("xb") as file:
+                file.write(data)
+            replace_file(partial, path)
+        except OSError:
+            remove_file(partial)
+            raise

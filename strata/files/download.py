@@ -17,6 +17,7 @@ from huggingface_hub.utils import tqdm
 
 from strata.files.repo import RemoteFile, Repo
 from strata.kernels.sizes import MIB
+from strata.kernels.system import remove_file, replace_file
 
 log = logging.getLogger(__name__)
 _progress_bar: Any = tqdm  # it has no type annotations
@@ -42,9 +43,9 @@ class _Download:
 
 def publish(partial: Path, target: Path) -> None:
     """Gives a finished file its name, so that even after a power cut the name never holds half of one."""
-    with partial.open("rb") as file:
+    with partial.open("r+b") as file:  # Windows flushes only a file that is open for writing
         os.fsync(file.fileno())
-    partial.replace(target)
+    replace_file(partial, target)
 
 
 def is_copy_of(repo: Repo, file: RemoteFile, path: Path) -> bool:
@@ -69,9 +70,9 @@ def download(repo: Repo, files: Sequence[RemoteFile], folder: Path) -> dict[str,
 
     # Files of another revision, and damaged ones, go first, since their room may be needed.
     for stale in set(folder.glob("*.part")) - {planned.partial for planned in downloads}:
-        stale.unlink()
+        remove_file(stale)
     for planned in downloads:
-        planned.target.unlink(missing_ok=True)
+        remove_file(planned.target)
     _check_room(folder, sum(planned.missing_bytes for planned in downloads))
 
     for planned in downloads:
@@ -101,7 +102,7 @@ def _complete(repo: Repo, planned: _Download) -> None:
         if _append_rest(repo, planned) == planned.file.checksum:
             return
         log.warning("%s does not match the hub's checksum, and is discarded", name)
-        planned.partial.unlink()
+        remove_file(planned.partial)
     raise OSError(f"{name} came {_ATTEMPTS} times with bytes that do not match the hub's checksum.")
 
 

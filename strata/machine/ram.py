@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata.kernels.system import linux_host
+from strata.kernels import system
 
 
-def available_ram_bytes(model_sizes: Mapping[Path, int] | None = None, root: Path = linux_host.ROOT) -> int:
-    """Returns the room under the tightest of the machine's and the cgroups' bounds. The file cache counts as free.
+def available_ram_bytes(model_sizes: Mapping[Path, int] | None = None) -> int:
+    """Returns the RAM that is unused or holds only the file cache, within the limits that this process has.
 
-    Files on a tmpfs cannot be dropped from RAM, so they do not count as free. The model's own files are the exception,
-    because they are in the very RAM that the model would be read into. `model_sizes` gives their bytes by real path.
+    `model_sizes` gives the bytes of the model's files by real path, since those on a RAM disk are in RAM already.
     """
-    resident_bytes = sum(size for path, size in (model_sizes or {}).items() if linux_host.is_in_ram(path, root))
-    rooms = (bound.free_bytes + min(resident_bytes, bound.shared_bytes) for bound in linux_host.memory_bounds(root))
-    return max(min(rooms), 0)
+    return system.available_ram_bytes(model_sizes or {})

@@ -2,13 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
-from pathlib import Path
 
 import attrs
 
-from strata.kernels.system import linux_host
-from strata.kernels.system.linux_host import Cpu
+from strata.kernels import system
+from strata.kernels.system import Cpu, Processors
 
 _MOST_THREADS = 32  # more only contend for the same memory
 _FAST_CAPACITY_SHARE = 0.9  # the boost clocks of equal cores differ by less than this
@@ -61,20 +59,14 @@ def _preferred(fast: list[Cpu], efficient: list[Cpu], affinity: str, *, beside_g
     return [*reversed(fast[reserved:]), *extra]
 
 
-def pool_cpus(
-    workers: int | None,
-    affinity: str,
-    *,
-    beside_gpu: bool,
-    allowed: Collection[int] | None = None,
-    root: Path = linux_host.ROOT,
-) -> PoolCpus:
+def pool_cpus(workers: int | None, affinity: str, *, beside_gpu: bool, among: Processors | None = None) -> PoolCpus:
     """Chooses the pool's CPUs: by default one for each physical core of one NUMA node, the fast cores first.
 
-    `workers` and `affinity` are the settings --pool-workers and --pool-affinity. The choice is made among `allowed`,
-    which defaults to the CPUs that this process may use.
+    `workers` and `affinity` are the settings --pool-workers and --pool-affinity. The choice is made `among` CPUs
+    that default to those that this process may use.
     """
-    cpus = linux_host.describe_cpus(allowed or linux_host.allowed_cpus(), root)
+    processors = among or system.processors()
+    cpus = processors.cpus
     slow = _slow_cpus(cpus)
     cores = _one_for_each_core(cpus)
     ((home_node, _),) = Counter(cpu.node for cpu in cores).most_common(1)
@@ -83,7 +75,7 @@ def pool_cpus(
     efficient = [cpu for cpu in local if cpu in slow]
     preferred = _preferred(fast, efficient, affinity, beside_gpu=beside_gpu)
 
-    quota = linux_host.cpu_quota(root)
+    quota = processors.quota
     pool_quota = quota - 1 if beside_gpu else quota  # Python's thread needs its part
     count = workers or max(1, int(min(len(preferred), pool_quota, _MOST_THREADS)))
     # Further threads get whole cores before second hardware threads, and fast cores before slow ones.
@@ -105,7 +97,7 @@ def cpus_beside(pool: PoolCpus) -> set[int]:
 
     These are all allowed CPUs if the pool is not pinned, or if it leaves none.
     """
-    allowed = linux_host.allowed_cpus()
+    allowed = system.allowed_cpus()
     if not pool.pinned:
         return allowed
     return allowed - set(pool.cpus) or allowed

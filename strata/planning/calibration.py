@@ -17,7 +17,7 @@ import numpy as np
 
 from strata.errors import SetupError
 from strata.experts.profile import learned_path
-from strata.kernels.system.cpu_name import cpu_name
+from strata.kernels.system import cpu_name
 from strata.kernels.system.whole_file import write_whole
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from strata.kernels.devices.base import Copy, Device
 from strata.kernels.sizes import MIB, ceil_div
 from strata.kernels.steps import Kind
-from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.system import AnonymousMemory
 from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import CACHES, Cache, Program
 from strata.runtime.memory import ProgramMemory

@@ -13,7 +13,7 @@ from strata.files.identity import FileIdentity
 from strata.kernels import abi
 from strata.kernels.devices.base import Copy, Device
 from strata.kernels.steps import Buffer, Kind
-from strata.kernels.system.linux_memory import (
+from strata.kernels.system import (
     PAGE_BYTES,
     AnonymousMemory,
     MappableFile,
@@ -75,13 +75,11 @@ class HostWeights:
         return self._owned.enter_context(contextlib.closing(MappableFile(identity.open())))
 
     def _map(self, buffer: Buffer) -> int:
-        """Returns a tensor's address. The n-gram table is read row by row, and its address is a file descriptor."""
+        """Returns a tensor's address. The n-gram table is read row by row, and its address is the file's handle."""
         tensor = self._program.tensors[buffer]
         identity = self._identity_of(buffer)
         if buffer.kind is Kind.FILE:
-            file = self._open(identity)
-            file.expect_random_reads()
-            return file.descriptor
+            return self._open(identity).handle_for_random_reads()
         if buffer.kind is not Kind.EXPERTS:
             return self._whole_mappings[identity] + tensor.offset
         # Neighbouring tensors share a page, but an address can be locked only once, and the driver refuses a copy that

@@ -15,7 +15,7 @@ from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Pool
 from strata.kernels.sizes import GIB, MIB
 from strata.kernels.steps import Kind
-from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.system import AnonymousMemory
 from strata.kernels.threads import CancellationCheck
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint

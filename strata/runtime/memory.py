@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from strata.kernels.devices.base import CLOCK_BYTES, Copy, Device
 from strata.kernels.steps import Buffer, Kind
-from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.system import AnonymousMemory
 from strata.kernels.threads import CancellationCheck
 from strata.planning.memory import VRAM_KINDS, lay_out
 from strata.program.program import Program

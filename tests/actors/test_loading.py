@@ -325,7 +325,7 @@ def test_a_file_that_is_overwritten_or_truncated_stops_the_engine(tmp_path, devi
 
 OTHER_BUS_ERROR = """
 import mmap, sys
-from strata.kernels.system.linux_memory import MappableFile
+from strata.kernels.system import MappableFile
 
 MappableFile(open(sys.argv[1], "rb")).map(range(10))
 with open(sys.argv[1], "r+b") as file:

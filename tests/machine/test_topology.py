@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from strata.kernels.sizes import GIB
-from strata.machine import ram
+from strata.kernels.system.linux import cpus, ram
 from strata.machine.topology import pool_cpus
 from support.expected import DATA
 
@@ -28,7 +28,7 @@ def cgroup(name, files):
 
 
 def available(root, files, model_sizes=None):
-    return ram.available_ram_bytes(model_sizes, tree(root, files))
+    return ram.available_ram_bytes(model_sizes or {}, tree(root, files))
 
 
 HOST = {"proc/meminfo": f"MemAvailable:  {100 * GIB // 1024} kB", "proc/self/cgroup": "0::/a/b"}
@@ -113,5 +113,5 @@ QUOTA_V2 = {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "350000 100000"
     ids=range(20),
 )
 def test_the_pools_cpus(tmp_path, files, allowed, workers, affinity, expected):
-    chosen = pool_cpus(workers, affinity, beside_gpu=True, allowed=allowed, root=tree(tmp_path, files))
+    chosen = pool_cpus(workers, affinity, beside_gpu=True, among=cpus.processors(allowed, tree(tmp_path, files)))
     assert chosen.cpus == expected

@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import strata
-from strata.kernels.system import linux_host
+from strata.kernels import system
 from support import scripted
 from support.expected import HELLO
 from support.serving import child_processes
@@ -56,7 +56,7 @@ def prepare_with_little_time_left(preparer, property_count):
     schema = {"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(property_count)}}
     prepared = preparer.completion([1], {}, score_prompt=False)
     prepared = attrs.evolve(prepared, grammar=f"start: %json {json.dumps(schema)}")
-    linux_host.end_after_cpu_time(0.2)
+    system.end_after_cpu_time(0.2)
     return prepared
 
 

@@ -18,8 +18,7 @@ from collections import deque
 
 from strata.kernels.devices.base import CLOCK_BYTES, Card, CardInUseError, PageLockError, SharedMemory, Vram
 from strata.kernels.sizes import GIB, MIB, round_up
-from strata.kernels.system.linux_host import allowed_cpus
-from strata.kernels.system.linux_memory import AnonymousMemory
+from strata.kernels.system import AnonymousMemory, allowed_cpus
 from strata.kernels.threads import map_in_threads, never_cancelled
 from support.emulator import build
 

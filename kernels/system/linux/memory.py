@@ -2,17 +2,19 @@
 
 import contextlib
 import ctypes
-import errno
 import functools
 import mmap
 import os
+import sys
 from typing import BinaryIO
 
 from strata.kernels import abi
 from strata.kernels.sizes import round_up
-from strata.kernels.system.libraries import load_library
+from strata.kernels.system.base import PAGE_BYTES, whole_pages
+from strata.kernels.system.mapping_guard import guarded
 
-PAGE_BYTES = mmap.PAGESIZE
+assert sys.platform == "linux"
+
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -25,20 +27,6 @@ def _libc() -> ctypes.CDLL:
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
-
-
-@functools.cache
-def _bus_guard() -> ctypes.CDLL:
-    guard = load_library("bus_guard")
-    guard.bus_guard_add.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p]
-    guard.bus_guard_add.restype = ctypes.c_bool
-    guard.bus_guard_remove.argtypes = [ctypes.c_size_t]
-    return guard
-
-
-def whole_pages(span: range) -> range:
-    """Returns the bytes of all the pages that hold any of these bytes."""
-    return range(span.start - span.start % PAGE_BYTES, round_up(span.stop, PAGE_BYTES))
 
 
 class AnonymousMemory:
@@ -59,7 +47,7 @@ class MappableFile:
     """An open file and its mappings. Closing it unmaps them.
 
     If a mapped page cannot be read, because the file was cut short or the drive has failed, the process does not die of
-    SIGBUS: that mapping reads as zeros from then on, and `has_faulted` says so (see linux_bus_guard.c).
+    SIGBUS: that mapping reads as zeros from then on, and `has_faulted` says so (see mapping_guard.c).
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -83,9 +71,7 @@ class MappableFile:
         if start == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._owned.callback(_libc().munmap, start, len(pages))
-        if not _bus_guard().bus_guard_add(start, len(pages), ctypes.addressof(self._faulted)):
-            raise OSError(errno.ENOMEM, "Too many files are mapped")
-        self._owned.callback(_bus_guard().bus_guard_remove, start)
+        self._owned.enter_context(guarded(start, len(pages), self._faulted))
         return start + span.start - pages.start
 
     def read_into(self, address: int, span: range) -> None:
@@ -95,9 +81,10 @@ class MappableFile:
         while done < len(span) and (count := os.preadv(self.descriptor, [target[done:]], span.start + done)):
             done += count
 
-    def expect_random_reads(self) -> None:
-        """Makes a read through the descriptor bring no neighbouring pages into the file cache."""
+    def handle_for_random_reads(self) -> int:
+        """Returns what the CPU library needs to read the file. From now on, a read brings in no neighbouring pages."""
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        return self.descriptor
 
     def read_ahead(self, span: range) -> None:
         """Starts to bring these bytes into the file cache with large reads, and not a page fault at a time."""

@@ -50,7 +50,7 @@ static void on_bus_error(int number, siginfo_t* info, void* context) {
 }
 
 // Registers a mapping, whose faults then set `*faulted`. Returns false if there is no room for it.
-EXPORT bool bus_guard_add(uintptr_t start, size_t size, atomic_int* faulted) {
+EXPORT bool mapping_guard_add(uintptr_t start, size_t size, atomic_int* faulted) {
   pthread_mutex_lock(&registering);
   if (!is_installed) {
     struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
@@ -69,7 +69,7 @@ EXPORT bool bus_guard_add(uintptr_t start, size_t size, atomic_int* faulted) {
 }
 
 // Forgets the mapping that begins at `start`. Call it before unmapping.
-EXPORT void bus_guard_remove(uintptr_t start) {
+EXPORT void mapping_guard_remove(uintptr_t start) {
   pthread_mutex_lock(&registering);
   for (Mapping* mapping = mappings; mapping < mappings + MAX_MAPPINGS; mapping++) {
     if (mapping->start == start) mapping->start = 0;

@@ -1,0 +1,1 @@
+"""Linux's side of kernels/system, which WSL2 uses too."""
