@@ -2,6 +2,8 @@
 
 The flags of the settings are made from their declarations. argparse only collects those flags as they were spelled,
 and settings/sources.py interprets them, in the same way as the flags in a config file.
+
+`--help` and `--version` end here, so this module imports nothing that is slow to load, such as numpy or trio.
 """
 
 import argparse
@@ -12,11 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from strata.errors import SetupError
-from strata.files.hub import parse_hub_name
-from strata.planning.calibration import DEFAULT_ROUNDS
+from strata.files.hub_name import parse_hub_name
 from strata.settings import upstream
-from strata.settings.configuration import spelled
-from strata.settings.fields import FIELDS, LISTS
+from strata.settings.fields import DEFAULT_CALIBRATION_ROUNDS, FIELDS, LISTS, spelled
 from strata.settings.rules import flag, rule_of
 from strata.settings.sources import BARE_FLAG_VALUES, FLAGS, unknown_flag
 
@@ -123,7 +123,9 @@ def _parser() -> argparse.ArgumentParser:
     calibrate = add_command("calibrate", "tune a running server")
     calibrate.add_argument("--url", default="http://127.0.0.1:8080", help="default: %(default)s")
     calibrate.add_argument("--api-key", help="default: STRATA_API_KEY")
-    calibrate.add_argument("--rounds", default=DEFAULT_ROUNDS, help="more find smaller gains (default: %(default)s)")
+    calibrate.add_argument(
+        "--rounds", default=DEFAULT_CALIBRATION_ROUNDS, help="more find smaller gains (default: %(default)s)"
+    )
 
     add_command("bench", "measure a server")  # it is listed here for --help, and parses its own options
     return parser

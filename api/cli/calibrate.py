@@ -1,6 +1,8 @@
 """`strata calibrate`: asks a running server to tune itself, and prints its progress. The server does all the work."""
 
+import argparse
 import json
+import os
 from collections.abc import Iterable
 
 import httpx
@@ -8,6 +10,10 @@ import httpx
 from strata.errors import StrataError
 
 _CONNECT_TIMEOUT_S = 5
+
+
+def main(arguments: argparse.Namespace, _hooks: object) -> None:
+    calibrate(arguments.url, arguments.api_key or os.getenv("STRATA_API_KEY"), arguments.rounds)
 
 
 def calibrate(url: str, api_key: str | None, rounds: str) -> None:

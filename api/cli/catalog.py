@@ -1,9 +1,12 @@
 """`strata models`: prints a table of the published Flash-Next files, with how each would fit this machine."""
 
+import argparse
 import itertools
 import math
 from collections.abc import Sequence
 
+from strata.api.cli.configure import configure
+from strata.api.embedded.start import NO_HOOKS, Hooks
 from strata.kernels.devices.base import DeviceOpener
 from strata.kernels.sizes import GIB
 from strata.machine import ram
@@ -19,6 +22,10 @@ Cached is the share of the experts that VRAM can hold. The drive holds the n-gra
 The longest context is the model's, halved until it fits. KL is the published divergence from Q8_0; lower is better.
 These are estimates, made from each file's published weight types and without a draft layer. A size with ~ is one too.
 `strata check -m MODEL` downloads a file and gives its exact plan."""
+
+
+def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
+    show(configure(arguments).settings, (hooks or NO_HOOKS).open_gpu)
 
 
 def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] = PUBLISHED) -> None:

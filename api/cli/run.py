@@ -3,6 +3,7 @@
 Only answers go to standard output, so that it can be piped on. Reasoning and statistics go to standard error.
 """
 
+import argparse
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import trio
 from rich.console import Console
 
+from strata.api.cli.configure import configure
 from strata.api.cli.piped_text import read_piped_text
 from strata.api.embedded.engine import Engine
-from strata.api.embedded.start import Hooks, start_engine
+from strata.api.embedded.start import NO_HOOKS, Hooks, start_engine
 from strata.errors import RequestError
 from strata.events import Finish, Reasoning, Text
 from strata.settings.configuration import Configuration
@@ -20,6 +22,11 @@ from strata.settings.configuration import Configuration
 Message = dict[str, str]
 _MS_PER_S = 1000
 _REASONING_CONSOLE = Console(stderr=True, style="dim", highlight=False)
+
+
+def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
+    sampling = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
+    trio.run(run, configure(arguments), arguments.prompt, sampling, hooks or NO_HOOKS)
 
 
 async def run(configuration: Configuration, prompt: str | None, sampling: Mapping[str, Any], hooks: Hooks) -> None:

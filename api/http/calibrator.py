@@ -25,9 +25,8 @@ from strata.api.http.asgi import StreamWriter, engine_of, while_connected
 from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Finish
 from strata.planning import calibration
-from strata.planning.calibration import DEFAULT_ROUNDS, MOST_ROUNDS, Arm, Verdict, Work
-from strata.settings.configuration import spelled
-from strata.settings.fields import FIELDS, Settings
+from strata.planning.calibration import MOST_ROUNDS, Arm, Verdict, Work
+from strata.settings.fields import DEFAULT_CALIBRATION_ROUNDS, FIELDS, Settings, spelled
 from strata.text.preparer import Prepared
 from strata.text.sampling import Sampling
 
@@ -192,7 +191,7 @@ def calibration_route() -> Route:
     one_at_a_time = trio.Lock()
 
     async def route(request: Request) -> Response:
-        rounds = request.query_params.get("rounds", str(DEFAULT_ROUNDS))
+        rounds = request.query_params.get("rounds", str(DEFAULT_CALIBRATION_ROUNDS))
         if rounds not in map(str, range(_LEAST_ROUNDS, MOST_ROUNDS + 1)):
             raise RequestError(f"rounds must be a whole number from {_LEAST_ROUNDS} to {MOST_ROUNDS}.")
         return _Progress(engine_of(request), int(rounds), one_at_a_time)

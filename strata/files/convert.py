@@ -1,6 +1,6 @@
 """Converts a Granite MoE checkpoint from safetensors to a standard Q8_0 GGUF.
 
-The default model is published as safetensors, so hub.py converts it once, after its download. The result is an
+The default model is published as safetensors, so fetch.py converts it once, after its download. The result is an
 ordinary GGUF file with llama.cpp's names for keys and tensors.
 """
 

@@ -1,7 +1,7 @@
 """Tells a model from the other GGUF files that are published beside it, by their headers.
 
 Names are no guide: `X-mtp.gguf` is a draft layer from one publisher, and a whole model with its draft layer from
-another. The same rules serve for a local folder (shards.py) and for a repo on the hub (hub.py).
+another. The same rules serve for a local folder (shards.py) and for a repo on the hub (fetch.py).
 """
 
 import enum

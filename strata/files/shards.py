@@ -13,6 +13,7 @@ import attrs
 
 from strata.errors import SetupError
 from strata.files.gguf_header import Header, Tensor, mapped, read_header
+from strata.files.gguf_parser import DamagedFileError
 from strata.files.roles import Outline, Role, read_outline, role_of
 
 T = TypeVar("T")
@@ -91,6 +92,25 @@ def files_in(folder: Path, role: Role) -> list[Path]:
     entries = (entry for entry in folder.glob("[!.]*.[Gg][Gg][Uu][Ff]") if entry.is_file() or not entry.exists())
     names = first_shards(entry.name for entry in entries)
     return [folder / name for name in names if role_of(shard_names(name), outline_of) is role]
+
+
+def holds_whole_model(folder: Path) -> bool:
+    """Tells whether a folder has a model for which `is_whole` holds."""
+    return any(is_whole(model) for model in files_in(folder, Role.MODEL))
+
+
+def is_whole(model: Path) -> bool:
+    """Tells whether all of a model's shards are there, without any damage that a new download would mend."""
+    for shard in shard_paths(model):
+        if not shard.exists():
+            return False
+        try:
+            read_header(shard)
+        except DamagedFileError:
+            return False
+        except SetupError:
+            continue  # such as an unknown weight type, which opening the model reports
+    return True
 
 
 def draft_files(folder: Path) -> list[Path]:

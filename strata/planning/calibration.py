@@ -27,7 +27,6 @@ from strata.settings.rules import check
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ROUNDS = 16
 MOST_ROUNDS = 200
 FALSE_ALARMS = 0.05  # the share of calibrations in which pure noise may pass for a gain, over all arms together
 LEAST_GAIN = 0.02  # a smaller gain is not worth leaving the default for

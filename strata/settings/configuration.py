@@ -20,7 +20,7 @@ import attrs
 
 from strata.errors import SetupError
 from strata.settings.config_file import SAMPLING_PREFIX, read_config
-from strata.settings.fields import FIELDS, Service, Settings
+from strata.settings.fields import FIELDS, Service, Settings, spelled
 from strata.settings.sources import Given, Layer, read_variables
 from strata.text.sampling import Defaults
 
@@ -170,16 +170,6 @@ class Configuration:
         if self.error:
             lines.append(f"the edit changes nothing: {self.error}")
         return lines
-
-
-def spelled(name: str, value: Any) -> str:
-    """Returns a setting's value as a user would write it, on one line."""
-    if value is None:
-        return "none" if name in attrs.fields_dict(Service) else "auto"
-    if isinstance(value, bool):
-        return "1" if value else "0"
-    text = str(value)
-    return text if text.isprintable() else repr(text)
 
 
 def describe(name: str, given: Given) -> str:

@@ -1,16 +1,18 @@
 """Declares each setting, once. Its flag, variable, config key, keyword and help all come from that declaration."""
 
 import re
+from typing import Any
 
 import attrs
 
 from strata.settings.rules import Rule, choice, gibibytes, integer, number, optional_path, setting, switch, text
-from strata.text.template import EFFORTS
+from strata.text.messages import EFFORTS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHORTEST_DEFAULT_CONTEXT = 32768  # or the model's own, if that is shorter
 LONGEST_DEFAULT_CONTEXT = 262144
 DEFAULT_PASS_ROWS = 32768
+DEFAULT_CALIBRATION_ROUNDS = 16
 
 # These bounds are far beyond any machine. They catch a slip, such as bytes given for MiB.
 _MAX_TOKENS = 1 << 24
@@ -147,3 +149,13 @@ LISTS = ("allow_host", "allow_origin", "aliases")
 def items(value: str | None) -> list[str]:
     """Splits the value of one of the settings in LISTS into its items."""
     return [item.strip() for item in (value or "").split(",") if item.strip()]
+
+
+def spelled(name: str, value: Any) -> str:
+    """Returns a setting's value as a user would write it, on one line."""
+    if value is None:
+        return "none" if name in attrs.fields_dict(Service) else "auto"
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    text = str(value)
+    return text if text.isprintable() else repr(text)

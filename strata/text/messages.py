@@ -13,6 +13,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Message = Mapping[str, Any]
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")  # The levels of reasoning, in order.
 MAX_DEPTH = 64  # Pickling and templates recurse, and this keeps them far from Python's limit.
 TOO_DEEP = f"The request is nested more than {MAX_DEPTH} deep."
 _MAX_QUOTED_LENGTH = 40

@@ -12,12 +12,11 @@ from strata.errors import RequestError
 from strata.files.shards import ModelFiles
 from strata.text.dialect import dialect_of
 from strata.text.markup import CALL, CALL_END
-from strata.text.messages import MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
+from strata.text.messages import EFFORTS, MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer
 from strata.text.turns import turns_of, with_user_query
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 _UNSET_EFFORTS = (None, "auto", "default")
 _TAIL_LENGTH = 64  # A prompt's last tag lies within this many characters of its end, so the rest need not be copied.
 
