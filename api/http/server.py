@@ -8,17 +8,18 @@ import logging
 import signal
 import socket
 import time
+from typing import TYPE_CHECKING
 
 import trio
 
 from strata.api.embedded.start import NO_HOOKS, Hooks, start_engine
 from strata.api.http.access import Access
-from strata.api.http.app import build_app
-from strata.api.http.calibrator import calibration_route
 from strata.api.http.config_watch import follow_config
-from strata.api.http.connections import serve_connections
 from strata.errors import EngineError, SetupError, ungrouped
 from strata.settings.configuration import Configuration
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
 
 log = logging.getLogger(__name__)
 _BACKLOG = 256  # connections that the system accepts while the loop is busy
@@ -47,17 +48,36 @@ def _announce(address: str, port: int, access: Access, took_s: float) -> None:
     )
 
 
+async def _serve_http(access: Access, listener: socket.socket, apps: "trio.MemorySendChannel[Starlette]") -> None:
+    """Answers the listener's connections with a new app, which it sends on `apps` once it has begun.
+
+    The HTTP libraries and the routes are slow to import, so a thread imports them while the driver starts and the model
+    loads. Connections wait in the listener's backlog meanwhile.
+    """
+    for name in ("app", "calibrator", "connections"):
+        await trio.to_thread.run_sync(importlib.import_module, f"strata.api.http.{name}")
+    from strata.api.http.app import build_app
+    from strata.api.http.calibrator import calibration_route
+    from strata.api.http.connections import serve_connections
+
+    app = build_app(access)
+    app.router.routes.append(calibration_route())
+    async with trio.open_nursery() as nursery:
+        await nursery.start(serve_connections, app, listener)
+        apps.send_nowait(app)
+
+
 async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_HOOKS) -> None:
     """Listens at once, and answers 503 while the model loads. Returns after SIGTERM or SIGINT."""
     began_at = time.monotonic()
-    app = build_app(access)
-    app.router.routes.append(calibration_route())
+    app_sender, apps = trio.open_memory_channel["Starlette"](1)
     listener = _listen(configuration.service.host, configuration.service.port)
     address, port = listener.getsockname()[:2]
 
     async def run_engine() -> None:
         try:
             async with start_engine(configuration, hooks, warm=True) as engine:
+                app = await apps.receive()
                 app.state.engine = engine
                 gc.freeze()  # or each full collection would stall a decode window
                 _announce(address, port, access, took_s=time.monotonic() - began_at)
@@ -67,9 +87,9 @@ async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_
             await trio.sleep(_FAREWELL_S)
             raise
 
-    with ungrouped(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with listener, ungrouped(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
-            await nursery.start(serve_connections, app, listener)
             nursery.start_soon(run_engine)
+            nursery.start_soon(_serve_http, access, listener, app_sender)
             await anext(signals)
             nursery.cancel_scope.cancel()
