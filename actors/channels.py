@@ -30,7 +30,7 @@ from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 
 Message = TypeVar("Message")
 
-ToScheduler = messages.Request | messages.Cancel | messages.Report[SchedulerStatistics] | messages.Tune
+ToScheduler = messages.Request | messages.Cancel | messages.Drain | messages.Report[SchedulerStatistics] | messages.Tune
 Order = messages.RunWindow | messages.RunLayer | messages.RunTransfer | messages.Tune
 Result = messages.Launched | messages.WindowEnded | messages.LayerEnded | messages.Failed
 ToSampler = (

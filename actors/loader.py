@@ -12,10 +12,13 @@ from strata.actors.channels import LoaderEnds
 from strata.actors.messages import ExpertsUsed, Swaps
 from strata.errors import EngineError
 from strata.experts.ram_tier import RamTier
+from strata.kernels import system
 from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Pool
 from strata.kernels.steps import Buffer, Kind
+from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import Blueprint
+from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.host_weights import HostWeights
 from strata.runtime.loading import Loaded, ModelMemory
 
@@ -25,17 +28,23 @@ _TRIMS_PER_SWEEP = 32  # The n-gram rows that were read are dropped at every so 
 class Loader:
     """Call `load`, then `run`, and in the end `unload`, whatever became of the other two."""
 
-    def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None) -> None:
+    def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
         self._ends = ends
         self._program = blueprint.program
-        self._memory = ModelMemory(blueprint, device)
+        self._cpus = cpus_beside(blueprint.pool).union(blueprint.pool.cpus)
+        self._memory = ModelMemory(blueprint, device, frames)
         budget_bytes = blueprint.plan.expert_ram_bytes
         self._ram_tier = None if budget_bytes is None else RamTier(blueprint.program, budget_bytes)
         self._trims = 0
 
     async def load(self, pool: Pool) -> Loaded:
         """Cancellation takes effect after the tensor, layer or kernel that is being worked on."""
-        return await trio.to_thread.run_sync(self._memory.load, pool, trio.from_thread.check_cancelled)
+        return await trio.to_thread.run_sync(self._load_on_all_cpus, pool)
+
+    def _load_on_all_cpus(self, pool: Pool) -> Loaded:
+        """Trio reuses its threads, and one that began while an earlier load was pinned has only a few CPUs."""
+        with system.thread_pinned_to(self._cpus):
+            return self._memory.load(pool, trio.from_thread.check_cancelled)
 
     def unload(self) -> None:
         """Closes the device, and frees the memory. It blocks, and nothing may be reading the model any more."""

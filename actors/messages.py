@@ -65,6 +65,16 @@ class Cancel:
 
 
 @attrs.frozen
+class Drain:
+    """Tells the scheduler that no request follows. It sets the event once it has nothing left to run or to store.
+
+    From then on it leaves the prefix cache alone, so that the actors can be stopped and the cache be used again.
+    """
+
+    is_done: trio.Event
+
+
+@attrs.frozen
 class Report(Generic[Statistics]):
     """Asks the scheduler or the router for its statistics. The channel for the answer must have room."""
 

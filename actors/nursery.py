@@ -14,10 +14,11 @@ from strata.actors.sampler import Sampler
 from strata.actors.scheduler import Scheduler
 from strata.actors.swapper import Swapper
 from strata.actors.verifier import Verifier
-from strata.errors import SetupError
+from strata.errors import EngineError, SetupError
 from strata.kernels.devices.base import Device, DeviceError, PageLockError
 from strata.planning.blueprint import Blueprint
 from strata.planning.summary import describe_choices
+from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter, Drafting
 
@@ -28,7 +29,10 @@ _CLOSING_S = 10
 
 @contextlib.asynccontextmanager
 async def _closed_in_time(device: Device | None) -> AsyncIterator[contextlib.ExitStack]:
-    """Gives a stack that is closed in a thread. If that stalls, what is left stays until the process ends."""
+    """Gives a stack that is closed in a thread. If that stalls, what is left stays until the process ends.
+
+    The model cannot be loaded again then, so a block that has ended without an error raises EngineError.
+    """
     owned = contextlib.ExitStack()
     try:
         yield owned
@@ -39,11 +43,13 @@ async def _closed_in_time(device: Device | None) -> AsyncIterator[contextlib.Exi
             log.warning("the engine did not stop within %d s, so its memory is not freed", _CLOSING_S)
             if device:
                 device.abandon()
+    if closing.cancelled_caught:
+        raise EngineError("The model could not be unloaded, since a thread or the GPU has stalled. Start it again.")
 
 
 @contextlib.asynccontextmanager
 async def run_actors(
-    blueprint: Blueprint, device: Device | None, drafter: Drafter | None, tuner: DepthTuner
+    blueprint: Blueprint, device: Device | None, store: ConversationStore, drafter: Drafter | None, tuner: DepthTuner
 ) -> AsyncIterator[EngineEnds]:
     """Loads a model and serves it until the block is left, which closes the device and frees the memory.
 
@@ -58,7 +64,7 @@ async def run_actors(
     )
     async with _closed_in_time(device) as owned:
         # These close in reverse: the pool's threads stop reading, and only then is the model unloaded.
-        loader = Loader(wiring.loader, blueprint, device)
+        loader = Loader(wiring.loader, blueprint, device, store.memory)
         owned.callback(loader.unload)
         try:
             pool = owned.enter_context(contextlib.closing(CpuPool(wiring.pool, blueprint.pool)))
@@ -83,6 +89,6 @@ async def run_actors(
             await nursery.start(Router(wiring.router, blueprint, loaded.homes, device).run)
             nursery.start_soon(verifier.run)
             nursery.start_soon(Sampler(wiring.sampler, blueprint.tokenizer).run)
-            nursery.start_soon(Scheduler(wiring.scheduler, blueprint).run)
+            nursery.start_soon(Scheduler(wiring.scheduler, blueprint, store.cache).run)
             yield wiring.engine
             nursery.cancel_scope.cancel()

@@ -13,6 +13,7 @@ from strata.actors.channels import SchedulerEnds, ToScheduler, poll
 from strata.actors.messages import (
     Cancel,
     CloseReply,
+    Drain,
     Events,
     Failed,
     LayerEnded,
@@ -45,9 +46,9 @@ _WINDOWS_SHARE = 0.15  # After a layer of a pass, the other sequences get window
 class Scheduler:
     """Sequences leave and enter only between two series of windows, which is why it can decline to renew one."""
 
-    def __init__(self, ends: SchedulerEnds, blueprint: Blueprint) -> None:
+    def __init__(self, ends: SchedulerEnds, blueprint: Blueprint, cache: PrefixCache) -> None:
         self._ends = ends
-        self._batch = Batch(blueprint.program.limits, PrefixCache(blueprint.plan.prefix_cache))
+        self._batch = Batch(blueprint.program.limits, cache)
         self._frame_bytes = blueprint.program.frame_bytes
         self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
         self._request_ids = itertools.count()
@@ -56,6 +57,7 @@ class Scheduler:
         self._unsent_events: list[tuple[Request, Event | StrataError]] = []
         self._unsent_tune: Tune | None = None  # The verifier takes no order during a series of windows.
         self._next_layer_at = 0.0
+        self._drain: Drain | None = None
 
     async def run(self) -> None:
         batch = self._batch
@@ -80,8 +82,11 @@ class Scheduler:
         if self._batch.is_transferring:
             transferred = await self._ends.transferred.receive()
             self._batch.transferred(transferred.transfer_id)
-        else:
-            await self._take(await self._ends.inbox.receive())
+            return
+        if self._drain and not self._batch:
+            self._batch.vacate()
+            self._drain.is_done.set()
+        await self._take(await self._ends.inbox.receive())
 
     async def _run_layer(self, prefill: Prefill) -> None:
         sequence, job = prefill
@@ -173,6 +178,8 @@ class Scheduler:
             case Cancel(cancelled):
                 for sequence in [sequence for sequence, request in self._requests.items() if request is cancelled]:
                     await self._cancel(sequence)
+            case Drain():
+                self._drain = message
             case Report(answer):
                 answer.send_nowait(self._statistics())
             case Tune():

@@ -15,6 +15,7 @@ from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Calls, Pool, instruction_sets
 from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import Blueprint
+from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.loading import Loaded, ModelMemory
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
@@ -81,7 +82,8 @@ class Direct:
 def open_direct(blueprint: Blueprint, device: Device | None, instruction_set: str | None = None) -> Iterator[Direct]:
     """Loads a model. Leaving closes the device."""
     with (
-        contextlib.closing(ModelMemory(blueprint, device)) as memory,
+        contextlib.closing(FrameMemory(blueprint.program, blueprint.plan.prefix_cache.frames)) as frames,
+        contextlib.closing(ModelMemory(blueprint, device, frames)) as memory,
         contextlib.closing(Pool(instruction_set or instruction_sets()[0], blueprint.pool.cpus)) as pool,
     ):
         yield Direct(blueprint, memory.load(pool, never_cancelled), pool)

@@ -8,15 +8,16 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import attrs
-import trio
 
-from strata.api.embedded.constraints import ConstraintMaker
-from strata.api.embedded.loaded_model import LoadedModel, ModelInfo
+from strata.api.embedded.lifecycle import Lifecycle, ModelState
+from strata.api.embedded.loaded_model import ModelInfo, ModelStatistics
+from strata.api.embedded.model_source import ModelSource
 from strata.api.embedded.portal import STOPPED, Mailbox, Portal
 from strata.api.embedded.request_queue import Admitted, RequestQueue, Submission, Totals, WhenFull
 from strata.api.embedded.worker_link import WorkerLink
 from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Event, Finish, Reasoning, Reply, Text, ToolCall
+from strata.planning.blueprint import Blueprint
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 from strata.settings.configuration import Configuration
 from strata.settings.fields import Settings
@@ -35,18 +36,12 @@ _CHAT_OPTIONS = attrs.fields_dict(ChatRequest).keys() - {"sampling", "tools_in_m
 class EngineStatistics:
     """The engine's state at one moment."""
 
+    state: ModelState
+    loads: int  # since the start; the actors' counters begin anew with each
     scheduler: SchedulerStatistics
-    router: RouterStatistics
+    router: RouterStatistics | None  # None while no model is loaded
     waiting: int  # requests that do not run yet, whether the scheduler has them or they wait for a place
     totals: Totals
-
-
-@attrs.frozen
-class _Serving:
-    """The loaded model, and the nursery for the tasks of the requests that run on it."""
-
-    model: LoadedModel
-    nursery: trio.Nursery
 
 
 class _Events:
@@ -95,41 +90,58 @@ class Engine:
 
     The `options` of its methods are those of docs/api.md. A call that finds the queue full waits for its turn.
 
-    The engine owns what outlasts a load: the configuration, the request queue and its totals. The weights, the device
-    and the actors belong to a LoadedModel, which the engine holds only during `serving`.
+    The engine owns what outlasts a load: the configuration, the request queue and the stored conversations. The
+    weights, the device and the actors belong to a LoadedModel, which its Lifecycle loads and unloads.
     """
 
     def __init__(
         self,
-        info: ModelInfo,
+        source: ModelSource,
+        lifecycle: Lifecycle,
+        queue: RequestQueue,
         configuration: Configuration,
         worker: WorkerLink,
-        constraints: ConstraintMaker,
         portal: Portal,
     ) -> None:
-        self._info = info
+        self._source = source
+        self._lifecycle = lifecycle
+        self._queue = queue
         self._configuration = configuration
         self._worker = worker
         self._portal = portal
-        self._queue = RequestQueue(info.sequence_slots, constraints)
-        self._serving: _Serving | None = None
 
     # The public API
 
     @property
     def name(self) -> str:
         """The name under which the model is served."""
-        return self._configuration.defaults.name or self._info.name
+        return self._configuration.defaults.name or self.info.name
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
-        return self._info.max_context
+        return self.info.max_context
 
     @property
     def vocabulary_size(self) -> int:
         """The number of token ids."""
-        return self._info.tokenizer.size
+        return self.info.tokenizer.size
+
+    @property
+    def state(self) -> ModelState:
+        """Where the model is: "loaded", "unloading", "unloaded" or "loading". Requests are taken in every state."""
+        return self._lifecycle.state
+
+    async def unload(self) -> None:
+        """Lets the open requests end, frees all VRAM and the weights' RAM, and returns when that is done.
+
+        Stored conversations stay, and the next request loads the model again. Cancellation only ends the wait.
+        """
+        await self._portal.call(self._lifecycle.unload)
+
+    async def load(self) -> None:
+        """Returns once the model is loaded. If it cannot be, this raises SetupError, and the engine stays unloaded."""
+        await self._portal.call(self._lifecycle.load)
 
     async def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """Returns the token ids of a text.
@@ -140,12 +152,12 @@ class Engine:
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the UTF-8 of one token, which may be only part of a character."""
-        (checked,) = self._info.tokenizer.checked([token])
-        return self._info.tokenizer.token_bytes(checked)
+        (checked,) = self.info.tokenizer.checked([token])
+        return self.info.tokenizer.token_bytes(checked)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Returns the text of these token ids."""
-        return self._info.tokenizer.decode(self._info.tokenizer.checked(tokens))
+        return self.info.tokenizer.decode(self.info.tokenizer.checked(tokens))
 
     async def count_tokens(self, messages: Sequence[Message], **options: Any) -> int:
         """Returns the length of the prompt that `chat` would make of these messages. It takes no place in the queue."""
@@ -177,7 +189,7 @@ class Engine:
             prepared = await self.prepare(Preparer.completion, prompt, options, score_prompt)
         else:  # token ids need no worker, so a program that has only those never starts one
             sampling = self.default_sampling.with_options(options)
-            tokens = array.array("i", self._info.tokenizer.checked(prompt))
+            tokens = array.array("i", self.info.tokenizer.checked(prompt))
             prepared = Prepared(tokens=tokens, sampling=sampling, score_prompt=score_prompt)
         async with self.run(prepared, WhenFull.WAIT) as events:
             yield events
@@ -186,8 +198,13 @@ class Engine:
 
     @property
     def info(self) -> ModelInfo:
-        """The facts about the model and its plan."""
-        return self._info
+        """The facts about the model and its latest plan."""
+        return self._source.info
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """The plan of the latest load, or that of the start before the first load."""
+        return self._source.blueprint
 
     @property
     def configuration(self) -> Configuration:
@@ -197,19 +214,12 @@ class Engine:
     @property
     def default_sampling(self) -> Sampling:
         """The sampling of a request that sets no option."""
-        return self._info.sampling.with_options(self._configuration.defaults.sampling)
+        return self.info.sampling.with_options(self._configuration.defaults.sampling)
 
     @property
-    def is_loaded(self) -> bool:
-        """Whether the engine has a model, and so can generate."""
-        return self._serving is not None
-
-    @property
-    def loaded_model(self) -> LoadedModel:
-        """The model in memory. Without one, this raises EngineError."""
-        if serving := self._serving:
-            return serving.model
-        raise EngineError(STOPPED)
+    def has_stopped(self) -> bool:
+        """Whether the engine has been left or has failed, and so can never generate again."""
+        return self._lifecycle.has_stopped
 
     @property
     def open_requests(self) -> int:
@@ -220,17 +230,6 @@ class Engine:
     def totals(self) -> Totals:
         """A copy of the sums over the requests that have ended."""
         return attrs.evolve(self._queue.totals)
-
-    @contextlib.asynccontextmanager
-    async def serving(self, model: LoadedModel) -> AsyncIterator[None]:
-        """Runs requests on `model` during the block, on the engine's loop. Leaving fails those that are still open."""
-        async with trio.open_nursery() as nursery:
-            self._serving = _Serving(model, nursery)
-            try:
-                yield
-            finally:
-                self._serving = None
-            nursery.cancel_scope.cancel()
 
     async def prepare(self, function: Callable[Concatenate[Preparer, P], T], *arguments: P.args, **_: P.kwargs) -> T:
         """Returns `function(preparer, *arguments)` as the worker computes it under the configuration's defaults.
@@ -249,7 +248,7 @@ class Engine:
             when_full=when_full,
             mailbox=self._portal.new_mailbox(),  # `max_tokens` bounds what it holds
         )
-        self._portal.call_soon(functools.partial(self._submit, submission))
+        self._portal.call_soon(functools.partial(self._queue.submit, submission))
         try:
             answer = await submission.mailbox.get()
             if isinstance(answer, StrataError):
@@ -271,11 +270,11 @@ class Engine:
 
     def tune(self, settings: Settings) -> None:
         """Has the actors use the live ones of these settings, without changing the configuration."""
-        if serving := self._serving:
-            self._portal.call_soon(functools.partial(serving.model.tune, settings))
+        if not self.has_stopped:
+            self._portal.call_soon(functools.partial(self._lifecycle.tune, settings))
 
     async def statistics(self) -> EngineStatistics:
-        """Returns the engine's present state. Raises EngineError if no model is loaded."""
+        """Returns the engine's present state. Raises EngineError if it has stopped."""
         return await self._portal.call(self._collect_statistics)
 
     def _checked_max_tokens(self, prepared: Prepared) -> int:
@@ -285,23 +284,28 @@ class Engine:
             raise overflow(len(prepared.tokens), self.max_context)
         if not prepared.tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
-        self._info.tokenizer.checked(prepared.sampling.logit_bias or ())
+        self.info.tokenizer.checked(prepared.sampling.logit_bias or ())
         wanted = prepared.sampling.max_tokens
         return room if wanted is None else min(room, wanted)
 
     # These run on the engine's loop, where no other thread can take the model away meanwhile.
 
-    def _submit(self, submission: Submission) -> None:
-        if serving := self._serving:
-            self._queue.submit(submission, serving.model, serving.nursery)
-        else:
-            submission.mailbox.put(EngineError(STOPPED))
-
     async def _collect_statistics(self) -> EngineStatistics:
-        of_model = await self.loaded_model.statistics()
+        of_model = await self._model_statistics()
+        scheduler = of_model.scheduler if of_model else self._source.store.statistics()
         return EngineStatistics(
-            scheduler=of_model.scheduler,
-            router=of_model.router,
-            waiting=of_model.scheduler.waiting + self._queue.waiting_for_a_place,
+            state=self.state,
+            loads=self._lifecycle.loads,
+            scheduler=scheduler,
+            router=of_model.router if of_model else None,
+            waiting=scheduler.waiting + self._queue.waiting_before_the_scheduler,
             totals=self.totals,
         )
+
+    async def _model_statistics(self) -> ModelStatistics | None:
+        """Returns None if there is no model, or if it is unloaded before it answers."""
+        model = self._lifecycle.model
+        statistics = await model.statistics() if model else None
+        if self.has_stopped:
+            raise EngineError(STOPPED)
+        return statistics

@@ -1,33 +1,30 @@
 """A model that is in memory, with its actors running.
 
-The engine reaches the actors and the Blueprint only through this file.
+The engine reaches the actors only through this file.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator, Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import attrs
 import trio
 
 from strata.actors.channels import EngineEnds
-from strata.actors.messages import Cancel, Constraint, Report, Request, Tune
+from strata.actors.messages import Cancel, Constraint, Drain, Report, Request, Tune
 from strata.actors.nursery import run_actors
-from strata.api.embedded.portal import STOPPED
-from strata.errors import EngineError, StrataError
+from strata.errors import StrataError
 from strata.events import Event
 from strata.kernels.devices.base import Device
-from strata.planning import calibration
 from strata.planning import memory as memory_plan
 from strata.planning.blueprint import Blueprint
+from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter
 from strata.scheduling.prompt import Prompt
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
-from strata.settings.configuration import Configuration
 from strata.settings.fields import Settings
 from strata.text.preparer import Prepared
 from strata.text.sampling import Sampling
@@ -98,14 +95,13 @@ class LoadedModel:
     cancelled can still send them, and never waits for an actor.
     """
 
-    def __init__(self, blueprint: Blueprint, actors: EngineEnds) -> None:
-        self.blueprint = blueprint
+    def __init__(self, actors: EngineEnds) -> None:
         self._actors = actors
         self._outbox, self._unsent = trio.open_memory_channel[tuple[trio.MemorySendChannel[Any], object]](math.inf)
         self._awaiting_answers: set[trio.CancelScope] = set()
 
     async def send_messages(self) -> None:
-        """Empties the outbox into the actors' inboxes, until it is cancelled. That fails those who await answers."""
+        """Empties the outbox into the actors' inboxes, until it is cancelled. That ends every wait for an answer."""
         try:
             async for inbox, message in self._unsent:
                 await inbox.send(message)
@@ -144,39 +140,43 @@ class LoadedModel:
         """Puts the live ones of these settings in force for later requests."""
         self._post(self._actors.scheduler, Tune(settings))
 
-    async def statistics(self) -> ModelStatistics:
-        """Asks the scheduler and the router for their figures. Raises EngineError if they stop before they answer."""
+    async def statistics(self) -> ModelStatistics | None:
+        """Asks the scheduler and the router for their figures. Returns None if they stop before they answer."""
         to_us, from_scheduler = trio.open_memory_channel[SchedulerStatistics](1)
         self._post(self._actors.scheduler, Report(to_us))
         also_to_us, from_router = trio.open_memory_channel[RouterStatistics](1)
         self._post(self._actors.router, Report(also_to_us))
+        with self._until_the_actors_stop():
+            return ModelStatistics(
+                scheduler=await from_scheduler.receive(),
+                router=await from_router.receive(),
+            )
+        return None
+
+    async def drain(self) -> None:
+        """Returns once the scheduler has no sequence left, and their conversations are stored. Submit nothing after."""
+        is_drained = trio.Event()
+        self._post(self._actors.scheduler, Drain(is_drained))
+        await is_drained.wait()
+
+    @contextlib.contextmanager
+    def _until_the_actors_stop(self) -> Iterator[None]:
+        """Cuts the block short if the actors stop, without an error."""
         with trio.CancelScope() as scope:
             self._awaiting_answers.add(scope)
             try:
-                return ModelStatistics(
-                    scheduler=await from_scheduler.receive(),
-                    router=await from_router.receive(),
-                )
+                yield
             finally:
                 self._awaiting_answers.remove(scope)
-        raise EngineError(STOPPED)
-
-    def plan_calibration(self, configuration: Configuration) -> tuple[list[calibration.Arm], dict[str, str]]:
-        """Returns the arms that a calibration is to time, and for each setting that it leaves alone the reason."""
-        return calibration.plan(self.blueprint, configuration)
-
-    def calibration_path(self, settings: Settings) -> Path:
-        """Returns where this model's calibration on this machine is stored."""
-        return calibration.stored_path(self.blueprint, settings)
 
 
 @contextlib.asynccontextmanager
 async def load_model(
-    blueprint: Blueprint, device: Device | None, drafter: Drafter | None, tuner: DepthTuner
+    blueprint: Blueprint, device: Device | None, store: ConversationStore, drafter: Drafter | None, tuner: DepthTuner
 ) -> AsyncIterator[LoadedModel]:
     """Loads the weights and runs the actors. An actor's failure cancels the block. Leaving frees the memory."""
-    async with run_actors(blueprint, device, drafter, tuner) as actors, trio.open_nursery() as nursery:
-        model = LoadedModel(blueprint, actors)
+    async with run_actors(blueprint, device, store, drafter, tuner) as actors, trio.open_nursery() as nursery:
+        model = LoadedModel(actors)
         nursery.start_soon(model.send_messages)
         yield model
         nursery.cancel_scope.cancel()

@@ -13,9 +13,9 @@ import attrs
 import trio
 
 from strata.api.embedded.constraints import ConstraintMaker
-from strata.api.embedded.loaded_model import LoadedModel
+from strata.api.embedded.lifecycle import Lifecycle, Load
 from strata.api.embedded.portal import STOPPED, Mailbox
-from strata.errors import BusyError, EngineError, StrataError
+from strata.errors import BusyError, EngineError, SetupError, StrataError
 from strata.events import Event, Finish
 from strata.text.preparer import Prepared
 
@@ -65,7 +65,7 @@ class Totals:
 
 @attrs.frozen
 class Admitted:
-    """Tells a caller that its request has a place and goes to the scheduler."""
+    """Tells a caller that its request has a place, and goes to the scheduler as soon as the model is loaded."""
 
 
 @attrs.frozen(eq=False)
@@ -86,14 +86,20 @@ class _Progress:
     """How far an open submission has come."""
 
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)  # of its task, and cancelled when it ends
-    cancel_request: Callable[[], None] | None = None  # once it is admitted
+    is_admitted: bool = False
+    cancel_request: Callable[[], None] | None = None  # once the scheduler has it
 
 
 class RequestQueue:
     """Sees each submission to its end, in a task of its own. The engine owns it, and uses it on its loop only."""
 
-    def __init__(self, sequence_slots: int, constraints: ConstraintMaker) -> None:
+    def __init__(
+        self, sequence_slots: int, constraints: ConstraintMaker, lifecycle: Lifecycle, nursery: trio.Nursery
+    ) -> None:
+        """The tasks run in `nursery`. Cancelling it ends the open submissions with EngineError."""
         self.totals = Totals()
+        self._lifecycle = lifecycle
+        self._nursery = nursery
         self._constraints = constraints
         self._places = trio.CapacityLimiter(sequence_slots + MAX_WAITING)
         self._open: dict[Submission, _Progress] = {}
@@ -104,45 +110,61 @@ class RequestQueue:
         return len(self._open)
 
     @property
-    def waiting_for_a_place(self) -> int:
-        """How many submissions the scheduler does not know of yet, because the queue is full."""
-        return self._places.statistics().tasks_waiting
+    def waiting_before_the_scheduler(self) -> int:
+        """How many submissions the scheduler does not know of yet, because the queue is full or the model loads."""
+        for_the_model = sum(progress.is_admitted and not progress.cancel_request for progress in self._open.values())
+        return self._places.statistics().tasks_waiting + for_the_model
 
-    def submit(self, submission: Submission, model: LoadedModel, nursery: trio.Nursery) -> None:
-        """Starts the submission's task in `nursery`. Cancelling the nursery ends the submission with EngineError."""
+    def submit(self, submission: Submission) -> None:
+        """Starts the submission's task."""
+        if self._lifecycle.has_stopped:
+            submission.mailbox.put(EngineError(STOPPED))
+            return
         progress = _Progress()
         self._open[submission] = progress
-        nursery.start_soon(self._serve, submission, progress, model)
+        self._nursery.start_soon(self._serve, submission, progress)
 
     def withdraw(self, submission: Submission) -> None:
         """Cancels a submission whose caller has left, unless it has ended already."""
+        self._cancel(submission, None)
+
+    def _cancel(self, submission: Submission, error: StrataError | None) -> None:
         if progress := self._open.get(submission):
             if progress.cancel_request:
                 progress.cancel_request()
-            self._end(submission, None)
+            self._end(submission, error)
 
-    async def _serve(self, submission: Submission, progress: _Progress, model: LoadedModel) -> None:
-        """Takes a place for the submission, hands it to the model, and holds the place until it has ended."""
-        has_place = False
+    async def _serve(self, submission: Submission, progress: _Progress) -> None:
+        """Keeps the model loaded until the submission has ended, and ends it whatever happens."""
         try:
-            with progress.scope:
+            with progress.scope, self._lifecycle.use() as load:
                 await self._take_place(submission.when_full)
-                has_place = True
-                constraint = await self._constraints.make(submission.prepared)
-                await trio.lowlevel.checkpoint_if_cancelled()  # the caller may have left meanwhile
-                deliver = functools.partial(self._deliver, submission)
-                progress.cancel_request = model.submit(submission.prepared, submission.max_tokens, constraint, deliver)
-                submission.mailbox.put(Admitted())
-                await trio.sleep_forever()
+                try:
+                    await self._run(submission, progress, load)
+                finally:
+                    self._places.release()
+        except SetupError as error:
+            log.error("the model could not be loaded: %s", error)
+            self._end(submission, EngineError(f"The model could not be loaded: {error}"))
         except StrataError as error:
             self._end(submission, error)
         except Exception as error:  # such as a lack of threads, which is no reason to end other requests
             log.error("a request could not be started: %s", type(error).__name__)
             self._end(submission, EngineError(f"The request could not be started: {error!r}."))
         finally:
-            self._end(submission, EngineError(STOPPED))
-            if has_place:
-                self._places.release()
+            self._cancel(submission, EngineError(STOPPED))
+
+    async def _run(self, submission: Submission, progress: _Progress, load: Load) -> None:
+        """Hands a submission that has a place to the model, and waits to be cancelled by its end."""
+        constraint = await self._constraints.make(submission.prepared)
+        await trio.lowlevel.checkpoint_if_cancelled()  # the caller may have left meanwhile
+        progress.is_admitted = True
+        submission.mailbox.put(Admitted())  # before the loading, so that a stream is open during it
+        model = await load.model()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        deliver = functools.partial(self._deliver, submission)
+        progress.cancel_request = model.submit(submission.prepared, submission.max_tokens, constraint, deliver)
+        await trio.sleep_forever()
 
     async def _take_place(self, when_full: WhenFull) -> None:
         if when_full is WhenFull.WAIT:
@@ -166,8 +188,7 @@ class RequestQueue:
         if progress is None:
             return
         progress.scope.cancel()
-        was_admitted = progress.cancel_request is not None
-        if was_admitted:
+        if progress.is_admitted:
             self.totals.add(end)
         if end is not None:
             submission.mailbox.put(end)

@@ -4,61 +4,35 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
-import attrs
 import sniffio
 import trio
 
 from strata.api.embedded import worker
-from strata.api.embedded.constraints import ConstraintHook, ConstraintMaker
+from strata.api.embedded.constraints import ConstraintMaker
 from strata.api.embedded.engine import Engine
-from strata.api.embedded.loaded_model import describe_model, load_model
+from strata.api.embedded.lifecycle import Lifecycle
+from strata.api.embedded.model_source import Hooks as Hooks
+from strata.api.embedded.model_source import Host, ModelSource, enter_hardware
 from strata.api.embedded.portal import AsyncioPortal, Portal, TrioPortal
+from strata.api.embedded.request_queue import RequestQueue
 from strata.api.embedded.worker_link import WorkerLink
-from strata.errors import EngineError, SetupError, ungrouped
+from strata.errors import EngineError, ungrouped
 from strata.files import hub
 from strata.kernels import system
-from strata.kernels.devices.base import CardInUseError, Device, DeviceOpener
-from strata.kernels.devices.cuda import CudaDevice
-from strata.kernels.sizes import GIB
 from strata.machine.topology import cpus_beside
-from strata.planning.blueprint import Blueprint, make_blueprint
+from strata.planning.blueprint import make_blueprint
 from strata.planning.calibration import calibrated
-from strata.planning.card import START_WAIT_S, open_hardware
-from strata.planning.memory import vram_bytes
-from strata.scheduling.depth_tuner import DepthTuner
+from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.drafting import Drafter
 from strata.settings.configuration import Configuration
 from strata.settings.fields import DEFAULT_MODEL
 from strata.settings.sources import read_keywords
 
 log = logging.getLogger(__name__)
-_CACHE_CUTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # shares of the expert cache, one for each start that ran out of VRAM
-
-
-@attrs.frozen
-class Hooks:
-    """The code that a program or a test passes into the engine."""
-
-    drafter: Drafter | None = None  # see `open_engine`
-    constrain: ConstraintHook | None = None
-    open_gpu: DeviceOpener = CudaDevice
-    new_depth_tuner: Callable[[int], DepthTuner] = DepthTuner  # takes the most drafts that a run may carry
-
-
 NO_HOOKS = Hooks()
-
-
-@attrs.frozen
-class _Host:
-    """How the engine sits in the program that starts it. `start_engine` describes the fields."""
-
-    hooks: Hooks
-    portal: Portal
-    warm: bool
-    pin_thread: bool
 
 
 @contextlib.asynccontextmanager
@@ -85,73 +59,55 @@ async def start_engine(
     hooks: Hooks = NO_HOOKS,
     *,
     portal: Portal | None = None,
-    warm: bool = False,
+    owns_process: bool = False,
     pin_thread: bool = True,
 ) -> AsyncIterator[Engine]:
-    """Runs an engine on the present trio loop. If the card has less VRAM than it reports, it retries with less.
+    """Runs an engine on the present trio loop.
 
-    `portal` is the way in for callers that are not on this loop. `warm` starts the worker and indexes the vocabulary
-    while the weights load, instead of at first use. `pin_thread` keeps this thread off the CPU pool's CPUs, which is
-    faster, but is only for a thread that Strata owns: whatever the thread starts inherits the narrower set.
+    `portal` is the way in for callers that are not on this loop. With `owns_process`, the worker starts and the
+    vocabulary is indexed at once instead of at first use, and the garbage collector leaves a loaded model alone.
+    `pin_thread` keeps this thread off the CPU pool's CPUs, which is faster, but is only for a thread that Strata owns:
+    whatever the thread starts inherits the narrower set.
     """
-    host = _Host(hooks=hooks, portal=portal or TrioPortal(), warm=warm, pin_thread=pin_thread)
+    host = Host(hooks=hooks, owns_process=owns_process, pin_thread=pin_thread)
     settings = configuration.settings
-    cuts = iter(_CACHE_CUTS)
     with ungrouped(), system.at_full_speed():
         locate = functools.partial(hub.locate, configuration.service.model, trio.from_thread.check_cancelled)
         path = await trio.to_thread.run_sync(locate, abandon_on_cancel=True)
-        while True:
-            async with contextlib.AsyncExitStack() as owned:
-                opening = open_hardware(settings, hooks.open_gpu, START_WAIT_S, trio.from_thread.check_cancelled)
-                hardware, device = await trio.to_thread.run_sync(owned.enter_context, opening)
-                blueprint = await trio.to_thread.run_sync(
-                    make_blueprint, path, settings, hardware, abandon_on_cancel=True
-                )
-                blueprint, configuration = calibrated(blueprint, configuration)
-                log.info("settings: %s", configuration.summary() or "the defaults")
-                try:
-                    engine = await owned.enter_async_context(_run_engine(blueprint, device, configuration, host))
-                except SetupError as error:
-                    cap_bytes = _smaller_vram_cap_bytes(blueprint, next(cuts, None))
-                    if cap_bytes is None or not isinstance(error.__cause__, CardInUseError):
-                        raise
-                    log.warning("the card has less VRAM than it reported; trying a smaller expert cache")
-                    settings = attrs.evolve(settings, vram=cap_bytes / GIB)
-                else:
-                    yield engine
-                    return
-
-
-def _smaller_vram_cap_bytes(blueprint: Blueprint, cut: float | None) -> float | None:
-    """Returns the VRAM cap that takes the share `cut` from the expert cache, or None if there is nothing to take."""
-    cache_bytes = blueprint.plan.arena_bytes - blueprint.program.sequences_bytes
-    if not cut or not cache_bytes:
-        return None
-    return vram_bytes(blueprint.program, blueprint.plan) - cut * cache_bytes
+        async with contextlib.AsyncExitStack() as owned:
+            opened = await enter_hardware(owned, settings, hooks)
+            planning = functools.partial(make_blueprint, path, settings, opened.hardware)
+            blueprint = await trio.to_thread.run_sync(planning, abandon_on_cancel=True)
+            if settings.lazy_load:
+                await owned.aclose()
+            blueprint, configuration = calibrated(blueprint, configuration)
+            log.info("settings: %s", configuration.summary() or "the defaults")
+            store = owned.enter_context(contextlib.closing(ConversationStore(blueprint)))
+            source = ModelSource(blueprint, settings, store, host, None if settings.lazy_load else opened)
+            yield await owned.enter_async_context(_run_engine(source, configuration, host, portal or TrioPortal()))
 
 
 @contextlib.asynccontextmanager
 async def _run_engine(
-    blueprint: Blueprint, device: Device | None, configuration: Configuration, host: _Host
+    source: ModelSource, configuration: Configuration, host: Host, portal: Portal
 ) -> AsyncIterator[Engine]:
-    """Runs the worker, loads the model that `blueprint` plans, and yields the engine that serves it."""
-    info = describe_model(blueprint)
-    spare_cpus = cpus_beside(blueprint.pool)
-    worker_link = WorkerLink(worker.Setup(files=blueprint.files, max_context=info.max_context, cpus=spare_cpus))
+    """Runs the worker, loads the model unless that is to wait, and yields the engine that serves it."""
+    blueprint = source.blueprint
+    info = source.info
+    settings = configuration.settings
+    setup = worker.Setup(files=blueprint.files, max_context=info.max_context, cpus=cpus_beside(blueprint.pool))
+    worker_link = WorkerLink(setup)
     constraints = ConstraintMaker(info.tokenizer, host.hooks.constrain)
-    engine = Engine(info, configuration, worker_link, constraints, host.portal)
-    pinning = system.thread_pinned_to(spare_cpus) if host.pin_thread else contextlib.nullcontext()
-    with ungrouped():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(worker_link.run)
-            if host.warm:
-                nursery.start_soon(_start_worker, worker_link)
-                nursery.start_soon(constraints.index)
-            tuner = host.hooks.new_depth_tuner(blueprint.program.limits.drafts)
-            async with load_model(blueprint, device, host.hooks.drafter, tuner) as model, engine.serving(model):
-                with pinning:
-                    yield engine
-            nursery.cancel_scope.cancel()
+    lifecycle = Lifecycle(source.open_model, idle_unload_s=settings.idle_unload_s, stopping_s=0)
+    async with lifecycle.running() as nursery:
+        nursery.start_soon(worker_link.run)
+        if host.owns_process:
+            nursery.start_soon(_start_worker, worker_link)
+            nursery.start_soon(constraints.index)
+        if not settings.lazy_load:
+            await lifecycle.load()
+        queue = RequestQueue(info.sequence_slots, constraints, lifecycle, nursery)
+        yield Engine(source, lifecycle, queue, configuration, worker_link, portal)
 
 
 async def _start_worker(worker_link: WorkerLink) -> None:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata.api.embedded.engine import Engine
-from strata.api.http import anthropic_format, monitoring, openai_format, tokenizer_format
+from strata.api.http import anthropic_format, loading, monitoring, openai_format, tokenizer_format
 from strata.api.http.access import Access
 from strata.api.http.asgi import engine_of, json_response
 from strata.api.http.bodies import BodyReader
@@ -92,18 +92,22 @@ def _generating_route(path: str, api: type[Exchange], bodies: BodyReader) -> Rou
 
 
 async def _health(request: Request) -> Response:
-    engine_of(request)  # raises the 503
-    return json_response({"status": "ok"})
+    """An unloaded model is healthy, or a proxy would never send the request that loads it."""
+    return json_response({"status": "ok", "state": engine_of(request).state})
 
 
 async def _models(request: Request) -> Response:
     """Lists the model under each of its names, with the fields of OpenAI's, Anthropic's and llama-server's lists."""
     engine = engine_of(request)
     openai_fields = {"object": "model", "created": 0, "owned_by": "strata"}
+    status = {"value": engine.state}  # Open WebUI offers to eject a model that is "loaded".
     anthropic_fields = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     meta = {"n_ctx": engine.max_context, "n_vocab": engine.vocabulary_size}
     names = dict.fromkeys([engine.name, *items(engine.configuration.service.aliases)])
-    listed = [{"id": name, "display_name": name, **openai_fields, **anthropic_fields, "meta": meta} for name in names]
+    listed = [
+        {"id": name, "display_name": name, **openai_fields, **anthropic_fields, "meta": meta, "status": status}
+        for name in names
+    ]
     # Codex wants `models`, its catalogue, even if that is empty.
     return json_response({"object": "list", "data": listed, "has_more": False, "models": []})
 
@@ -151,6 +155,7 @@ def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
             _generating_route("/v1/responses", Responses, bodies),
             _generating_route("/v1/messages", anthropic_format.Messages, bodies),
             _answering_route("/v1/messages/count_tokens", anthropic_format.count_tokens, bodies),
+            *loading.ROUTES,
             *monitoring.ROUTES,
         ],
         middleware=[  # the key is checked last, because a browser's preflight carries none

@@ -18,11 +18,11 @@ T = TypeVar("T")
 
 
 def engine_of(request: Request) -> Engine:
-    """Returns the app's engine. Raises a 503 while the model loads, and after the engine has stopped."""
+    """Returns the app's engine. Raises a 503 while it starts, and after it has stopped."""
     engine: Engine | None = request.app.state.engine
     if engine is None:
         raise HTTPException(503, "The model is not loaded yet.")
-    if not engine.is_loaded:
+    if engine.has_stopped:
         raise HTTPException(503, STOPPED)
     return engine
 

@@ -58,7 +58,7 @@ class Calibration:
 
     async def run(self, rounds: int) -> None:
         """Times every arm, and puts the winners in force. Cancellation leaves the server's settings as they were."""
-        arms, skipped = self._engine.loaded_model.plan_calibration(self._engine.configuration)
+        arms, skipped = calibration.plan(self._engine.blueprint, self._engine.configuration)
         for name, why in skipped.items():
             await self._say(f"{name} is left alone: {why}")
         ratios = await self._measure(arms, rounds) if arms else []
@@ -137,7 +137,7 @@ class Calibration:
     async def _keep(self, winners: dict[str, object]) -> None:
         """Stores the winners beside those of earlier calibrations, and puts them in force."""
         engine = self._engine
-        path = engine.loaded_model.calibration_path(self._own_settings)
+        path = calibration.stored_path(engine.blueprint, self._own_settings)
         merged = {**engine.configuration.calibrated, **winners}
         values = {name: value for name, value in merged.items() if value != FIELDS[name].default}
         try:

@@ -8,6 +8,8 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from strata.api.embedded.lifecycle import ModelState
+
 State = Mapping[str, Any]
 
 
@@ -58,6 +60,12 @@ def _llama_server_metrics(state: State) -> Iterator[Metric]:
     yield _single("llamacpp:requests_deferred", "Requests that wait.", state["waiting"])
 
 
+def _model_metrics(state: State) -> Iterator[Metric]:
+    is_in_state = {name.value: name == state["state"] for name in ModelState}
+    yield _labelled("strata_model_state", "1 for the state that the model is in.", "state", is_in_state)
+    yield _single("strata_model_loads_total", "Times that the model was loaded.", state["loads"])
+
+
 def _request_metrics(totals: State) -> Iterator[Metric]:
     ends = {name: totals[name] for name in ("failed", "cancelled", "refused")}
     ends["finished"] = totals["requests"] - totals["failed"] - totals["cancelled"]
@@ -93,6 +101,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _llama_server_metrics(self.state)
         yield _labelled("strata_info", "Always 1.", "version", {self.state["version"]: 1})
+        yield from _model_metrics(self.state)
         yield from _request_metrics(self.state["totals"])
         yield from _memory_metrics(self.state)
         if cache := self.state["cache"]:

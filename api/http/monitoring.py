@@ -54,9 +54,9 @@ def _sequence_slots(info: ModelInfo, scheduler: SchedulerStatistics) -> list[dic
     return slots
 
 
-def _expert_cache(info: ModelInfo, router: RouterStatistics) -> dict[str, Any] | None:
-    """Describes where the experts are and how they were reached, or returns None without a GPU."""
-    if router.table is None:
+def _expert_cache(info: ModelInfo, router: RouterStatistics | None) -> dict[str, Any] | None:
+    """Describes where the experts are and how they were reached, or returns None if no GPU has the model."""
+    if router is None or router.table is None:
         return None
     # From AT_VRAM on, the table's value also tells the expert slot, which is of no interest here.
     places = np.minimum(router.table, abi.AT_VRAM).astype(np.uint8)
@@ -79,6 +79,8 @@ async def _state(engine: Engine) -> dict[str, Any]:
     return {
         "version": _VERSION,
         "model": engine.name,
+        "state": statistics.state,
+        "loads": statistics.loads,
         "gpu": info.gpu_name,
         "layers": info.layers,
         "experts": info.experts_per_layer,

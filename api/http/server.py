@@ -1,7 +1,6 @@
 """`strata serve`: the HTTP app beside the engine, on one trio loop."""
 
 import faulthandler
-import gc
 import importlib.metadata
 import ipaddress
 import logging
@@ -76,10 +75,9 @@ async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_
 
     async def run_engine() -> None:
         try:
-            async with start_engine(configuration, hooks, warm=True) as engine:
+            async with start_engine(configuration, hooks, owns_process=True) as engine:
                 app = await apps.receive()
                 app.state.engine = engine
-                gc.freeze()  # or each full collection would stall a decode window
                 _announce(address, port, access, took_s=time.monotonic() - began_at)
                 await follow_config(engine)
         except EngineError:

@@ -8,15 +8,16 @@ import attrs
 from strata import architectures
 from strata.errors import SetupError
 from strata.experts.profile import Ranking, learned_path, read_profile
+from strata.files.identity import FileIdentity
 from strata.files.shards import ModelFiles, open_model
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import PrefillStep, RowLaunch, ShapeError
-from strata.kernels.sizes import GIB
+from strata.kernels.sizes import GIB, MIB, ceil_div
 from strata.machine import ram
 from strata.machine.topology import PoolCpus, pool_cpus
 from strata.planning.card import Hardware
 from strata.planning.draft_layer import choose_draft_layer
-from strata.planning.fitting import Fitter
+from strata.planning.fitting import Fit, Fitter
 from strata.planning.graphs import Graphs, plan_graphs
 from strata.planning.memory import MemoryPlan
 from strata.program.prefill import PrefillProgram
@@ -43,6 +44,7 @@ class Blueprint:
 
     settings: Settings
     files: ModelFiles
+    draft_file: Path | None
     tokenizer: Tokenizer
     chat: ChatFormat
     sampling: Sampling  # the model's own defaults
@@ -86,6 +88,24 @@ def _choose_profile(files: ModelFiles, shape: Shape, wanted: str) -> tuple[Ranki
         return None, f"no profile ({path} is damaged)" if path.exists() else "no profile (nothing is learned yet)"
 
 
+def _ram_bytes(files: ModelFiles, settings: Settings, held_bytes: int = 0) -> int:
+    """Returns the RAM to plan with. The engine has `held_bytes` of it already."""
+    file_sizes = {tensor.file.path: tensor.file.size_bytes for tensor in files.tensors.values() if tensor.file}
+    ram_bytes = ram.available_ram_bytes(file_sizes) + held_bytes
+    return min(ram_bytes, int(settings.ram * GIB)) if settings.ram else ram_bytes
+
+
+def _plan_launches(fit: Fit, card: Card | None, files: ModelFiles) -> tuple[Graphs, dict[PrefillStep, list[RowLaunch]]]:
+    """Returns the launches of decode windows, and those of prefill passes."""
+    if not card:
+        return {}, {}
+    try:
+        steps_of_passes = fit.prefill.device_steps() if fit.prefill else []
+        return plan_graphs(fit.program, card), {step: step.launches(card) for step in steps_of_passes}
+    except ShapeError as error:
+        raise SetupError(f"{files.path} does not suit {card.name}: {error}. Pass --device cpu.") from None
+
+
 def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Blueprint:
     """Reads a model's headers and plans its start. Raises SetupError if it cannot start."""
     files = open_model(model)
@@ -96,10 +116,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         raise SetupError(
             f"{files.path} has a context of {trained_context:,} tokens, but --max-context is {context:,}. Lower it."
         )
-    file_sizes = {tensor.file.path: tensor.file.size_bytes for tensor in files.tensors.values() if tensor.file}
-    ram_bytes = ram.available_ram_bytes(file_sizes)
-    if settings.ram:
-        ram_bytes = min(ram_bytes, int(settings.ram * GIB))
+    ram_bytes = _ram_bytes(files, settings)
 
     card = hardware.card
     fitter = Fitter(files, settings, card, ram_bytes)
@@ -108,22 +125,14 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     if not settings.max_context:
         fit = fitter.with_longest_context(fit, trained_context, drafts.file)
     program = fit.program
-
-    graphs: Graphs = {}
-    launches_of_passes = {}
-    if card:
-        try:
-            graphs = plan_graphs(program, card)
-            for step in fit.prefill.device_steps() if fit.prefill else []:
-                launches_of_passes[step] = step.launches(card)
-        except ShapeError as error:
-            raise SetupError(f"{files.path} does not suit {card.name}: {error}. Pass --device cpu.") from None
+    graphs, launches_of_passes = _plan_launches(fit, card, files)
 
     profile, profile_source = _choose_profile(files, program.shape, settings.expert_profile)
     tokenizer = Tokenizer(files)
     return Blueprint(
         settings=settings,
         files=files,
+        draft_file=drafts.file,
         tokenizer=tokenizer,
         chat=ChatFormat(files, tokenizer),
         sampling=model_sampling(files),
@@ -134,6 +143,40 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         profile=profile,
         reasons=Reasons(hardware.description, drafts.summary, fit.prefill_summary, profile_source),
         card=card,
+        graphs=graphs,
+        prefill=fit.prefill,
+        prefill_launches=launches_of_passes,
+    )
+
+
+def _files_of(program: Program) -> set[FileIdentity | None]:
+    return {tensor.file for tensor in program.tensors.values()}
+
+
+def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_bytes: int) -> Blueprint:
+    """Plans the same model for the memory that is free now. Raises SetupError if it does not fit.
+
+    The context, the draft layer and the prefix cache stay as they are, so that clients' limits and the stored
+    conversations, which take `held_ram_bytes`, stay valid. The expert cache and the passes take up the difference.
+    """
+    files = first.files
+    prefix_cache = first.plan.prefix_cache
+    prefix_cache_mib = ceil_div(prefix_cache.frames * first.program.frame_bytes, MIB)
+    ram_bytes = max(_ram_bytes(files, settings, held_ram_bytes), prefix_cache_mib * MIB)
+    fitter = Fitter(files, attrs.evolve(settings, conversation_cache_mib=prefix_cache_mib), hardware.card, ram_bytes)
+    fit = fitter.fit(first.program.limits.context, first.draft_file)
+    if _files_of(fit.program) != _files_of(first.program):
+        raise SetupError(f"{first.draft_file} has changed since the start. Restart to use it.")
+    graphs, launches_of_passes = _plan_launches(fit, hardware.card, files)
+    profile, profile_source = _choose_profile(files, fit.program.shape, settings.expert_profile)
+    return attrs.evolve(
+        first,
+        program=fit.program,
+        plan=attrs.evolve(fit.plan, prefix_cache=prefix_cache),
+        ram_bytes=ram_bytes,
+        profile=profile,
+        reasons=attrs.evolve(first.reasons, prefill=fit.prefill_summary, profile=profile_source),
+        card=hardware.card,
         graphs=graphs,
         prefill=fit.prefill,
         prefill_launches=launches_of_passes,

@@ -201,7 +201,7 @@ class Exchange:
     page_table: Buffer  # the host's copy of each slot's KV pages
 
 
-def _joined_parts(whole: range, part_size: int, numbers: frozenset[int]) -> list[range]:
+def joined_parts(whole: range, part_size: int, numbers: frozenset[int]) -> list[range]:
     """Cuts `whole` into equal parts and returns those with the given numbers, with neighbours joined."""
     firsts = sorted(number for number in numbers if number - 1 not in numbers)
     lasts = sorted(number for number in numbers if number + 1 not in numbers)
@@ -272,9 +272,9 @@ class Program:
         for cache in CACHES:
             record_bytes = self.record_bytes[cache.kind]
             if cache.is_paged:
-                reserved += _joined_parts(ranges[cache.kind], _PAGES_AT_ONCE * record_bytes, reservation.groups)
+                reserved += joined_parts(ranges[cache.kind], _PAGES_AT_ONCE * record_bytes, reservation.groups)
             else:
-                reserved += _joined_parts(ranges[cache.kind], record_bytes, reservation.slots)
+                reserved += joined_parts(ranges[cache.kind], record_bytes, reservation.slots)
         return tuple(reserved)
 
     def window_steps(self, drafts: int) -> list[DecodeStep]:

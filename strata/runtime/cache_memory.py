@@ -1,14 +1,16 @@
 """The prefix cache's RAM, and the copies that a KV transfer stands for."""
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from strata.kernels.devices.base import Copy, Device
-from strata.kernels.sizes import MIB, ceil_div
+from strata.kernels.sizes import MIB, ceil_div, round_up
 from strata.kernels.steps import Kind
-from strata.kernels.system import AnonymousMemory
+from strata.kernels.system import PAGE_BYTES, AnonymousMemory
 from strata.kernels.threads import CancellationCheck, map_in_threads
-from strata.program.program import CACHES, Cache, Program
+from strata.program.program import CACHES, Cache, Program, joined_parts
 from strata.runtime.memory import ProgramMemory
 from strata.scheduling.transfers import Direction, KvTransfer, PageCopy
 
@@ -34,39 +36,66 @@ def _joined(copies: Iterable[Copy]) -> list[Copy]:
     return joined
 
 
-class PrefixCacheMemory:
-    """The frames that scheduling/prefix_cache.py keeps the books of. The back end owns it.
+class FrameMemory:
+    """The frames that scheduling/prefix_cache.py keeps the books of. The ConversationStore owns it.
 
     A frame has a part for each kind of cache that is paged. All frames' parts of one kind lie together, as in the
     arena. Recurrent state is cut into pieces that take only a frame's part for KV.
     """
 
-    def __init__(self, program: Program, frames: int, memory: ProgramMemory) -> None:
-        self._program = program
+    def __init__(self, program: Program, frames: int) -> None:
+        self.frames = frames
         self.ram = AnonymousMemory(frames * program.frame_bytes)
-        self.is_locked = False
-        self._frames = frames
-        self._in_arena = {kind: memory.arena + part.start for kind, part in program.sequence_ranges.items()}
-        self._in_frames: dict[Kind, int] = {}  # the address of the first frame's part
+        self.part_bytes = {cache.kind: program.record_bytes[cache.kind] for cache in _PAGED_CACHES}
+        self._first_parts: dict[Kind, int] = {}
         address = self.ram.address
-        for cache in _PAGED_CACHES:
-            self._in_frames[cache.kind] = address
-            address += frames * program.record_bytes[cache.kind]
-        self._far_pages = memory.host[program.far_pages]
+        for kind, part_bytes in self.part_bytes.items():
+            self._first_parts[kind] = address
+            address += frames * part_bytes
 
     def close(self) -> None:
         self.ram.close()
 
+    def address_of(self, frame: int, kind: Kind) -> int:
+        """Returns where a frame has its part for this kind of cache."""
+        return self._first_parts[kind] + frame * self.part_bytes[kind]
+
+    def touch(self, check_cancelled: CancellationCheck) -> None:
+        """Gives every page its RAM, with several threads. It changes no byte."""
+        whole = np.ctypeslib.as_array((ctypes.c_uint8 * self.ram.size_bytes).from_address(self.ram.address))
+
+        def touch_from(offset: int) -> None:
+            whole[offset : offset + _TOUCHED_BYTES : PAGE_BYTES] |= 0
+
+        map_in_threads(touch_from, range(0, self.ram.size_bytes, _TOUCHED_BYTES), _TOUCHING_THREADS, check_cancelled)
+
+    def discard(self, frames: Collection[int]) -> None:
+        """Gives back the RAM of these frames, but for the pages that they share with other frames."""
+        for kind in self.part_bytes:
+            start = self.address_of(0, kind) - self.ram.address
+            parts = range(start, start + self.frames * self.part_bytes[kind])
+            for span in joined_parts(parts, self.part_bytes[kind], frozenset(frames)):
+                if pages := range(round_up(span.start, PAGE_BYTES), span.stop - span.stop % PAGE_BYTES):
+                    self.ram.discard(pages)
+
+
+class PrefixCacheMemory:
+    """The prefix cache's frames, beside the sequences' memory of one load. The back end owns it."""
+
+    def __init__(self, program: Program, frames: FrameMemory, memory: ProgramMemory) -> None:
+        self._program = program
+        self.is_locked = False
+        self._frames = frames
+        self._in_arena = {kind: memory.arena + part.start for kind, part in program.sequence_ranges.items()}
+        self._far_pages = memory.host[program.far_pages]
+
     def lock(self, device: Device, check_cancelled: CancellationCheck) -> None:
-        """Page-locks the frames if the driver allows it. Threads touch them first, as it would do so page by page."""
-        if not self._frames:
+        """Page-locks the frames if the driver allows it. They are touched first, as it would do so page by page."""
+        if not self._frames.frames:
             return
-
-        def touch(offset: int) -> None:
-            ctypes.memset(self.ram.address + offset, 0, min(_TOUCHED_BYTES, self.ram.size_bytes - offset))
-
-        map_in_threads(touch, range(0, self.ram.size_bytes, _TOUCHED_BYTES), _TOUCHING_THREADS, check_cancelled)
-        self.is_locked = device.lock(self.ram.address, self.ram.size_bytes, read_only=False) is not None
+        self._frames.touch(check_cancelled)
+        ram = self._frames.ram
+        self.is_locked = device.lock(ram.address, ram.size_bytes, read_only=False) is not None
 
     @property
     def copies_block(self) -> bool:
@@ -92,7 +121,7 @@ class PrefixCacheMemory:
             piece_start = piece * piece_bytes
             start = max(piece_start, part.start)
             stop = min(piece_start + piece_bytes, part.stop)
-            frame = self._in_frames[Kind.KV] + frames[piece] * piece_bytes
+            frame = self._frames.address_of(frames[piece], Kind.KV)
             copies.append(Copy(frame + start - piece_start, state + start, stop - start))
         return _joined(copies)
 
@@ -100,7 +129,7 @@ class PrefixCacheMemory:
         for cache in _PAGED_CACHES:
             record_bytes = self._program.record_bytes[cache.kind]
             for page in pages:
-                in_frame = self._in_frames[cache.kind] + page.frame * record_bytes
+                in_frame = self._frames.address_of(page.frame, cache.kind)
                 yield Copy(in_frame, self._record_at(cache, page.place), record_bytes)
 
     def _record_at(self, cache: Cache, place: int) -> int:

@@ -21,7 +21,7 @@ from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
 from strata.planning.memory import bytes_of
 from strata.runtime.backend import Backend
-from strata.runtime.cache_memory import PrefixCacheMemory
+from strata.runtime.cache_memory import FrameMemory, PrefixCacheMemory
 from strata.runtime.host_weights import HostWeights
 from strata.runtime.memory import ProgramMemory
 
@@ -46,8 +46,9 @@ class Loaded:
 class ModelMemory:
     """Owns the memory that `load` takes, even if that fails half-way. Close it once the pool's threads have ended."""
 
-    def __init__(self, blueprint: Blueprint, device: Device | None) -> None:
+    def __init__(self, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
         self._blueprint = blueprint
+        self._frames = frames
         self._device = device
         self._owned = contextlib.ExitStack()
         self._loaded: Loaded | None = None  # The pool's threads read what this holds, so it is kept until `close`.
@@ -67,8 +68,7 @@ class ModelMemory:
         weights = self._owned.enter_context(contextlib.closing(HostWeights(program)))
         self._read_ahead(weights, check_cancelled)
         memory = ProgramMemory(program, blueprint.plan.arena_bytes, weights.host_addresses(), device, check_cancelled)
-        cache = PrefixCacheMemory(program, blueprint.plan.prefix_cache.frames, memory)
-        self._owned.callback(cache.close)
+        cache = PrefixCacheMemory(program, self._frames, memory)
         if device:
             device.load_kernels(blueprint.launches, cache_folder() / "kernels", check_cancelled)
             self._lock(device, weights, cache, check_cancelled)

@@ -61,8 +61,12 @@ class Admission:
         while candidate := self.next_candidate():
             self._admit(candidate)
         if len(self.slots) > len(self._leaving):  # While something runs, the experts have more use for the VRAM.
-            self._warm_slots = {}
-            self._pool.drop_idle()
+            self.drop_warm()
+
+    def drop_warm(self) -> None:
+        """Gives up the slots and pages that were kept for a follow-up."""
+        self._warm_slots = {}
+        self._pool.drop_idle()
 
     def can_run(self, sequence: Sequence) -> bool:
         """Returns whether a sequence with a slot may be in the next window or pass."""

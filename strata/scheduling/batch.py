@@ -63,6 +63,10 @@ class Batch:
         """Ends a sequence. Windows in flight may still have its rows, which are to be committed as usual."""
         self._admission.remove(sequence)
 
+    def vacate(self) -> None:
+        """Makes the prefix cache forget what is in VRAM, so that another Batch can take it. No sequence may be left."""
+        self._admission.drop_warm()
+
     def _runnable(self) -> list[Sequence]:
         return [sequence for sequence in self._admission.slots if self._admission.can_run(sequence)]
 

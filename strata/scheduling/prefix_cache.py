@@ -92,6 +92,11 @@ class PrefixCache:
     def used_frames(self) -> int:
         return self.limits.frames - len(self._free)
 
+    @property
+    def free_frames(self) -> list[int]:
+        """Returns the frames that hold nothing, in ascending order."""
+        return sorted(self._free)
+
     def _checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for conversation in self.conversations for checkpoint in conversation.checkpoints]
 

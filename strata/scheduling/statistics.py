@@ -20,7 +20,7 @@ class SchedulerStatistics:
 
     running: tuple[Running, ...]
     waiting: int
-    generated: int  # tokens, since the start
+    generated: int  # tokens, since the model was loaded
     kv_bytes: int  # of the pages in use
     stored_bytes: int  # of the prefix cache's RAM in use
     conversations: int  # in the prefix cache

@@ -19,6 +19,7 @@ _MAX_TOKENS = 1 << 24
 _MAX_RAM_MIB = 1 << 24
 _MAX_VRAM_MIB = 1 << 20
 _MAX_EXPERTS = 1 << 30
+_MAX_IDLE_S = 1 << 24
 
 
 @attrs.frozen(kw_only=True)
@@ -33,6 +34,10 @@ class Settings:
     expert_cache: int | None = integer(
         None, most=_MAX_EXPERTS, help="cap on the expert cache, in experts of the largest size"
     )
+
+    # Unloading
+    lazy_load: bool = switch(default=False, help="load the model at the first request, and not at the start")
+    idle_unload_s: float = number(0, most=_MAX_IDLE_S, help="unload the model after so many idle seconds; 0 is never")
 
     # The context
     max_context: int | None = integer(

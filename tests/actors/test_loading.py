@@ -100,7 +100,7 @@ async def reply_of(model, device, **settings):
     """Returns a seeded reply, the blueprint, and the expert table."""
     async with open_engine(model, device, max_context=256, spec=0, **settings) as engine:
         reply = await engine.complete([5, 6, 7], max_tokens=6, **SEEDED)
-        return reply.tokens, engine.loaded_model.blueprint, (await engine.statistics()).router.table
+        return reply.tokens, engine.blueprint, (await engine.statistics()).router.table
 
 
 async def test_vram_that_is_not_there_after_all_shrinks_the_cache(models, caplog):

@@ -217,7 +217,7 @@ async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
 
     async def reply_tokens(kv_resident, pages_in_vram):
         async with open_engine(path, device=cuda, kv_resident=kv_resident, max_context=256, prefill="100") as engine:
-            program = engine.loaded_model.blueprint.program
+            program = engine.blueprint.program
             assert len(program.sequence_ranges[Kind.KV]) // program.page_bytes == pages_in_vram
             reply = await engine.complete(prompt, seed=1, max_tokens=10, logprobs=2, ignore_eos=True)
         return reply.tokens

@@ -11,6 +11,8 @@ const PERIOD_MS = 1000;
 const MIB = 1024 * 1024;
 const SERVICE_UNAVAILABLE = 503;
 const PLAN_COLOURS = ["orange", "blue", "green", "pink", "violet", "yellow", "drive"];
+const STATUS_OF_STATE = { loading: "Loading the model", unloading: "Unloading", unloaded: "Unloaded" };
+const NOT_LOADED = "The model is not loaded. The next request loads it.";
 
 const decodeChart = new Chart($("#decode"), {
   series: [
@@ -99,12 +101,12 @@ function showPrefill({ at, totals }, previous) {
   setHeadline("#prompts", totals.prompt_ms ? `mean ${speed(prefillSpeed(totals))}` : "");
 }
 
-function showHitRate({ at, cache }, previous) {
+function showHitRate({ at, cache, gpu }, previous) {
   if (!cache) {
-    hitRateChart.add(at, [], "There is no GPU, so the CPU computes every expert.");
+    hitRateChart.add(at, [], gpu ? NOT_LOADED : "There is no GPU, so the CPU computes every expert.");
     return;
   }
-  const recent = growth(cache.picks, previous.cache.picks);
+  const recent = growth(cache.picks, (previous.cache ?? cache).picks);
   const recentPicks = sum(Object.values(recent));
   const shares = [recent.hit, recent.fetch, recent.cpu].map((picks) => picks / recentPicks);
   hitRateChart.add(at, shares, `Aiming to fetch ${percent(cache.pcie_share)} of the misses`);
@@ -116,6 +118,8 @@ function showExpertMap(sample) {
   setHeadline("#map", `${sample.layers} layers × ${count(sample.experts)}`);
   if (sample.cache) {
     expertMap.show(sample);
+  } else if (sample.gpu) {
+    expertMap.hide(NOT_LOADED);
   } else {
     expertMap.hide("There is no GPU, so every expert is read where the model's file is mapped.");
   }
@@ -174,7 +178,7 @@ function tierSection(tier, planned) {
   return element("div", "tier", heading, stackedBar(parts), element("ul", "legend", ...items));
 }
 
-/** Shows what stays the same for as long as a server runs. */
+/** Shows what stays the same for as long as the model stays loaded. */
 function showSetup({ model, gpu, planned }) {
   $("#model").textContent = `${model} on ${gpu ?? "the CPU"}`;
   expertMap.showHint();
@@ -188,12 +192,19 @@ function setStatus(text) {
   document.body.classList.toggle("live", text === "Ready" || text === "Busy");
 }
 
-/** Shows a sample. `previous` is null, or else the sample before, which may be of a server that has since restarted. */
+/** Tells whether the counters of a sample go on from those of the one before. A restart or a load begins them anew. */
+function continues(sample, previous) {
+  if (!previous) return false;
+  const isSameServer = previous.model === sample.model && previous.totals.requests <= sample.totals.requests;
+  return isSameServer && previous.loads === sample.loads && previous.generated <= sample.generated;
+}
+
+/** Shows a sample. `previous` is null, or else the sample before. */
 function show(sample, previous) {
-  const isSameServer = previous?.model === sample.model && previous.totals.requests <= sample.totals.requests;
-  if (!isSameServer) showSetup(sample);
+  const goesOn = continues(sample, previous);
+  if (!goesOn) showSetup(sample);
   // Against itself, a sample gives rates of 0 / 0, which the charts take as not measured.
-  const baseline = isSameServer ? previous : sample;
+  const baseline = goesOn ? previous : sample;
   showDecoding(sample, baseline);
   showPrefill(sample, baseline);
   showHitRate(sample, baseline);
@@ -201,13 +212,13 @@ function show(sample, previous) {
   showQueue(sample);
   showSlots(sample);
   showMemory(sample);
-  setStatus(busySlots(sample.slots) > 0 ? "Busy" : "Ready");
+  setStatus(STATUS_OF_STATE[sample.state] ?? (busySlots(sample.slots) > 0 ? "Busy" : "Ready"));
 }
 
 function describeFailure({ status }) {
   if (!status) return "Offline";
   if (status === UNAUTHORIZED) return "Needs a key";
-  if (status === SERVICE_UNAVAILABLE) return "Loading the model";
+  if (status === SERVICE_UNAVAILABLE) return STATUS_OF_STATE.loading;
   return `Error ${status}`;
 }
 

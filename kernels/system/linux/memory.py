@@ -39,6 +39,10 @@ class AnonymousMemory:
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
+    def discard(self, pages: range) -> None:
+        """Gives back the RAM of these bytes, which are whole pages and not locked. They may then hold anything."""
+        self._mapping.madvise(mmap.MADV_DONTNEED, pages.start, len(pages))
+
     def close(self) -> None:
         self._mapping.close()
 

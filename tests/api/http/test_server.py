@@ -51,7 +51,7 @@ async def test_every_route_is_503_until_the_model_is_loaded():
 
 
 def test_health_and_models(url, client):
-    assert httpx.get(url + "/health").json() == {"status": "ok"}
+    assert httpx.get(url + "/health").json() == {"status": "ok", "state": "loaded"}
     assert [model.id for model in client.models.list()] == ["tiny"]
 
 
