@@ -9,6 +9,7 @@ from strata.program.program import Limits, Reservation
 from strata.scheduling.kv_pages import PagePool
 from strata.scheduling.prefix_cache import NEARBY_TOKENS, Checkpoint, Match, PrefixCache
 from strata.scheduling.sequence import LEAST_STORED_TOKENS, Fate, Sequence
+from strata.scheduling.shared_prefix import Lead, follow
 from strata.scheduling.transfers import Transfers
 
 _WINDOWS_AHEAD = 3  # A sequence has pages for the window in flight, for the next, and for that one's draft chain.
@@ -20,6 +21,7 @@ class Admission:
 
     Sequences start in order of arrival, but one that fits may pass one that does not. That is allowed only while a
     sequence that came before the large one still runs. After that, the large one waits only for those that have passed.
+    A sequence that waits for another to read their common prefix is passed too (see shared_prefix.py).
 
     When the pages run out, the youngest running sequence is preempted, and later resumes from the prefix cache.
     """
@@ -32,6 +34,7 @@ class Admission:
         self.waiting: list[Sequence] = []  # in order of arrival
         self.slots: dict[Sequence, int] = {}  # the running sequences, in order of arrival
         self._too_large: set[Sequence] = set()  # waiting ones that have not fitted since pages were last freed
+        self._following: dict[Sequence, Lead] = {}  # waiting ones, with the checkpoint that each last waited for
         self._leaving: set[Sequence] = set()  # running ones that keep their slot only until they are saved
         self._warm_slots: dict[Checkpoint, int] = {}  # While nothing runs, free slots keep their last state.
 
@@ -52,6 +55,7 @@ class Admission:
         if sequence not in self.slots:
             self.waiting.remove(sequence)
             self._too_large.discard(sequence)
+            self._following.pop(sequence, None)
 
     def settle(self) -> None:
         """Lets sequences leave, grow and enter, in that order. No window may be in flight."""
@@ -147,6 +151,9 @@ class Admission:
         if len(self.slots) == self._limits.slots or self._leaving:
             return None
         for sequence in self.waiting:
+            lead = self._following.get(sequence)
+            if lead and lead.leader in self.slots and lead.is_coming:
+                continue
             if sequence not in self._too_large:
                 return sequence
             if not any(running.request_id < sequence.request_id for running in self.slots):
@@ -154,11 +161,17 @@ class Admission:
         return None
 
     def _admit(self, sequence: Sequence) -> None:
-        """Gives a sequence a slot and pages and resumes it from the prefix cache, or notes that it is too large."""
+        """Gives a sequence a slot and pages and resumes it from the prefix cache, or notes why it has to wait."""
         prompt = sequence.prefix(sequence.scored)
         match = self._cache.find(prompt)
         if match and match.position < LEAST_STORED_TOKENS:
             match = None
+        self._following.pop(sequence, None)
+        if lead := follow(
+            prompt, match.position if match else 0, self.slots, self._cache.limits, self._limits.pass_rows
+        ):
+            self._following[sequence] = lead
+            return
         shared_pages = match.checkpoint.pages[: match.position // abi.PAGE_TOKENS] if match else []
         in_use_already = sum(page.users > 0 for page in shared_pages)
         if self._missing_pages(sequence) - in_use_already > self._pool.spare:
@@ -177,7 +190,8 @@ class Admission:
         if match:
             self._skip_to(sequence, match)
             self._transfers.load(sequence, slot, match, absent, has_state=warm_slot is not None)
-            sequence.conversation = self._cache.resume(match, prompt, sequence.conversation)
+            is_taken = any(running.conversation is match.checkpoint.conversation for running in self.slots)
+            sequence.conversation = self._cache.resume(match, prompt, sequence.conversation, is_taken=is_taken)
 
     def _take_slot(self, sequence: Sequence, slot: int | None) -> int:
         """Makes a waiting sequence a running one, in that slot or else in the first that is free."""

@@ -117,11 +117,14 @@ class PrefixCache:
         goes_on_from_one = any(length == furthest == len(other) for length, other in zip(shared, stored, strict=True))
         return None if goes_on_from_one or furthest == len(prompt) else furthest
 
-    def resume(self, match: Match, prompt: Prompt, new: Conversation) -> Conversation:
-        """Notes a checkpoint's use. Returns its conversation if the prompt goes on with that, and otherwise `new`."""
+    def resume(self, match: Match, prompt: Prompt, new: Conversation, *, is_taken: bool) -> Conversation:
+        """Notes a checkpoint's use. Returns its conversation if the prompt goes on with that, and otherwise `new`.
+
+        `is_taken` says that a running sequence is going on with that conversation already.
+        """
         match.checkpoint.used_at = self._clock
         old = match.checkpoint.conversation
-        if match.position + NEARBY_TOKENS < min(old.settled, old.checkpoints[-1].position):
+        if is_taken or match.position + NEARBY_TOKENS < min(old.settled, old.checkpoints[-1].position):
             return new
         self._drop([checkpoint for checkpoint in old.checkpoints if not checkpoint.resumes_at(prompt)])
         old.length = new.length

@@ -94,6 +94,23 @@ async def test_the_draft_layer_s_kv_is_stored_too(tmp_path, device, last_logits,
     assert np.array_equal(resumed, cold)
 
 
+async def test_requests_that_arrive_together_read_their_prefix_once_and_get_what_they_get_alone(models):
+    prompts = [turn(1, 150) + turn(seed, 9)[1:] + HEADER for seed in range(2, 6)]
+    together = {}
+
+    async def ask(number):
+        together[number] = await engine.complete(prompts[number], max_tokens=3, **SEEDED)
+
+    async with open_engine(models["qwen4exp"], prompt_cache=0) as engine:
+        alone = [await engine.complete(prompt, max_tokens=3, **SEEDED) for prompt in prompts]
+    async with open_engine(models["qwen4exp"]) as engine, trio.open_nursery() as nursery:
+        for number in range(len(prompts)):
+            nursery.start_soon(ask, number)
+    assert [together[number].tokens for number in range(len(prompts))] == [reply.tokens for reply in alone]
+    first, *others = sorted(reply.finish.cached_tokens for reply in together.values())
+    assert first == 0 and min(others) >= 149
+
+
 async def test_clients_that_share_a_prefix_get_what_they_get_alone_in_a_small_store(models):
     system = turn(1, 130)
     clients = range(5)

@@ -109,6 +109,72 @@ def test_a_client_that_leaves_keeps_its_finished_passes():
     assert machine.ask(prompt)[0] == 1000
 
 
+# Requests that arrive together
+
+
+def resume_points(machine, prompts, reply=5):
+    """Adds the first prompt, and the others a step later. Returns where each began to be read."""
+    sequences = [machine.add(prompts[0], reply)]
+    machine.step()
+    sequences += [machine.add(prompt, reply) for prompt in prompts[1:]]
+    machine.drain()
+    machine.check_for_leaks()
+    return [machine.resumed_at[sequence] for sequence in sequences]
+
+
+@pytest.mark.parametrize("state_frames", [0, 3])
+@pytest.mark.parametrize("pass_rows", [0, 1000], ids=["by windows", "by passes"])
+def test_copies_of_a_prompt_and_chats_with_one_system_prompt_read_it_once(pass_rows, state_frames):
+    system = turn(1, 700)
+    copies = [system + turn(2, 50) + HEADER] * 5
+    first, *others = resume_points(Machine(pass_rows=pass_rows, state_frames=state_frames), copies)
+    assert first == 0 and min(others) >= 750
+    chats = [system + turn(seed, 50) + HEADER for seed in range(2, 7)]
+    first, *others = resume_points(Machine(pass_rows=pass_rows, state_frames=state_frames), chats)
+    assert first == 0 and min(others) >= 700
+
+
+@pytest.mark.parametrize("pass_rows, state_frames", [(0, 0), (0, 3), (1000, 0)])
+def test_a_prefix_that_ends_inside_a_message_is_read_once(pass_rows, state_frames):
+    questions = [turn(1, 700) + turn(seed, 50)[1:] + HEADER for seed in range(2, 5)]
+    first, *others = resume_points(Machine(pass_rows=pass_rows, state_frames=state_frames), questions)
+    assert first == 0 and min(others) >= 699
+
+
+def test_a_follower_never_changes_where_a_pass_is_cut():
+    machine = Machine(pass_rows=300)
+    leader = machine.add(turn(1, 700) + turn(2, 50)[1:] + HEADER)
+    planned = list(leader.checkpoints_due)
+    machine.add(turn(1, 700) + turn(3, 50)[1:] + HEADER)
+    machine.step()
+    assert leader.checkpoints_due == planned
+
+
+def test_chats_that_began_together_each_keep_their_own_checkpoints():
+    machine = Machine()
+    chats = [machine.add(turn(1, 300) + turn(seed, 100) + HEADER, 20) for seed in range(2, 5)]
+    machine.drain()
+    assert [machine.ask(chat.tokens + HEADER)[0] for chat in chats] == [423] * 3
+
+
+def test_a_follower_goes_on_alone_if_its_leader_leaves():
+    machine = Machine(pass_rows=1000)
+    leader, *followers = [machine.add(turn(1, 700) + HEADER) for _ in range(3)]
+    machine.step()
+    machine.remove(leader)
+    machine.drain()
+    assert [machine.resumed_at[follower] for follower in followers] == [0, 703]
+
+
+@pytest.mark.parametrize("frames, unshared", [(200, 3000), (0, 10)], ids=["a long pass", "no prefix cache"])
+def test_nobody_waits_for_what_does_not_pay(frames, unshared):
+    machine = Machine(frames=frames, pass_rows=4000)
+    machine.add(turn(1, 200) + turn(2, unshared) + HEADER)
+    machine.add(turn(1, 200) + turn(3, 10) + HEADER)
+    machine.step()
+    assert len(machine.batch.running) == 2
+
+
 # Who goes first
 
 
