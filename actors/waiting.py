@@ -9,8 +9,7 @@ from strata.kernels.devices.base import DeviceError
 from strata.runtime.backend import Backend
 
 _FAULTS = {
-    abi.FAULT_POOL_LATE: f"the GPU waited {abi.DEADLINE_S} s for the CPU pool",
-    abi.FAULT_GPU_LATE: f"the GPU did not answer within {abi.DEADLINE_S} s",
+    abi.FAULT_GPU_LATE: "the GPU did not answer in time",
     abi.FAULT_READ: "a row of the n-gram table could not be read from the drive",
 }
 

@@ -125,7 +125,17 @@ class WindowLoop:
 
         While the GPU is waiting for the next window, it polls, since a core that has slept is slow for a while. Only
         then can it return early, when the GPU has reached `until_depth` of the draft chain.
+
+        A window that has timed out is run again, and the caller sees only that it took longer.
         """
+        await self._wait_once(window, polls, until_depth)
+        while self._backend.has_timed_out(window.buffers):
+            for _ in self._backend.start_again(window.buffers, has_ended=window.has_ended):
+                await trio.lowlevel.checkpoint()
+            window.has_ended = False
+            await self._wait_once(window, polls, until_depth)
+
+    async def _wait_once(self, window: _Window, polls: bool, until_depth: int | None) -> None:
         backend = self._backend
         flush_at = trio.current_time() + _FLUSH_INTERVAL_S
         while not window.has_ended:

@@ -20,7 +20,6 @@ from strata.runtime.loading import Loaded, ModelMemory
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
 
-_FLUSH_INTERVAL_S = 0.002
 _DEFAULT_PCIE_SHARE = 0.5
 
 
@@ -59,10 +58,7 @@ class Direct:
 
     def placed_window(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
         """Runs a window with the words of a placement that the caller has made."""
-        window = self.backend.start(runs, placement)
-        while not self.pool.done.take():
-            self.backend.flush()
-            self.pool.done.wait_blocking(_FLUSH_INTERVAL_S)
+        window = self.backend.run(runs, placement)
         if self.backend.fault:
             raise EngineError(f"the window ended with fault {self.backend.fault}")
         return window

@@ -53,7 +53,7 @@ class SimulatedCache:
         slots = int(cached_share * shape.all_experts)
         offsets = tuple(slot * abi.SLOT_UNIT for slot in range(slots))
         layout = CacheLayout((SlotClass(abi.SLOT_UNIT, tuple(range(shape.layers)), offsets),))
-        self._cache = ExpertCache(shape, layout, [abi.AT_LOCKED] * shape.layers)
+        self._cache = ExpertCache(shape, layout, [abi.AT_LOCKED] * shape.all_experts)
         self._cache.swapped(self._cache.first_fill())
         # As in the engine, a placement is published some windows before it is used.
         self._placements = collections.deque(self._cache.publish(pcie_share=1) for _ in range(PLACEMENTS))

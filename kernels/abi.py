@@ -32,9 +32,8 @@ DEADLINE_S: Final = 20
 # The values of Mailbox.fault.
 FAULT_NONE: Final = 0
 FAULT_ABORTED: Final = 1
-FAULT_POOL_LATE: Final = 2
-FAULT_GPU_LATE: Final = 3
-FAULT_READ: Final = 4
+FAULT_GPU_LATE: Final = 2
+FAULT_READ: Final = 3
 
 # The places of an expert, as the expert table holds them. AT_VRAM + n is the expert slot at n * SLOT_UNIT.
 AT_DRIVE: Final = 0
@@ -173,6 +172,9 @@ class Mailbox(Struct):
     answer_line: Annotated[Sequence[int], c_uint64 * 15] = ZEROS
     progress: U64 = 0
     progress_line: Annotated[Sequence[int], c_uint64 * 15] = ZEROS
+    patience_ns: U64 = 0
+    began_ns: U64 = 0
+    timed_out: U64 = 0
     fault: U32 = 0
 
 

@@ -38,7 +38,8 @@ typedef struct {
   Sampling* sampling;             // on the GPU, gets the running slots' fields up to the biases
   i32* history;                   // [slot][pages * PAGE_TOKENS]: the token at each position
   i32* page_table;                // [slot][pages]
-  i32 pages;                      // of a sequence at its longest
+  Mailbox* mailbox;
+  i32 pages;  // of a sequence at its longest
   i32 placement_words;
 } Begin;
 
@@ -187,6 +188,10 @@ typedef struct {
   u64 gate_stride, up_stride, down_stride;  // the bytes from one expert to the next
   u8* arena;                                // an expert slot holds gate, up and down, in that order
   u8* staging;                              // has slots for the fetches that do not land in the arena
+
+  // If this is not null, the page-locked experts are copies in this memory, each laid out as an expert slot. It begins
+  // with a u32 for each expert: the offset of its copy in SLOT_UNITs, or 0 if it has none.
+  const u8* host_copies;
 
   // This layer's parts of the placement.
   const u32* table;

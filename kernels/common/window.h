@@ -13,11 +13,19 @@
 //    it are in RAM. The host can then queue the next window while the last draft is being made.
 // 5. The last kernel rings TICKET_END, once the choices and the trace are in RAM. The pool then wakes the host.
 //
+// Time-outs
+// A display driver resets a card that stays busy for 2 s, and a pool that reads from a slow drive can take longer.
+// 1. Once a window has run for `patience_ns`, its spin for `answer` (await_answer in cuda/signals.cuh) stores the
+//    window's serial in `timed_out`, and ends. The window runs on with stale data, and waits for nothing more.
+// 2. A window that begins while `timed_out` is set has no rows. So the one queued behind changes nothing.
+// 3. Once both have ended, the host clears `timed_out` and runs them again. The first has no rows to replay any more,
+//    since those have entered the state. It overwrites all else that it wrote. This time the host launches a step that
+//    has a ticket only when the answer is there, so no kernel may both ring the bell and wait for its answer.
+//
 // Faults
-// The host aborts a window by setting `fault`. A window with a fault has no valid result. Three spins can set it too,
-// each after waiting for DEADLINE_S:
-//   the GPU's for `answer` (await_answer in cuda/signals.cuh), which also ends on any fault;
-//   the pool's for `bell` (await_bell in cpu/pool.c), which also ends on any fault;
+// The host aborts a window by setting `fault`, which also ends the GPU's spin for `answer`. A window with a fault has
+// no valid result. Two spins can set it too:
+//   the pool's for `bell` (await_bell in cpu/pool.c), after DEADLINE_S. It also ends on any fault;
 //   a GPU block's for earlier blocks of its kernel (await_count in cuda/signals.cuh), which does not read `fault`.
 // The other waits set no fault:
 //   the pool's threads spin on each other, with no deadline and without reading `fault`. The leader waits for a step's
@@ -43,10 +51,9 @@ enum {
 
 enum {
   FAULT_NONE = 0,
-  FAULT_ABORTED = 1,    // the host gave the window up
-  FAULT_POOL_LATE = 2,  // the GPU waited in vain for the pool
-  FAULT_GPU_LATE = 3,   // the pool, or a block of the GPU, waited in vain for the GPU
-  FAULT_READ = 4,       // the pool could not read the model's file
+  FAULT_ABORTED = 1,   // the host gave the window up
+  FAULT_GPU_LATE = 2,  // the pool, or a block of the GPU, waited in vain for the GPU
+  FAULT_READ = 3,      // the pool could not read the model's file
 };
 
 // An expert's place, which is its entry in the expert table. A higher place is nearer to the GPU.
@@ -173,6 +180,9 @@ typedef struct {
   u64 answer_line[15];
   u64 progress;
   u64 progress_line[15];
+  u64 patience_ns;  // how long a window may run and still wait for the pool
+  u64 began_ns;     // when the latest window began, by the GPU's clock
+  u64 timed_out;    // the serial of a window that has given up waiting, or 0
   u32 fault;
 } Mailbox;
 
@@ -181,3 +191,6 @@ INLINE i32 token_of(Row row, const Choice* earlier) { return row.awaited ? earli
 
 // Returns a number that names a ticket of a window, and that is larger for every later ticket and window.
 INLINE u64 stamp(const Window* window, u32 ticket) { return window->serial * (TICKET_END + 1) + ticket; }
+
+// Returns the serial of the window that a stamp belongs to.
+INLINE u64 serial_of(u64 stamp) { return stamp / (TICKET_END + 1); }

@@ -14,24 +14,44 @@
 // Tiles are small, so that even a lone expert makes several items for each thread. A row of `down` is the shorter.
 enum { UP_TILE_ROWS = 8, DOWN_TILE_ROWS = 32 };
 
-enum { EXPERT_MATRICES = 3 };  // gate, up and down
+enum { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX, EXPERT_MATRICES };
 
 typedef struct {
   const Moe* step;
+  const Job* jobs;
   const int* first_hidden_row;  // for each job
   const InputOctet* x;
   float* hidden;
   const InputOctet* prepared_hidden;
 } ExpertWork;
 
+INLINE const Matrix* expert_matrix(const Moe* step, int m) {
+  const Matrix* matrices[EXPERT_MATRICES] = {&step->gate, &step->up, &step->down};
+  return matrices[m];
+}
+
+INLINE int matrix_bytes(const Matrix* matrix) { return matrix->rows * matrix->row_bytes; }
+
+// Returns a row of an expert's matrix m. An expert that has a page-locked copy is read there, so that RAM need not hold
+// the file's pages too.
+INLINE const u8* expert_row(const Moe* step, int m, int expert, int row) {
+  const Matrix* matrix = expert_matrix(step, m);
+  u64 offset = row * matrix->row_bytes;
+  u64 copy_at = step->host_copies ? (u64)((const u32*)step->host_copies)[expert] * SLOT_UNIT : 0;
+  if (copy_at == 0) {
+    u64 strides[EXPERT_MATRICES] = {step->gate_stride, step->up_stride, step->down_stride};
+    return matrix->data + expert * strides[m] + offset;
+  }
+  for (int earlier = 0; earlier < m; earlier++) offset += matrix_bytes(expert_matrix(step, earlier));
+  return step->host_copies + copy_at + offset;
+}
+
 // An item is one matrix of one job, so that the drive gets all the requests at once.
 static void request_from_drive(const void* context, int item) {
-  const Moe* step = context;
-  const Matrix* matrices[EXPERT_MATRICES] = {&step->gate, &step->up, &step->down};
-  u64 strides[EXPERT_MATRICES] = {step->gate_stride, step->up_stride, step->down_stride};
-  int expert = step->host_jobs[item / EXPERT_MATRICES].expert;
+  const ExpertWork* work = context;
+  int expert = work->jobs[item / EXPERT_MATRICES].expert;
   int m = item % EXPERT_MATRICES;
-  os_read_ahead(matrices[m]->data + expert * strides[m], matrices[m]->rows * matrices[m]->row_bytes);
+  os_read_ahead(expert_row(work->step, m, expert, 0), matrix_bytes(expert_matrix(work->step, m)));
 }
 
 // A tile is too short for the hardware's prefetcher to get going, and multiply() only prefetches from PREFETCH_BYTES
@@ -39,11 +59,6 @@ static void request_from_drive(const void* context, int item) {
 static void prefetch_tile_start(const TileProduct* tile) {
   int bytes = MIN(tile->rows * tile->matrix->row_bytes, PREFETCH_BYTES);
   for (int offset = 0; offset < bytes; offset += CACHE_LINE_BYTES) prefetch_to_l2(tile->weights + offset);
-}
-
-// `matrix` is expert 0's, and the experts lie `stride` bytes apart.
-INLINE const u8* expert_row(const Matrix* matrix, u64 stride, int expert, int row) {
-  return matrix->data + expert * stride + row * matrix->row_bytes;
 }
 
 INLINE int up_tiles(const Moe* step) { return CEIL_DIV(step->gate.rows, UP_TILE_ROWS); }
@@ -54,7 +69,7 @@ static void multiply_up_tile(const void* context, int item) {
   const Moe* step = work->step;
   int hidden_width = step->gate.rows;
   int job_index = item / up_tiles(step);
-  const Job* job = &step->host_jobs[job_index];
+  const Job* job = &work->jobs[job_index];
   int first_row = item % up_tiles(step) * UP_TILE_ROWS;
   int rows = MIN(UP_TILE_ROWS, hidden_width - first_row);
   const InputOctet* inputs[MAX_ROWS];
@@ -64,7 +79,7 @@ static void multiply_up_tile(const void* context, int item) {
   float up[MAX_ROWS][UP_TILE_ROWS];
   TileProduct gate_tile = {
       .matrix = &step->gate,
-      .weights = expert_row(&step->gate, step->gate_stride, job->expert, first_row),
+      .weights = expert_row(step, GATE_MATRIX, job->expert, first_row),
       .rows = rows,
       .inputs = inputs,
       .input_count = job->count,
@@ -73,7 +88,7 @@ static void multiply_up_tile(const void* context, int item) {
   };
   TileProduct up_tile = gate_tile;
   up_tile.matrix = &step->up;
-  up_tile.weights = expert_row(&step->up, step->up_stride, job->expert, first_row);
+  up_tile.weights = expert_row(step, UP_MATRIX, job->expert, first_row);
   up_tile.out = up[0];
   prefetch_tile_start(&gate_tile);
   prefetch_tile_start(&up_tile);
@@ -90,7 +105,7 @@ static void multiply_down_tile(const void* context, int item) {
   const ExpertWork* work = context;
   const Moe* step = work->step;
   int job_index = item / down_tiles(step);
-  const Job* job = &step->host_jobs[job_index];
+  const Job* job = &work->jobs[job_index];
   int first_row = item % down_tiles(step) * DOWN_TILE_ROWS;
   int rows = MIN(DOWN_TILE_ROWS, step->width - first_row);
   const InputOctet* inputs[MAX_ROWS];
@@ -100,7 +115,7 @@ static void multiply_down_tile(const void* context, int item) {
   float out[MAX_ROWS][DOWN_TILE_ROWS];
   TileProduct tile = {
       .matrix = &step->down,
-      .weights = expert_row(&step->down, step->down_stride, job->expert, first_row),
+      .weights = expert_row(step, DOWN_MATRIX, job->expert, first_row),
       .rows = rows,
       .inputs = inputs,
       .input_count = job->count,
@@ -114,11 +129,11 @@ static void multiply_down_tile(const void* context, int item) {
 }
 
 // Prepares the rows of host_x that some job has picked. The GPU may not have written the others.
-static const InputOctet* prepare_picked_rows(Pool* pool, const Moe* step, int jobs) {
+static const InputOctet* prepare_picked_rows(Pool* pool, const Moe* step, const Job* jobs, int count) {
   bool is_wanted[MOST_POOL_PICKS] = {false};
   int rows = 0;
-  for (int j = 0; j < jobs; j++) {
-    const Job* job = &step->host_jobs[j];
+  for (int j = 0; j < count; j++) {
+    const Job* job = &jobs[j];
     for (int i = 0; i < job->count; i++) {
       int row = job->pick[i] / step->used;
       is_wanted[row] = true;
@@ -132,18 +147,20 @@ EXPORT void step_experts(Pool* pool, const Moe* step) {
   u64 began_ns = os_now_ns();
   int hidden_width = step->gate.rows;
   int first_hidden_row[step->experts];
+  // The jobs are copied, since a GPU that has timed out (window.h) overwrites them with the next layer's.
+  Job* own_jobs = scratch(pool, step->experts * sizeof(Job));
   int jobs = 0;
   int picks = 0;
   for (; step->host_jobs[jobs].count > 0; jobs++) {
+    own_jobs[jobs] = step->host_jobs[jobs];
     first_hidden_row[jobs] = picks;
-    picks += step->host_jobs[jobs].count;
+    picks += own_jobs[jobs].count;
   }
+  ExpertWork work = {.step = step, .jobs = own_jobs, .first_hidden_row = first_hidden_row};
   // Jobs whose experts are on the drive come first in the list.
-  if (jobs > 0 && step->host_jobs[0].place == AT_DRIVE)
-    parallel(pool, jobs * EXPERT_MATRICES, request_from_drive, step);
+  if (jobs > 0 && own_jobs[0].place == AT_DRIVE) parallel(pool, jobs * EXPERT_MATRICES, request_from_drive, &work);
 
-  ExpertWork work = {.step = step, .first_hidden_row = first_hidden_row};
-  work.x = prepare_picked_rows(pool, step, jobs);
+  work.x = prepare_picked_rows(pool, step, own_jobs, jobs);
   work.hidden = float_scratch(pool, picks * hidden_width);
   parallel(pool, jobs * up_tiles(step), multiply_up_tile, &work);
   work.prepared_hidden = prepare_inputs(pool, work.hidden, picks, hidden_width, NULL);

@@ -63,17 +63,22 @@ INLINE void copy_pieces(u8* to, const u8* from, u32 bytes, int& piece) {
 INLINE void fetch_experts(const Moe& a, Job* jobs, int count) {
   static_assert(MAX_FETCHES <= WARP_SIZE, "a lane loads the job of each fetch");
   JobHead lane_job = load_job_head(jobs + MIN((int)LANE, count - 1));
+  u32 lane_copy_at = a.host_copies ? ((const u32*)a.host_copies)[lane_job.expert] : 0;
   int piece = WARP * COPIERS + blockIdx.x;
   for (int fetch = 0; fetch < count; fetch++) {
     u32 expert = shuffle(lane_job.expert, fetch);
     u8* slot = expert_slot(a, shuffle(lane_job.landed, fetch), fetch);
-    copy_pieces(slot, a.gate.data + expert * a.gate_stride, GATE_BYTES, piece);
-    copy_pieces(slot + GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES, piece);
+    u64 copy_at = (u64)shuffle(lane_copy_at, fetch) * SLOT_UNIT;
+    auto fetch_matrix = [&](int offset, const u8* in_file, u32 bytes) {
+      copy_pieces(slot + offset, copy_at != 0 ? a.host_copies + copy_at + offset : in_file, bytes, piece);
+    };
+    fetch_matrix(0, a.gate.data + expert * a.gate_stride, GATE_BYTES);
+    fetch_matrix(GATE_BYTES, a.up.data + expert * a.up_stride, UP_BYTES);
     sync_warp();
     if (LANE == 0) {
       count_done(jobs[fetch].copied + UP_COPIED);
     }
-    copy_pieces(slot + GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES, piece);
+    fetch_matrix(GATE_BYTES + UP_BYTES, a.down.data + expert * a.down_stride, DOWN_BYTES);
     sync_warp();
     if (LANE == 0) {
       count_done(jobs[fetch].copied + DOWN_COPIED);

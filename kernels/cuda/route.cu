@@ -28,10 +28,11 @@ INLINE Job* job_of(const Moe& a, u32 entry) {
 
 // Returns how many of the misses in page-locked RAM to fetch. The CPU takes as many as it finishes before PCIe would,
 // given that its way there and back is longer by 0.4 of an expert. So its share is rounded up only from 0.4 on.
-INLINE int fetch_count(const Moe& a, int fetchable, float pcie_share) {
+INLINE int fetch_count(const Moe& a, int fetchable, int unfetchable, float pcie_share) {
   constexpr float ROUNDING = 0.6f;
-  int cpu_experts = (int)((fetchable + ROUNDING) * (1 - pcie_share));
-  return MIN(MAX(fetchable - cpu_experts, 0), (int)a.most_fetches);
+  int misses = fetchable + unfetchable;
+  int cpu_experts = MAX((int)((misses + ROUNDING) * (1 - pcie_share)), unfetchable);
+  return MIN(MAX(misses - cpu_experts, 0), (int)a.most_fetches);
 }
 
 // Returns the place of a free expert slot that a fetch may stay in, or AT_DRIVE if there is none left.
@@ -72,6 +73,7 @@ INLINE void plan(const Moe& a, int rows) {
   __shared__ u32 cpu_rows;  // a bit for each row that the CPU pool needs
   __shared__ int experts[PICKS];
   __shared__ int fetchable;
+  __shared__ int unfetchable;
   __shared__ int hits;
   __shared__ int cpu_jobs;
   __shared__ int cpu_picks;
@@ -89,6 +91,7 @@ INLINE void plan(const Moe& a, int rows) {
     cpu_jobs = 0;
     hits = 0;
     fetchable = 0;
+    unfetchable = 0;
   }
   __syncthreads();
   await_inputs();
@@ -114,11 +117,13 @@ INLINE void plan(const Moe& a, int rows) {
   u32 landed = AT_DRIVE;
   if (leads && place >= AT_LOCKED) {
     number = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
+  } else if (leads) {
+    atomicAdd(&unfetchable, 1);
   }
   __syncthreads();
 
   // 3. Each expert gets its route and its job.
-  int fetches = fetch_count(a, fetchable, pcie_share);
+  int fetches = fetch_count(a, fetchable, unfetchable, pcie_share);
   if (leads) {
     int route = BY_CPU;
     if (place >= AT_VRAM) {

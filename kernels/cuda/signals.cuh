@@ -1,11 +1,14 @@
 // How a block signals to the host and to other blocks, and how it waits for them. window.h describes the protocol.
 //
-// These are the only two spins on the GPU. Each ends after DEADLINE_S and sets the mailbox's fault, so that no failure
-// can hang the card. The kernel then runs on with stale data, and the host discards the window.
+// These are the only two spins on the GPU. Each has a deadline, so that no failure can hang the card. The kernel then
+// runs on with stale data, and the host discards the window or runs it again.
 #pragma once
 #include "kernel.cuh"
 
-constexpr u64 SPIN_DEADLINE_NS = DEADLINE_S * 1000000000ull;
+// A block waits for other blocks for this long at most, which is half of what a display driver allows. A longer gap
+// between two looks at the clock means that the card ran another program, and does not count in full.
+constexpr u32 BLOCK_PATIENCE_NS = 1000000000;
+constexpr u32 LONGEST_GAP_NS = 10000000;
 
 // Looking at the clock or the fault slows a spin down, so a spin does that only once in this many polls.
 constexpr int HOST_POLLS_PER_CHECK = 256;
@@ -13,6 +16,14 @@ constexpr int BLOCK_POLLS_PER_CHECK = 1024;
 
 INLINE u32 read_fault(Mailbox* mailbox) { return *(volatile u32*)&mailbox->fault; }
 INLINE void report_fault(Mailbox* mailbox, u32 fault) { *(volatile u32*)&mailbox->fault = fault; }
+INLINE bool has_timed_out(Mailbox* mailbox) { return *(volatile u64*)&mailbox->timed_out != 0; }
+INLINE void note_window_begun(Mailbox* mailbox) { *(volatile u64*)&mailbox->began_ns = now_ns(); }
+
+INLINE bool is_out_of_patience(Mailbox* mailbox) {
+  u64 began_ns = *(volatile u64*)&mailbox->began_ns;
+  u64 patience_ns = *(volatile u64*)&mailbox->patience_ns;
+  return now_ns() - began_ns > patience_ns;
+}
 
 // The whole block rings the doorbell. A host that sees the stamp also sees everything that the block wrote before.
 INLINE void ring_bell(Mailbox* mailbox, u64 stamp) {
@@ -23,12 +34,11 @@ INLINE void ring_bell(Mailbox* mailbox, u64 stamp) {
   }
 }
 
-// The whole block waits for the CPU pool's answer to a ticket, or for any fault, which includes the host's abort.
+// The whole block waits for the CPU pool's answer to a ticket, for a time-out, or for any fault.
 // Reads of one address in RAM take turns, at about 2 us each, and stall the multiprocessor's other loads. So only a few
 // blocks may wait at once.
 INLINE void await_answer(Mailbox* mailbox, u64 wanted_stamp) {
   if (threadIdx.x == 0) {
-    u64 deadline_ns = now_ns() + SPIN_DEADLINE_NS;
     for (u32 polls = 1; load_from_host(&mailbox->answer) < wanted_stamp; polls++) {
       if (polls % HOST_POLLS_PER_CHECK != 0) {
         continue;
@@ -36,8 +46,10 @@ INLINE void await_answer(Mailbox* mailbox, u64 wanted_stamp) {
       if (read_fault(mailbox) != FAULT_NONE) {
         break;
       }
-      if (now_ns() > deadline_ns) {
-        report_fault(mailbox, FAULT_POOL_LATE);  // the next check ends the spin
+      if (is_out_of_patience(mailbox)) {
+        *(volatile u64*)&mailbox->timed_out = serial_of(wanted_stamp);
+        __threadfence_system();  // The host must see this before any result of the window.
+        break;
       }
     }
   }
@@ -55,15 +67,16 @@ INLINE void count_done(u32* counter) {
 // host, and ends by itself.
 INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
   if (threadIdx.x == 0) {
-    u64 deadline_ns = 0;  // is set at the first check, since most waits are over before that
+    u32 waited_ns = 0;
+    u32 checked_at_ns = 0;  // The first check counts as a long gap. Most waits are over before it.
     for (u32 polls = 1; load_from_block(counter) < wanted; polls++) {
       if (polls % BLOCK_POLLS_PER_CHECK != 0) {
         continue;
       }
-      if (deadline_ns == 0) {
-        deadline_ns = now_ns() + SPIN_DEADLINE_NS;
-      }
-      if (now_ns() >= deadline_ns) {
+      u32 gap_ns = (u32)now_ns() - checked_at_ns;
+      checked_at_ns += gap_ns;
+      waited_ns += MIN(gap_ns, LONGEST_GAP_NS);
+      if (waited_ns > BLOCK_PATIENCE_NS) {
         report_fault(mailbox, FAULT_GPU_LATE);
         break;
       }

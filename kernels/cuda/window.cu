@@ -43,10 +43,21 @@ KERNEL void begin(const Begin& a) {
     return;
   }
 
+  __shared__ bool follows_time_out;
+  if (threadIdx.x == THREADS - 1) {  // It has no part of the window to copy.
+    note_window_begun(a.mailbox);
+    follows_time_out = has_timed_out(a.mailbox);
+  }
   FOR_THREADS (i, sizeof(Window) / sizeof(u64)) {
     ((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
   }
   __syncthreads();
+  if (follows_time_out) {  // The window before has left rows to replay that are wrong.
+    a.window->rows = 0;
+    a.window->runs = 0;
+    a.window->outputs = 0;
+    return;
+  }
   copy_sampling(a);
   note_rows(a);
 }

@@ -46,6 +46,7 @@ class Card:
     shared_bytes: int  # the most shared memory that one thread block can have
     free_bytes: int  # of VRAM
     has_dependent_launch: bool = False  # whether a kernel can start while the one before it finishes
+    has_watchdog: bool = False  # whether the system resets the card if a kernel runs for a few seconds
 
 
 @attrs.frozen(cache_hash=True)
@@ -101,6 +102,16 @@ class Vram(NamedTuple):
     total_bytes: int
 
 
+class Budget(NamedTuple):
+    """How much more this process may take by Windows' budgets. A figure is negative if it has taken too much.
+
+    VRAM past the budget is granted without an error, and then lies in RAM. Page locks past it make other calls fail.
+    """
+
+    vram_bytes: int
+    lockable_bytes: int
+
+
 class Device(Protocol):
     """An open GPU, with a compute stream and a copy stream. Any thread may call it, and any call may raise DeviceError.
 
@@ -122,6 +133,12 @@ class Device(Protocol):
 
     def vram(self) -> Vram:
         """Returns how much VRAM is free now, and how much the card has."""
+
+    def budget(self) -> Budget | None:
+        """Returns what is left of the budgets now, or None if the system sets none."""
+
+    def driver_version(self) -> str:
+        """Returns the driver's version, in the words of a bug report."""
 
     def allocate(self, size_bytes: int) -> int:
         """Returns the address of new VRAM. Raises CardInUseError if there is too little."""

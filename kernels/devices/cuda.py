@@ -15,6 +15,7 @@ from strata.kernels.devices.base import (
     CLOCK_BYTES,
     STACK_BYTES,
     BoundLaunch,
+    Budget,
     Card,
     CardInUseError,
     Copy,
@@ -29,6 +30,7 @@ from strata.kernels.devices.base import (
     Vram,
 )
 from strata.kernels.devices.nvrtc import cubins
+from strata.kernels.system import wddm
 from strata.kernels.threads import CancellationCheck
 
 _OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
@@ -75,6 +77,26 @@ def _attribute(gpu: Any, name: str) -> int:
     return int(_checked(cu.cuDeviceGetAttribute(attribute, gpu)))
 
 
+def _driver_function(name: str) -> Callable[..., int]:
+    """Returns a function of the driver for ctypes to call, where the bindings' own will not do."""
+    address, _ = _checked(cu.cuGetProcAddress(name.encode(), _OLDEST_DRIVER, 0))
+    if not address:
+        raise DeviceError(f"the NVIDIA driver lacks {name}")
+    function: Callable[..., int] = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    return function
+
+
+def _luid_of(gpu: Any) -> bytes | None:
+    """Returns the number by which Windows knows the card, if it has one. The bindings cut that off at a zero byte."""
+    luid = ctypes.create_string_buffer(wddm.LUID_BYTES)
+    node_mask = ctypes.c_uint()
+    try:
+        _checked((cu.CUresult(_driver_function("cuDeviceGetLuid")(luid, ctypes.byref(node_mask), int(gpu))),))
+    except DeviceError:
+        return None
+    return luid.raw
+
+
 def _kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
     """Returns pointers to the two parameters that every kernel takes. Both must live until the launch is queued."""
     return (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(clock))
@@ -103,7 +125,11 @@ class CudaDevice:
         self._copy_events = itertools.cycle([self._new_event() for _ in range(_COPY_EVENTS)])
         # Without this attribute, as under WSL2, a batch of copies faults on locked pages.
         self._takes_batches = bool(_attribute(gpu, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
-        self._memcpy_batch = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2  # The bindings take no arrays.
+        self._memcpy_batch = _driver_function("cuMemcpyBatchAsync")  # The bindings take no arrays.
+        luid = _luid_of(gpu)
+        self._adapter = wddm.open_adapter(luid) if luid else None
+        if self._adapter:
+            self._owned.callback(self._adapter.close)
         self._compiles_to_ptx = compiles_to_ptx
         self._functions: dict[Kernel, Any] = {}
         self._locked_addresses: set[int] = set()
@@ -116,6 +142,7 @@ class CudaDevice:
             shared_bytes=_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             free_bytes=self.vram().free_bytes,
             has_dependent_launch=architecture >= _DEPENDENT_LAUNCH_ARCHITECTURE,
+            has_watchdog=self._adapter is not None or bool(_attribute(gpu, "KERNEL_EXEC_TIMEOUT")),
         )
 
     def _make_current(self) -> None:
@@ -148,11 +175,27 @@ class CudaDevice:
     def abandon(self) -> None:
         self._is_open = False
 
+    def driver_version(self) -> str:
+        from cuda.bindings import nvml  # This takes 40 ms, which only a start needs to spend.
+
+        major, minor = divmod(_checked(cu.cuDriverGetVersion()) // 10, 100)
+        try:
+            nvml.init_v2()
+            release = nvml.system_get_driver_version()
+            nvml.shutdown()
+        except (nvml.NvmlError, RuntimeError):  # A container may have the driver without its management library.
+            release = "unknown"
+        return f"NVIDIA {release}, for CUDA {major}.{minor}"
+
     # Memory
 
     def vram(self) -> Vram:
         self._make_current()
         return Vram(*_checked(cu.cuMemGetInfo()))
+
+    def budget(self) -> Budget | None:
+        left = self._adapter.budgets_left() if self._adapter else None
+        return Budget(vram_bytes=left.local_bytes, lockable_bytes=left.non_local_bytes) if left else None
 
     def allocate(self, size_bytes: int) -> int:
         self._make_current()

@@ -48,6 +48,7 @@ class Moe(DecodeStep):
     down_stride: U64 = 0
     arena: Ptr = None
     staging: Ptr = None
+    host_copies: Ptr = None
     table: Ptr = None
     pcie_share: Ptr = None
     landings: Ptr = None

@@ -24,6 +24,7 @@ class Begin(DecodeStep):
     sampling: Ptr = None
     history: Ptr = None
     page_table: Ptr = None
+    mailbox: Ptr = None
     pages: I32 = 0
     placement_words: I32 = 0
 

@@ -51,10 +51,9 @@ class ExpertCache:
         profile: Ranking | None = None,
         lent: tuple[range, ...] = (),
     ) -> None:
-        """`homes` has, for each layer, window.h's place of its experts while they are not in VRAM."""
+        """`homes` has window.h's place of each expert while it is not in VRAM."""
         self._shape = shape
-        experts_per_layer = [len(shape.numbers(layer)) for layer in range(len(homes))]
-        self._homes = np.repeat(np.array(homes, np.uint32), experts_per_layer)
+        self._homes = np.array(homes, np.uint32)
         self.table = self._homes.copy()
         self.usage = Usage(shape, profile)
         self._classes = [Slots(slot_class, shape) for slot_class in layout.classes]

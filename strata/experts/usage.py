@@ -22,6 +22,12 @@ _MEMORIES = (_Memory(rows=4096, weight=0.7), _Memory(rows=64, weight=0.3))
 _LONG = 0
 
 
+def use_by_rank(ranks: NDArray[np.float64], experts: int) -> NDArray[np.float64]:
+    """Guesses how often the experts of these ranks are picked, which count from 0.5. The mean over all experts is 1."""
+    use: NDArray[np.float64] = np.log(experts / ranks) ** 2 / 2
+    return use
+
+
 class Usage:
     """The picks of every expert, with older ones counting less. The router's ExpertCache owns it."""
 
@@ -37,7 +43,7 @@ class Usage:
     def _start_from(self, profile: Ranking) -> None:
         """A profile has only ranks. It counts as HORIZON_ROWS of use that falls off with the rank, with a mean of 1."""
         shape = self._shape
-        relative_use = np.log(shape.all_experts / np.arange(0.5, len(profile))) ** 2 / 2
+        relative_use = use_by_rank(np.arange(0.5, len(profile)), shape.all_experts)
         picks = relative_use * HORIZON_ROWS * shape.used / shape.experts
         self.scores[profile] = picks
         self._counts[_LONG, profile] = picks

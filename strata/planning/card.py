@@ -9,8 +9,8 @@ from typing import NamedTuple
 import attrs
 
 from strata.errors import SetupError
-from strata.kernels.devices.base import Card, CardInUseError, Device, DeviceError, DeviceOpener
-from strata.kernels.sizes import GIB, MIB
+from strata.kernels.devices.base import Card, CardInUseError, Device, DeviceError, DeviceOpener, Vram
+from strata.kernels.sizes import GIB, MIB, ceil_div
 from strata.kernels.threads import CancellationCheck, never_cancelled
 from strata.settings.fields import Settings
 
@@ -61,9 +61,16 @@ def _open_when_free(open_gpu: DeviceOpener, deadline: float, check_cancelled: Ca
         time.sleep(_POLL_S)
 
 
+def _usable_vram(device: Device) -> Vram:
+    """Counts as free only what Windows' budget allows, which is negative if this process is over that."""
+    vram = device.vram()
+    budget = device.budget()
+    return vram._replace(free_bytes=min(vram.free_bytes, budget.vram_bytes)) if budget else vram
+
+
 def _await_vram(device: Device, settings: Settings, deadline: float, check_cancelled: CancellationCheck) -> int:
     """Waits while much of the VRAM is in use, and returns the free bytes."""
-    free_bytes, total_bytes = device.vram()
+    free_bytes, total_bytes = _usable_vram(device)
     enough_bytes = (1 - _DESKTOPS_SHARE) * total_bytes
     if settings.vram:
         enough_bytes = min(enough_bytes, settings.vram * GIB + settings.vram_reserve_mib * MIB)
@@ -74,7 +81,7 @@ def _await_vram(device: Device, settings: Settings, deadline: float, check_cance
     while free_bytes < enough_bytes and time.monotonic() < deadline:
         check_cancelled()
         time.sleep(_POLL_S)
-        free_bytes = device.vram().free_bytes
+        free_bytes = _usable_vram(device).free_bytes
     return free_bytes
 
 
@@ -117,19 +124,27 @@ class ReserveWatch:
         self._device = device
         self._reserve_mib = reserve_mib
         self._is_low = False
+        self._is_spilling = False
         self._due_at = 0.0
 
     def check(self, now: float) -> str | None:
-        """Returns a warning, once each time that the free VRAM has fallen under the reserve."""
+        """Returns a warning, once each time that the free VRAM has fallen under the reserve, or VRAM has spilt."""
         if now < self._due_at:
             return None
         self._due_at = now + _WATCH_INTERVAL_S
         try:
-            free_bytes = self._device.vram().free_bytes
+            free_bytes = _usable_vram(self._device).free_bytes
         except DeviceError:
             return None  # The verifier reports a failed GPU.
         was_low = self._is_low
+        was_spilling = self._is_spilling
         self._is_low = free_bytes + _PLAN_ERROR_BYTES < self._reserve_mib * MIB
+        self._is_spilling = free_bytes < 0
+        if self._is_spilling and not was_spilling:
+            return (
+                f"Windows now grants {ceil_div(-free_bytes, MIB)} MiB less VRAM than the engine has, and moves the "
+                "rest into RAM, which is slow. Close what else uses the card, or raise --vram-reserve-mib."
+            )
         if was_low or not self._is_low:
             return None
         return (

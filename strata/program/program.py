@@ -179,6 +179,8 @@ class ExpertLayer:
 
     matrices: ExpertMatrices
     slot_class: int = 0  # Layers of one class share their expert slots.
+    # This gets an address only if the loader makes page-locked copies of the layer's experts (host_copies in Moe).
+    copies: Buffer = attrs.Factory(lambda: Buffer(Kind.EXPERTS, 0))
 
     @property
     def slot_bytes(self) -> int:

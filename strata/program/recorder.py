@@ -142,6 +142,7 @@ class DecodeRecorder:
             sampling=self.sampling,
             history=self.history,
             page_table=self.page_table,
+            mailbox=self.mailbox,
             pages=self._limits.pages,
             placement_words=self._shape.placement_words,
         )

@@ -1,7 +1,8 @@
 """Runs a program's decode windows: on the GPU with the CPU pool beside it, or on the pool alone."""
 
 import ctypes
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,15 @@ from strata.runtime.memory import ProgramMemory, array_at
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run, SlotContents
 
+_FLUSH_INTERVAL_S = 0.002
+_WATCHDOG_PATIENCE_S = 1.0  # for a window. Windows resets a card after 2 s, unless it can preempt the kernel.
+
 
 class Backend:
     """The compute stream, the graphs and the sequences' state. The verifier owns it.
 
     Call `start`, wait until `window_ended` has a signal, take that, and read the window's buffers. A second window may
-    be queued behind the first. Call `flush` while waiting.
+    be queued behind the first. Call `flush` while waiting. Results count only if `has_timed_out` is then false.
     """
 
     def __init__(
@@ -49,6 +53,8 @@ class Backend:
         second = WindowBuffers(blueprint, pool, memory.second_set(memory.host))
         self._buffers = (first, second)
         if device:
+            patience_s = _WATCHDOG_PATIENCE_S if device.card.has_watchdog else abi.DEADLINE_S
+            self._mailbox.patience_ns = int(patience_s * 1e9)
             first.record_graphs(device, memory.on_device, check_cancelled)
             second.record_graphs(device, memory.second_set(memory.on_device), check_cancelled)
 
@@ -57,13 +63,58 @@ class Backend:
 
         A run at position 0 begins a sequence, which is allowed only while no window is in flight.
         """
+        buffers = self.write(runs, placement)
+        buffers.launch()
+        return buffers
+
+    def write(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
+        """Does all that `start` does but for the launch."""
         for run in runs:
             if run.position == 0:
                 self._sampling[run.slot] = run.sampling
         self._serial += 1
         buffers = self._buffers[self._serial % 2]
-        buffers.start(self._serial, runs, placement)
+        buffers.serial = self._serial
+        buffers.write(runs, placement)
         return buffers
+
+    def run(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
+        """Starts a window with none in flight, and blocks until it has ended. Look at `fault` then."""
+        window = self.start(runs, placement)
+        while True:
+            while not self.window_ended.take():
+                self.flush()
+                self.window_ended.wait_blocking(_FLUSH_INTERVAL_S)
+            if not self.has_timed_out(window):
+                return window
+            for _ in self.start_again(window, has_ended=True):
+                time.sleep(0)
+
+    def has_timed_out(self, window: WindowBuffers) -> bool:
+        """Returns whether the GPU has given up waiting for the pool in this window, which then needs `start_again`."""
+        return bool(self._mailbox.timed_out == window.serial)
+
+    def start_again(self, window: WindowBuffers, *, has_ended: bool) -> Iterator[None]:
+        """Starts a window again that has timed out, and any window that is queued behind it. It yields while it waits.
+
+        `has_ended` says whether the window's signal has been taken. In the end, each window has a signal to come.
+        """
+        queued = [buffers for buffers in self._buffers if buffers.serial > window.serial]
+        for _ in range(len(queued) if has_ended else 1 + len(queued)):
+            while not self.window_ended.take():
+                self.flush()
+                yield
+        while not self.is_idle():
+            yield
+        self._mailbox.timed_out = 0
+
+        # The serials have to grow, and each has to keep its set of buffers.
+        self._serial += len(self._buffers)
+        for buffers in (window, *queued):
+            buffers.serial += len(self._buffers)
+        yield from window.launch_again_without_spins()
+        for buffers in queued:
+            buffers.launch()
 
     def fill_slot(self, sequence: SlotContents, positions: range) -> None:
         """Gives a slot a sequence's sampling, pages, and tokens at these positions, in turn with the kernels."""

@@ -1,6 +1,7 @@
 """The model's tensors as the host sees them: mapped from the files, and page-locked where the GPU is to read them."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from typing import NamedTuple
@@ -15,7 +16,6 @@ from strata.kernels.devices.base import Copy, Device
 from strata.kernels.steps import Buffer, Kind
 from strata.kernels.system import (
     PAGE_BYTES,
-    AnonymousMemory,
     MappableFile,
     expect_random_faults,
     forget_pages,
@@ -23,16 +23,17 @@ from strata.kernels.system import (
 )
 from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import Program
+from strata.runtime.expert_copies import ExpertCopies
 
 _LOCKING_THREADS = 4
 
 
 class _Lock(NamedTuple):
-    """The page-locked pages that hold one tensor."""
+    """Page-locked pages, by the addresses of the first."""
 
-    host_address: int  # of the first page
+    host_address: int
     device_address: int
-    copy: AnonymousMemory | None  # holds the pages if the driver would not lock the file's own
+    size_bytes: int
 
 
 class HostWeights:
@@ -47,7 +48,9 @@ class HostWeights:
         self._program = program
         self._files: dict[FileIdentity, MappableFile] = {}
         self._whole_mappings: dict[FileIdentity, int] = {}
-        self._locks: dict[Buffer, _Lock] = {}
+        self._locks: dict[Buffer, _Lock] = {}  # by tensor, or by a layer's buffer for copies
+        self._copies: dict[int, ExpertCopies] = {}  # by layer
+        self.is_locked = np.zeros(program.shape.all_experts, bool)  # whether the GPU can fetch each expert
         with contextlib.ExitStack() as owned:
             self._owned = owned
             for identity in {self._identity_of(buffer) for buffer in program.tensors}:
@@ -58,9 +61,8 @@ class HostWeights:
 
     def close(self) -> None:
         """Unmaps everything. Close the device first, since that unlocks the pages."""
-        for lock in self._locks.values():
-            if lock.copy:
-                lock.copy.close()
+        for copies in self._copies.values():
+            copies.close()
         self._owned.close()
 
     def _identity_of(self, buffer: Buffer) -> FileIdentity:
@@ -99,19 +101,19 @@ class HostWeights:
             if file.has_faulted:
                 raise EngineError(f"{identity.path} could not be read. Check its drive, and start again.")
 
-    # Addresses. Locking may move a tensor, so ask for these afterwards.
+    # Addresses. Locking may move experts, so ask for these afterwards.
 
     def host_addresses(self) -> dict[Buffer, int]:
-        """Returns where the CPU reads each tensor."""
-        locked = {buffer: lock.host_address + self._offset_in_page(buffer) for buffer, lock in self._locks.items()}
-        return self._mapped_at | locked
+        """Returns where the CPU reads each tensor, and each layer's copies."""
+        layers = self._program.layers
+        return self._mapped_at | {layers[layer].copies: copies.memory.address for layer, copies in self._copies.items()}
 
     def device_addresses(self) -> dict[Buffer, int]:
-        """Returns where the GPU reads each page-locked tensor."""
-        return {buffer: lock.device_address + self._offset_in_page(buffer) for buffer, lock in self._locks.items()}
-
-    def _offset_in_page(self, buffer: Buffer) -> int:
-        return self._program.tensors[buffer].offset % PAGE_BYTES
+        """Returns where the GPU reads those of them that are page-locked."""
+        on_host = self.host_addresses()
+        return {
+            buffer: lock.device_address + on_host[buffer] - lock.host_address for buffer, lock in self._locks.items()
+        }
 
     @functools.cached_property
     def _copies_into_a_slot(self) -> NDArray[np.int64]:
@@ -124,6 +126,9 @@ class HostWeights:
             targets = sizes.cumsum() - sizes
             firsts = [addresses[matrix.first.data.buffer] + matrix.first.data.offset for matrix in layer.matrices]
             sources = firsts + np.outer(experts, [matrix.stride_bytes for matrix in layer.matrices])
+            if copies := self._copies.get(number):
+                has_copy = copies.offsets > 0
+                sources[has_copy] = copies.memory.address + copies.offsets[has_copy, None] + targets
             layers.append(np.stack(np.broadcast_arrays(targets, sources, sizes), axis=-1))
         return np.concatenate(layers)
 
@@ -156,60 +161,93 @@ class HostWeights:
             forget_pages(range(address + part.start, address + part.stop))
         self._file_of(buffer).drop_from_cache(range(tensor.offset + part.start, tensor.offset + part.stop))
 
-    # Page locks. The GPU fetches a layer's experts by itself only if all three of its tensors are locked.
+    # Page locks. All experts can be locked where they are mapped, and any choice of them as copies. Both ways return
+    # None if they succeed. If the driver refuses, they unlock all again, and return a number of bytes that it may take.
 
     @property
     def locked_bytes(self) -> int:
-        return sum(buffer.size_bytes for buffer in self._locks)
-
-    def is_locked(self, layer: int) -> bool:
-        return all(buffer in self._locks for buffer in self._tensors_of(layer))
+        return sum(lock.size_bytes for lock in self._locks.values())
 
     def are_locked(self, experts: NDArray[np.int64]) -> bool:
         """Returns whether all the experts with these numbers are page-locked."""
-        layers = self._program.shape.layers_of(experts)
-        return all(self.is_locked(layer) for layer in set(layers.tolist()))
+        return bool(self.is_locked[experts].all())
 
-    def _tensors_of(self, layer: int) -> set[Buffer]:
-        """Returns the tensors that hold a layer's experts. Some files have gate and up in one."""
-        return {matrix.first.data.buffer for matrix in self._program.layers[layer].matrices}
-
-    def lock_experts(self, device: Device, check_cancelled: CancellationCheck) -> bool:
-        """Locks whole layers until the driver refuses one, and returns whether it took them all."""
+    def lock_in_place(self, device: Device, check_cancelled: CancellationCheck) -> int | None:
+        """Locks the file's own pages. Some drivers refuse any that are read-only, and then the result is 0."""
         refused = threading.Event()
 
-        def lock_layer(layer: int) -> None:
-            for buffer in self._tensors_of(layer):
-                if refused.is_set() or not self._lock(device, buffer):
-                    refused.set()
-                    self.unlock_layer(device, layer)
-                    return
+        def lock_tensor(buffer: Buffer) -> None:
+            address = self._mapped_at[buffer]
+            pages = whole_pages(range(address, address + buffer.size_bytes))
+            if refused.is_set() or not self._lock(device, buffer, pages, read_only=True):
+                refused.set()
 
-        map_in_threads(lock_layer, range(len(self._program.layers)), _LOCKING_THREADS, check_cancelled)
-        return not refused.is_set()
+        tensors = [buffer for buffer in self._program.tensors if buffer.kind is Kind.EXPERTS]
+        map_in_threads(lock_tensor, tensors, _LOCKING_THREADS, check_cancelled)
+        if refused.is_set():
+            return self._unlock_all(device)
+        self.is_locked[:] = True
+        return None
 
-    def _lock(self, device: Device, buffer: Buffer) -> bool:
-        """Locks a tensor's own pages, or a copy where the driver locks no file's pages. Returns whether it could."""
-        tensor = self._program.tensors[buffer]
-        pages = whole_pages(range(tensor.offset, tensor.offset + tensor.size_bytes))
-        host_address = self._mapped_at[buffer] - self._offset_in_page(buffer)
-        device_address = device.lock(host_address, len(pages), read_only=True)
-        if device_address is not None:
-            self._locks[buffer] = _Lock(host_address, device_address, copy=None)
-            return True
-        copy = AnonymousMemory(len(pages))
-        device_address = device.lock(copy.address, len(pages), read_only=False)
-        if device_address is None:
-            copy.close()
+    def lock_copies(
+        self, device: Device, is_chosen: NDArray[np.bool_], check_cancelled: CancellationCheck
+    ) -> int | None:
+        """Moves the chosen experts from the file cache into locked RAM. It copies none until it has all that RAM."""
+        shape = self._program.shape
+        chosen = {layer: np.flatnonzero(is_chosen[shape.numbers(layer)]) for layer in range(len(self._program.layers))}
+        layers = [layer for layer, experts in chosen.items() if len(experts)]
+        refused_bytes: list[int] = []
+
+        def lock_room(layer: int) -> None:
+            if not refused_bytes and not self._lock_room_for(device, layer, chosen[layer].tolist()):
+                refused_bytes.append(len(chosen[layer]) * self._program.layers[layer].slot_bytes)
+
+        map_in_threads(lock_room, layers, _LOCKING_THREADS, check_cancelled)
+        if refused_bytes:
+            return self._unlock_all(device) or min(refused_bytes)
+        map_in_threads(self._fill_copies, layers, _LOCKING_THREADS, check_cancelled)
+        self.is_locked[:] = is_chosen
+        return None
+
+    def _lock_room_for(self, device: Device, layer: int, experts: list[int]) -> bool:
+        slots = {expert: slot for slot, expert in enumerate(experts)}
+        expert_layer = self._program.layers[layer]
+        try:
+            copies = ExpertCopies(slots, len(self._program.shape.numbers(layer)), expert_layer.slot_bytes)
+        except OSError:  # On Windows, the page file may be too small.
             return False
-        self._locks[buffer] = _Lock(copy.address, device_address, copy)
-        self._file_of(buffer).read_into(copy.address, pages)
+        self._copies[layer] = copies
+        address = copies.memory.address
+        ctypes.memset(address + copies.slots.start, 0, len(copies.slots))  # The driver would fault page by page.
+        pages = range(address, address + copies.memory.size_bytes)
+        return self._lock(device, expert_layer.copies, pages, read_only=False)
+
+    def _fill_copies(self, layer: int) -> None:
+        copies = self._copies[layer]
+        for expert, offset in zip(self._program.shape.numbers(layer), copies.offsets.tolist(), strict=True):
+            if not offset:
+                continue
+            address = copies.memory.address + offset
+            for pointer, size_bytes in self._program.expert_parts(expert):
+                start = self._program.tensors[pointer.buffer].offset + pointer.offset
+                self._file_of(pointer.buffer).read_into(address, range(start, start + size_bytes))
+                self.drop(pointer.buffer, range(pointer.offset, pointer.offset + size_bytes))
+                address += size_bytes
+
+    def _lock(self, device: Device, buffer: Buffer, pages: range, *, read_only: bool) -> bool:
+        device_address = device.lock(pages.start, len(pages), read_only=read_only)
+        if device_address is None:
+            return False
+        self._locks[buffer] = _Lock(pages.start, device_address, len(pages))
         return True
 
-    def unlock_layer(self, device: Device, layer: int) -> None:
-        """Unlocks as much of a layer's experts as is locked."""
-        for buffer in self._tensors_of(layer):
-            if lock := self._locks.pop(buffer, None):
-                device.unlock(lock.host_address)
-                if lock.copy:
-                    lock.copy.close()
+    def _unlock_all(self, device: Device) -> int:
+        """Unlocks the experts and frees their copies. Returns the bytes that were locked."""
+        locked_bytes = self.locked_bytes
+        while self._locks:
+            _, lock = self._locks.popitem()
+            device.unlock(lock.host_address)
+        while self._copies:
+            _, copies = self._copies.popitem()
+            copies.close()
+        return locked_bytes

@@ -2,18 +2,22 @@
 
 The order matters. What the engine cannot do without is allocated first. Only then are the experts and the prefix cache
 page-locked, as far as the driver allows: under WSL2 and Windows it locks only so much, and once that is used up, every
-other allocation fails too.
+other allocation fails too. Windows may tell that budget. Otherwise it is found by locking until the driver refuses.
 """
 
 import contextlib
 import logging
+import math
+import sys
 
 import attrs
+import numpy as np
 
+from strata.experts.locking import choose_locked
 from strata.kernels import abi
-from strata.kernels.devices.base import Device
+from strata.kernels.devices.base import CardInUseError, Device
 from strata.kernels.devices.pool import Pool
-from strata.kernels.sizes import GIB, MIB
+from strata.kernels.sizes import GIB, MIB, ceil_div
 from strata.kernels.steps import Kind
 from strata.kernels.system import AnonymousMemory
 from strata.kernels.threads import CancellationCheck
@@ -29,9 +33,26 @@ log = logging.getLogger(__name__)
 
 # This much is always left unlocked, for the graphs and for the driver's own needs.
 _LEAST_RESERVE_BYTES = 128 * MIB
-# A driver that has refused a lock is at its limit, which the desktop shares. Then this share is given back as well.
+# The desktop shares the driver's limit. Where there is a limit, this share of it is left as well.
 _RESERVE_SHARE = 1 / 8
 _MOST_RESERVE_BYTES = 4 * GIB
+
+
+def _less_reserve(limit_bytes: int) -> int:
+    return limit_bytes - min(math.ceil(_RESERVE_SHARE * limit_bytes), _MOST_RESERVE_BYTES)
+
+
+def _lockable_bytes(device: Device) -> int:
+    """Returns how much more may be locked, as far as the system tells."""
+    budget = device.budget()
+    return _less_reserve(budget.lockable_bytes) if budget else sys.maxsize
+
+
+def _check_vram_budget(device: Device) -> None:
+    """Windows would move the excess into RAM, and every window would then read it over PCIe."""
+    budget = device.budget()
+    if budget and budget.vram_bytes < 0:
+        raise CardInUseError(f"it is {ceil_div(-budget.vram_bytes, MIB)} MiB over the VRAM that Windows grants it")
 
 
 @attrs.frozen
@@ -40,7 +61,7 @@ class Loaded:
 
     weights: HostWeights
     backend: Backend
-    homes: tuple[int, ...]  # for each layer, window.h's place of its experts while they are not in VRAM
+    homes: tuple[int, ...]  # window.h's place of each expert while it is not in VRAM
 
 
 class ModelMemory:
@@ -75,6 +96,8 @@ class ModelMemory:
             self._log_locks(weights, cache)
             memory.add_locked_experts(weights)
         backend = Backend(blueprint, memory, cache, device, pool, check_cancelled)
+        if device:
+            _check_vram_budget(device)
         self._loaded = Loaded(weights, backend, self._homes(weights))
         return self._loaded
 
@@ -98,18 +121,37 @@ class ModelMemory:
         reserve = self._owned.enter_context(contextlib.closing(AnonymousMemory(_LEAST_RESERVE_BYTES)))
         if device.lock(reserve.address, reserve.size_bytes, read_only=False) is None:
             return
-        if self._blueprint.plan.has_little_ram or weights.lock_experts(device, check_cancelled):
+        has_little_ram = self._blueprint.plan.has_little_ram
+        if not has_little_ram:
+            self._lock_experts(device, weights, check_cancelled)
+        if (has_little_ram or weights.is_locked.all()) and self._frames.ram.size_bytes <= _lockable_bytes(device):
             cache.lock(device, check_cancelled)
-        else:
-            self._give_back_locks(device, weights)
         device.unlock(reserve.address)
         reserve.close()
 
-    def _give_back_locks(self, device: Device, weights: HostWeights) -> None:
-        kept_bytes = weights.locked_bytes - min(_RESERVE_SHARE * weights.locked_bytes, _MOST_RESERVE_BYTES)
-        for layer in reversed(range(len(self._blueprint.program.layers))):
-            if weights.locked_bytes > kept_bytes:
-                weights.unlock_layer(device, layer)
+    def _lock_experts(self, device: Device, weights: HostWeights, check_cancelled: CancellationCheck) -> None:
+        """Locks all the experts in place if it can, and otherwise copies of as many as fit."""
+        blueprint = self._blueprint
+        program = blueprint.program
+        room_bytes = _lockable_bytes(device)
+        if bytes_of(program, Kind.EXPERTS) <= room_bytes:
+            limit_bytes = weights.lock_in_place(device, check_cancelled)
+            if limit_bytes is None:
+                return
+            if limit_bytes > 0:
+                room_bytes = _less_reserve(limit_bytes)
+
+        shape = program.shape
+        slot_bytes = np.array([layer.slot_bytes for layer in program.layers])
+        expert_bytes = slot_bytes[shape.layers_of(np.arange(shape.all_experts))]
+        while True:
+            chosen = choose_locked(
+                shape, expert_bytes, blueprint.profile, blueprint.plan.expert_cache.slots, room_bytes
+            )
+            limit_bytes = weights.lock_copies(device, chosen, check_cancelled)
+            if limit_bytes is None:
+                return
+            room_bytes = _less_reserve(min(limit_bytes, room_bytes))
 
     def _log_locks(self, weights: HostWeights, cache: PrefixCacheMemory) -> None:
         plan = self._blueprint.plan
@@ -117,7 +159,7 @@ class ModelMemory:
         if plan.expert_ram_bytes is None:
             log.info(
                 "%.1f of %.1f GiB of experts are page-locked; misses among any others go to the CPU",
-                weights.locked_bytes / GIB,
+                min(weights.locked_bytes / GIB, expert_gib),
                 expert_gib,
             )
         else:
@@ -132,5 +174,4 @@ class ModelMemory:
 
     def _homes(self, weights: HostWeights) -> tuple[int, ...]:
         unlocked = abi.AT_DRIVE if self._blueprint.plan.has_little_ram else abi.AT_RAM
-        layers = range(len(self._blueprint.program.layers))
-        return tuple(abi.AT_LOCKED if weights.is_locked(layer) else unlocked for layer in layers)
+        return tuple(np.where(weights.is_locked, abi.AT_LOCKED, unlocked).tolist())

@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from strata.experts.placement import PICK, Trace
 from strata.kernels import abi
 from strata.kernels.devices.base import BoundLaunch, Device, Graph
 from strata.kernels.devices.pool import Calls, Pool
+from strata.kernels.launch.base import DecodeStep
 from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint
 from strata.planning.graphs import GraphKey, graphs_for_window
@@ -60,6 +61,7 @@ class WindowBuffers:
             Calls(pool.instruction_set, steps_for(depth), lambda buffer: host.get(buffer, 0), by_ticket=has_gpu)
             for depth in range(1 + len(program.draft_chain))
         ]
+        self._arguments: dict[DecodeStep, ctypes.Structure] = {}
         self._graphs: dict[GraphKey, Graph] = {}
         self._clocks: dict[GraphKey, LaunchClock] = {}
 
@@ -72,22 +74,29 @@ class WindowBuffers:
         blueprint = self._blueprint
         self._device = device
         steps = blueprint.program.window_steps(abi.MAX_DRAFTS)
-        arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
+        self._arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
         for key, launches in blueprint.graphs.items():
             check_cancelled()
             clock = None
             if blueprint.settings.decode_timing:
                 self._clocks[key] = LaunchClock(device, len(launches))
                 clock = self._clocks[key].address
-            bound = [BoundLaunch(launch, arguments[step]) for launch, step in launches]
+            bound = [BoundLaunch(launch, self._arguments[step]) for launch, step in launches]
             self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels, clock=clock)
 
     # Starting a window
 
-    def start(self, serial: int, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> None:
-        """Writes a window, and sets the pool and the GPU to work on it. `serial` grows from one window to the next."""
+    @property
+    def serial(self) -> int:
+        """Is the window's number, which must grow from one launch to the next."""
+        return int(self._window.serial)
+
+    @serial.setter
+    def serial(self, serial: int) -> None:
+        self._window.serial = serial
+
+    def write(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> None:
         window = self._window
-        window.serial = serial
         window.runs = len(runs)
         window.rows = 0
         window.outputs = 0
@@ -97,13 +106,44 @@ class WindowBuffers:
             self._placement[:] = placement
         self.runs = tuple(runs)
         self.depth = max(run.drafts for run in runs)
-
-        self._pool.start(self._calls_by_depth[self.depth], ctypes.addressof(self._mailbox), ctypes.addressof(window))
         if self._device:
             self.graph_keys = graphs_for_window(window.rows, len(runs), self.depth)
+
+    def launch(self) -> None:
+        """Sets the pool and the GPU to work on the window."""
+        self._start_pool()
+        if self._device:
             for key in self.graph_keys:
                 self._device.launch_graph(self._graphs[key])
             self._device.flush()
+
+    def launch_again_without_spins(self) -> Iterator[None]:
+        """Launches a window that has timed out (window.h), kernel by kernel. It yields while it waits for the pool."""
+        device = self._device
+        assert device
+        for run in self._window.run[: self._window.runs]:
+            run.replay = 0
+        self._start_pool()
+        for key in self.graph_keys:
+            for launch, step in self._blueprint.graphs[key]:
+                if step in self._blueprint.program.tickets:
+                    while not (device.is_idle() and self._has_pool_answered()):
+                        yield
+                device.launch_kernel(launch, launch.grid, self._arguments[step])
+        device.flush()
+
+    def _start_pool(self) -> None:
+        calls = self._calls_by_depth[self.depth]
+        self._pool.start(calls, ctypes.addressof(self._mailbox), ctypes.addressof(self._window))
+
+    def _has_pool_answered(self) -> bool:
+        """Returns whether the pool has done all that it has been asked for so far, or will do nothing more."""
+        mailbox = self._mailbox
+        return bool(mailbox.fault or mailbox.answer >= max(mailbox.bell, self.stamp(0)))
+
+    def stamp(self, ticket: int) -> int:
+        """Mirrors window.h's function."""
+        return self.serial * (abi.TICKET_END + 1) + ticket
 
     def _append(self, index: int, run: Run) -> None:
         window = self._window
@@ -151,8 +191,7 @@ class WindowBuffers:
 
     def has_reached(self, depth: int) -> bool:
         """Returns whether the GPU has begun this depth of the draft chain, so that earlier choices can be read."""
-        stamp = self._window.serial * (abi.TICKET_END + 1) + depth
-        return bool(self._mailbox.progress >= stamp)
+        return bool(self._mailbox.progress >= self.stamp(depth))
 
     def outcomes(self) -> list[Outcome]:
         """Returns each run's outcome, once the window has ended or has reached its draft chain."""

@@ -1,6 +1,5 @@
 """Starting on a machine that is short of something, stopping half-way, and files that change while they are in use."""
 
-import functools
 import itertools
 import mmap
 import os
@@ -14,17 +13,13 @@ import pytest
 import trio
 
 import strata
-from strata.kernels import abi
 from strata.kernels.devices import nvrtc
-from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel, PageLockError
+from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
 from strata.kernels.sizes import MIB
-from strata.kernels.steps import Kind
 from strata.planning.card import open_hardware
-from strata.planning.memory import bytes_of
 from strata.settings.fields import Settings
 from support import tiny_models
-from support.devices import plan
-from support.emulator import DRIVERS_OWN_BYTES, EmulatedDevice, build
+from support.emulator import EmulatedDevice, build
 from support.engines import open_engine
 from support.expected import SEEDED
 
@@ -139,68 +134,6 @@ def test_a_card_that_is_still_held_is_waited_for_briefly():
         assert hardware.card.free_bytes == MIB
     with open_hardware(Settings(), BeingFreed, wait_s=5) as (hardware, device):
         assert hardware.card == device.card
-
-
-@pytest.mark.parametrize("locks_files", [True, False], ids=["the file's pages", "copies"])
-@pytest.mark.parametrize("room_mib", [20, 128, 129, 200])
-async def test_a_ceiling_on_locked_ram_changes_no_reply(models, locks_files, room_mib):
-    """Under WSL2 and Windows the driver locks only so much, and at that ceiling it cannot allocate anything else."""
-    settings = {"expert_cache": 8, "pcie_frac": 1, "conversation_cache_mib": 64}
-    expected, blueprint, _ = await reply_of(models["qwen4exp"], "emulator", **settings)
-    program = blueprint.program
-    ceiling_bytes = bytes_of(program, Kind.SHARED) + room_mib * MIB
-    if room_mib == 129:  # The reserve fits, and most of the experts.
-        ceiling_bytes += 9 * bytes_of(program, Kind.EXPERTS) // 10 - MIB
-    limited = functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes, locks_files=locks_files)
-    tokens, _, table = await reply_of(models["qwen4exp"], limited, **settings)
-    assert tokens == expected
-    homes = set(table[table < abi.AT_VRAM].tolist())
-    assert (
-        homes == {20: {abi.AT_RAM}, 128: {abi.AT_RAM}, 129: {abi.AT_RAM, abi.AT_LOCKED}, 200: {abi.AT_LOCKED}}[room_mib]
-    )
-
-
-async def test_the_host_block_is_allocated_before_any_expert_is_locked(models):
-    """A real model's experts can take all that the driver will lock. A tiny model's are only treated so."""
-
-    class FilledByAnyLock(EmulatedDevice):
-        def allocate_shared(self, size_bytes):
-            if self.locked_bytes:
-                raise PageLockError("CUDA_ERROR_OUT_OF_MEMORY")
-            return super().allocate_shared(size_bytes)
-
-    _, _, table = await reply_of(models["granitemoe"], FilledByAnyLock, expert_cache=0)
-    assert (table == abi.AT_LOCKED).all()
-
-
-async def test_a_ceiling_just_above_the_experts_leaves_the_driver_its_reserve(models):
-    program = plan(models["granitemoe"], "emulator", max_context=256, spec=0).program
-    ceiling_bytes = bytes_of(program, Kind.SHARED, Kind.EXPERTS) + DRIVERS_OWN_BYTES + 4096
-    tokens, _, _ = await reply_of(models["granitemoe"], functools.partial(EmulatedDevice, lockable_bytes=ceiling_bytes))
-    assert len(tokens) == 6
-
-
-async def test_a_driver_that_has_refused_a_lock_gets_some_of_the_experts_back(models):
-    """The desktop shares that driver's ceiling, and may need more than the fixed reserve."""
-    program = plan(models["qwen4exp"], "emulator", max_context=256, spec=0).program
-    tensor_count = sum(buffer.kind is Kind.EXPERTS for buffer in program.tensors)
-    asked = itertools.count()
-
-    class RefusingTheLastTensor(EmulatedDevice):
-        def lock(self, host_address, size_bytes, *, read_only):
-            if next(asked) >= tensor_count:  # The reserve is locked first.
-                return None
-            return super().lock(host_address, size_bytes, read_only=read_only)
-
-    _, _, table = await reply_of(models["qwen4exp"], RefusingTheLastTensor, expert_cache=0)
-    locked_layers = (table == abi.AT_LOCKED).sum() / program.shape.experts
-    assert 0 < locked_layers < program.shape.layers - 1
-
-
-async def test_too_little_locked_ram_is_not_blamed_on_vram(models, caplog):
-    with pytest.raises(strata.SetupError, match="too little page-locked RAM"):
-        await reply_of(models["granitemoe"], functools.partial(EmulatedDevice, lockable_bytes=1000))
-    assert "VRAM" not in caplog.text
 
 
 @pytest.mark.parametrize("slow_method", ["queue_copies", "lock", "record_graph"])

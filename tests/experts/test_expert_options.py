@@ -70,7 +70,7 @@ def test_per_layer_shares_hold_against_a_lopsided_profile(models, tmp_path, per_
     write_profile(profile, SHAPE, only_the_first_layer, slots=12)
     settings = {"expert_cache": 12, "expert_profile": str(profile), "expert_cache_per_layer": per_layer}
     blueprint = plan(models["granitemoe"], "emulator", **settings)
-    cache = ExpertCache(SHAPE, blueprint.plan.expert_cache, [abi.AT_LOCKED] * SHAPE.layers, blueprint.profile)
+    cache = ExpertCache(SHAPE, blueprint.plan.expert_cache, [abi.AT_LOCKED] * SHAPE.all_experts, blueprint.profile)
     layers_filled = [SHAPE.layer_of(swap.expert) for swap in cache.first_fill()]
     assert np.bincount(layers_filled, minlength=SHAPE.layers).tolist() == expected
 

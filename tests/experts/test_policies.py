@@ -50,7 +50,7 @@ class Simulation:
         self.random = np.random.default_rng(seed)
         self.shape = attrs.evolve(SHAPE, draft_experts=30)
         self.layout = three_classes(groups)
-        self.cache = ExpertCache(self.shape, self.layout, homes=[abi.AT_LOCKED for _ in ALL_LAYERS])
+        self.cache = ExpertCache(self.shape, self.layout, homes=[abi.AT_LOCKED] * self.shape.all_experts)
         self.popularity = [
             np.exp(2 * self.random.standard_normal(len(self.shape.numbers(layer)))) for layer in ALL_LAYERS
         ]

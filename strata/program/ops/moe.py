@@ -107,6 +107,7 @@ class MoeOp(Operation[RunExperts]):
             down_stride=down.stride_bytes,
             arena=recorder.arena,
             staging=recorder.reused("staging", staging_bytes),
+            host_copies=layer.copies.at(),
             table=recorder.placement + WORD_BYTES * (shape.table_at + self._layer * shape.experts),
             pcie_share=recorder.placement,
             landings=recorder.placement + WORD_BYTES * (LANDINGS_AT + layer.slot_class * LANDINGS_WORDS),

@@ -5,7 +5,8 @@ It finds errors of indexing, of protocol and of waiting, but no races within a k
 - VRAM starts as NaNs, and ends at a page that faults.
 - Its streams are queues. Nothing in them runs until the driver is asked about it, as on Windows at its worst. Then a
   seed decides how far each stream gets. So a result that is read without waiting for it is not there yet.
-- It can be given WSL2's limits: a ceiling on page-locked RAM, and no locks on a file's pages.
+- It can be given WDDM's limits: a ceiling on page-locked RAM, no locks on a file's pages, and a watchdog. With a
+  budget for VRAM, it tells that and the ceiling, as Windows does, and it allocates past that budget without an error.
 """
 
 import ctypes
@@ -16,7 +17,9 @@ import threading
 import time
 from collections import deque
 
-from strata.kernels.devices.base import CLOCK_BYTES, Card, CardInUseError, PageLockError, SharedMemory, Vram
+import attrs
+
+from strata.kernels.devices.base import CLOCK_BYTES, Budget, Card, CardInUseError, PageLockError, SharedMemory, Vram
 from strata.kernels.sizes import GIB, MIB, round_up
 from strata.kernels.system import AnonymousMemory, allowed_cpus
 from strata.kernels.threads import map_in_threads, never_cancelled
@@ -70,8 +73,10 @@ def snapshot(arguments):
 class EmulatedDevice:
     """See strata.kernels.devices.base.Device for the methods. Tests subclass it to make something fail."""
 
-    def __init__(self, seed=0, lockable_bytes=None, locks_files=True):
-        self.card = CARD
+    def __init__(self, seed=0, lockable_bytes=None, locks_files=True, vram_budget_bytes=None, has_watchdog=False):
+        self.card = attrs.evolve(CARD, has_watchdog=has_watchdog)
+        self.vram_budget_bytes = vram_budget_bytes
+        self.allocated_bytes = 0
         self._random = random.Random(seed)
         self._lockable_bytes = lockable_bytes
         self._locks_files = locks_files
@@ -90,10 +95,19 @@ class EmulatedDevice:
         self._abandoned = self._memory
         self._memory = []
 
+    def driver_version(self):
+        return "emulated"
+
     # Memory
 
     def vram(self):
         return Vram(self.card.free_bytes, CARD.free_bytes)
+
+    def budget(self):
+        if self.vram_budget_bytes is None:
+            return None
+        lockable_bytes = CARD.free_bytes if self._lockable_bytes is None else self._lockable_bytes
+        return Budget(self.vram_budget_bytes - self.allocated_bytes, lockable_bytes - self.locked_bytes)
 
     @property
     def locked_bytes(self):
@@ -118,6 +132,7 @@ class EmulatedDevice:
 
     def allocate(self, size_bytes):
         self._check_drivers_room()
+        self.allocated_bytes += size_bytes
         return self._new_memory(size_bytes)
 
     def allocate_shared(self, size_bytes):
