@@ -15,11 +15,11 @@ from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Calls, Pool, instruction_sets
 from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import Blueprint
+from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.loading import Loaded, ModelMemory
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import Run
 
-_FLUSH_INTERVAL_S = 0.002
 _DEFAULT_PCIE_SHARE = 0.5
 
 
@@ -58,10 +58,7 @@ class Direct:
 
     def placed_window(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
         """Runs a window with the words of a placement that the caller has made."""
-        window = self.backend.start(runs, placement)
-        while not self.pool.done.take():
-            self.backend.flush()
-            self.pool.done.wait_blocking(_FLUSH_INTERVAL_S)
+        window = self.backend.run(runs, placement)
         if self.backend.fault:
             raise EngineError(f"the window ended with fault {self.backend.fault}")
         return window
@@ -81,7 +78,8 @@ class Direct:
 def open_direct(blueprint: Blueprint, device: Device | None, instruction_set: str | None = None) -> Iterator[Direct]:
     """Loads a model. Leaving closes the device."""
     with (
-        contextlib.closing(ModelMemory(blueprint, device)) as memory,
+        contextlib.closing(FrameMemory(blueprint.program, blueprint.plan.prefix_cache.frames)) as frames,
+        contextlib.closing(ModelMemory(blueprint, device, frames)) as memory,
         contextlib.closing(Pool(instruction_set or instruction_sets()[0], blueprint.pool.cpus)) as pool,
     ):
         yield Direct(blueprint, memory.load(pool, never_cancelled), pool)

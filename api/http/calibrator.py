@@ -25,9 +25,8 @@ from strata.api.http.asgi import StreamWriter, engine_of, while_connected
 from strata.errors import EngineError, RequestError, StrataError
 from strata.events import Finish
 from strata.planning import calibration
-from strata.planning.calibration import DEFAULT_ROUNDS, MOST_ROUNDS, Arm, Verdict, Work
-from strata.settings.configuration import spelled
-from strata.settings.fields import FIELDS, Settings
+from strata.planning.calibration import MOST_ROUNDS, Arm, Verdict, Work
+from strata.settings.fields import DEFAULT_CALIBRATION_ROUNDS, FIELDS, Settings, spelled
 from strata.text.preparer import Prepared
 from strata.text.sampling import Sampling
 
@@ -59,7 +58,7 @@ class Calibration:
 
     async def run(self, rounds: int) -> None:
         """Times every arm, and puts the winners in force. Cancellation leaves the server's settings as they were."""
-        arms, skipped = self._engine.loaded_model.plan_calibration(self._engine.configuration)
+        arms, skipped = calibration.plan(self._engine.blueprint, self._engine.configuration)
         for name, why in skipped.items():
             await self._say(f"{name} is left alone: {why}")
         ratios = await self._measure(arms, rounds) if arms else []
@@ -138,7 +137,7 @@ class Calibration:
     async def _keep(self, winners: dict[str, object]) -> None:
         """Stores the winners beside those of earlier calibrations, and puts them in force."""
         engine = self._engine
-        path = engine.loaded_model.calibration_path(self._own_settings)
+        path = calibration.stored_path(engine.blueprint, self._own_settings)
         merged = {**engine.configuration.calibrated, **winners}
         values = {name: value for name, value in merged.items() if value != FIELDS[name].default}
         try:
@@ -192,7 +191,7 @@ def calibration_route() -> Route:
     one_at_a_time = trio.Lock()
 
     async def route(request: Request) -> Response:
-        rounds = request.query_params.get("rounds", str(DEFAULT_ROUNDS))
+        rounds = request.query_params.get("rounds", str(DEFAULT_CALIBRATION_ROUNDS))
         if rounds not in map(str, range(_LEAST_ROUNDS, MOST_ROUNDS + 1)):
             raise RequestError(f"rounds must be a whole number from {_LEAST_ROUNDS} to {MOST_ROUNDS}.")
         return _Progress(engine_of(request), int(rounds), one_at_a_time)

@@ -40,6 +40,7 @@ typedef struct {
   Sampling* sampling;             // on the GPU, gets the running slots' fields up to the biases
   i32* history;                   // [slot][pages * PAGE_TOKENS]: the token at each position
   i32* page_table;                // [slot][pages]
+  Mailbox* mailbox;
   PrefetchSignals* prefetch_signals;
   const Guesses* guesses;  // [layer]
   u8* prefetched;
@@ -198,6 +199,10 @@ typedef struct {
   u8* arena;                                // an expert slot holds gate, up and down, in that order
   u8* staging;                              // has slots for the fetches that do not land in the arena
 
+  // If this is not null, the page-locked experts are copies in this memory, each laid out as an expert slot. It begins
+  // with a u32 for each expert: the offset of its copy in SLOT_UNITs, or 0 if it has none.
+  const u8* host_copies;
+
   // This layer's parts of the placement.
   const u32* table;
   const float* pcie_share;
@@ -208,6 +213,7 @@ typedef struct {
   Matrix next_router;
   float* next_logits;
   const u32* next_table;
+  const u8* next_copies;
   const u8* next_weights[EXPERT_MATRICES];  // of expert 0, in RAM
   u64 next_strides[EXPERT_MATRICES];
   u32 next_bytes[EXPERT_MATRICES];

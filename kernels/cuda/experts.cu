@@ -61,16 +61,18 @@ INLINE void fetch_experts(const Moe& a, Job* jobs, int count, int prefetched_pie
   Job* lane_job = jobs + MIN((int)LANE, count - 1);
   JobHead lane_head = load_job_head(lane_job);
   u32 lane_guess = load_fresh(&lane_job->guess);
+  u32 lane_copy = locked_copy_of(a.host_copies, lane_head.expert);
   int piece = WARP * COPIERS + blockIdx.x;
   for (int fetch = 0; fetch < count; fetch++) {
     u32 expert = shuffle(lane_head.expert, fetch);
     u32 guess = shuffle(lane_guess, fetch);
-    u8* to = expert_slot(a, shuffle(lane_head.landed, fetch), fetch);
+    u32 copy = shuffle(lane_copy, fetch);
+    u8* slot = expert_slot(a, shuffle(lane_head.landed, fetch), fetch);
     int first_piece = guess * EXPERT_PIECES;
-    auto copy_matrix = [&](const u8* source, u32 bytes) {
+    auto copy_matrix = [&](const u8* in_file, u32 offset, u32 bytes) {
+      const u8* source = locked_matrix(a.host_copies, copy, offset, in_file);
       int arrived = guess < MAX_GUESSES ? prefetched_pieces - first_piece : 0;
-      copy_pieces(to, source, bytes, piece, a.prefetched + first_piece * PIECE_BYTES, arrived);
-      to += bytes;
+      copy_pieces(slot + offset, source, bytes, piece, a.prefetched + first_piece * PIECE_BYTES, arrived);
       first_piece += pieces_for(bytes);
     };
     auto count_copied = [&](int counter) {
@@ -79,10 +81,10 @@ INLINE void fetch_experts(const Moe& a, Job* jobs, int count, int prefetched_pie
         count_done(jobs[fetch].copied + counter);
       }
     };
-    copy_matrix(a.gate.data + expert * a.gate_stride, GATE_BYTES);
-    copy_matrix(a.up.data + expert * a.up_stride, UP_BYTES);
+    copy_matrix(a.gate.data + expert * a.gate_stride, 0, GATE_BYTES);
+    copy_matrix(a.up.data + expert * a.up_stride, GATE_BYTES, UP_BYTES);
     count_copied(UP_COPIED);
-    copy_matrix(a.down.data + expert * a.down_stride, DOWN_BYTES);
+    copy_matrix(a.down.data + expert * a.down_stride, GATE_BYTES + UP_BYTES, DOWN_BYTES);
     count_copied(DOWN_COPIED);
   }
 }

@@ -69,13 +69,17 @@ INLINE void write_guesses(const Moe& a, const u32* merits, Guesses* guesses) {
   }
 
   GuessedMatrix matrix = {};
+  u32 copy = lane_expert >= 0 ? locked_copy_of(a.next_copies, lane_expert) : 0;
+  u32 expert_bytes = 0;
   u32 expert_pieces = 0;
   UNROLLED (m, EXPERT_MATRICES) {
     if (m == lane_matrix && lane_expert >= 0) {
-      matrix = {.source = a.next_weights[m] + lane_expert * a.next_strides[m],
+      const u8* in_file = a.next_weights[m] + lane_expert * a.next_strides[m];
+      matrix = {.source = locked_matrix(a.next_copies, copy, expert_bytes, in_file),
                 .bytes = a.next_bytes[m],
                 .first_piece = expert_pieces};
     }
+    expert_bytes += a.next_bytes[m];
     expert_pieces += pieces_for(a.next_bytes[m]);
   }
   matrix.first_piece += lane_guess * expert_pieces;
@@ -100,7 +104,7 @@ INLINE void guess_next_misses(const Moe& a, AwaitFetches await_fetches) {
   if (WARP == 0) {
     write_guesses(a, merits, a.guesses + a.layer + 1);
   }
-  // A window that is run again must not find the progress of its first run.
+  // A step that is run again, as in the self-test, must not find the progress of its first run.
   FOR_THREADS (warp, PREFETCH_WARPS) {
     store_signal(a.prefetch_signals->progress + warp, 0);
   }

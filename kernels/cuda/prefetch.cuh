@@ -16,6 +16,16 @@
 #pragma once
 #include "kernel.cuh"
 
+// Returns an expert's entry in the table of `host_copies` (Moe in steps.h), which is 0 if the file's pages are locked.
+INLINE u32 locked_copy_of(const u8* host_copies, u32 expert) {
+  return host_copies ? ((const u32*)host_copies)[expert] : 0;
+}
+
+// Returns where a matrix lies in page-locked RAM, from that entry and the matrix's offset in an expert slot.
+INLINE const u8* locked_matrix(const u8* host_copies, u32 copy, u32 offset, const u8* in_file) {
+  return copy != 0 ? host_copies + (u64)copy * SLOT_UNIT + offset : in_file;
+}
+
 constexpr int PIECE_LOADS = 4;  // that a lane has in flight
 constexpr int WARP_LOAD_BYTES = WARP_SIZE * WIDE_BYTES;
 constexpr int PIECE_BYTES = PIECE_LOADS * WARP_LOAD_BYTES;

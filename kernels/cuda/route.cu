@@ -25,10 +25,11 @@ INLINE Job* job_of(const Moe& a, u32 entry) {
 // Returns how many of the misses in page-locked RAM to fetch, if PCIe must also complete prefetches that come to
 // `backlog` experts. The CPU takes as many as it finishes before PCIe would, given that its way there and back is
 // longer by 0.4 of an expert. So its share is rounded up only from 0.4 on.
-INLINE int fetch_count(int fetchable, float backlog, float pcie_share, int room) {
+INLINE int fetch_count(int fetchable, int unfetchable, float backlog, float pcie_share, int room) {
   constexpr float ROUNDING = 0.6f;
-  int cpu_experts = (int)((fetchable + backlog + ROUNDING) * (1 - pcie_share));
-  return MIN(MAX(fetchable - cpu_experts, 0), room);
+  int misses = fetchable + unfetchable;
+  int cpu_experts = MAX((int)((misses + backlog + ROUNDING) * (1 - pcie_share)), unfetchable);
+  return MIN(MAX(misses - cpu_experts, 0), room);
 }
 
 // One warp stops the prefetcher, and returns how many pieces of this layer's guesses have arrived.
@@ -94,6 +95,7 @@ INLINE void plan(const Moe& a, int rows) {
   __shared__ int prefetches;
   __shared__ float backlog;
   __shared__ int fetchable;
+  __shared__ int unfetchable;
   __shared__ int hits;
   __shared__ int cpu_jobs;
   __shared__ int cpu_picks;
@@ -111,6 +113,7 @@ INLINE void plan(const Moe& a, int rows) {
     cpu_jobs = 0;
     hits = 0;
     fetchable = 0;
+    unfetchable = 0;
     prefetched_pieces = 0;
     prefetches = 0;
     backlog = 0;
@@ -162,11 +165,13 @@ INLINE void plan(const Moe& a, int rows) {
     }
   } else if (leads && place >= AT_LOCKED) {
     number = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
+  } else if (leads) {
+    atomicAdd(&unfetchable, 1);
   }
   __syncthreads();
 
   // 3. Each expert gets its route and its job. The GPU's jobs are the hits, the prefetches and then the other fetches.
-  int fetches = fetch_count(fetchable, backlog, pcie_share, a.most_fetches - prefetches);
+  int fetches = fetch_count(fetchable, unfetchable, backlog, pcie_share, a.most_fetches - prefetches);
   if (leads) {
     int route = BY_CPU;
     if (place >= AT_VRAM) {

@@ -59,12 +59,14 @@ class Moe(DecodeStep):
     down_stride: U64 = 0
     arena: Ptr = None
     staging: Ptr = None
+    host_copies: Ptr = None
     table: Ptr = None
     pcie_share: Ptr = None
     landings: Ptr = None
     next_router: OptionalMat = None
     next_logits: Ptr = None
     next_table: Ptr = None
+    next_copies: Ptr = None
     next_weights: Annotated[tuple[Pointer, ...], c_uint64 * abi.EXPERT_MATRICES] = ()
     next_strides: Annotated[tuple[int, ...], c_uint64 * abi.EXPERT_MATRICES] = ()
     next_bytes: Annotated[tuple[int, ...], c_uint32 * abi.EXPERT_MATRICES] = ()

@@ -24,6 +24,7 @@ class Begin(DecodeStep):
     sampling: Ptr = None
     history: Ptr = None
     page_table: Ptr = None
+    mailbox: Ptr = None
     prefetch_signals: Ptr = None
     guesses: Ptr = None
     prefetched: Ptr = None

@@ -17,7 +17,7 @@ import numpy as np
 
 from strata.errors import SetupError
 from strata.experts.profile import learned_path
-from strata.kernels.system.cpu_name import cpu_name
+from strata.kernels.system import cpu_name
 from strata.kernels.system.whole_file import write_whole
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
@@ -27,7 +27,6 @@ from strata.settings.rules import check
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ROUNDS = 16
 MOST_ROUNDS = 200
 FALSE_ALARMS = 0.05  # the share of calibrations in which pure noise may pass for a gain, over all arms together
 LEAST_GAIN = 0.02  # a smaller gain is not worth leaving the default for
