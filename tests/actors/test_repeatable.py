@@ -106,3 +106,24 @@ async def test_a_short_pass_interrupts_a_long_one_and_neither_changes(model, cud
     assert tuple(text.token for text in long_texts) == long_alone
     assert any(job.interrupts for job in layers)
     assert layers[0] is layers[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [600, 4096])
+async def test_a_seeded_request_has_one_reply_alone_and_beside_other_clients(tmp_path, cuda, length):
+    metadata = {"qwen4exp.context_length": 8192}
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", kind="Q8_0", metadata=metadata)
+    settings = {"max_context": 8192, "spec": 0, "prompt_cache": 0}
+    async with open_engine(path, cuda, **settings) as engine:
+        alone = await reply_to(engine, random_prompt(length))
+
+    async def keep_asking(engine, other_length):
+        while True:
+            await engine.complete(random_prompt(other_length), max_tokens=8, ignore_eos=True)
+
+    async with open_engine(path, cuda, expert_cache=10, **settings) as engine, trio.open_nursery() as others:
+        others.start_soon(keep_asking, engine, 5)
+        others.start_soon(reply_to, engine, random_prompt(150))
+        beside_others = await reply_to(engine, random_prompt(length))
+        others.cancel_scope.cancel()
+    assert beside_others == alone
