@@ -30,7 +30,16 @@ from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 
 Message = TypeVar("Message")
 
-ToScheduler = messages.Request | messages.Cancel | messages.Drain | messages.Report[SchedulerStatistics] | messages.Tune
+ToScheduler = (
+    messages.Request
+    | messages.Cancel
+    | messages.Drain
+    | messages.SaveSlot
+    | messages.RestoreSlot
+    | messages.DiskJobEnded
+    | messages.Report[SchedulerStatistics]
+    | messages.Tune
+)
 Order = messages.RunWindow | messages.RunLayer | messages.RunTransfer | messages.Tune
 Result = messages.Launched | messages.WindowEnded | messages.LayerEnded | messages.Failed
 ToSampler = (
@@ -68,6 +77,7 @@ class EngineEnds:
 @attrs.frozen(kw_only=True)
 class SchedulerEnds:
     inbox: Receiver[ToScheduler]
+    itself: Sender[ToScheduler]
     verifier: Sender[Order]
     renewals: Sender[messages.Renew]
     results: Receiver[Result]
@@ -164,6 +174,7 @@ def connect() -> Wiring:
         engine=EngineEnds(scheduler=to_scheduler, router=to_router),
         scheduler=SchedulerEnds(
             inbox=scheduler_inbox,
+            itself=to_scheduler,
             verifier=send_orders,
             renewals=send_renewals,
             results=results,

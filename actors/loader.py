@@ -16,7 +16,6 @@ from strata.kernels import system
 from strata.kernels.devices.base import Device
 from strata.kernels.devices.pool import Pool
 from strata.kernels.steps import Buffer, Kind
-from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import Blueprint
 from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.host_weights import HostWeights
@@ -31,7 +30,7 @@ class Loader:
     def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
         self._ends = ends
         self._program = blueprint.program
-        self._cpus = cpus_beside(blueprint.pool).union(blueprint.pool.cpus)
+        self._cpus = system.allowed_cpus()
         self._memory = ModelMemory(blueprint, device, frames)
         budget_bytes = blueprint.plan.expert_ram_bytes
         self._ram_tier = None if budget_bytes is None else RamTier(blueprint.program, budget_bytes)

@@ -75,6 +75,36 @@ class Drain:
 
 
 @attrs.frozen
+class SlotFile:
+    """Describes a slot that was saved to the conversation folder, or restored from there."""
+
+    tokens: int
+    size_bytes: int  # with the blocks that it shares
+
+
+@attrs.frozen
+class SaveSlot:
+    """Has the scheduler save the conversation that last ended in a slot. The channel for the answer must have room."""
+
+    slot: int
+    name: str
+    answer: trio.MemorySendChannel[SlotFile | StrataError]
+
+
+@attrs.frozen
+class RestoreSlot:
+    """Has the scheduler bring a saved slot into the prefix cache, where prompts of any slot find it."""
+
+    name: str
+    answer: trio.MemorySendChannel[SlotFile | StrataError]
+
+
+@attrs.frozen
+class DiskJobEnded:
+    """Wakes the scheduler, from one of its own tasks for the conversation folder."""
+
+
+@attrs.frozen
 class Report(Generic[Statistics]):
     """Asks the scheduler or the router for its statistics. The channel for the answer must have room."""
 

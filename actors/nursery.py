@@ -89,6 +89,6 @@ async def run_actors(
             await nursery.start(Router(wiring.router, blueprint, loaded.homes, device).run)
             nursery.start_soon(verifier.run)
             nursery.start_soon(Sampler(wiring.sampler, blueprint.tokenizer).run)
-            nursery.start_soon(Scheduler(wiring.scheduler, blueprint, store.cache).run)
+            nursery.start_soon(Scheduler(wiring.scheduler, blueprint, store, nursery).run)
             yield wiring.engine
             nursery.cancel_scope.cancel()

@@ -1,15 +1,17 @@
 """The scheduler, which owns the requests, their sequences and the prefix cache's books.
 
 It takes requests in, orders windows, layers of passes and KV transfers from the verifier, and hands each request its
-events. What runs next is decided by strata/scheduling/batch.py.
+events. What runs next is decided by strata/scheduling/batch.py. disk_tier.py is its part for the conversation folder.
 """
 
 import itertools
 import time
 
 import attrs
+import trio
 
 from strata.actors.channels import SchedulerEnds, ToScheduler, poll
+from strata.actors.disk_tier import DiskTier
 from strata.actors.messages import (
     Cancel,
     CloseReply,
@@ -23,9 +25,11 @@ from strata.actors.messages import (
     Renew,
     Report,
     Request,
+    RestoreSlot,
     RunLayer,
     RunTransfer,
     RunWindow,
+    SaveSlot,
     TakeTokens,
     Tune,
     WindowEnded,
@@ -33,8 +37,8 @@ from strata.actors.messages import (
 from strata.errors import EngineError, StrataError
 from strata.events import Event, Finish
 from strata.planning.blueprint import Blueprint
+from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.batch import Batch, Prefill
-from strata.scheduling.prefix_cache import PrefixCache
 from strata.scheduling.runs import Outcome, Run
 from strata.scheduling.sequence import Sequence
 from strata.scheduling.statistics import SchedulerStatistics
@@ -46,9 +50,13 @@ _WINDOWS_SHARE = 0.15  # After a layer of a pass, the other sequences get window
 class Scheduler:
     """Sequences leave and enter only between two series of windows, which is why it can decline to renew one."""
 
-    def __init__(self, ends: SchedulerEnds, blueprint: Blueprint, cache: PrefixCache) -> None:
+    def __init__(
+        self, ends: SchedulerEnds, blueprint: Blueprint, store: ConversationStore, nursery: trio.Nursery
+    ) -> None:
+        """The jobs of the conversation folder run in `nursery`."""
         self._ends = ends
-        self._batch = Batch(blueprint.program.limits, cache)
+        self._batch = Batch(blueprint.program.limits, store.cache)
+        self._disk = DiskTier(store, store.folder, self._batch, nursery, ends.itself) if store.folder else None
         self._frame_bytes = blueprint.program.frame_bytes
         self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
         self._request_ids = itertools.count()
@@ -67,6 +75,8 @@ class Scheduler:
                 await self._ends.verifier.send(self._unsent_tune)
                 self._unsent_tune = None
             window = batch.next_window()
+            if self._disk:
+                self._disk.look()
             prefill = batch.next_prefill()
             for transfer in batch.take_transfers():
                 await self._ends.verifier.send(RunTransfer(transfer, batch.reservation, keeps_pass=bool(prefill)))
@@ -83,7 +93,8 @@ class Scheduler:
             transferred = await self._ends.transferred.receive()
             self._batch.transferred(transferred.transfer_id)
             return
-        if self._drain and not self._batch:
+        is_storing = self._disk and self._disk.is_busy
+        if self._drain and not self._batch and not is_storing:
             self._batch.vacate()
             self._drain.is_done.set()
         await self._take(await self._ends.inbox.receive())
@@ -137,6 +148,8 @@ class Scheduler:
         if not outcome.is_finite:
             sequence.is_sound = False
             self._batch.cache.clear()  # A checkpoint may be the cause, or may hold the NaN by now.
+            if self._disk:
+                self._disk.forget(sequence.prefix(outcome.run.position + 1))
             await self._fail(sequence, EngineError(_NOT_FINITE))
         elif outcome.run.failure:
             await self._fail(sequence, outcome.run.failure)
@@ -170,6 +183,8 @@ class Scheduler:
             self._batch.transferred(transferred.transfer_id)
         while message := poll(self._ends.inbox):
             await self._take(message)
+        if self._disk:
+            self._disk.look()
 
     async def _take(self, message: ToScheduler) -> None:
         match message:
@@ -180,6 +195,9 @@ class Scheduler:
                     await self._cancel(sequence)
             case Drain():
                 self._drain = message
+            case SaveSlot() | RestoreSlot():
+                assert self._disk
+                self._disk.take(message)
             case Report(answer):
                 answer.send_nowait(self._statistics())
             case Tune():
@@ -203,6 +221,7 @@ class Scheduler:
             scored=1 if request.score_prompt else length,
             is_constrained=request.constraint is not None,
             is_stored=request.is_stored,
+            awaits_disk=request.is_stored and self._disk is not None,
         )
         sequence.plan_checkpoints(self._turn_starts)
         self._requests[sequence] = request

@@ -4,13 +4,14 @@ import array
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import attrs
 
+from strata.actors.messages import SlotFile
 from strata.api.embedded.lifecycle import Lifecycle, ModelState
-from strata.api.embedded.loaded_model import ModelInfo, ModelStatistics
+from strata.api.embedded.loaded_model import LoadedModel, ModelInfo, ModelStatistics
 from strata.api.embedded.model_source import ModelSource
 from strata.api.embedded.portal import STOPPED, Mailbox, Portal
 from strata.api.embedded.request_queue import Admitted, RequestQueue, Submission, Totals, WhenFull
@@ -222,6 +223,10 @@ class Engine:
         return self._lifecycle.has_stopped
 
     @property
+    def has_conversation_folder(self) -> bool:
+        return self._source.store.folder is not None
+
+    @property
     def open_requests(self) -> int:
         """How many requests wait or run."""
         return self._queue.open_requests
@@ -273,6 +278,14 @@ class Engine:
         if not self.has_stopped:
             self._portal.call_soon(functools.partial(self._lifecycle.tune, settings))
 
+    async def save_slot(self, slot: int, name: str) -> SlotFile:
+        """Saves the conversation that last ended in a slot under this name. It needs a folder, and loads the model."""
+        return await self._portal.call(self._with_model, lambda model: model.save_slot(slot, name))
+
+    async def restore_slot(self, name: str) -> SlotFile:
+        """Brings a saved slot into the prefix cache. It needs a folder, and loads the model."""
+        return await self._portal.call(self._with_model, lambda model: model.restore_slot(name))
+
     async def statistics(self) -> EngineStatistics:
         """Returns the engine's present state. Raises EngineError if it has stopped."""
         return await self._portal.call(self._collect_statistics)
@@ -289,6 +302,10 @@ class Engine:
         return room if wanted is None else min(room, wanted)
 
     # These run on the engine's loop, where no other thread can take the model away meanwhile.
+
+    async def _with_model(self, act: Callable[[LoadedModel], Awaitable[SlotFile]]) -> SlotFile:
+        with self._lifecycle.use() as load:
+            return await act(await load.model())
 
     async def _collect_statistics(self) -> EngineStatistics:
         of_model = await self._model_statistics()

@@ -13,9 +13,10 @@ import attrs
 import trio
 
 from strata.actors.channels import EngineEnds
-from strata.actors.messages import Cancel, Constraint, Drain, Report, Request, Tune
+from strata.actors.messages import Cancel, Constraint, Drain, Report, Request, RestoreSlot, SaveSlot, SlotFile, Tune
 from strata.actors.nursery import run_actors
-from strata.errors import StrataError
+from strata.api.embedded.portal import STOPPED
+from strata.errors import EngineError, StrataError
 from strata.events import Event
 from strata.kernels.devices.base import Device
 from strata.planning import memory as memory_plan
@@ -152,6 +153,26 @@ class LoadedModel:
                 router=await from_router.receive(),
             )
         return None
+
+    async def save_slot(self, slot: int, name: str) -> SlotFile:
+        """Saves the conversation that last ended in a slot to the conversation folder. Raises StrataError."""
+        return await self._ask_for_slot_file(functools.partial(SaveSlot, slot, name))
+
+    async def restore_slot(self, name: str) -> SlotFile:
+        """Brings a saved slot from the conversation folder into the prefix cache. Raises StrataError."""
+        return await self._ask_for_slot_file(functools.partial(RestoreSlot, name))
+
+    async def _ask_for_slot_file(
+        self, make_message: Callable[[trio.MemorySendChannel[SlotFile | StrataError]], object]
+    ) -> SlotFile:
+        to_us, answers = trio.open_memory_channel[SlotFile | StrataError](1)
+        self._post(self._actors.scheduler, make_message(to_us))
+        with self._until_the_actors_stop():
+            answer = await answers.receive()
+            if isinstance(answer, StrataError):
+                raise answer
+            return answer
+        raise EngineError(STOPPED)
 
     async def drain(self) -> None:
         """Returns once the scheduler has no sequence left, and their conversations are stored. Submit nothing after."""

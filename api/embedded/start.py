@@ -25,7 +25,7 @@ from strata.kernels import system
 from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import make_blueprint
 from strata.planning.calibration import calibrated
-from strata.runtime.conversation_store import ConversationStore
+from strata.runtime.conversation_store import ConversationStore, open_folder
 from strata.scheduling.drafting import Drafter
 from strata.settings.configuration import Configuration
 from strata.settings.fields import DEFAULT_MODEL
@@ -33,6 +33,7 @@ from strata.settings.sources import read_keywords
 
 log = logging.getLogger(__name__)
 NO_HOOKS = Hooks()
+_STORING_AT_EXIT_S = 7  # llama-swap and Docker kill a server 10 s after they have asked it to end.
 
 
 @contextlib.asynccontextmanager
@@ -82,7 +83,10 @@ async def start_engine(
                 await owned.aclose()
             blueprint, configuration = calibrated(blueprint, configuration)
             log.info("settings: %s", configuration.summary() or "the defaults")
-            store = owned.enter_context(contextlib.closing(ConversationStore(blueprint)))
+            folder = await trio.to_thread.run_sync(
+                open_folder, blueprint, trio.from_thread.check_cancelled, abandon_on_cancel=True
+            )
+            store = owned.enter_context(contextlib.closing(ConversationStore(blueprint, folder)))
             source = ModelSource(blueprint, settings, store, host, None if settings.lazy_load else opened)
             yield await owned.enter_async_context(_run_engine(source, configuration, host, portal or TrioPortal()))
 
@@ -98,7 +102,8 @@ async def _run_engine(
     setup = worker.Setup(files=blueprint.files, max_context=info.max_context, cpus=cpus_beside(blueprint.pool))
     worker_link = WorkerLink(setup)
     constraints = ConstraintMaker(info.tokenizer, host.hooks.constrain)
-    lifecycle = Lifecycle(source.open_model, idle_unload_s=settings.idle_unload_s, stopping_s=0)
+    stopping_s = _STORING_AT_EXIT_S if source.store.folder else 0
+    lifecycle = Lifecycle(source.open_model, idle_unload_s=settings.idle_unload_s, stopping_s=stopping_s)
     async with lifecycle.running() as nursery:
         nursery.start_soon(worker_link.run)
         if host.owns_process:

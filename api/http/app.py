@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata.api.embedded.engine import Engine
-from strata.api.http import anthropic_format, loading, monitoring, openai_format, tokenizer_format
+from strata.api.http import anthropic_format, loading, monitoring, openai_format, saved_slots, tokenizer_format
 from strata.api.http.access import Access
 from strata.api.http.asgi import engine_of, json_response
 from strata.api.http.bodies import BodyReader
@@ -156,6 +156,7 @@ def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
             _generating_route("/v1/messages", anthropic_format.Messages, bodies),
             _answering_route("/v1/messages/count_tokens", anthropic_format.count_tokens, bodies),
             *loading.ROUTES,
+            saved_slots.ROUTE,
             *monitoring.ROUTES,
         ],
         middleware=[  # the key is checked last, because a browser's preflight carries none

@@ -2,6 +2,7 @@
 
 import bisect
 from operator import attrgetter
+from typing import NamedTuple
 
 from strata.kernels import abi
 from strata.kernels.sizes import ceil_div
@@ -14,6 +15,13 @@ from strata.scheduling.transfers import Transfers
 
 _WINDOWS_AHEAD = 3  # A sequence has pages for the window in flight, for the next, and for that one's draft chain.
 _by_arrival = attrgetter("request_id")
+
+
+class Ended(NamedTuple):
+    """A slot that a sequence has left, and the checkpoints that its conversation had then."""
+
+    slot: int
+    checkpoints: tuple[Checkpoint, ...]
 
 
 class Admission:
@@ -33,6 +41,7 @@ class Admission:
         self._pool = PagePool(limits)
         self.waiting: list[Sequence] = []  # in order of arrival
         self.slots: dict[Sequence, int] = {}  # the running sequences, in order of arrival
+        self.ended: list[Ended] = []  # in the latest `settle`
         self._too_large: set[Sequence] = set()  # waiting ones that have not fitted since pages were last freed
         self._following: dict[Sequence, Lead] = {}  # waiting ones, with the checkpoint that each last waited for
         self._leaving: set[Sequence] = set()  # running ones that keep their slot only until they are saved
@@ -59,6 +68,7 @@ class Admission:
 
     def settle(self) -> None:
         """Lets sequences leave, grow and enter, in that order. No window may be in flight."""
+        self.ended = []
         self._let_leave()
         for sequence in list(self.slots):
             self._give_pages_or_preempt(sequence)
@@ -129,7 +139,7 @@ class Admission:
         sequence.awaited_transfers = frozenset(self._transfers.pending)  # Any of them may still read its pages.
 
     def _release(self, sequence: Sequence) -> None:
-        del self.slots[sequence]
+        self.ended.append(Ended(self.slots.pop(sequence), tuple(sequence.conversation.checkpoints)))
         self._leaving.remove(sequence)
         self._pool.give_back(sequence.pages[len(sequence.shared_pages) :])
         self._pool.leave(sequence.shared_pages)
@@ -147,6 +157,11 @@ class Admission:
 
     def next_candidate(self) -> Sequence | None:
         """Returns the waiting sequence to try next, if any may enter now."""
+        sequence = self.next_in_line()
+        return None if sequence and sequence.awaits_disk else sequence
+
+    def next_in_line(self) -> Sequence | None:
+        """Returns the sequence whose turn it is. It keeps its turn while the conversation folder is searched for it."""
         # A sequence that is leaving may be about to free the very slot and pages that its follow-up wants.
         if len(self.slots) == self._limits.slots or self._leaving:
             return None

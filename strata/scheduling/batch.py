@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from strata.program.program import Limits
-from strata.scheduling.admission import Admission
+from strata.scheduling.admission import Admission, Ended
 from strata.scheduling.prefix_cache import PrefixCache
 from strata.scheduling.runs import Allowance, PrefillJob, Run, SlotContents
 from strata.scheduling.sequence import Fate, Sequence
@@ -81,6 +81,28 @@ class Batch:
 
     def transferred(self, transfer_id: int) -> None:
         self._transfers.complete(transfer_id)
+
+    # The conversation folder
+
+    @property
+    def pending_transfers(self) -> frozenset[int]:
+        return frozenset(self._transfers.pending)
+
+    def next_for_disk(self) -> Sequence | None:
+        """Returns the sequence that could enter now, if the folder has yet to be searched for its prompt."""
+        sequence = self._admission.next_in_line()
+        return sequence if sequence and sequence.awaits_disk else None
+
+    def take_ended(self) -> list[Ended]:
+        """Returns the sequences' conversations that the latest `next_window` saw leave, once."""
+        ended = self._admission.ended
+        self._admission.ended = []
+        return ended
+
+    def is_leaving(self, slot: int) -> bool:
+        """Returns whether this slot's sequence has ended, but has not given it up yet."""
+        slots = self._admission.slots
+        return any(sequence.fate is not Fate.RUNS for sequence in slots if slots[sequence] == slot)
 
     # Decode windows
 

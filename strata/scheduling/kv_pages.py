@@ -20,6 +20,7 @@ class Page:
     frame: int | None = None  # in the prefix cache's RAM, while a checkpoint keeps it
     users: int = 0  # running sequences
     keepers: int = 0  # checkpoints
+    digest: bytes | None = None  # of its frame's bytes, once the conversation folder has seen them
 
 
 class PagePool:

@@ -6,17 +6,29 @@ The copies are ordered in transfers.py.
 """
 
 import heapq
-from collections.abc import Iterable
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
+from strata.kernels import abi
+from strata.kernels.sizes import ceil_div
 from strata.scheduling.kv_pages import Page
 from strata.scheduling.prompt import Prompt
 
 NEARBY_TOKENS = 16  # So few tokens cost less to read again than a checkpoint does.
 
 # A conversation goes on from its reply's end, or from before the reply if the chat template rewrites that.
-_LIVE_CHECKPOINTS = 2
+LIVE_CHECKPOINTS = 2
+
+
+def resume_position(stored: Prompt, base: int, prompt: Prompt) -> int:
+    """Returns the position from which a checkpoint would leave a prompt to be read, or 0 if it is of no use."""
+    if min(len(prompt), len(stored)) <= base:
+        return 0
+    position = stored.shared_length(prompt) - 1
+    return position if position >= base else 0
 
 
 @attrs.frozen
@@ -51,18 +63,21 @@ class Checkpoint:
     base: int
     pages: list[Page]
     state_frames: tuple[int, ...]
+    settled: int  # how many of its tokens the next prompt has too, if that belongs to its conversation
+    state_digests: tuple[bytes, ...] = ()  # of the state's frames, once the conversation folder has seen them
     used_at: int = 0  # by the cache's clock
 
     @property
     def position(self) -> int:
         return len(self.prompt) - 1
 
+    @property
+    def is_cached(self) -> bool:
+        """Returns whether prompts can find it."""
+        return self in self.conversation.checkpoints
+
     def resumes_at(self, prompt: Prompt) -> int:
-        """Returns the position from which that prompt would still have to be read, or 0 if this is of no use."""
-        if min(len(prompt), len(self.prompt)) <= self.base:
-            return 0
-        position = self.prompt.shared_length(prompt) - 1
-        return position if position >= self.base else 0
+        return resume_position(self.prompt, self.base, prompt)
 
 
 @attrs.frozen
@@ -86,6 +101,7 @@ class PrefixCache:
         self.conversations: list[Conversation] = []  # the one that was added to last comes last
         self._clock = 0
         self._reserved_frames = 0
+        self._pinned: Counter[Checkpoint] = Counter()  # These keep their frames even if they are given up.
         self._free = list(range(limits.frames))  # This is a heap, so that neighbouring pages are copied together.
 
     @property
@@ -108,6 +124,20 @@ class PrefixCache:
             if position and (best is None or position >= best.position):
                 best = Match(checkpoint, position)
         return best
+
+    def has(self, prompt: Prompt) -> bool:
+        """Returns whether there is a checkpoint that leaves only the last token of this prompt to read."""
+        match = self.find(prompt)
+        return match is not None and match.position == len(prompt) - 1
+
+    def first_pages_with(self, digests: Sequence[bytes]) -> list[Page]:
+        """Returns the pages that have the first of these digests, from the checkpoint that has the most."""
+
+        def shared(checkpoint: Checkpoint) -> list[Page]:
+            pairs = zip(checkpoint.pages, digests, strict=False)
+            return [page for page, _ in itertools.takewhile(lambda pair: pair[0].digest == pair[1], pairs)]
+
+        return max(map(shared, self._checkpoints()), key=len, default=[])
 
     def parting(self, prompt: Prompt) -> int | None:
         """Returns where a prompt first differs from the conversation that it follows furthest, if it does differ."""
@@ -150,6 +180,46 @@ class PrefixCache:
 
         Returns None, and keeps nothing, if there is no room.
         """
+        new_pages = self._give_frames(checkpoint)
+        if new_pages is not None:
+            self._list(checkpoint)
+        return new_pages
+
+    def stage(self, checkpoint: Checkpoint) -> list[Page] | None:
+        """Is `add` for frames that are filled out of turn. The checkpoint is pinned, and nothing finds it yet."""
+        new_pages = self._give_frames(checkpoint)
+        if new_pages is not None:
+            self.pin(checkpoint)
+        return new_pages
+
+    def publish(self, checkpoint: Checkpoint) -> None:
+        """Lets prompts find a staged checkpoint, unless there is no room for its conversation any more."""
+        if self._make_room(checkpoint.conversation, [], frames=0):
+            self._list(checkpoint)
+
+    def pin(self, checkpoint: Checkpoint) -> None:
+        """Keeps a checkpoint's frames as they are until `unpin`, whether or not it stays in the cache."""
+        self._pinned[checkpoint] += 1
+
+    def unpin(self, checkpoint: Checkpoint) -> None:
+        self._pinned -= Counter([checkpoint])
+        self._free_if_unused(checkpoint)
+
+    def do_pins_crowd(self, prompt: Prompt) -> bool:
+        """Returns whether the pinned checkpoints may leave too few frames for those of this prompt."""
+        match = self.find(prompt)
+        new_pages = ceil_div(len(prompt) - (match.position if match else 0), abi.PAGE_TOKENS)
+        wanted = new_pages + LIVE_CHECKPOINTS * (self.limits.state_frames + 1)
+        shared_pages = match.checkpoint.pages if match else []
+        return bool(self._pinned) and self._fixed_frames(self._pinned, shared_pages) + wanted > self.limits.frames
+
+    def _fixed_frames(self, staying: Collection[Checkpoint], staying_pages: list[Page]) -> int:
+        """Returns how many frames no eviction can free, if these checkpoints and pages are to stay."""
+        pages = {page for page in staying_pages if page.frame is not None}
+        pages.update(page for checkpoint in staying for page in checkpoint.pages)
+        return len(pages) + len(staying) * self.limits.state_frames + self._reserved_frames
+
+    def _give_frames(self, checkpoint: Checkpoint) -> list[Page] | None:
         for page in checkpoint.pages:
             page.keepers += 1
         new_pages = [page for page in checkpoint.pages if page.frame is None]
@@ -161,17 +231,18 @@ class PrefixCache:
 
         self._reserved_frames -= len(checkpoint.state_frames)
         checkpoint.state_frames += self._take(lacking_state_frames)
-        checkpoint.used_at = self._clock
         for page, frame in zip(new_pages, self._take(len(new_pages)), strict=True):
             page.frame = frame
+        return new_pages
 
+    def _list(self, checkpoint: Checkpoint) -> None:
+        checkpoint.used_at = self._clock
         conversation = checkpoint.conversation
         conversation.checkpoints.append(checkpoint)
         self.conversations = [other for other in self.conversations if other is not conversation]
         self.conversations.append(conversation)
         self._limit_checkpoints(conversation)
         self._limit_conversations(conversation)
-        return new_pages
 
     def clear(self) -> None:
         self._drop(self._checkpoints())
@@ -195,7 +266,7 @@ class PrefixCache:
     def _cost(self, checkpoint: Checkpoint) -> int:
         """Returns the tokens that a checkpoint's conversation would read again without it."""
         siblings = checkpoint.conversation.checkpoints
-        if checkpoint in siblings[-_LIVE_CHECKPOINTS:]:
+        if checkpoint in siblings[-LIVE_CHECKPOINTS:]:
             return checkpoint.position
         earlier = [sibling.position for sibling in siblings if sibling.position < checkpoint.position]
         return checkpoint.position - max(earlier, default=0)
@@ -208,7 +279,7 @@ class PrefixCache:
         longest = max(self.conversations, key=lambda other: other.checkpoints[-1].position, default=newcomer)
         if longest is newcomer or longest.checkpoints[-1].position <= 2 * newcomer.length:
             return []
-        return longest.checkpoints[-_LIVE_CHECKPOINTS:]
+        return longest.checkpoints[-LIVE_CHECKPOINTS:]
 
     def _make_room(self, newcomer: Conversation, staying: list[Page], frames: int) -> bool:
         """Evicts until so many frames are free, and returns True. If that cannot succeed, it evicts nothing."""
@@ -216,12 +287,9 @@ class PrefixCache:
         conversations_needed = 2 if spared else 1
         if self.limits.conversations < conversations_needed:
             return False
-        if frames > len(self._free):
-            pinned_pages = {page for page in staying if page.frame is not None}
-            pinned_pages.update(page for checkpoint in spared for page in checkpoint.pages)
-            pinned_frames = len(pinned_pages) + len(spared) * self.limits.state_frames + self._reserved_frames
-            if pinned_frames + frames > self.limits.frames:
-                return False
+        must_evict = frames > len(self._free)
+        if must_evict and self._fixed_frames({*spared, *self._pinned}, staying) + frames > self.limits.frames:
+            return False
         while frames > len(self._free):
             candidates = [checkpoint for checkpoint in self._checkpoints() if checkpoint not in spared]
             self._evict([min(candidates, key=self._worth)])
@@ -234,9 +302,13 @@ class PrefixCache:
     def _drop(self, checkpoints: Iterable[Checkpoint]) -> None:
         for checkpoint in checkpoints:
             checkpoint.conversation.checkpoints.remove(checkpoint)
+            self._free_if_unused(checkpoint)
+        self.conversations = [conversation for conversation in self.conversations if conversation.checkpoints]
+
+    def _free_if_unused(self, checkpoint: Checkpoint) -> None:
+        if not checkpoint.is_cached and checkpoint not in self._pinned:
             self._let_go(checkpoint.pages)
             self._release(checkpoint.state_frames)
-        self.conversations = [conversation for conversation in self.conversations if conversation.checkpoints]
 
     def _let_go(self, pages: list[Page]) -> None:
         for page in pages:
@@ -244,6 +316,7 @@ class PrefixCache:
             if not page.keepers and page.frame is not None:
                 self._release([page.frame])
                 page.frame = None
+                page.digest = None
 
     def _take(self, count: int) -> tuple[int, ...]:
         return tuple(heapq.heappop(self._free) for _ in range(count))

@@ -27,13 +27,13 @@ class Prompt:
     page_hashes: tuple[bytes, ...]
 
     @classmethod
-    def of(cls, ids: Sequence[int]) -> Self:
+    def of(cls, ids: Sequence[int] | TokenIds) -> Self:
         return cls(np.zeros(0, np.int32), ()).extended(ids)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def extended(self, tokens: Sequence[int]) -> Self:
+    def extended(self, tokens: Sequence[int] | TokenIds) -> Self:
         """Returns this prompt with more tokens at its end."""
         ids = np.concatenate([self.ids, np.asarray(tokens, np.int32)])
         ids.flags.writeable = False

@@ -37,6 +37,7 @@ class Sequence:
     scored: int = attrs.field(kw_only=True)  # The tokens before this one have been scored, or need no score.
     is_constrained: bool = attrs.field(kw_only=True, default=False)
     is_stored: bool = attrs.field(kw_only=True, default=True)  # whether the prefix cache may keep it
+    awaits_disk: bool = attrs.field(kw_only=True, default=False)  # until the conversation folder has been searched
 
     tokens: list[int] = attrs.field(init=False)  # the prompt, and then the reply so far
     read: int = attrs.field(init=False, default=0)  # the tokens that the model has seen

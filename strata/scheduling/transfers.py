@@ -91,7 +91,7 @@ class Transfers:
         """
         cache = self._cache
         prompt = sequence.prefix(position + 1)
-        if position < LEAST_STORED_TOKENS or not sequence.is_stored or self._is_cached(sequence, position):
+        if position < LEAST_STORED_TOKENS or not sequence.is_stored or cache.has(prompt):
             cache.unreserve(saved_state)
             return None
 
@@ -102,7 +102,8 @@ class Transfers:
         if last_page_tokens:
             pages.append(Page())  # The sequence goes on writing its last page, so the checkpoint gets a copy.
         has_state = cache.limits.state_frames > 0
-        checkpoint = Checkpoint(sequence.conversation, prompt, base if has_state else 0, pages, saved_state)
+        settled = min(sequence.conversation.settled, position)
+        checkpoint = Checkpoint(sequence.conversation, prompt, base if has_state else 0, pages, saved_state, settled)
         new_pages = cache.add(checkpoint)
         if new_pages is None:
             return None
@@ -113,10 +114,6 @@ class Transfers:
         if new_pages:
             self._make(Direction.SAVE, slot, (), map(PageCopy.of, new_pages))
         return checkpoint
-
-    def _is_cached(self, sequence: Sequence, position: int) -> bool:
-        match = self._cache.find(sequence.prefix(position + 1))
-        return match is not None and match.position == position
 
     def load(self, sequence: Sequence, slot: int, match: Match, absent: list[Page], *, has_state: bool) -> None:
         """Brings a checkpoint into a sequence's slot and pages. The sequence stands still until it has arrived.

@@ -18,6 +18,7 @@ DEFAULT_CALIBRATION_ROUNDS = 16
 _MAX_TOKENS = 1 << 24
 _MAX_RAM_MIB = 1 << 24
 _MAX_VRAM_MIB = 1 << 20
+_MAX_DISK_MIB = 1 << 28
 _MAX_EXPERTS = 1 << 30
 _MAX_IDLE_S = 1 << 24
 
@@ -91,6 +92,10 @@ class Settings:
     prompt_cache: int = integer(6, most=1024, help="checkpoints of each stored conversation; 0 stores none")
     conversation_cache_mib: int | None = integer(None, most=_MAX_RAM_MIB, help="RAM for stored conversations")
     conversation_cache_slots: int = integer(32, most=1024, help="stored conversations")
+    conversation_dir: str = text(
+        "off", wanted="a path, auto or off", help="keep conversations on disk, in this folder; auto is the cache folder"
+    )
+    conversation_dir_mib: int = integer(16384, least=1, most=_MAX_DISK_MIB, help="cap on that folder's size")
 
     # Decoding
     spec: int = integer(4, most=8, help="most rows of a sequence in a window: its last token, and drafts")

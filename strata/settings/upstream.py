@@ -13,6 +13,8 @@ RENAMED = {
     "--ctx-size": "max_context",
     "--batch": "parallel",
     "--idle-unload": "idle_unload_s",
+    "--slot-save-path": "conversation_dir",
+    "slot_save_path": "conversation_dir",
     "STRAYDOG_KV": "kv",
     "STRAYDOG_LAYER_PREFILL_ROWS": "prefill",
     "sampling.repetition_penalty": "sampling.repeat_penalty",
