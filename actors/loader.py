@@ -20,6 +20,7 @@ from strata.planning.blueprint import Blueprint
 from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.host_weights import HostWeights
 from strata.runtime.loading import Loaded, ModelMemory
+from strata.self_test.run import load_and_prove
 
 _TRIMS_PER_SWEEP = 32  # The n-gram rows that were read are dropped at every so many trims.
 
@@ -29,6 +30,8 @@ class Loader:
 
     def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
         self._ends = ends
+        self._blueprint = blueprint
+        self._device = device
         self._program = blueprint.program
         self._cpus = system.allowed_cpus()
         self._memory = ModelMemory(blueprint, device, frames)
@@ -43,7 +46,7 @@ class Loader:
     def _load_on_all_cpus(self, pool: Pool) -> Loaded:
         """Trio reuses its threads, and one that began while an earlier load was pinned has only a few CPUs."""
         with system.thread_pinned_to(self._cpus):
-            return self._memory.load(pool, trio.from_thread.check_cancelled)
+            return load_and_prove(self._memory, self._blueprint, self._device, pool, trio.from_thread.check_cancelled)
 
     def unload(self) -> None:
         """Closes the device, and frees the memory. It blocks, and nothing may be reading the model any more."""

@@ -26,9 +26,7 @@ _DEFAULT_PCIE_SHARE = 0.5
 def run_on_pool(pool: Pool, calls: Calls) -> None:
     """Runs steps that need no GPU on the CPU pool, and blocks until they have ended."""
     mailbox = abi.Mailbox()
-    pool.start(calls, ctypes.addressof(mailbox))
-    while not pool.done.take():
-        pool.done.wait_blocking(timeout_s=1)
+    pool.run(calls, ctypes.addressof(mailbox))
 
 
 class Direct:
@@ -36,9 +34,9 @@ class Direct:
 
     def __init__(self, blueprint: Blueprint, loaded: Loaded, pool: Pool) -> None:
         self.blueprint = blueprint
+        self.loaded = loaded
         self.backend = loaded.backend
         self.pool = pool
-        self._weights = loaded.weights
         self._cache = None
         if blueprint.card:
             program = blueprint.program
@@ -52,7 +50,7 @@ class Direct:
         device = self.backend.device
         assert device
         rows = np.array(swaps, np.int64).reshape(-1, len(Swap._fields))
-        device.queue_copies(self._weights.copies_for(rows, self.backend.memory.arena).tolist())
+        device.queue_copies(self.loaded.weights.copies_for(rows, self.backend.memory.arena).tolist())
         device.finish_copies()
         cache.swapped(swaps)
 

@@ -6,7 +6,7 @@ The kinds of step are in kernels/ops.
 import ctypes
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import attrs
@@ -133,6 +133,13 @@ class Step:
     def shapes(self) -> dict[str, int]:
         """Returns the i32 fields, under the names by which CUDA kernels know them as constants."""
         return {field.upper(): int(getattr(self, field)) for field in self._layout().shape_fields}
+
+    def arguments(self) -> Iterator[tuple[str, object]]:
+        """Yields the name and the value of each field of the struct, and for an array each item."""
+        for field in self._layout().fields:
+            value = getattr(self, field)
+            for item in value if isinstance(value, tuple) else (value,):
+                yield field, item
 
     def as_step(self, kind: type[_StepT]) -> _StepT:
         """Returns a step of another kind that takes the same struct, with the same arguments."""

@@ -103,6 +103,7 @@ def own_settings(request):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_paths))
     os.environ["STRATA_CACHE"] = str(Path(__file__).parents[1] / "build/cache")
     os.environ["STRATA_EXPERT_PROFILE_SAVE"] = "off"
+    os.environ["STRATA_SELF_TEST"] = "0"  # Its own tests turn it on.
     if architecture := request.config.getoption("--as-card"):
         os.environ[AS_CARD] = str(architecture)
 

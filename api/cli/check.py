@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from strata.api.cli.self_test import report_self_test
 from strata.files import hub
 from strata.kernels.devices.base import DeviceOpener
 from strata.kernels.sizes import GIB
@@ -15,6 +16,9 @@ from strata.settings.configuration import Configuration, describe
 
 def check(configuration: Configuration, open_gpu: DeviceOpener) -> None:
     """Prints the plan, or raises the SetupError that a start would. A model from the hub is downloaded first."""
+    if configuration.settings.self_test:
+        report_self_test(configuration, open_gpu)
+        return
     path = hub.locate(configuration.service.model)
     settings = configuration.settings
     blueprint = make_blueprint(path, settings, find_hardware(settings, open_gpu))

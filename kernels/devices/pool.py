@@ -93,6 +93,12 @@ class Pool:
         """
         self._library.pool_start(self._pool, calls.table, len(calls.table), calls.by_ticket, window, mailbox)
 
+    def run(self, calls: Calls, mailbox: int) -> None:
+        """Runs calls that need no GPU, and blocks until they have ended."""
+        self.start(calls, mailbox)
+        while not self.done.take():
+            self.done.wait_blocking(timeout_s=1)
+
     def totals(self) -> PoolTotals:
         totals = (ctypes.c_uint64 * len(PoolTotals._fields))()
         self._library.pool_totals(self._pool, totals)

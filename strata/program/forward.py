@@ -45,6 +45,7 @@ def record_program(
         finish=recorder.finish_step(),
         tickets=recorder.tickets,
         prefills=prefills,
+        operations=recorder.operations[: len(prefills)],
         buffers=[*weights.tensors, *weights.constants, *recorder.buffers],
         tensors=weights.tensors,
         constants=weights.constants,
@@ -60,4 +61,8 @@ def record_program(
 
 def _decode(operations: Sequence[Operation[Any]], recorder: DecodeRecorder) -> list[Callable[[PrefillRecorder], None]]:
     """Records each operation's decode steps, and returns its `prefill`, bound to what its `decode` returned."""
-    return [functools.partial(operation.prefill, decoded=operation.decode(recorder)) for operation in operations]
+    prefills: list[Callable[[PrefillRecorder], None]] = []
+    for operation in operations:
+        prefills.append(functools.partial(operation.prefill, decoded=operation.decode(recorder)))
+        recorder.end_operation()
+    return prefills

@@ -63,6 +63,7 @@ class PrefillProgram:
     """Everything that a model does in a prefill pass. It is plain data, which the blueprint holds."""
 
     layers: list[PrefillLayer]
+    operations: list[list[PrefillStep]]  # the steps that each of the program's operations has added
     exchange: PrefillExchange
     shared: list[Buffer]  # all its buffers in page-locked RAM
     lasting: _RowBytes  # the working buffers that last for the whole of a layer
@@ -103,6 +104,7 @@ class PrefillRecorder:
         self._layers: list[PrefillLayer] = []
         self._mixing: list[PrefillStep] = []
         self._steps: list[PrefillStep] = []
+        self._operations: list[list[PrefillStep]] = []
         self._shared: list[Buffer] = []
         self.history = program.history.at()
         self.most_chunk_rows = min(MOST_CHUNK_ROWS, round_up(program.limits.context, ROW_UNIT))
@@ -150,8 +152,12 @@ class PrefillRecorder:
 
     # Steps
 
+    def begin_operation(self) -> None:
+        self._operations.append([])
+
     def add(self, step: PrefillStep) -> None:
         self._steps.append(step)
+        self._operations[-1].append(step)
 
     def multiply(
         self, label: str, matrix: Matrix, x: Pointer, *, up: Matrix | None = None, floats: bool = False, splits: int = 1
@@ -195,6 +201,7 @@ class PrefillRecorder:
         last = attrs.evolve(last, routing=[], experts=None)  # Only the head would read their results.
         return PrefillProgram(
             layers=[*layers, last],
+            operations=self._operations,
             exchange=self.exchange,
             shared=self._shared,
             lasting=self._lasting,
@@ -207,5 +214,6 @@ def record_prefill(program: Program) -> PrefillProgram:
     """Returns the prefill pass that leaves the caches as the program's windows would."""
     recorder = PrefillRecorder(program)
     for prefill in program.prefills:
+        recorder.begin_operation()
         prefill(recorder)
     return recorder.finish()

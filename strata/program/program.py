@@ -210,6 +210,13 @@ def joined_parts(whole: range, part_size: int, numbers: frozenset[int]) -> list[
     return [whole[first * part_size : (last + 1) * part_size] for first, last in zip(firsts, lasts, strict=True)]
 
 
+class DecodedOperation(NamedTuple):
+    """The steps that one operation has recorded for a window, and the residual that they work on."""
+
+    steps: list[DecodeStep]
+    residual: Pointer
+
+
 @attrs.frozen(kw_only=True)
 class Program:
     """Everything that a model does in a decode window. It is plain data, which the blueprint holds."""
@@ -223,6 +230,7 @@ class Program:
     finish: DecodeStep
     tickets: dict[DecodeStep, int]  # the steps in which the CPU pool helps a GPU, each with its doorbell ticket
     prefills: list[Callable[["PrefillRecorder"], None]]  # Each records one operation's part of a prefill pass.
+    operations: list[DecodedOperation]  # the same operations' parts of `steps`, by which the self-test judges a pass
 
     buffers: list[Buffer]
     tensors: dict[Buffer, Tensor]  # what the buffers of weights are filled with

@@ -14,7 +14,7 @@ from strata.kernels.ops.window import Begin, Finish
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.model import Model
-from strata.program.program import Exchange
+from strata.program.program import DecodedOperation, Exchange
 
 OPENING_TICKET = 0  # The CPU pool begins this work with the window, without waiting for the doorbell.
 _MASK_WORD_BITS = 32
@@ -36,6 +36,8 @@ class DecodeRecorder:
         self.tickets: dict[DecodeStep, int] = {}
         self._last_ticket = OPENING_TICKET
         self._steps: list[DecodeStep] = []
+        self.operations: list[DecodedOperation] = []
+        self._steps_of_operation: list[DecodeStep] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
 
         # The trace has the draft layer's picks, depth by depth, and then the model's.
@@ -112,7 +114,13 @@ class DecodeRecorder:
         if ticket is not None:
             self.tickets[step] = ticket
         self._steps.append(step)
+        self._steps_of_operation.append(step)
         return step
+
+    def end_operation(self) -> None:
+        """Counts the steps since the last call as one operation's."""
+        self.operations.append(DecodedOperation(self._steps_of_operation, self.residual))
+        self._steps_of_operation = []
 
     def new_ticket(self) -> int:
         """Returns the next doorbell ticket. Steps must ring their tickets in the order in which they got them."""

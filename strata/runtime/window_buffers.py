@@ -41,6 +41,8 @@ class WindowBuffers:
         self._limits = limits
         self._pool = pool
         self._device: Device | None = None
+        self.host_addresses = host
+        self.device_addresses: AddressBook = {}
 
         self._window = abi.Window.from_address(host[exchange.window])
         self._mailbox = abi.Mailbox.from_address(host[exchange.mailbox])
@@ -61,7 +63,7 @@ class WindowBuffers:
             Calls(pool.instruction_set, steps_for(depth), lambda buffer: host.get(buffer, 0), by_ticket=has_gpu)
             for depth in range(1 + len(program.draft_chain))
         ]
-        self._arguments: dict[DecodeStep, ctypes.Structure] = {}
+        self.arguments: dict[DecodeStep, ctypes.Structure] = {}  # for the GPU
         self._graphs: dict[GraphKey, Graph] = {}
         self._clocks: dict[GraphKey, LaunchClock] = {}
 
@@ -73,15 +75,16 @@ class WindowBuffers:
         """Records every graph that a window can be made of, for the GPU's addresses of these buffers."""
         blueprint = self._blueprint
         self._device = device
+        self.device_addresses = addresses
         steps = blueprint.program.window_steps(abi.MAX_DRAFTS)
-        self._arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
+        self.arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
         for key, launches in blueprint.graphs.items():
             check_cancelled()
             clock = None
             if blueprint.settings.decode_timing:
                 self._clocks[key] = LaunchClock(device, len(launches))
                 clock = self._clocks[key].address
-            bound = [BoundLaunch(launch, self._arguments[step]) for launch, step in launches]
+            bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
             self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels, clock=clock)
 
     # Starting a window
@@ -129,7 +132,7 @@ class WindowBuffers:
                 if step in self._blueprint.program.tickets:
                     while not (device.is_idle() and self._has_pool_answered()):
                         yield
-                device.launch_kernel(launch, launch.grid, self._arguments[step])
+                device.launch_kernel(launch, launch.grid, self.arguments[step])
         device.flush()
 
     def _start_pool(self) -> None:

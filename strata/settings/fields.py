@@ -102,6 +102,15 @@ class Settings:
     spec_min_p: float = number(0.5, most=1, help="the draft layer stops at a less likely draft")
     mtp: str = optional_path(help="the draft layer's GGUF; auto looks beside the model, off does not")
     dependent_launch: bool = switch(default=True, help="overlap neighbouring kernels, on sm_90 and later")
+    self_test: bool | None = setting(
+        None,
+        Rule(
+            kind=bool,
+            is_valid=lambda _: True,
+            wanted="1, 0 or auto",
+            help="compare the GPU's kernels with the CPU's: 1, 0, or auto for only at a first start",
+        ),
+    )
     decode_timing: bool = switch(default=False, help="log where the GPU's time goes")
 
     @property
