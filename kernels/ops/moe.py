@@ -1,4 +1,4 @@
-"""The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (project.py)."""
+"""The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (product.py)."""
 
 import attrs
 
@@ -16,7 +16,7 @@ from strata.kernels.launch.base import (
     staged_bytes,
 )
 from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, matvec_launch
-from strata.kernels.ops.project import expert_tile_rows
+from strata.kernels.ops.product import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Ptr, Step
 

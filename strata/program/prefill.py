@@ -10,7 +10,7 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.launch.base import PrefillStep
-from strata.kernels.ops.project import Product
+from strata.kernels.ops.product import Product
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program.program import Program

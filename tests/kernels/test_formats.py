@@ -14,7 +14,8 @@ from strata.kernels.formats import FORMATS
 from strata.kernels.ops.embed import Embed
 from strata.kernels.ops.mix import Mix
 from strata.kernels.ops.moe import ExactExperts, PackRows, RunExperts
-from strata.kernels.ops.project import Product, Project
+from strata.kernels.ops.product import Product
+from strata.kernels.ops.project import Project
 from support.devices import available
 from support.expected import DATA
 from support.single_steps import Arrays

@@ -5,7 +5,8 @@ import numpy as np
 
 from strata.kernels.ops.draft import DraftInput
 from strata.kernels.ops.embed import Embed, PromptEmbed
-from strata.kernels.ops.project import Product, Project
+from strata.kernels.ops.product import Product
+from strata.kernels.ops.project import Project
 from strata.kernels.ops.rows import ToHost
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES
 from strata.kernels.steps import Matrix, Pointer

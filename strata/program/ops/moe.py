@@ -7,7 +7,7 @@ import attrs
 from strata.kernels import abi
 from strata.kernels.launch.base import VECTOR_BYTES, PrefillStep
 from strata.kernels.ops.moe import Combine, ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
-from strata.kernels.ops.project import Product
+from strata.kernels.ops.product import Product
 from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
 from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
