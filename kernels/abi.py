@@ -222,6 +222,8 @@ class Chunk(Struct):
 # prompt.h
 
 MOST_EXACT_PICKS: Final = 16  # of an expert in a chunk, if it is to have the same bits on the GPU and the CPU
+SLAB_GROUPS: Final = 2  # the quant groups of a QuantisedSlab
+SLAB_COLUMNS: Final = 64
 DELTA_ROWS: Final = 32  # DeltaNet's prefill takes the rows in chunks of this size
 DELTA_SQUARE: Final = DELTA_ROWS * DELTA_ROWS
 
@@ -247,6 +249,22 @@ class Tile(Struct):
     first: I32 = 0
     count: I32 = 0
     place: U32 = 0
+
+
+@c_struct
+class SlabScales(Struct):
+    """What the codes of a QuantisedSlab stand for."""
+
+    step: Annotated[Sequence[float], c_float * SLAB_GROUPS] = ZEROS
+    code_sum: Annotated[Sequence[float], c_float * SLAB_GROUPS] = ZEROS
+
+
+@c_struct
+class QuantisedSlab(Struct):
+    """Some columns of an input row of a prefill product in int8."""
+
+    codes: Annotated[Sequence[int], c_uint32 * (SLAB_COLUMNS // 4)] = ZEROS
+    scales: Annotated[SlabScales, SlabScales] = ZEROS
 
 
 @c_struct

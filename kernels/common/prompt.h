@@ -56,6 +56,32 @@ typedef struct {
   u32 place;  // set only in a job of ExactExperts
 } Tile;
 
+// A row that is quantised for a Product is a series of slabs, the last of which is filled up with zeros. The quantiser
+// is that of exact.h, so the codes are those that a window would multiply.
+enum { SLAB_GROUPS = 2, SLAB_COLUMNS = 64 };
+
+typedef struct {
+  float step[SLAB_GROUPS];
+  float code_sum[SLAB_GROUPS];  // for the weights' minima
+} SlabScales;
+
+typedef struct {
+  u32 codes[SLAB_COLUMNS / 4];
+  SlabScales scales;
+} QuantisedSlab;
+
+// Quantises the rows of x. With `tiles`, x is in the order by expert, and only the rows that a Product will read are
+// taken.
+typedef struct {
+  Span span;
+  const u16* x;
+  QuantisedSlab* out;
+  const Tile* tiles;
+  const u32* places;
+  i32 width;
+  i32 used;  // as in Product
+} QuantiseRows;
+
 // Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x).
 //
 // With `tiles`, the matrices are experts', and each expert whose place is not in VRAM is left out. If there is `up`, x
@@ -63,7 +89,7 @@ typedef struct {
 typedef struct {
   Span span;
   Matrix matrix, up;
-  const u16* x;
+  const u8* x;  // fp16, or with `in_int8` what QuantiseRows has made
   u8* out;
   const Tile* tiles;
   const i32* order;   // the picks, ordered by expert
@@ -74,6 +100,7 @@ typedef struct {
   i32 splits;       // out[row][split] has the product of one of this many equal parts of the columns
   i32 repeats;      // the inputs for each row of the span
   i32 used;         // the experts that a row picks, or 0 for a dense matrix
+  i32 in_int8;
 } Product;
 
 // Quantises the rows of x, for ExactExperts.

@@ -31,6 +31,19 @@ INLINE uint4 pack_octet(const float* x) {
   return {pack_halves(x[0], x[1]), pack_halves(x[2], x[3]), pack_halves(x[4], x[5]), pack_halves(x[6], x[7])};
 }
 
+// Returns one pair of some F32, F16 or BF16 values, as halves.
+template <int TYPE>
+INLINE u32 pair_as_halves(const u32* words, int pair) {
+  if (TYPE == F32) {
+    return pack_halves(bits_float(words[2 * pair]), bits_float(words[2 * pair + 1]));
+  }
+  if (TYPE == F16) {
+    return words[pair];
+  }
+  // A BF16 value is the high half of a float.
+  return pack_halves(bits_float(words[pair] << HALF_BITS), bits_float(words[pair] >> HALF_BITS << HALF_BITS));
+}
+
 // Returns four signed bytes less `bias`, as halves.
 //
 // It needs no conversion instruction: a byte b below the high byte 0x64 is the half 1024 + b. So each byte is made

@@ -79,6 +79,43 @@ INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
 #endif
 }
 
+// The same for signed bytes and 32-bit integer sums (mma.m16n8k16), where a is 16 by 16 and b is 16 by 8. Each word
+// holds four neighbouring values, from 4c on: `top` of row r, `bottom` of row r + 8, and b of column r.
+INLINE void tensor_multiply_bytes(u32* sums, u32 top, u32 bottom, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(top), "r"(bottom), "r"(b));
+#else
+  for (int half = 0; half < 2; half++) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[2 * half]), "+r"(sums[2 * half + 1])
+        : "r"(half ? bottom : top), "r"(b));
+  }
+#endif
+}
+
+// Does two such products at once (mma.m16n8k32): of a0, a1 and b0, and of a2, a3 and b1.
+INLINE void tensor_multiply_bytes(u32* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+  tensor_multiply_bytes(sums, a0, a1, b0);
+  tensor_multiply_bytes(sums, a2, a3, b1);
+#endif
+}
+
+// The warp loads four fragments for the tensor cores from shared memory (ldmatrix). Each lane names one piece of 16
+// bytes, and gets as words[i] word c of the piece that lane 8i + r has named.
+INLINE void load_fragments(u32* words, const uint4* piece) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"((u32)__cvta_generic_to_shared(piece))
+               : "memory");
+}
+
 // Returns `sum` plus the dot product of the four signed bytes of a and of b.
 INLINE i32 dot4(u32 a, u32 b, i32 sum) { return __dp4a((i32)a, (i32)b, sum); }
 
@@ -138,6 +175,21 @@ INLINE void copy_async(u8* shared, const u8* global) {
 INLINE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Makes a batch of the copies that this thread has started since its last batch. A batch may be empty.
+INLINE void close_batch() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits, as wait_for_copies does, for all of this thread's batches but the LATEST ones.
+template <int LATEST>
+INLINE void wait_for_batches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 #endif
 }
 

@@ -5,6 +5,7 @@
 #include "convolution.cuh"
 #include "dot.cuh"
 #include "draft_vocabulary.cuh"
+#include "halves.cuh"
 #include "prompt.h"
 
 // A pass's buffers can exceed 4 GB, so offsets that involve the row are 64 bits wide.
@@ -193,6 +194,59 @@ KERNEL void set_places(const SetPlaces& a) {
 KERNEL void pack_rows(const PackRows& a) {
   using QuantisedInput = Inputs<Q8_0, WIDTH, 1>;  // the same for every quantised type
   ((QuantisedInput*)a.packed_x)[ROW].fill([&](int, int column) { return load_quad(a.x + ROW * WIDTH + column); });
+}
+#endif
+
+#ifdef BUILD_QUANTISE_ROWS
+// A block takes up to TILE rows. A thread takes an octet, so four neighbouring lanes share a quant group.
+KERNEL void quantise_rows(const QuantiseRows& a) {
+  constexpr int GROUP_OCTETS = QUANT_GROUP / OCTET;
+  constexpr int SLAB_OCTETS = SLAB_COLUMNS / OCTET;
+  constexpr int ROW_OCTETS = ROUND_UP(WIDTH, SLAB_COLUMNS) / OCTET;
+  int start = blockIdx.y * TILE;
+  int count = MIN(TILE, a.span.count - start);
+  if (USED) {
+    if (blockIdx.y >= a.tiles[0].count || a.places[a.tiles[1 + blockIdx.y].expert] < AT_VRAM) {
+      return;
+    }
+    start = a.tiles[1 + blockIdx.y].first;
+    count = a.tiles[1 + blockIdx.y].count;
+  }
+  int octets = count * ROW_OCTETS;
+  for (int first = blockIdx.x * THREADS; first < octets; first += gridDim.x * THREADS) {
+    u32 octet = first + threadIdx.x;
+    u32 column = octet % ROW_OCTETS * OCTET;
+    uint4 halves = {};
+    if (octet < octets && column < WIDTH) {
+      halves = *(const uint4*)(a.x + (u64)(start + octet / ROW_OCTETS) * WIDTH + column);
+    }
+    u32 pairs[OCTET / 2] = {halves.x, halves.y, halves.z, halves.w};
+    float values[OCTET];
+    u32 largest = 0;
+    UNROLLED (i, OCTET) {
+      values[i] = half_to_float(pairs[i / 2] >> i % 2 * HALF_BITS);
+      largest = MAX(largest, magnitude(values[i]));
+    }
+    for (int mask = 1; mask < GROUP_OCTETS; mask *= 2) {
+      u32 other = shuffle_xor(largest, mask);
+      largest = MAX(largest, other);
+    }
+
+    float gain = quantiser_gain(largest);
+    u32 words[2] = {};
+    UNROLLED (i, OCTET) {
+      words[i / QUAD] |= quantise(values[i], gain) << i % QUAD * 8;
+    }
+    float code_sum = lane_sum<GROUP_OCTETS>(dot4(words[0], EACH_BYTE, dot4(words[1], EACH_BYTE, 0)));
+    if (octet < octets) {
+      QuantisedSlab& slab = a.out[(u64)start * (ROW_OCTETS / SLAB_OCTETS) + octet / SLAB_OCTETS];
+      ((uint2*)slab.codes)[octet % SLAB_OCTETS] = {words[0], words[1]};
+      if (octet % GROUP_OCTETS == 0) {
+        slab.scales.step[octet / GROUP_OCTETS % SLAB_GROUPS] = quantiser_step(largest);
+        slab.scales.code_sum[octet / GROUP_OCTETS % SLAB_GROUPS] = code_sum;
+      }
+    }
+  }
 }
 #endif
 

@@ -1,9 +1,13 @@
 """The matrix products of a prefill pass, which run on the tensor cores."""
 
+from ctypes import sizeof
+
 import attrs
 
+from strata.kernels import abi
 from strata.kernels.c_types import I32, U32, Flag
 from strata.kernels.devices.base import Card
+from strata.kernels.formats import Format
 from strata.kernels.launch.base import (
     MAX_REGISTERS,
     VECTOR_BYTES,
@@ -13,22 +17,59 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.sizes import HALF_BYTES, KIB, ceil_div
+from strata.kernels.sizes import KIB, WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, OptionalMat, Ptr
 
 # The layout of product.cu.
-_CHUNK_COLUMNS = 128  # A block stages this many columns at a time.
-_GROUP_ROWS = 16  # Each warp has two groups of weight rows: both of `matrix`, or one of `matrix` and one of `up`.
-_TILE_ROW_BYTES = 2 * HALF_BYTES * _CHUNK_COLUMNS + 8  # two chunks of a row of x, and where the row comes from
+_SET_ROWS = 16  # Each warp has two sets of weight rows: both of `matrix`, or one of `matrix` and one of `up`.
+_CHUNK_COLUMNS = 128  # A warp decodes this many columns at a time, or half as many of float weights.
+_LINE_LANES = 4  # An fp16 slab has some octets for each of these.
+_WARP_SCRATCH_BYTES = _SET_ROWS * _CHUNK_COLUMNS + VECTOR_BYTES  # in int8
+
+# These data-centre cards add fp16 products into fp32 sums at the full rate, and a GeForce at half of it.
+_FULL_RATE_ARCHITECTURES = (80, 90, 100, 103)
+
+
+def multiplies_in_int8(card: Card) -> bool:
+    """Returns whether this card multiplies quantised weights faster in int8 than in fp16."""
+    return card.architecture not in _FULL_RATE_ARCHITECTURES
+
+
+def has_int8_product(format: Format) -> bool:
+    """Returns whether product_int8.cuh takes these weights. Q2_K alone has a minimum for each half of a quant group."""
+    return not format.is_float and format.name != "Q2_K"
+
+
+def quantised_row_bytes(columns: int) -> int:
+    """Returns the size of a row that QuantiseRows has made."""
+    return ceil_div(columns, abi.SLAB_COLUMNS) * sizeof(abi.QuantisedSlab)
 
 
 def expert_tile_rows(card: Card) -> int:
     """Returns the most picks of one expert that a block of a prefill product takes."""
-    if card.shared_bytes >= 160 * KIB:
-        return 128
-    if card.shared_bytes >= 96 * KIB:
-        return 64
-    return 32
+    return 128 if card.shared_bytes >= 96 * KIB else 64
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class QuantiseRows(PrefillStep):
+    """Quantises the inputs of the Products that multiply in int8."""
+
+    name = "quantise_rows"
+
+    x: Ptr = None
+    out: Ptr = None
+    tiles: Ptr = None
+    places: Ptr = None
+    width: I32 = 0
+    used: I32 = 0
+
+    experts: int = 0  # as in Product
+
+    def launches(self, card: Card) -> list[RowLaunch]:
+        tile_rows = expert_tile_rows(card) if self.used else 4
+        blocks_per_tile = 4 if self.used else 1
+        quantise = launch(self, card, "prompt_rows.cu", self.name, grid=[blocks_per_tile], threads=256, TILE=tile_rows)
+        return [RowLaunch(quantise, items_per_block=tile_rows, items_per_row=self.used or 1, extra_blocks=self.experts)]
 
 
 @attrs.frozen
@@ -37,10 +78,13 @@ class _Block:
 
     warps: int
     tile_rows: int  # of x
+    stages: int = 2
+    slab_octets: int = 2
+    registers: int = MAX_REGISTERS
 
 
 _SMALL_BLOCKS = tuple(_Block(warps, tile_rows=32) for warps in (4, 2, 1))
-_LARGE_BLOCKS = (_Block(warps=8, tile_rows=128), _Block(warps=8, tile_rows=64), _Block(warps=4, tile_rows=64))
+_LARGE_BLOCKS = (_Block(8, tile_rows=128), _Block(4, tile_rows=128), _Block(4, tile_rows=64))
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -62,36 +106,46 @@ class Product(PrefillStep):
     splits: I32 = 1
     repeats: I32 = 0
     used: I32 = 0
+    in_int8: Flag = False
 
     experts: int = 0  # if the matrices are experts', how many the layer has
 
     def launches(self, card: Card) -> list[RowLaunch]:
-        warps_needed = ceil_div(self.matrix.rows, _GROUP_ROWS if self.up else 2 * _GROUP_ROWS)
-        blocks = self._blocks_by_preference(warps_needed, card)
+        blocks = self._blocks_by_preference(card)
         block = next((block for block in blocks if self._shared_bytes(block) <= card.shared_bytes), blocks[-1])
+        return [self._launch(block, card)]
+
+    def _launch(self, block: _Block, card: Card) -> RowLaunch:
         product = launch(
             self,
             card,
             "product.cu",
             "product",
-            grid=[ceil_div(warps_needed, block.warps), 1, self.splits],
+            grid=[ceil_div(self._warps_needed, block.warps), 1, self.splits],
             threads=WARP_SIZE * block.warps,
             shared_bytes=self._shared_bytes(block),
-            registers=MAX_REGISTERS,
+            registers=block.registers,
             TILE=block.tile_rows,
+            STAGES=block.stages,
+            SLAB_OCTETS=block.slab_octets,
             DEPTH=self.matrix.columns,
             GATED=int(self.up is not None),
-            IS_NARROW=int(warps_needed < block.warps),
+            IS_NARROW=int(self._warps_needed < block.warps),
             TYPE_A=self.matrix.format.name,
             TYPE_B=(self.up or self.matrix).format.name,
         )
         if self.used:  # Each expert's last tile may be partly empty.
-            return [
-                RowLaunch(product, items_per_block=block.tile_rows, items_per_row=self.used, extra_blocks=self.experts)
-            ]
-        return [RowLaunch(product, items_per_block=block.tile_rows, items_per_row=self.repeats)]
+            return RowLaunch(
+                product, items_per_block=block.tile_rows, items_per_row=self.used, extra_blocks=self.experts
+            )
+        return RowLaunch(product, items_per_block=block.tile_rows, items_per_row=self.repeats)
 
-    def _blocks_by_preference(self, warps_needed: int, card: Card) -> list[_Block]:
+    @property
+    def _warps_needed(self) -> int:
+        return ceil_div(self.matrix.rows, _SET_ROWS if self.up else 2 * _SET_ROWS)
+
+    def _blocks_by_preference(self, card: Card) -> list[_Block]:
+        warps_needed = self._warps_needed
         if self.used:
             return [_Block(warps, expert_tile_rows(card)) for warps in (8, 4, 2, 1)]
         if warps_needed <= 4:  # So few weight rows fill the card only if x is spread over many blocks.
@@ -101,13 +155,20 @@ class Product(PrefillStep):
         return [*_LARGE_BLOCKS, *_SMALL_BLOCKS]
 
     def _shared_bytes(self, block: _Block) -> int:
+        """Returns the size of the struct Shared, which the kernel asserts."""
         formats = [self.matrix.format, (self.up or self.matrix).format]
-        weights_bytes = 0
-        for format in formats:
-            chunk_bytes = format.bytes_for(max(format.block_weights, _CHUNK_COLUMNS))
-            pitch = (
-                staged_bytes(chunk_bytes) | VECTOR_BYTES
-            )  # An odd number of vectors spreads the rows over the banks.
-            weights_bytes += block.warps * _GROUP_ROWS * pitch
+        chunk_columns = _CHUNK_COLUMNS // 2 if all(format.is_float for format in formats) else _CHUNK_COLUMNS
+        warp_bytes = sum(_SET_ROWS * self._weights_pitch(format, chunk_columns) for format in formats)
+        warp_bytes += _WARP_SCRATCH_BYTES if self.in_int8 else VECTOR_BYTES
+        slab_bytes = sizeof(abi.QuantisedSlab) if self.in_int8 else _LINE_LANES * block.slab_octets * VECTOR_BYTES
+        row_bytes = block.stages * slab_bytes + 2 * WORD_BYTES  # The words say where the row comes from and goes to.
         codebooks_bytes = sum(format.codebook_bytes for format in set(formats)) + 2 * VECTOR_BYTES
-        return weights_bytes + codebooks_bytes + block.tile_rows * _TILE_ROW_BYTES
+        return block.warps * warp_bytes + block.tile_rows * row_bytes + codebooks_bytes
+
+    def _weights_pitch(self, format: Format, chunk_columns: int) -> int:
+        """Returns the room for one staged row of weights."""
+        stage_bytes = format.bytes_for(max(format.block_weights, chunk_columns))
+        split_bytes = format.bytes_for(self.matrix.columns) // self.splits
+        is_aligned = stage_bytes % VECTOR_BYTES == 0 and split_bytes % VECTOR_BYTES == 0
+        room_bytes = stage_bytes if is_aligned else staged_bytes(stage_bytes)
+        return room_bytes | VECTOR_BYTES  # An odd number of vectors spreads the rows over the banks.

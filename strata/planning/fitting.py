@@ -83,7 +83,7 @@ class Fitter:
         name = str(self.files.path)
         why_no_passes = "--prefill 0"
         if settings.pass_rows:
-            prefill = record_prefill(program)
+            prefill = record_prefill(program, card)
             planner = PassPlanner(program, prefill, settings.pass_rows)
             limits = attrs.evolve(program.limits, pass_rows=settings.pass_rows)
             with_passes = attrs.evolve(program, buffers=[*program.buffers, *prefill.shared], limits=limits)

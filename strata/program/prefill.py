@@ -9,8 +9,9 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
+from strata.kernels.devices.base import Card
 from strata.kernels.launch.base import PrefillStep
-from strata.kernels.ops.product import Product
+from strata.kernels.ops.product import Product, QuantiseRows, has_int8_product, multiplies_in_int8, quantised_row_bytes
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program.program import Program
@@ -97,8 +98,10 @@ class PrefillProgram:
 class PrefillRecorder:
     """Hands the operations their working buffers, and sorts their steps into layers. `record_prefill` owns it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, in_int8: bool) -> None:
         shape = self._shape = program.shape
+        self._in_int8 = in_int8
+        self._quantised: dict[Pointer, Pointer] = {}  # the current overlay's quantised copies of inputs
         self._layer_states = program.layer_states
         self._layers: list[PrefillLayer] = []
         self._mixing: list[PrefillStep] = []
@@ -131,6 +134,7 @@ class PrefillRecorder:
     def begin_overlay(self) -> None:
         """Declares that no later step needs the working buffers made so far, so that new ones may take their bytes."""
         self._overlays.append({})
+        self._quantised.clear()
 
     def bytes_per_row(self, row_bytes: int, *, extra_bytes: int = 0) -> Pointer:
         """Returns a new working buffer that grows with the rows of a chunk."""
@@ -159,8 +163,27 @@ class PrefillRecorder:
         """Adds a Product, and returns the new buffer of its results. They are fp16 unless `floats` is set."""
         value_bytes = WORD_BYTES if floats else HALF_BYTES
         out = self.bytes_per_row(value_bytes * matrix.rows * splits)
-        self.add(Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1))
+        product = Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1)
+        self.add_product(product)
         return out
+
+    def add_product(self, product: Product) -> None:
+        """Adds a Product of fp16 inputs. If it is to run in int8, they are quantised first, once in an overlay."""
+        matrices = [product.matrix, product.up or product.matrix]
+        if not self._in_int8 or not all(has_int8_product(matrix.format) for matrix in matrices):
+            self.add(product)
+            return
+        assert product.x
+        if product.x not in self._quantised:
+            width = product.matrix.columns
+            quantise = QuantiseRows(x=product.x, width=width)
+            if product.used and not product.up:  # The inputs are in the order by expert.
+                quantise = attrs.evolve(
+                    quantise, tiles=product.tiles, places=product.places, used=product.used, experts=product.experts
+                )
+            self._quantised[product.x] = self.bytes_per_row((quantise.used or 1) * quantised_row_bytes(width))
+            self.add(attrs.evolve(quantise, out=self._quantised[product.x]))
+        self.add(attrs.evolve(product, x=self._quantised[product.x], in_int8=True))
 
     def take_steps(self) -> list[PrefillStep]:
         """Returns the steps that were added since the last call."""
@@ -203,9 +226,9 @@ class PrefillRecorder:
         )
 
 
-def record_prefill(program: Program) -> PrefillProgram:
-    """Returns the prefill pass that leaves the caches as the program's windows would."""
-    recorder = PrefillRecorder(program)
+def record_prefill(program: Program, card: Card) -> PrefillProgram:
+    """Returns the prefill pass for this card that leaves the caches as the program's windows would."""
+    recorder = PrefillRecorder(program, in_int8=multiplies_in_int8(card))
     for prefill in program.prefills:
         prefill(recorder)
     return recorder.finish()

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 
 import attrs
-import gguf
 import numpy as np
 import pytest
 
@@ -14,21 +13,10 @@ from strata.kernels.formats import FORMATS
 from strata.kernels.ops.embed import Embed
 from strata.kernels.ops.mix import Mix
 from strata.kernels.ops.moe import ExactExperts, PackRows, RunExperts
-from strata.kernels.ops.product import Product
 from strata.kernels.ops.project import Project
 from support.devices import available
-from support.expected import DATA
 from support.single_steps import Arrays
-
-BLOCKS = np.load(DATA / "blocks.npz")
-USUAL_FORMATS = ("F16", "Q2_0", "Q8_0", "Q4_K", "IQ2_XS", "IQ3_S", "IQ4_NL")  # Each needs its own builds.
-each_format = pytest.mark.parametrize(
-    "format",
-    [
-        pytest.param(format, id=name, marks=() if name in USUAL_FORMATS else pytest.mark.slow_on_emulator)
-        for name, format in FORMATS.items()
-    ],
-)
+from support.weights import as_the_kernels_see, awkward_columns, each_format, relative_error, weights
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])
@@ -45,40 +33,6 @@ def vector_library(request):
     if request.param not in instruction_sets():
         pytest.skip("this CPU lacks it")
     return request.param
-
-
-def weights(format, rows, columns, seed=0):
-    """Returns a matrix's raw blocks and its values. It has every one of ggml's blocks, in random order."""
-    if format.is_float:
-        kind = gguf.GGMLQuantizationType(format.id)
-        raw = gguf.quantize(BLOCKS["source"], kind).view(np.uint8)
-        values = gguf.dequantize(raw, kind)
-    else:
-        name = "Q2_0_allcodes" if format.name == "Q2_0" else format.name
-        raw = BLOCKS[f"{name}_raw"]
-        values = BLOCKS[f"{name}_f32"]
-    raw = raw.reshape(-1, format.block_bytes)
-    values = values.reshape(-1, format.block_weights)
-    order = np.random.default_rng(seed).permutation(rows * columns // format.block_weights) % len(raw)
-    return raw[order], values[order].reshape(rows, columns)
-
-
-def awkward_columns(format):
-    """Returns a width that is a multiple neither of 256 nor of the lanes, as far as the format allows."""
-    return {1: 332, 32: 352, 64: 320, 256: 768}[format.block_weights]
-
-
-def as_the_kernels_see(x, format):
-    """Returns the inputs as a product sees them. Quantised weights get 8-bit inputs, in groups of 32."""
-    if format.is_float:
-        return x.astype(np.float64)
-    groups = x.reshape(-1, 32).astype(np.float64)
-    step = np.abs(groups).max(axis=1, keepdims=True) / 127
-    return (np.round(groups / step) * step).reshape(x.shape)
-
-
-def relative_error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @each_format
@@ -151,18 +105,6 @@ def test_the_largest_sums_do_not_overflow(format, vector_library):
     x[0] = 1
     found = product_bits(vector_library, format, raw, x)
     np.testing.assert_array_equal(found, product_bits("portable", format, raw, x))
-
-
-@each_format
-def test_tensor_core_products(format, cuda):
-    columns = awkward_columns(format)
-    arrays = Arrays(37)
-    raw, values = weights(format, 45, columns)
-    x = np.random.default_rng(1).standard_normal((37, columns)).astype(np.float16)
-    out = arrays.blank(37, 45)
-    matrix = arrays.matrix(format, raw, 45, columns)
-    arrays.run(cuda, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1))
-    assert relative_error(arrays[out], x.astype(np.float64) @ values.T) < 2e-3
 
 
 def run_mixer(where, *, streams, width, rank):

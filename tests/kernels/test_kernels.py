@@ -14,6 +14,7 @@ from strata.kernels.devices.nvrtc import compile_cubin
 from strata.kernels.formats import FORMATS
 from strata.kernels.ops.draft import DraftInput, DraftWindow
 from strata.kernels.ops.norm import Norm
+from strata.kernels.ops.product import multiplies_in_int8
 from strata.kernels.ops.project import Project
 from strata.kernels.threads import never_cancelled
 from strata.planning import published
@@ -53,9 +54,9 @@ def compile_all(kernels, architecture):
 def test_every_kernel_compiles_and_fits(program, steps, architecture):
     card = CARDS[architecture]
     kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}
-    for step in record_prefill(program).device_steps():
+    for step in record_prefill(program, card).device_steps():
         kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
-    assert len(kernels) == 46
+    assert len(kernels) == (47 if multiplies_in_int8(card) else 46)
     compile_all(kernels.values(), architecture)
 
 
@@ -86,5 +87,5 @@ def run_probe(open_device, words):
 def test_gpu_intrinsics_are_as_emulated():
     if not has_gpu():
         pytest.skip("no GPU")
-    words = np.random.default_rng(0).integers(1 << 32, size=(64, 16), dtype=np.uint32)
+    words = np.random.default_rng(0).integers(1 << 32, size=(64, 20), dtype=np.uint32)
     assert run_probe(open_real_gpu, words) == run_probe(EmulatedDevice, words) != words.tobytes()

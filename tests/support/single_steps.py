@@ -27,7 +27,7 @@ class Arrays:
         self.rows = rows
         self._arrays = {}
         self.window = abi.Window(serial=1, rows=rows, outputs=rows)
-        for row in range(rows):
+        for row in range(min(rows, len(self.window.output))):  # A prefill step may have more.
             self.window.output[row] = abi.Output(row=row, choice=row)
         self.mailbox = self.add(bytes(abi.Mailbox()))
 
@@ -53,10 +53,10 @@ class Arrays:
         codebook = self.add(format.codebook()) if format.codebook_bytes else None
         return Matrix(self.add(raw), codebook, format, rows, columns)
 
-    def run(self, where, step, only=None):
+    def run(self, where, step, only=None, card=None):
         """Runs a step for all the rows. `where` is "emulator", "gpu", "cpu" or an instruction set.
 
-        On a device, `only` can name the one kernel of the step to run.
+        On a device, `only` can name the one kernel of the step to run, and `card` another card whose launches to take.
         """
         if isinstance(step, PrefillStep):
             step = attrs.evolve(step, span=step.span or abi.Span(count=self.rows))
@@ -64,7 +64,7 @@ class Arrays:
             step = attrs.evolve(step, window=self.add(bytes(self.window)))
         if where in ("emulator", "gpu"):
             with contextlib.closing(opener_of(where)()) as device:
-                self._run_on_device(device, step, only)
+                self._run_on_device(device, step, only, card or device.card)
         else:
             self._run_on_cpu(instruction_sets()[0] if where == "cpu" else where, step)
 
@@ -75,16 +75,16 @@ class Arrays:
             pool.done.wait_blocking(timeout_s=60)
             assert pool.done.take()
 
-    def _run_on_device(self, device, step, only):
+    def _run_on_device(self, device, step, only, card):
         arrays = self._arrays
         addresses = {buffer: device.allocate(buffer.size_bytes + OVERREAD_BYTES) for buffer in arrays}
         device.queue_copies([(addresses[buffer], arrays[buffer].ctypes.data, buffer.size_bytes) for buffer in arrays])
         device.finish_copies()
 
         if isinstance(step, PrefillStep):  # A pass launches each kernel by itself.
-            graphs = [[attrs.evolve(one.launch, grid=one.grid(self.rows))] for one in step.launches(device.card)]
+            graphs = [[attrs.evolve(one.launch, grid=one.grid(self.rows))] for one in step.launches(card)]
         else:
-            graphs = [[one for one in step.launches(self.rows, device.card) if only in (None, one.kernel.name)]]
+            graphs = [[one for one in step.launches(self.rows, card) if only in (None, one.kernel.name)]]
         device.load_kernels([one for graph in graphs for one in graph], cache_folder() / "kernels", never_cancelled)
         arguments = step.pack(addresses.get)
         for graph in graphs:

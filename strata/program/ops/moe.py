@@ -5,7 +5,7 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.launch.base import VECTOR_BYTES, PrefillStep
+from strata.kernels.launch.base import VECTOR_BYTES
 from strata.kernels.ops.moe import Combine, ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
 from strata.kernels.ops.product import Product
 from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
@@ -178,7 +178,8 @@ class MoeOp(Operation[RunExperts]):
         packed_x = recorder.bytes_per_row(round_up(round_up(width, 32) * 5 // 4, VECTOR_BYTES))
         pack = PackRows(x=branch.x, packed_x=packed_x, width=width)
         exact = self._exact_experts(recorder, decoded, route, pack, out=picked)
-        products = [*self._expert_products(recorder, decoded, route, x=branch.x, out=picked), exact]
+        self._add_expert_products(recorder, decoded, route, x=branch.x, out=picked)
+        products = [*recorder.take_steps(), exact]
         cached_places = SetPlaces(
             host_places=recorder.exchange.places.at(),
             places=recorder.places,
@@ -228,10 +229,10 @@ class MoeOp(Operation[RunExperts]):
             width=decoded.width,
         )
 
-    def _expert_products(
+    def _add_expert_products(
         self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, *, x: Pointer, out: Pointer
-    ) -> list[PrefillStep]:
-        """Returns the two products of the experts with many picks. They skip each whose place is not in VRAM."""
+    ) -> None:
+        """Adds the two products of the experts with many picks. They skip each whose place is not in VRAM."""
         hidden = recorder.bytes_per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
         up = Product(
             label="experts up",
@@ -250,4 +251,5 @@ class MoeOp(Operation[RunExperts]):
         down = attrs.evolve(
             up, label="experts down", matrix=decoded.down, up=None, x=hidden, out=out, slot_offset=down_offset
         )
-        return [up, down]
+        recorder.add_product(up)
+        recorder.add_product(down)

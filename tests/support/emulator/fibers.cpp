@@ -41,6 +41,7 @@ struct Barrier {
 struct Copy {
   u8* to;
   const u8* from;
+  u32 batch;
 };
 
 enum class Scope { WARP, BLOCK };
@@ -64,6 +65,7 @@ u32 idle_turns;
 ResumePoint fibers[MAX_BLOCK_THREADS];
 bool is_finished[MAX_BLOCK_THREADS];
 std::vector<Copy> pending_copies[MAX_BLOCK_THREADS];
+u32 closed_batches[MAX_BLOCK_THREADS];
 
 [[noreturn]] void fail(const char* why) {
   fprintf(stderr, "emulator: %s, in block (%u, %u, %u) of %s\n", why, blockIdx.x, blockIdx.y, blockIdx.z, kernel_name);
@@ -163,12 +165,22 @@ const u32* exchange(u32 value) {
 
 void copy_async(u8* to, const u8* from) {
   if (((u64)to | (u64)from) % WIDE_BYTES != 0) fail("an asynchronous copy is not aligned");
-  pending_copies[threadIdx.x].push_back({.to = to, .from = from});
+  pending_copies[threadIdx.x].push_back({.to = to, .from = from, .batch = closed_batches[threadIdx.x]});
+}
+
+void close_batch() { closed_batches[threadIdx.x]++; }
+
+void wait_for_batches_but(u32 latest) {
+  std::erase_if(pending_copies[threadIdx.x], [&](Copy copy) {
+    bool is_awaited = closed_batches[threadIdx.x] - copy.batch > latest;
+    if (is_awaited) memcpy(copy.to, copy.from, WIDE_BYTES);
+    return is_awaited;
+  });
 }
 
 void wait_for_copies() {
-  for (Copy copy : pending_copies[threadIdx.x]) memcpy(copy.to, copy.from, WIDE_BYTES);
-  pending_copies[threadIdx.x].clear();
+  close_batch();
+  wait_for_batches_but(0);
 }
 
 u64 now_ns() {

@@ -27,6 +27,8 @@ void __syncthreads();
 u8* dynamic_shared();
 void copy_async(u8* shared, const u8* global);
 void wait_for_copies();
+void close_batch();
+void wait_for_batches_but(u32 latest);
 void await_inputs();
 u64 now_ns();
 }

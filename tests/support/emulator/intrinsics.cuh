@@ -113,11 +113,45 @@ INLINE void tensor_multiply(float* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
   }
 }
 
+// Waits for all lanes of the warp, and returns the four words that each has given.
+INLINE const uint4* exchange_four(uint4 words) {
+  static uint4 tables[MAX_BLOCK_THREADS / WARP_SIZE][2][WARP_SIZE];  // which take turns, as in tensor_multiply
+  static u32 turns[MAX_BLOCK_THREADS];
+  uint4* table = tables[threadIdx.x / WARP_SIZE][turns[threadIdx.x]++ % 2];
+  table[threadIdx.x % WARP_SIZE] = words;
+  sync_warp();
+  return table;
+}
+
+INLINE void tensor_multiply_bytes(u32* sums, u32 top, u32 bottom, u32 b) {
+  const uint4* lanes = exchange_four({top, bottom, b, 0});
+  const uint4* rows = lanes + threadIdx.x % WARP_SIZE / 4 * 4;
+  for (int i = 0; i < 4; i++) {
+    const uint4* column = lanes + 4 * (2 * (threadIdx.x % 4) + i % 2);
+    for (int c = 0; c < 4; c++) sums[i] = dot4(i < 2 ? rows[c].x : rows[c].y, column[c].z, sums[i]);
+  }
+}
+
+INLINE void tensor_multiply_bytes(u32* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  tensor_multiply_bytes(sums, a0, a1, b0);
+  tensor_multiply_bytes(sums, a2, a3, b1);
+}
+
+INLINE void load_fragments(u32* words, const uint4* piece) {
+  const uint4* pieces = exchange_four(*piece);
+  for (int i = 0; i < 4; i++) words[i] = ((const u32*)(pieces + 8 * i))[threadIdx.x % WARP_SIZE];
+}
+
 // ---- Memory. Fibers never run at the same time, so only what the host shares needs to be atomic. ----
 
 template <class T>
 INLINE T load_fresh(const T* p) {
   return *p;
+}
+
+template <int LATEST>
+INLINE void wait_for_batches() {
+  wait_for_batches_but(LATEST);
 }
 
 INLINE uint4 load_once(const uint4* p) { return *p; }

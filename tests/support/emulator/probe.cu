@@ -1,7 +1,7 @@
 // Applies each intrinsic to random words, so that a test can compare the emulator's results with the hardware's.
 #include <intrinsics.cuh>
 
-// One thread's 16 words. The test fills them all at random.
+// One thread's 20 words. The test fills them all at random.
 struct Trial {
   u32 a;
   u32 b;
@@ -19,6 +19,10 @@ struct Trial {
   u32 has_clock;
   u32 fused;
   u32 product;
+  u32 short_byte_product;
+  u32 byte_product;
+  u32 fragments;
+  u32 end_padding;
 };
 
 struct Probe {
@@ -42,7 +46,9 @@ KERNEL void probe(const Probe& probe) {
   u32 b = trial.b;
   u32 c = load_fresh(&trial.c);
   copy_async(dynamic_shared() + WIDE_BYTES * threadIdx.x, (const u8*)&trial);
-  wait_for_copies();
+  close_batch();
+  close_batch();
+  wait_for_batches<1>();
   __syncthreads();
 
   constexpr u32 WITHOUT_SIGN_MODE = 0xffff7777;
@@ -64,4 +70,13 @@ KERNEL void probe(const Probe& probe) {
   tensor_multiply(sums, small_halves(a), small_halves(a >> 8), small_halves(a >> 16), small_halves(a >> 24),
                   small_halves(b), small_halves(b >> 8));
   trial.product = sums[0] + 3 * sums[1] + 9 * sums[2] + 27 * sums[3];
+
+  auto weighted = [](const u32* words) { return words[0] + 3 * words[1] + 9 * words[2] + 27 * words[3]; };
+  u32 words[4] = {1, 2, 3, 4};
+  tensor_multiply_bytes(words, a, b, c);
+  trial.short_byte_product = weighted(words);
+  tensor_multiply_bytes(words, a, b, c, a + b, b + c, a + c);
+  trial.byte_product = weighted(words);
+  load_fragments(words, (const uint4*)dynamic_shared() + a % THREADS);
+  trial.fragments = weighted(words);
 }
