@@ -1,1 +1,1 @@
-"""The seven trio tasks that serve a loaded model, and the messages between them. Start reading at channels.py."""
+"""The trio tasks that serve a loaded model, and the messages between them. Start reading at channels.py."""

@@ -9,6 +9,9 @@
                           Swaps           Swaps                   Traced, Borrow, Placement |
               swapper <--------- loader <------- router <-----------------------------------+
 
+                         ExpectPrompt                    TakeNgramRows
+              scheduler --------------> n-gram reader <-----------------> verifier
+
 The swapper answers the sender of each copy. A capacity is either the most that the protocol can have under way, so
 that `send_nowait` is safe, or it holds a sender back whose receiver never waits for that sender.
 """
@@ -42,7 +45,8 @@ ToRouter = (
 )
 ToLoader = messages.Swaps | messages.ExpertsUsed
 ToSwapper = messages.Swaps | messages.TransferCopies
-ToPool = messages.ReadNgramRows | messages.ComputeExperts | messages.MeasureDecoding
+ToPool = messages.ComputeExperts | messages.MeasureDecoding
+ToNgramReader = messages.ExpectPrompt | messages.ForgetPrompt | messages.TakeNgramRows
 
 _MOST_TRANSFERS = 256  # This is more than can be in flight, so the swapper never waits for the scheduler.
 _MOST_STAGED_BATCHES = 4  # A pass has at most two in flight for its layer, and one for the next.
@@ -74,6 +78,7 @@ class SchedulerEnds:
     transferred: Receiver[messages.Transferred]
     sampler: Sender[ToSampler]
     from_sampler: Receiver[SamplersAnswer]
+    ngram_reader: Sender[ToNgramReader]
     router: Sender[ToRouter]
 
 
@@ -92,6 +97,8 @@ class VerifierEnds:
     staged: Receiver[messages.Swapped]
     pool: Sender[ToPool]
     pool_done: Receiver[messages.PoolDone]
+    ngram_reader: Sender[ToNgramReader]
+    ngram_rows: Receiver[messages.NgramRowsTaken]
 
 
 @attrs.frozen(kw_only=True)
@@ -131,6 +138,12 @@ class PoolEnds:
 
 
 @attrs.frozen(kw_only=True)
+class NgramReaderEnds:
+    inbox: Receiver[ToNgramReader]
+    verifier: Sender[messages.NgramRowsTaken]
+
+
+@attrs.frozen(kw_only=True)
 class Wiring:
     """Every end of every channel, for the nursery to hand out."""
 
@@ -142,6 +155,7 @@ class Wiring:
     loader: LoaderEnds
     swapper: SwapperEnds
     pool: PoolEnds
+    ngram_reader: NgramReaderEnds
 
 
 def connect() -> Wiring:
@@ -160,6 +174,8 @@ def connect() -> Wiring:
     send_staged, staged = trio.open_memory_channel[messages.Swapped](_MOST_STAGED_BATCHES)
     to_pool, pool_inbox = trio.open_memory_channel[ToPool](2)
     send_pool_done, pool_done = trio.open_memory_channel[messages.PoolDone](1)
+    to_ngram_reader, ngram_reader_inbox = trio.open_memory_channel[ToNgramReader](16)
+    send_ngram_rows, ngram_rows = trio.open_memory_channel[messages.NgramRowsTaken](1)
     return Wiring(
         engine=EngineEnds(scheduler=to_scheduler, router=to_router),
         scheduler=SchedulerEnds(
@@ -170,6 +186,7 @@ def connect() -> Wiring:
             transferred=transferred,
             sampler=to_sampler,
             from_sampler=samplers_answers,
+            ngram_reader=to_ngram_reader,
             router=to_router,
         ),
         verifier=VerifierEnds(
@@ -186,10 +203,13 @@ def connect() -> Wiring:
             staged=staged,
             pool=to_pool,
             pool_done=pool_done,
+            ngram_reader=to_ngram_reader,
+            ngram_rows=ngram_rows,
         ),
         sampler=SamplerEnds(inbox=sampler_inbox, scheduler=send_samplers_answers, verifier=send_masked_runs),
         router=RouterEnds(inbox=router_inbox, placements=send_placements, loader=to_loader, pool=to_pool),
         loader=LoaderEnds(inbox=loader_inbox, swapper=to_swapper),
         swapper=SwapperEnds(inbox=swapper_inbox, router=to_router, verifier=send_staged, scheduler=send_transferred),
         pool=PoolEnds(inbox=pool_inbox, verifier=send_pool_done, router=to_router),
+        ngram_reader=NgramReaderEnds(inbox=ngram_reader_inbox, verifier=send_ngram_rows),
     )

@@ -9,7 +9,7 @@ import logging
 import trio
 
 from strata.actors.channels import PoolEnds
-from strata.actors.messages import ComputeExperts, MeasureDecoding, PoolDone, ReadNgramRows
+from strata.actors.messages import ComputeExperts, MeasureDecoding, PoolDone
 from strata.experts.costs import PoolSpeed
 from strata.kernels.devices import pool
 from strata.kernels.devices.pool import Calls, Pool, PoolTotals
@@ -38,9 +38,6 @@ class CpuPool:
         """`mailbox` is the address of window.h's Mailbox, where the threads report a failed read."""
         async for message in self._ends.inbox:
             match message:
-                case ReadNgramRows(calls):
-                    await self._run_calls(calls, mailbox)
-                    self._ends.verifier.send_nowait(PoolDone(self._speed))
                 case ComputeExperts(calls, rows, expert_bytes):
                     seconds = await self._run_calls(calls, mailbox)
                     self._speed = self._speed.after_prefill(rows, expert_bytes, seconds)

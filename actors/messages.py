@@ -20,7 +20,8 @@ from strata.kernels.devices.base import Copy
 from strata.kernels.devices.pool import Calls
 from strata.planning.passes import PassPlan
 from strata.program.program import Reservation
-from strata.scheduling.prompt import Prompt
+from strata.scheduling.ngram_queue import NgramProgress, TableRows
+from strata.scheduling.prompt import Prompt, TokenIds
 from strata.scheduling.runs import Allowance, Mask, Outcome, PrefillJob, Run
 from strata.scheduling.transfers import KvTransfer
 from strata.settings.fields import Settings
@@ -131,11 +132,12 @@ class WindowEnded:
 
 @attrs.frozen
 class LayerEnded:
-    """Says that a pass has come one layer further, or some way through its n-gram rows."""
+    """Says that a pass has come one layer further, or has to wait for n-gram rows."""
 
     began_at: float
     completed: PassPlan | None  # the pass's plan, if this was its last layer
     rows_inside: int  # the most rows of a pass that may interrupt this one before its next layer
+    awaits_drive: bool
 
 
 @attrs.frozen
@@ -270,13 +272,6 @@ class TransferCopies:
 # To the CPU pool, and back
 
 
-@attrs.frozen
-class ReadNgramRows:
-    """Has the pool read a pass's n-gram rows from the drive. No window is in flight. The answer is PoolDone."""
-
-    calls: Calls
-
-
 @attrs.frozen(eq=False)
 class ComputeExperts:
     """Has the pool compute its share of one layer of a pass. No window is in flight. The answer is PoolDone."""
@@ -294,3 +289,42 @@ class PoolDone:
 @attrs.frozen
 class MeasureDecoding:
     """Asks the pool, from the router, for its speed. It answers with a PoolSpeed if it has done enough work to tell."""
+
+
+# To and from the n-gram reader
+
+
+@attrs.frozen(eq=False)
+class ExpectPrompt:
+    """Has the reader start on the n-gram rows of a request that has just arrived."""
+
+    request_id: int
+    tokens: TokenIds
+    first: int  # the position at which its first pass will probably begin
+
+
+@attrs.frozen
+class ForgetPrompt:
+    """Says that a request has ended."""
+
+    request_id: int
+
+
+@attrs.frozen(eq=False)
+class TakeNgramRows:
+    """Asks for the rows of some positions, and makes that prompt the reader's first. The answer is NgramRowsTaken.
+
+    With no positions, it only asks how far the reading has come from there on.
+    """
+
+    request_id: int
+    tokens: TokenIds
+    positions: range
+
+
+@attrs.frozen(eq=False)
+class NgramRowsTaken:
+    """Comes at once. It has all the rows that were asked for, or none if some are still to be read."""
+
+    batches: tuple[TableRows, ...]
+    progress: NgramProgress

@@ -1,4 +1,4 @@
-"""Starts the seven actors for one model, and takes them and their memory down in order."""
+"""Starts the actors for one model, and takes them and their memory down in order."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ import trio
 from strata.actors.channels import EngineEnds, connect
 from strata.actors.cpu_pool import CpuPool
 from strata.actors.loader import Loader
+from strata.actors.ngram_reader import NgramReader
 from strata.actors.router import Router
 from strata.actors.sampler import Sampler
 from strata.actors.scheduler import Scheduler
@@ -76,6 +77,11 @@ async def run_actors(
         owned.callback(verifier.abort)
 
         async with trio.open_nursery() as nursery:
+            if ngrams := blueprint.prefill and blueprint.prefill.ngrams:
+                reader = NgramReader(wiring.ngram_reader, ngrams.look_up, loaded.backend.memory.host, blueprint.pool)
+                owned.callback(reader.close)
+                nursery.start_soon(reader.take_messages)
+                nursery.start_soon(reader.read)
             nursery.start_soon(pool.run, loaded.backend.mailbox_address)
             nursery.start_soon(loader.run, loaded.weights)
             if device:

@@ -5,6 +5,9 @@ pass of several chunks. Once the routing is known, the other picked ones are fet
 No window is in flight during a layer, but windows may run between two layers. So may a whole pass for a far shorter
 prompt, which then has the longer pass's working buffers for all its memory.
 
+A pass of several chunks leaves out those whose n-gram rows are still far off, so that the drive reads them while the
+GPU works on the earlier ones.
+
 For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
 """
 
@@ -17,16 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.actors.channels import VerifierEnds
-from strata.actors.messages import ComputeExperts, ExpertsUsed, ReadNgramRows, Swaps
+from strata.actors.messages import ComputeExperts, ExpertsUsed, NgramRowsTaken, Swaps, TakeNgramRows
 from strata.actors.placements import Placements
 from strata.actors.waiting import until_idle
 from strata.experts.costs import PoolSpeed
 from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
-from strata.kernels.abi import Span
-from strata.kernels.steps import Step
+from strata.kernels.abi import FAULT_READ, Span
 from strata.planning.blueprint import Blueprint
 from strata.planning.passes import PassPlan, PassPlanner
-from strata.program.prefill import NGRAM_ROWS, PrefillExperts, PrefillLayer
+from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
 from strata.program.program import Reservation
 from strata.runtime.backend import Backend
 from strata.runtime.prefill import PassLauncher
@@ -37,9 +39,11 @@ log = logging.getLogger(__name__)
 
 _FIRST_SPARE_S_PER_ROW = 2e-6  # a guess at Pass.spare_s, until that is timed
 _SPARE_FACTOR = 1.2  # PCIe is free until the routed fetches are queued, which is a little after the time is taken.
-_NGRAM_TURN_S = 0.05  # N-gram rows are read for this long, and then windows get a turn.
 _LEAST_EXPECTED_PICKS = 0.8  # in a pass, of an expert that is fetched before its layer's routing is known
 _LEAST_BATCH_SHARE = 1 / 8  # A further batch of likely experts must add this share to those that are staged.
+
+# A further pass brings the missing experts over PCIe again, and its own work hides about half of that time.
+_UNHIDDEN_FETCH_SHARE = 0.5
 
 
 @attrs.define
@@ -52,7 +56,9 @@ class Pass:
     pieces_without_ngrams: deque[Span]
     spare_s: float  # the time that PCIe has for a layer's likeliest experts, until the layer's routing is known
     pcie_free_since: float = attrs.Factory(time.perf_counter)  # when it began on those
+    may_be_shortened: bool = False  # No layer runs until that is decided.
     layer: int = 0  # the next to run
+    awaits_drive: bool = False  # whether its last turn ended for lack of n-gram rows
     staged_ahead: Staging | None = None  # for the next layer
 
 
@@ -77,6 +83,7 @@ class Prefiller:
         self._program = blueprint.program
         self._memory_plan = blueprint.plan
         self._layers = blueprint.prefill.layers
+        self._has_ngrams = blueprint.prefill.ngrams is not None
         self._backend = backend
         self._placements = placements
         self._planner = PassPlanner(blueprint.program, blueprint.prefill, blueprint.settings.pass_rows)
@@ -102,6 +109,11 @@ class Prefiller:
         """Returns the most rows of a pass that may interrupt the one under way."""
         return self._planner.rows_inside(self._pass.plan) if self._pass and not self._paused else 0
 
+    @property
+    def awaits_drive(self) -> bool:
+        """Returns whether the last `run_layer` has stopped short, since n-gram rows were still to be read."""
+        return bool(self._pass and self._pass.awaits_drive)
+
     def _range_of(self, plan: PassPlan) -> range:
         return range(self._program.sequences_bytes, plan.staging.stop)
 
@@ -120,7 +132,7 @@ class Prefiller:
         await until_idle(self._backend)
 
     async def run_layer(self, job: PrefillJob, reservation: Reservation) -> PassPlan | None:
-        """Runs the next layer of this job's pass. Returns the pass's plan if that completes it.
+        """Runs the next layer of this job's pass, as far as the drive allows. Returns the plan if that completes it.
 
         The layer's last kernels may still be running. A failed read sets the back end's fault.
         """
@@ -128,11 +140,19 @@ class Prefiller:
         await self._placements.borrow(reservation, self.borrowed)
 
         layer = self._layers[current.layer]
-        if layer.ngram_rows:
-            await self._add_ngrams(current, layer, layer.ngram_rows)
+        if current.may_be_shortened:
+            await self._leave_out_late_chunks(current)
+        if current.may_be_shortened:
+            current.awaits_drive = True
+        elif layer.ngrams:
+            await self._add_ngrams(current, layer, layer.ngrams)
+            current.awaits_drive = bool(current.pieces_without_ngrams)
         else:
             await self._run_branches(current, layer)
-            current.layer += 1
+            current.awaits_drive = False
+        if current.awaits_drive:
+            return None
+        current.layer += 1
 
         is_complete = current.layer == len(self._layers)
         if timing := self._launcher.timing:
@@ -164,9 +184,9 @@ class Prefiller:
 
     def _begin(self, job: PrefillJob, plan: PassPlan) -> Pass:
         chunks = self._launcher.begin(job, plan)
-        cuts = [*job.checkpoint_frames, *range(job.position, job.position + plan.rows, NGRAM_ROWS)]
-        pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, cuts))
-        return Pass(job, plan, chunks, pieces, spare_s=_FIRST_SPARE_S_PER_ROW * plan.rows)
+        pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, job.checkpoint_frames))
+        spare_s = _FIRST_SPARE_S_PER_ROW * plan.rows
+        return Pass(job, plan, chunks, pieces, spare_s, may_be_shortened=self._has_ngrams and len(chunks) > 1)
 
     def _mix(self, current: Pass, layer: PrefillLayer, piece: Span) -> None:
         """Runs the steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
@@ -174,20 +194,45 @@ class Prefiller:
         if frames := current.job.checkpoint_frames.get(piece.position + piece.count):
             self._launcher.save_state(layer.state, piece.slot, frames)
 
-    async def _add_ngrams(self, current: Pass, layer: PrefillLayer, read_rows: Step) -> None:
-        """Reads n-gram rows and adds them, for one turn. From a slow drive, the layer takes several turns."""
-        turn_ends_at = time.perf_counter() + _NGRAM_TURN_S
-        while True:
-            piece = current.pieces_without_ngrams.popleft()
-            await self._ends.pool.send(ReadNgramRows(self._launcher.pool_calls(read_rows, piece)))
-            await self._ends.pool_done.receive()
-            self._mix(current, layer, piece)
-            await until_idle(self._backend)  # The next piece's rows go into the same buffer.
-            if not current.pieces_without_ngrams:
-                current.layer += 1
+    # N-gram rows
+
+    async def _take_ngram_rows(self, job: PrefillJob, positions: range) -> NgramRowsTaken:
+        await self._ends.ngram_reader.send(TakeNgramRows(job.request_id, job.sequence.tokens, positions))
+        taken = await self._ends.ngram_rows.receive()
+        if taken.progress.has_failed:
+            self._backend.fault = FAULT_READ
+        return taken
+
+    async def _leave_out_late_chunks(self, current: Pass) -> None:
+        """Shortens a new pass to the chunks that are worth waiting for, once the first has its rows."""
+        job = current.job
+        progress = (await self._take_ngram_rows(job, range(job.position, job.position))).progress
+        if progress.arrived_until < job.position + current.chunks[0].count:
+            return
+        current.may_be_shortened = False
+        fetch_s = self._planner.missing_bytes(self._placements.latest.table) * self._split.pcie.seconds_per_byte
+        end = progress.expected_until(wait_s=_UNHIDDEN_FETCH_SHARE * fetch_s)
+        kept = sum(chunk.position + chunk.count <= end for chunk in current.chunks)
+        if kept < len(current.chunks):
+            why = "the drive is still reading the later n-gram rows"
+            current.plan = attrs.evolve(current.plan, chunks=current.plan.chunks[:kept], why=why)
+            del current.chunks[kept:]
+            while current.pieces_without_ngrams[-1].position >= job.position + current.plan.rows:
+                current.pieces_without_ngrams.pop()
+
+    async def _add_ngrams(self, current: Pass, layer: PrefillLayer, ngrams: PrefillNgrams) -> None:
+        """Takes the pieces whose rows have arrived through the n-gram layer."""
+        pieces = current.pieces_without_ngrams
+        while pieces:
+            positions = range(pieces[0].position, pieces[0].position + pieces[0].count)
+            batches = (await self._take_ngram_rows(current.job, positions)).batches
+            if not batches:
                 return
-            if time.perf_counter() > turn_ends_at:
-                return
+            await until_idle(self._backend)  # The last piece's rows are in the same buffer.
+            self._launcher.set_ngram_rows(ngrams, batches)
+            self._mix(current, layer, pieces.popleft())
+
+    # The other layers
 
     async def _run_branches(self, current: Pass, layer: PrefillLayer) -> None:
         """Takes every chunk through a layer's token mixer, and through its experts if it has any."""

@@ -8,13 +8,16 @@ import itertools
 import time
 
 import attrs
+import trio
 
 from strata.actors.channels import SchedulerEnds, ToScheduler, poll
 from strata.actors.messages import (
     Cancel,
     CloseReply,
     Events,
+    ExpectPrompt,
     Failed,
+    ForgetPrompt,
     LayerEnded,
     Opened,
     OpenReply,
@@ -40,6 +43,7 @@ from strata.scheduling.statistics import SchedulerStatistics
 
 _NOT_FINITE = "The request failed: the model's logits are not finite, so its file may be damaged."
 _WINDOWS_SHARE = 0.15  # After a layer of a pass, the other sequences get windows for this share of the layer's time.
+_DRIVE_POLL_S = 0.001  # A pass that waits for n-gram rows looks again after this long, or after each window.
 
 
 class Scheduler:
@@ -50,6 +54,7 @@ class Scheduler:
         self._batch = Batch(blueprint.program.limits, PrefixCache(blueprint.plan.prefix_cache))
         self._frame_bytes = blueprint.program.frame_bytes
         self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
+        self._has_ngram_reader = bool(blueprint.prefill and blueprint.prefill.ngrams)
         self._request_ids = itertools.count()
         self._requests: dict[Sequence, Request] = {}  # those that have not ended
         self._generated = 0
@@ -69,7 +74,7 @@ class Scheduler:
             for transfer in batch.take_transfers():
                 await self._ends.verifier.send(RunTransfer(transfer, batch.reservation, keeps_pass=bool(prefill)))
             if prefill and (not window or time.perf_counter() >= self._next_layer_at):
-                await self._run_layer(prefill)
+                await self._run_layer(prefill, is_alone=not window)
             if window:
                 await self._run_windows(window, keeps_pass=bool(prefill))
             elif not prefill:
@@ -83,7 +88,7 @@ class Scheduler:
         else:
             await self._take(await self._ends.inbox.receive())
 
-    async def _run_layer(self, prefill: Prefill) -> None:
+    async def _run_layer(self, prefill: Prefill, *, is_alone: bool) -> None:
         sequence, job = prefill
         began_at = time.perf_counter()
         await self._ends.verifier.send(RunLayer(job, self._batch.reservation))
@@ -100,6 +105,8 @@ class Scheduler:
             self._batch.end_layer(layer.rows_inside)
         now = time.perf_counter()
         self._next_layer_at = now + _WINDOWS_SHARE * (now - began_at)
+        if layer.awaits_drive and is_alone:
+            await trio.sleep(_DRIVE_POLL_S)
 
     async def _run_windows(self, window: dict[Sequence, Run], *, keeps_pass: bool) -> None:
         """Orders a window, and follows it and all that the verifier goes on to. actors/windows.py is the other side."""
@@ -152,7 +159,7 @@ class Scheduler:
                     checkpoints = len(sequence.conversation.checkpoints)
                     event = attrs.evolve(event, checkpoints=checkpoints, parted_at=sequence.parted_at)
                 if isinstance(event, Finish | StrataError):
-                    self._remove(sequence)
+                    await self._remove(sequence)
                 self._unsent_events.append((request, event))
 
     def _send_events(self) -> None:
@@ -202,13 +209,17 @@ class Scheduler:
         sequence.plan_checkpoints(self._turn_starts)
         self._requests[sequence] = request
         self._batch.add(sequence)
+        if self._has_ngram_reader and (first := self._batch.likely_pass_start(sequence)) is not None:
+            await self._ends.ngram_reader.send(ExpectPrompt(request_id, request.prompt.ids, first))
 
-    def _remove(self, sequence: Sequence) -> None:
+    async def _remove(self, sequence: Sequence) -> None:
         self._batch.remove(sequence)
         del self._requests[sequence]
+        if self._has_ngram_reader:
+            await self._ends.ngram_reader.send(ForgetPrompt(sequence.request_id))
 
     async def _cancel(self, sequence: Sequence) -> None:
-        self._remove(sequence)
+        await self._remove(sequence)
         await self._ends.sampler.send(CloseReply(sequence.request_id))
 
     async def _fail(self, sequence: Sequence, error: StrataError) -> None:

@@ -104,7 +104,7 @@ class Verifier:
             if job.position == 0:
                 self._drafting.begin(job.sequence.slot)
             self._drafting.catch_up(job.sequence.slot, job.sequence.tokens[: job.position + completed.rows])
-        self._report(LayerEnded(began_at, completed, self._prefiller.rows_inside))
+        self._report(LayerEnded(began_at, completed, self._prefiller.rows_inside, self._prefiller.awaits_drive))
 
     async def _transfer(self, transfer: KvTransfer) -> None:
         prefix_cache = self._backend.prefix_cache

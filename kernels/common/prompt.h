@@ -253,10 +253,12 @@ typedef struct {
   i32 experts, used;
 } PromptRoute;
 
-// Looks up a span's n-grams. Only the CPU pool runs it, and fills step.host_out.
+// Decodes the rows of the n-gram table that the host has read for a span. `rows` is in RAM, and has all heads of a
+// token in one row.
 typedef struct {
   Span span;
-  NgramRows step;
+  Matrix rows;
+  u16* out;
 } PromptNgramRows;
 
 // Does for a span what NgramMix does for a window.

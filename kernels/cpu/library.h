@@ -2,8 +2,8 @@
 // their instruction set and then include this file, so the same steps are compiled three times. All three libraries
 // give the same bits for a product of weights and inputs.
 //
-// Python sees the pool_* functions of pool.c, and a function step_NAME(pool, arguments) for each step of steps.h.
-// A file uses only the files above it in this list.
+// Python sees the pool_* functions of pool.c, read_ngram_rows, and a function step_NAME(pool, arguments) for each step
+// of steps.h. A file uses only the files above it in this list.
 #include "decode.h"
 #include "formulas.h"
 #include "prompt.h"

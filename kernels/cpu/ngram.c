@@ -1,4 +1,4 @@
-// The n-gram embeddings: the NgramRows and NgramMix steps (steps.h), and PromptNgramRows (prompt.h).
+// The n-gram embeddings: the NgramRows and NgramMix steps (steps.h), and the reading of rows for prefill passes.
 //
 // Each head hashes the last few tokens to a row of a table. The table is too large for RAM, so it stays in its file,
 // and the pool reads the rows for the GPU too. The result is float[row][head][table.columns]. An item is one token.
@@ -9,6 +9,17 @@ enum { SHORTEST_NGRAM = 2 };
 
 static i32* token_history(const NgramRows* step, int slot) {
   return step->host_history + slot * step->pages * PAGE_TOKENS;
+}
+
+// Reads `count` rows from these offsets of a file, and puts them one after another. The drive is asked for all of them
+// before any is waited for. Returns whether all were read.
+static bool os_read_rows(int file, u8* out, u64 row_bytes, const u64* offsets, int count) {
+  bool was_cached[count];
+  for (int i = 0; i < count; i++) was_cached[i] = os_try_read_at(file, out + i * row_bytes, row_bytes, offsets[i]);
+  for (int i = 0; i < count; i++) {
+    if (!was_cached[i] && !os_read_at(file, out + i * row_bytes, row_bytes, offsets[i])) return false;
+  }
+  return true;
 }
 
 // Returns the offset in the file of one head's table row, for the n-gram that ends at `position`.
@@ -34,16 +45,13 @@ static void read_token_rows(const NgramRows* step, int slot, int position, int r
   u64 row_bytes = step->table.row_bytes;
   u64 offsets[heads];
   u8 table_rows[heads][row_bytes];
-  bool was_cached[heads];
-  for (int head = 0; head < heads; head++) {
+  for (int head = 0; head < heads; head++)
     offsets[head] = table_row_offset(step, token_history(step, slot), position, head);
-    was_cached[head] = os_try_read_at(step->file, table_rows[head], row_bytes, offsets[head]);
+  if (!os_read_rows(step->file, table_rows[0], row_bytes, offsets, heads)) {
+    set_fault(step->mailbox, FAULT_READ);
+    return;
   }
   for (int head = 0; head < heads; head++) {
-    if (!was_cached[head] && !os_read_at(step->file, table_rows[head], row_bytes, offsets[head])) {
-      set_fault(step->mailbox, FAULT_READ);
-      return;
-    }
     decode_floats(step->host_out + ((u64)r * heads + head) * step->table.columns, &step->table, table_rows[head]);
   }
 }
@@ -65,13 +73,56 @@ EXPORT void step_ngram_rows(Pool* pool, const NgramRows* step) {
   if (!pool->current_task->serving) copy_floats(step->out, step->host_out, window->rows * step->width);
 }
 
-static void read_for_prefill_row(const void* context, int r) {
-  const PromptNgramRows* prefill = context;
-  read_token_rows(&prefill->step, prefill->span.slot, prefill->span.position + r, r);
+// A prompt's rows are read by threads of their own, which mostly sleep. Each asks for ROWS_AT_ONCE before it waits, so
+// the drive has up to 512 reads in flight. A request to the file cache costs microseconds, so one thread would not do.
+enum { READING_THREADS = 16, ROWS_AT_ONCE = 32 };
+
+// The table's rows for some tokens, in the order of token and head.
+typedef struct {
+  const NgramRows* step;
+  const i32* tokens;
+  int first_position;
+  int rows;
+  u8* out;
+  _Atomic int next_row;
+  _Atomic bool has_failed;
+} RowReading;
+
+static void* read_unclaimed_rows(void* context) {
+  RowReading* reading = context;
+  const NgramRows* step = reading->step;
+  u64 row_bytes = step->table.row_bytes;
+  while (!reading->has_failed) {
+    int first = atomic_fetch_add(&reading->next_row, ROWS_AT_ONCE);
+    int count = MIN(ROWS_AT_ONCE, reading->rows - first);
+    if (count <= 0) break;
+    u64 offsets[ROWS_AT_ONCE];
+    for (int i = 0; i < count; i++) {
+      int position = reading->first_position + (first + i) / step->heads;
+      offsets[i] = table_row_offset(step, reading->tokens, position, (first + i) % step->heads);
+    }
+    if (!os_read_rows(step->file, reading->out + first * row_bytes, row_bytes, offsets, count))
+      reading->has_failed = true;
+  }
+  return NULL;
 }
 
-EXPORT void step_prompt_ngram_rows(Pool* pool, const PromptNgramRows* prefill) {
-  parallel(pool, prefill->span.count, read_for_prefill_row, prefill);
+// Reads every head's row, as it is stored, for `count` positions of a sequence. Returns whether all were read.
+// The threads take turns with `cpus`, unless there are none.
+EXPORT int read_ngram_rows(const NgramRows* step, const i32* tokens, int first_position, int count, u8* out,
+                           const i32* cpus, int cpu_count) {
+  RowReading reading = {
+      .step = step, .tokens = tokens, .first_position = first_position, .rows = count * step->heads, .out = out};
+  OsThread threads[READING_THREADS];
+  int started = 0;
+  while (started < READING_THREADS && reading.next_row < reading.rows) {
+    if (!os_start_thread(&threads[started], read_unclaimed_rows, &reading)) break;
+    if (cpu_count > 0) os_pin_thread(&threads[started], cpus[started % cpu_count]);
+    started++;
+  }
+  if (started == 0) read_unclaimed_rows(&reading);
+  for (int i = 0; i < started; i++) os_join_thread(&threads[i]);
+  return !reading.has_failed;
 }
 
 // Returns a stream's part of the ring's entry for `back` positions before a row. The ring is

@@ -282,6 +282,14 @@ KERNEL void far_pages(const FarPages& a) {
 }
 #endif
 
+#ifdef BUILD_PROMPT_NGRAM_ROWS
+KERNEL void prompt_ngram_rows(const PromptNgramRows& a) {
+  each_quad<TABLE_TYPE, WIDTH>(a.rows, blockIdx.y, [&](int quad, float4 values) {
+    store_quad(a.out + ROW * WIDTH + QUAD * quad, saturated(values));
+  });
+}
+#endif
+
 #ifdef BUILD_NGRAM_GATE_ROWS
 // The first half of the n-gram mix, for stream blockIdx.x. The value is gated by how well the key agrees with the
 // residual, and added to the residual. Its normalised form is kept for the convolution.

@@ -73,14 +73,16 @@ class NgramMix(DecodeStep):
 
 @attrs.frozen(kw_only=True, eq=False)
 class PromptNgramRows(PrefillStep):
-    """Looks the n-grams of a span up. Only the CPU pool runs it."""
+    """Decodes the table's rows that the host has read for a span."""
 
     name = "prompt_ngram_rows"
 
-    step: Annotated[NgramRows, NgramRows.struct()]
+    rows: Mat
+    out: Ptr = None
 
     def launches(self, card: Card) -> list[RowLaunch]:
-        return []
+        shape = {"TABLE_TYPE": self.rows.format.name, "WIDTH": self.rows.columns}
+        return [RowLaunch(launch(self, card, "prompt_rows.cu", self.name, grid=[1], threads=128, **shape))]
 
 
 @attrs.frozen(kw_only=True, eq=False)

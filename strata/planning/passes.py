@@ -1,10 +1,8 @@
 """Cuts a prompt into prefill passes, and says how much of the arena each borrows. This is arithmetic only.
 
-Where a prompt is cut changes how it rounds. So the sizes follow from the memory plan alone, and only the staging
-depends on which experts are cached.
+Where a prompt is cut into chunks changes how it rounds. So a chunk's size follows from the tokens that remain and the
+memory plan alone. How many chunks a pass takes changes no bit, and only the staging depends on what is cached.
 """
-
-from collections.abc import Iterator
 
 import attrs
 import numpy as np
@@ -32,15 +30,21 @@ class PassPlan:
     of every row, and then the staging for a layer's missing experts.
     """
 
-    rows: int
-    chunk_rows: int
+    chunks: tuple[int, ...]  # the rows of each
     residual_at: int  # in the arena
     staging: range
     why: str  # the reason for its size
 
+    @property
+    def rows(self) -> int:
+        return sum(self.chunks)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(self.chunks)
+
     def __str__(self) -> str:
-        chunks = ceil_div(self.rows, self.chunk_rows)
-        in_chunks = f" in {chunks} chunks, by layer" if chunks > 1 else ""
+        in_chunks = f" in {len(self.chunks)} chunks, by layer" if len(self.chunks) > 1 else ""
         return f"{self.rows} rows{in_chunks} ({self.why})"
 
 
@@ -56,7 +60,8 @@ class PassPlanner:
         self._shape = program.shape
         self._prefill = prefill
         self._start = program.sequences_bytes
-        self._most_rows = min(most_rows, program.limits.context)
+        self._most_rows = most_rows
+        self._context = program.limits.context
         self._slot_bytes = np.array([layer.slot_bytes for layer in program.layers[: program.shape.layers]])
         self._largest_expert_bytes = int(self._slot_bytes.max())
         self._layer_bytes = program.shape.experts * self._largest_expert_bytes
@@ -68,67 +73,96 @@ class PassPlanner:
     @property
     def least_bytes(self) -> int:
         """Returns what the shortest pass borrows, with staging for a single expert."""
-        shortest = self._without_staging(_LEAST_ROWS, _LEAST_ROWS)
+        shortest = self._without_staging((_LEAST_ROWS,))
         return shortest.staging.start - self._start + self._largest_expert_bytes
 
     @property
     def most_bytes(self) -> int:
         """Returns what the longest pass borrows, with staging for a whole layer."""
-        longest = self._without_staging(self._most_rows, min(self._most_rows, MOST_CHUNK_ROWS))
-        return max(longest.staging.start - self._start + self._layer_bytes, self.least_bytes)
+        rows = min(self._most_rows, self._context)
+        end = self._residual_end(rows, min(rows, MOST_CHUNK_ROWS))
+        return max(end - self._start + self._layer_bytes, self.least_bytes)
 
     def plan(self, unread: int, table: NDArray[np.uint32], arena_bytes: int) -> PassPlan:
         """Returns the next pass for so many unread tokens. The arena must have room for `least_bytes`."""
-        most_rows = self._most_rows
-        why = "the most that --prefill allows"
-        if most_rows > MOST_CHUNK_ROWS and self._start + self.most_bytes + self._all_experts_bytes <= arena_bytes:
-            most_rows = MOST_CHUNK_ROWS
-            why = "no expert is missing, so longer passes gain nothing"
-        for plan in self._largest_first(unread, most_rows, why):
-            start = plan.staging.start
-            if start + self._most_staged(plan.rows) * self._largest_expert_bytes <= arena_bytes:
-                break
+        most_rows, why = self._longest_pass(arena_bytes)
+        chunks = self._chunks(unread, most_rows, arena_bytes)
+        plan = self._without_staging(chunks, "the whole prompt" if sum(chunks) == unread else why)
+        start = plan.staging.start
         needed = max(self._staging_bytes(table, start + self._layer_bytes, plan.rows), self._largest_expert_bytes)
         staged_layers = 2 if plan.rows > _ROWS_TO_STAGE_AHEAD else 1
         end = start + min(staged_layers * needed, max(self._layer_bytes, needed))
         return attrs.evolve(plan, staging=range(start, min(end, arena_bytes)))
 
+    def missing_bytes(self, table: NDArray[np.uint32]) -> int:
+        """Returns the size of the experts that are not cached, which each long pass brings over PCIe."""
+        return int(((self._places(table) < abi.AT_VRAM).sum(axis=1) * self._slot_bytes).sum())
+
     def rows_inside(self, outer: PassPlan) -> int:
         """Returns the most rows of a pass that can run between two layers of this one, in its idle working buffers."""
         rows = outer.chunk_rows // _INNER_PASS_SHARE
         least_staging_bytes = min(_LEAST_STAGED_EXPERTS * self._largest_expert_bytes, self._layer_bytes)
-        fits = self._without_staging(rows, rows).staging.start + least_staging_bytes <= outer.residual_at
+        fits = self._residual_end(rows, rows) + least_staging_bytes <= outer.residual_at
         return rows if fits else 0
 
     def plan_inside(self, unread: int, outer: PassPlan) -> PassPlan:
         """Returns the pass for no more tokens than `rows_inside` allows. It has the size that `plan` would give it."""
-        plan = self._without_staging(unread, unread, "the whole prompt")
+        plan = self._without_staging((unread,), "the whole prompt")
         return attrs.evolve(plan, staging=range(plan.staging.start, outer.residual_at))
 
-    def _largest_first(self, unread: int, most_rows: int, why: str) -> Iterator[PassPlan]:
-        """Halves the size each time. The passes of a prompt are of one size, and so are the chunks of a pass."""
-        while True:
-            rows = _even_share(unread, most_rows)
-            chunk_rows = _even_share(rows, MOST_CHUNK_ROWS)
-            yield self._without_staging(rows, chunk_rows, "the whole prompt" if rows == unread else why)
-            if rows <= _LEAST_ROWS:
-                return
-            most_rows = max(ceil_div(rows, 2), _LEAST_ROWS)
+    def _longest_pass(self, arena_bytes: int) -> tuple[int, str]:
+        """Returns the most rows that any pass may have, and the reason."""
+        rows = self._most_rows
+        if rows > MOST_CHUNK_ROWS and self._start + self.most_bytes + self._all_experts_bytes <= arena_bytes:
+            return MOST_CHUNK_ROWS, "no expert is missing, so longer passes gain nothing"
+        why = "the most that --prefill allows"
+        while rows > _LEAST_ROWS:
+            in_context = min(rows, self._context)
+            if self._fits(in_context, min(in_context, _even_share(rows, MOST_CHUNK_ROWS)), arena_bytes):
+                break
+            rows = max(round_up(in_context, ROW_UNIT) - ROW_UNIT, _LEAST_ROWS)
             why = "the most that VRAM has room for"
+        return rows, why
 
-    def _without_staging(self, rows: int, chunk_rows: int, why: str = "") -> PassPlan:
+    def _chunks(self, unread: int, most_rows: int, arena_bytes: int) -> tuple[int, ...]:
+        """Returns the chunks of the next pass. A prompt's chunks are about equal, and so are its passes."""
+        most_chunk_rows = _even_share(most_rows, MOST_CHUNK_ROWS)
+        count = _even_share(ceil_div(unread, most_chunk_rows), ceil_div(most_rows, most_chunk_rows))
+        chunks: list[int] = []
+        while unread and len(chunks) < count:
+            is_last = unread <= min(most_rows, MOST_CHUNK_ROWS) and self._fits(unread, unread, arena_bytes)
+            chunks.append(unread if is_last else _even_share(unread, most_chunk_rows))
+            unread -= chunks[-1]
+        while len(chunks) > 1 and (sum(chunks) > most_rows or not self._fits(sum(chunks), max(chunks), arena_bytes)):
+            chunks.pop()
+        return tuple(chunks)
+
+    def _fits(self, rows: int, chunk_rows: int, arena_bytes: int) -> bool:
+        """Returns whether the arena has room for such a pass, even if all the experts that it stages are missing."""
+        staging_bytes = self._most_staged(rows) * self._largest_expert_bytes
+        return self._residual_end(rows, chunk_rows) + staging_bytes <= arena_bytes
+
+    def _residual_at(self, chunk_rows: int) -> int:
         capacity = round_up(chunk_rows, ROW_UNIT)
         if capacity not in self._working_bytes:
             _, self._working_bytes[capacity] = self._prefill.lay_out(capacity)
-        residual_at = self._start + self._working_bytes[capacity]
-        end = residual_at + round_up(rows * self._prefill.residual_row_bytes, abi.SLOT_UNIT)
-        return PassPlan(rows, chunk_rows, residual_at, staging=range(end, end), why=why)
+        return self._start + self._working_bytes[capacity]
+
+    def _residual_end(self, rows: int, chunk_rows: int) -> int:
+        return self._residual_at(chunk_rows) + round_up(rows * self._prefill.residual_row_bytes, abi.SLOT_UNIT)
+
+    def _without_staging(self, chunks: tuple[int, ...], why: str = "") -> PassPlan:
+        end = self._residual_end(sum(chunks), max(chunks))
+        return PassPlan(chunks, self._residual_at(max(chunks)), staging=range(end, end), why=why)
+
+    def _places(self, table: NDArray[np.uint32]) -> NDArray[np.int64]:
+        """Returns the expert table by layer, without the draft layer."""
+        shape = self._shape
+        return table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64)
 
     def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, rows: int) -> int:
         """Returns the staging for the layer that lacks the most, once the pass has evicted what lies in its way."""
-        shape = self._shape
-        places = table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64)
-        offsets = (places - abi.AT_VRAM) * abi.SLOT_UNIT
+        offsets = (self._places(table) - abi.AT_VRAM) * abi.SLOT_UNIT
         is_absent = offsets < 0
         is_in_the_way = (offsets + self._slot_bytes[:, None] > self._start) & (offsets < borrowed_end)
         missing = (is_absent | is_in_the_way).sum(axis=1)

@@ -11,6 +11,7 @@ import attrs
 from strata.kernels import abi
 from strata.kernels.devices.base import Card
 from strata.kernels.launch.base import PrefillStep
+from strata.kernels.ops.ngrams import NgramRows
 from strata.kernels.ops.product import Product, QuantiseRows, has_int8_product, multiplies_in_int8, quantised_row_bytes
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
@@ -18,7 +19,6 @@ from strata.program.program import Program
 
 MOST_CHUNK_ROWS = 8192
 ROW_UNIT = abi.SLOT_UNIT  # Working buffers have room for a multiple of it, so their offsets are linear in the rows.
-NGRAM_ROWS = 1024  # The CPU pool looks these many rows up at a time, which takes about 0.1 s from a drive.
 _OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 
 # Working buffers, each with its bytes for a row. A buffer's own size is what it needs besides.
@@ -39,10 +39,18 @@ class PrefillExperts:
 
 
 @attrs.frozen(kw_only=True)
+class PrefillNgrams:
+    """What the host does for the n-gram layer before its steps run."""
+
+    look_up: NgramRows  # the window's step, which says where a token's rows are in the table
+    rows: Buffer  # in page-locked RAM, for the rows of one span
+
+
+@attrs.frozen(kw_only=True)
 class PrefillLayer:
     """One layer of a pass. The n-grams count as a layer, which has no routing and no experts."""
 
-    ngram_rows: PrefillStep | None  # work for the CPU pool, which comes before the other steps
+    ngrams: PrefillNgrams | None
     mixing: list[PrefillStep]  # These look at earlier rows, and leave their result only in the residual.
     routing: list[PrefillStep]  # the rest, up to the choice of experts
     experts: PrefillExperts | None
@@ -69,6 +77,10 @@ class PrefillProgram:
     lasting: _RowBytes  # the working buffers that last for the whole of a layer
     overlays: list[_RowBytes]  # groups of working buffers, which take turns with the same bytes
     residual_row_bytes: int
+
+    @property
+    def ngrams(self) -> PrefillNgrams | None:
+        return next((layer.ngrams for layer in self.layers if layer.ngrams), None)
 
     def lay_out(self, rows: int) -> tuple[dict[Buffer, int], int]:
         """Returns the offsets of the working buffers for chunks of up to `rows`, and the offset at which they end."""
@@ -199,15 +211,13 @@ class PrefillRecorder:
     def end_layer(
         self,
         *,
-        ngram_rows: PrefillStep | None = None,
+        ngrams: PrefillNgrams | None = None,
         routing: Sequence[PrefillStep] = (),
         experts: PrefillExperts | None = None,
     ) -> None:
         """Ends the current layer, which has these parts beside its mixing."""
         state = self._layer_states[len(self._layers)]
-        layer = PrefillLayer(
-            ngram_rows=ngram_rows, mixing=self._mixing, routing=list(routing), experts=experts, state=state
-        )
+        layer = PrefillLayer(ngrams=ngrams, mixing=self._mixing, routing=list(routing), experts=experts, state=state)
         self._layers.append(layer)
         self._mixing = []
 

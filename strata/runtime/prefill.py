@@ -19,10 +19,11 @@ from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Buffer, Step
 from strata.planning.blueprint import Blueprint
 from strata.planning.passes import PassPlan
-from strata.program.prefill import ROW_UNIT, PrefillExperts, PrefillProgram
+from strata.program.prefill import ROW_UNIT, PrefillExperts, PrefillNgrams, PrefillProgram
 from strata.runtime.backend import Backend
 from strata.runtime.memory import AddressBook, array_at
 from strata.runtime.timing import PassTiming
+from strata.scheduling.ngram_queue import TableRows
 from strata.scheduling.runs import PrefillJob
 
 
@@ -72,11 +73,10 @@ class PassLauncher:
         self._arguments = PackedArguments(prefill, memory.arena + blueprint.program.sequences_bytes, memory.on_device)
         self.timing = PassTiming(backend.device) if blueprint.settings.decode_timing else None
 
-        pool_steps = [layer.experts.on_pool if layer.experts else layer.ngram_rows for layer in prefill.layers]
+        pool_steps = [layer.experts.on_pool for layer in prefill.layers if layer.experts]
         self._pool_calls = {
             step: Calls(instruction_set, [step], lambda buffer: memory.host.get(buffer, 0), by_ticket=False)
             for step in pool_steps
-            if step
         }
 
         exchange = prefill.exchange
@@ -102,7 +102,7 @@ class PassLauncher:
             count=plan.rows,
             replay=job.replay,
         )
-        return self.cut(whole, positions[:: plan.chunk_rows])
+        return self.cut(whole, itertools.accumulate(plan.chunks, initial=job.position))
 
     def make_room(self, plan: PassPlan) -> None:
         """Points the steps at the working buffers of a pass that begins or resumes."""
@@ -143,6 +143,11 @@ class PassLauncher:
         for copy in self._backend.prefix_cache.state_saves(slot, frames, part):
             self._device.copy_between_kernels(copy)
 
+    def set_ngram_rows(self, ngrams: PrefillNgrams, batches: Sequence[TableRows]) -> None:
+        """Gives the n-gram layer the table's rows for its next span."""
+        size_bytes = sum(batch.nbytes for batch in batches)
+        np.concatenate(batches, axis=None, out=self._array(ngrams.rows, np.uint8)[:size_bytes])
+
     def set_cached_places(self, places: NDArray[np.uint32]) -> None:
         """Tells the first products of a layer where the expert cache has its experts."""
         self._cached_places[:] = places
@@ -179,10 +184,6 @@ class PassLauncher:
         self._pool_jobs["count"][len(chosen)] = 0  # This ends the list.
         return span
 
-    def pool_calls(self, step: Step, span: Span | None = None) -> Calls:
-        """Returns a step as work for the CPU pool. The same step's earlier work must have ended."""
-        calls = self._pool_calls[step]
-        if span is not None:
-            arguments: Any = calls.arguments[0]  # Like every PrefillStep's, they begin with the span.
-            arguments.span = span
-        return calls
+    def pool_calls(self, step: Step) -> Calls:
+        """Returns a step as work for the CPU pool."""
+        return self._pool_calls[step]

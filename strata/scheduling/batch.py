@@ -2,7 +2,7 @@
 
 This is the scheduler's policy. It is plain arithmetic, with no GPU and no clock.
 
-Windows and passes round differently. So which of them reads a token, and where a pass is cut, depends on nothing but
+Windows and passes round differently. So which of them reads a token, and where a chunk is cut, depends on nothing but
 the sequence's own prompt and resume point.
 """
 
@@ -172,6 +172,14 @@ class Batch:
             return False
         return sequence.unread > _MOST_WINDOWED_TOKENS
 
+    def likely_pass_start(self, sequence: Sequence) -> int | None:
+        """Returns where a new sequence's first pass would begin if it were admitted now, or None if it had none."""
+        if not self._needs_pass(sequence):
+            return None
+        match = self.cache.find(sequence.prefix(sequence.scored))
+        position = match.position if match else 0
+        return position if sequence.unread - position > _MOST_WINDOWED_TOKENS else None
+
     def next_prefill(self) -> Prefill | None:
         """Returns the pass to go on with. It begins one if a prompt needs it, and there is none or a far longer one.
 
@@ -211,7 +219,8 @@ class Batch:
                 checkpoint_frames[position] = self.cache.reserve_state(sequence.conversation)
         slot = self._admission.slots[sequence]
         contents = SlotContents(slot, sequence.prefix(end + 1).ids, sequence.pages, sequence.sampling)
-        job = PrefillJob(contents, first, sequence.replay, checkpoint_frames, interrupts=bool(self._passes))
+        interrupts = bool(self._passes)
+        job = PrefillJob(sequence.request_id, contents, first, sequence.replay, checkpoint_frames, interrupts)
         self._passes.append(Prefill(sequence, job))
         self._rows_inside = 0
         sequence.is_sound = False  # Until the pass ends, some layers of its state are ahead of the others.

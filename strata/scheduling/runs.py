@@ -169,6 +169,7 @@ class PrefillJob:
     The last token is there because the draft layer looks one token ahead. The pass takes as many as VRAM has room for.
     """
 
+    request_id: int
     sequence: SlotContents
     position: int
     replay: int  # as in Run

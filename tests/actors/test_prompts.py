@@ -141,22 +141,6 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
     assert jobs.count(finished_job) == layers
 
 
-async def test_a_slow_drive_gives_the_n_gram_rows_in_several_turns(models, cuda, last_logits, monkeypatch):
-    is_done_by_turn = []
-    add_ngrams = Prefiller._add_ngrams
-
-    async def add_ngrams_and_record(prefiller, current, *rest):
-        await add_ngrams(prefiller, current, *rest)
-        is_done_by_turn.append(not current.pieces_without_ngrams)
-
-    # A turn has no time for more than one piece, and the pass's 79 rows make three pieces.
-    monkeypatch.setattr(prefill, "NGRAM_ROWS", 30)
-    monkeypatch.setattr(prefill, "_NGRAM_TURN_S", 0)
-    monkeypatch.setattr(Prefiller, "_add_ngrams", add_ngrams_and_record)
-    await check_hybrid(models, last_logits, device=cuda, expert_cache=10)
-    assert is_done_by_turn == [False, False, True]
-
-
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
     program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).prefill
     working_memory = 1 << 40

@@ -67,6 +67,26 @@ def test_the_size_of_a_pass_does_not_depend_on_what_is_cached(tmp_path):
     assert len(sizes) > 2
 
 
+@pytest.mark.parametrize("unread", [8_192, 12_200, 20_001, 32_767])
+def test_the_chunks_are_the_same_however_many_a_pass_takes(tmp_path, unread):
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"qwen4exp.context_length": 1 << 15})
+    blueprint = plan(path, "emulator", max_context=1 << 15, spec=0)
+    planner = passes.PassPlanner(blueprint.program, blueprint.prefill, most_rows=1 << 15)
+    table = np.zeros(blueprint.program.shape.all_experts, np.uint32)
+
+    def all_chunks(arena_bytes, most_at_once):
+        chunks = []
+        while sum(chunks) < unread:
+            one_pass = planner.plan(unread - sum(chunks), table, arena_bytes)
+            assert one_pass.staging.start < one_pass.staging.stop <= arena_bytes
+            chunks += one_pass.chunks[:most_at_once]
+        return chunks
+
+    for borrowed_bytes in np.linspace(planner.least_bytes, planner.most_bytes, 12, dtype=int):
+        arena_bytes = blueprint.program.sequences_bytes + borrowed_bytes
+        assert all_chunks(arena_bytes, most_at_once=1) == all_chunks(arena_bytes, most_at_once=None)
+
+
 async def test_a_prefix_cache_without_room_changes_no_bit(model, cuda):
     replies = set()
     for room_mib in (0, 64):

@@ -95,7 +95,7 @@ async def test_the_picks_and_the_pools_inputs(models, last_logits, monkeypatch, 
 
 
 async def test_the_buffer_of_the_ngram_rows(models, last_logits, monkeypatch):
-    monkeypatch.setattr(prefill, "NGRAM_ROWS", 30)
+    monkeypatch.setattr(passes, "MOST_CHUNK_ROWS", 30)
     await check_pass(models, last_logits)
 
 

@@ -56,7 +56,7 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
     kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}
     for step in record_prefill(program, card).device_steps():
         kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
-    assert len(kernels) == (47 if multiplies_in_int8(card) else 46)
+    assert len(kernels) == (48 if multiplies_in_int8(card) else 47)
     compile_all(kernels.values(), architecture)
 
 

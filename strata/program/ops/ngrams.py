@@ -7,12 +7,12 @@ import attrs
 import numpy as np
 
 from strata.kernels.ops.ngrams import NgramMix, NgramRows, PromptNgramMix, PromptNgramRows
-from strata.kernels.ops.rows import FromHost, KeepRecent
+from strata.kernels.ops.rows import KeepRecent
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program.model import Model
 from strata.program.ops.base import Operation
-from strata.program.prefill import NGRAM_ROWS, PrefillRecorder
+from strata.program.prefill import PrefillNgrams, PrefillRecorder
 from strata.program.recorder import OPENING_TICKET, DecodeRecorder
 
 
@@ -129,10 +129,10 @@ class NgramOp(Operation[_Steps]):
         weights = self._weights
         width = weights.key.columns
         recorder.begin_overlay()
-        host_rows = recorder.in_ram(WORD_BYTES * NGRAM_ROWS * width)
-        look_up = PromptNgramRows(step=attrs.evolve(decoded.rows, host_out=host_rows))
+        rows = attrs.evolve(weights.table, rows=recorder.most_chunk_rows, columns=width)
+        rows = attrs.evolve(rows, data=recorder.in_ram(rows.size_bytes))
         embedding = recorder.bytes_per_row(HALF_BYTES * width)
-        recorder.add(FromHost(x=embedding, host_x=host_rows, width=width, used=1))
+        recorder.add(PromptNgramRows(rows=rows, out=embedding))
 
         mix = decoded.mix
         key = recorder.multiply("key", weights.key, embedding)
@@ -162,4 +162,4 @@ class NgramOp(Operation[_Steps]):
             )
             recorder.add(keep)
         recorder.end_mixing()
-        recorder.end_layer(ngram_rows=look_up)
+        recorder.end_layer(ngrams=PrefillNgrams(look_up=decoded.rows, rows=rows.data.buffer))
