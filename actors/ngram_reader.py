@@ -68,7 +68,7 @@ class NgramReader:
         with trio.move_on_after(STALL_S) as stall_timer:
             rows = await trio.to_thread.run_sync(reading.result, abandon_on_cancel=True)
         if stall_timer.cancelled_caught:
-            raise EngineError(f"The drive has stalled for {STALL_S} s. Start the engine again.")
+            raise EngineError(f"A thread, the drive or the GPU has stalled for {STALL_S} s. Start the engine again.")
         if rows is None:
             prompt.has_failed = True
         else:
