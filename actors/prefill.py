@@ -264,7 +264,10 @@ class Prefiller:
         pool_span = await self._start_pool(experts, staging, misses) if len(misses.on_pool) else None
         fetches_begin_at = max(time.perf_counter(), backlog_until)
         without_room = await self._stage(staging, misses.to_fetch)
-        launcher.run(experts.cached_products, chunk)
+        has_all_staged = not staging.batches_in_flight and not len(without_room)
+        if has_all_staged:  # This is usual from a pass's second chunk on.
+            launcher.set_staged_places(staging.places)
+        launcher.run(experts.all_products if has_all_staged else experts.cached_products, chunk)
         spare_s = _SPARE_FACTOR * (time.perf_counter() - current.pcie_free_since)
         current.spare_s = next_estimate(current.spare_s, spare_s)
 
@@ -275,7 +278,8 @@ class Prefiller:
             without_room = await self._stage(staging, without_room)
         if is_last_chunk or not len(staging.unstaged):
             await self._stage_next_layer(current, staging)
-        await self._multiply_staged(current, experts, staging, chunk)
+        if not has_all_staged:
+            await self._multiply_staged(current, experts, staging, chunk)
 
         # After the last chunk, the next layer overwrites the places and the staging, and swaps may change the cache.
         if pool_span or is_last_chunk:

@@ -82,7 +82,8 @@ typedef struct {
   i32 used;  // as in Product
 } QuantiseRows;
 
-// Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x).
+// Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x). With `second_out` instead, `up` is a second
+// matrix of the same type, whose product goes there. Then x is read only once for both.
 //
 // With `tiles`, the matrices are experts', and each expert whose place is not in VRAM is left out. If there is `up`, x
 // is then by row and `out` is in the order by expert. Otherwise x is in that order, and `out` is by pick.
@@ -90,7 +91,7 @@ typedef struct {
   Span span;
   Matrix matrix, up;
   const u8* x;  // fp16, or with `in_int8` what QuantiseRows has made
-  u8* out;
+  u8 *out, *second_out;
   const Tile* tiles;
   const i32* order;   // the picks, ordered by expert
   const u32* places;  // [expert], as in the expert table
@@ -172,7 +173,7 @@ typedef struct {
 // It also lists the jobs of ExactExperts: the experts in VRAM that have few picks.
 typedef struct {
   Span span;
-  const u32* host_places;
+  const u32 *host_places, *more_host_places;  // The second may be null. A place in VRAM from either is taken.
   u32* places;
   const Tile* by_expert;
   Tile* jobs;

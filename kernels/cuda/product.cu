@@ -42,10 +42,8 @@ INLINE void stage_inputs(Shared& shared, const u8* x, int count, u32 slab) {
 }
 
 // Stores a lane's results of one output row, from matrix row `first` on. With GATED, `sums` is two gates and two ups.
-INLINE void store_results(const Product& a, int output_row, int first, float4 sums) {
-  int rows = a.matrix.rows;
+INLINE void store_results(u8* out, int rows, int output_row, int first, float4 sums) {
   u64 at = ((u64)output_row * SPLITS + blockIdx.z) * rows + first;
-  u8* out = a.out ? a.out : (u8*)a.span.residual;
   if (first >= rows) {
     return;
   }
@@ -93,8 +91,16 @@ KERNEL void product(const Product& a) {
     start = tile.first;
     count = tile.count;
   }
-  int first_matrix_row = (blockIdx.x * WARPS + WARP) * MMA_HALF_ROWS * LANE_RESULTS;
+  constexpr int WARP_RESULTS = MMA_HALF_ROWS * LANE_RESULTS;
+  int first_matrix_row = (blockIdx.x * WARPS + WARP) * WARP_RESULTS;
   int matrix_rows = a.matrix.rows;
+  bool has_second_matrix = IS_PAIR && first_matrix_row >= matrix_rows;  // Its warps follow the first one's.
+  if (has_second_matrix) {
+    first_matrix_row -= ROUND_UP(matrix_rows, WARP_RESULTS);
+    matrix_rows = a.up.rows;
+    matrix_a = a.up.data;
+    matrix_b = a.up.data;
+  }
   auto source_a = WeightSet<TYPE_A>::source(matrix_a, first_matrix_row, matrix_rows);
   auto source_b = WeightSet<TYPE_B>::source(matrix_b, first_matrix_row + (GATED ? 0 : 2), matrix_rows);
   const u8* inputs =
@@ -166,12 +172,14 @@ KERNEL void product(const Product& a) {
   }
 
   // 4. From each product a lane has two input rows, and for each the top and bottom rows of both sets.
+  u8* first_out = a.out ? a.out : (u8*)a.span.residual;
+  u8* out = has_second_matrix ? a.second_out : first_out;
   UNROLLED (n, TILE / MMA_COLUMNS) {
     UNROLLED (i, 2) {
       int row = MMA_COLUMNS * n + LANE_IN_LINE * 2 + i;
       if (row < count) {
         float4 results = {sums[n][0][i], sums[n][0][2 + i], sums[n][1][i], sums[n][1][2 + i]};
-        store_results(a, shared.output_row[row], first_matrix_row + LINE * LANE_RESULTS, results);
+        store_results(out, matrix_rows, shared.output_row[row], first_matrix_row + LINE * LANE_RESULTS, results);
       }
     }
   }

@@ -178,6 +178,10 @@ KERNEL void set_places(const SetPlaces& a) {
   FOR_THREADS (expert, EXPERTS) {
     Tile job = a.by_expert[expert];
     job.place = a.host_places[expert];
+    if (a.more_host_places) {
+      u32 other_place = a.more_host_places[expert];
+      job.place = MAX(job.place, other_place);
+    }
     a.places[expert] = job.place;
     if (job.place >= AT_VRAM && job.count > 0 && job.count <= MOST_EXACT_PICKS) {
       a.jobs[1 + atomicAdd(&jobs, 1)] = job;

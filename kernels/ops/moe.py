@@ -259,6 +259,7 @@ class SetPlaces(PrefillStep):
     name = "set_places"
 
     host_places: Ptr = None
+    more_host_places: Ptr = None
     places: Ptr = None
     by_expert: Ptr = None
     jobs: Ptr = None

@@ -97,6 +97,7 @@ class Product(PrefillStep):
     up: OptionalMat = None
     x: Ptr = None
     out: Ptr = None
+    second_out: Ptr = None
     tiles: Ptr = None
     order: Ptr = None
     places: Ptr = None
@@ -129,7 +130,8 @@ class Product(PrefillStep):
             STAGES=block.stages,
             SLAB_OCTETS=block.slab_octets,
             DEPTH=self.matrix.columns,
-            GATED=int(self.up is not None),
+            GATED=int(self.up is not None and not self.second_out),
+            IS_PAIR=int(self.second_out is not None),
             IS_NARROW=int(self._warps_needed < block.warps),
             TYPE_A=self.matrix.format.name,
             TYPE_B=(self.up or self.matrix).format.name,
@@ -142,6 +144,8 @@ class Product(PrefillStep):
 
     @property
     def _warps_needed(self) -> int:
+        if self.up and self.second_out:
+            return sum(ceil_div(matrix.rows, 2 * _SET_ROWS) for matrix in (self.matrix, self.up))
         return ceil_div(self.matrix.rows, _SET_ROWS if self.up else 2 * _SET_ROWS)
 
     def _blocks_by_preference(self, card: Card) -> list[_Block]:

@@ -32,6 +32,7 @@ class PrefillExperts:
     layer: int
     cached_products: list[PrefillStep]  # for the shared expert, and the experts that the expert cache has
     staged_products: list[PrefillStep]  # for the experts that were copied to the GPU for this pass
+    all_products: list[PrefillStep]  # both of those in one round of launches, for when the copies are complete
     to_host: PrefillStep  # sends the inputs of the CPU pool's picks
     on_pool: Step
     from_host: PrefillStep  # fetches the CPU pool's results
@@ -97,14 +98,14 @@ class PrefillProgram:
         return offsets, end
 
     def device_steps(self) -> list[PrefillStep]:
-        """Returns every step that runs on the GPU."""
+        """Returns every step that runs on the GPU, once."""
         steps = []
         for layer in self.layers:
             steps += [*layer.mixing, *layer.routing]
             if experts := layer.experts:
-                steps += [*experts.cached_products, *experts.staged_products]
+                steps += [*experts.cached_products, *experts.staged_products, *experts.all_products]
                 steps += [experts.to_host, experts.from_host, experts.add]
-        return steps
+        return list(dict.fromkeys(steps))
 
 
 class PrefillRecorder:
@@ -178,6 +179,19 @@ class PrefillRecorder:
         product = Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1)
         self.add_product(product)
         return out
+
+    def multiply_pair(
+        self, label: str, first: Matrix, second: Matrix, x: Pointer, *, splits: int = 1
+    ) -> tuple[Pointer, Pointer]:
+        """Does what `multiply` does with `floats`, for two matrices of so few rows that reading x bounds the speed."""
+        if first.format != second.format:
+            first_out = self.multiply(label, first, x, floats=True, splits=splits)
+            return first_out, self.multiply(label, second, x, floats=True, splits=splits)
+        out = self.bytes_per_row(WORD_BYTES * first.rows * splits)
+        second_out = self.bytes_per_row(WORD_BYTES * second.rows * splits)
+        product = Product(label=label, matrix=first, x=x, out=out, float_out=True, splits=splits, repeats=1)
+        self.add_product(attrs.evolve(product, up=second, second_out=second_out))
+        return out, second_out
 
     def add_product(self, product: Product) -> None:
         """Adds a Product of fp16 inputs. If it is to run in int8, they are quantised first, once in an overlay."""

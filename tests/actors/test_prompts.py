@@ -9,6 +9,7 @@ from strata.actors import prefill
 from strata.actors.prefill import Prefiller
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.staging import MissSplit
+from strata.kernels.ops.product import Product
 from strata.kernels.sizes import GIB
 from strata.kernels.steps import Kind
 from strata.planning import passes
@@ -51,6 +52,16 @@ async def test_one_pass(models, architecture, cuda, kv, tolerance, last_logits):
     oracle = np.load(DATA / f"{architecture}.npz")
     summaries = await check(models[architecture], oracle, tolerance, last_logits, [2, 35, 80], device=cuda, kv=kv)
     assert summaries == ("79 rows (the whole prompt)",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_int8", [False, True], ids=["fp16", "int8"])
+async def test_quantised_weights_in_either_arithmetic(tmp_path, cuda, last_logits, monkeypatch, in_int8):
+    monkeypatch.setattr("strata.program.prefill.multiplies_in_int8", lambda card: in_int8)
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", kind="Q8_0")
+    steps = plan(path, cuda, max_context=256, spec=0).prefill.device_steps()
+    assert any(isinstance(step, Product) and step.in_int8 for step in steps) == in_int8
+    await check(path, ORACLE, EIGHT_BIT, last_logits, [35, 80], device=cuda, kv="fp16")
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,7 @@ class DeltaNetOp(Operation[DeltaNet]):
         branch = self._source.prefill(recorder)
         qkv = recorder.multiply("qkv", weights.qkv, branch.x)
         z = recorder.multiply("z", weights.z, branch.x)
-        beta = recorder.multiply("beta", weights.beta, branch.x, floats=True)
-        alpha = recorder.multiply("alpha", weights.alpha, branch.x, floats=True)
+        beta, alpha = recorder.multiply_pair("beta/alpha", weights.beta, weights.alpha, branch.x)
 
         def per_chunk(size_bytes: int) -> Pointer:
             """Returns a buffer with this much for every DELTA_ROWS rows, and for the rows that are left over."""

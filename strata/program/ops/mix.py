@@ -60,10 +60,11 @@ class MixInput:
 
         # These matrices have few rows, so each stream's columns get their own blocks if they can be split off.
         splits = streams if width % _WHOLE_BLOCKS_COLUMNS == 0 else 1
-        down = recorder.multiply("mix down", self.down, normed, floats=True, splits=splits)
-        inject = None
+        inject: Pointer | None = None
         if self.inject:
-            inject = recorder.multiply("mix inject", self.inject, normed, floats=True, splits=splits)
+            down, inject = recorder.multiply_pair("mix down", self.down, self.inject, normed, splits=splits)
+        else:
+            down = recorder.multiply("mix down", self.down, normed, floats=True, splits=splits)
         recorder.add(
             MixLow(
                 down=down,

@@ -190,6 +190,7 @@ class MoeOp(Operation[RunExperts]):
         staged_places = attrs.evolve(
             cached_places, host_places=recorder.exchange.places.at(WORD_BYTES * decoded.experts)
         )
+        all_places = attrs.evolve(cached_places, more_host_places=staged_places.host_places)
         pool_picks = recorder.exchange.pool_picks.at()
         # The CPU pool gets each pick as a row of its own.
         on_pool = attrs.evolve(
@@ -203,6 +204,7 @@ class MoeOp(Operation[RunExperts]):
             layer=self._layer,
             cached_products=[*shared_products, pack, cached_places, *products],
             staged_products=[staged_places, *products],
+            all_products=[*shared_products, pack, all_places, *products],
             to_host=ToHost(x=branch.x, host_x=recorder.pool_x, host_list=pool_picks, width=width, used=used),
             on_pool=on_pool,
             from_host=FromHost(x=picked, host_x=recorder.pool_out, host_list=pool_picks, width=width, used=1),
