@@ -81,8 +81,18 @@ class PromptNgramRows(PrefillStep):
     out: Ptr = None
 
     def launches(self, card: Card) -> list[RowLaunch]:
-        shape = {"TABLE_TYPE": self.rows.format.name, "WIDTH": self.rows.columns}
-        return [RowLaunch(launch(self, card, "prompt_rows.cu", self.name, grid=[1], threads=128, **shape))]
+        rows = self.rows
+        decode = launch(
+            self,
+            card,
+            "prompt_rows.cu",
+            self.name,
+            grid=[1],
+            threads=128,
+            TABLE_TYPE=rows.format.name,
+            WIDTH=rows.columns,
+        )
+        return [RowLaunch(decode)]
 
 
 @attrs.frozen(kw_only=True, eq=False)
