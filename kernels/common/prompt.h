@@ -56,15 +56,42 @@ typedef struct {
   u32 place;  // set only in a job of ExactExperts
 } Tile;
 
-// Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x).
+// A row that is quantised for a Product is a series of slabs, the last of which is filled up with zeros. The quantiser
+// is that of exact.h, so the codes are those that a window would multiply.
+enum { SLAB_GROUPS = 2, SLAB_COLUMNS = 64 };
+
+typedef struct {
+  float step[SLAB_GROUPS];
+  float code_sum[SLAB_GROUPS];  // for the weights' minima
+} SlabScales;
+
+typedef struct {
+  u32 codes[SLAB_COLUMNS / 4];
+  SlabScales scales;
+} QuantisedSlab;
+
+// Quantises the rows of x. With `tiles`, x is in the order by expert, and only the rows that a Product will read are
+// taken.
+typedef struct {
+  Span span;
+  const u16* x;
+  QuantisedSlab* out;
+  const Tile* tiles;
+  const u32* places;
+  i32 width;
+  i32 used;  // as in Product
+} QuantiseRows;
+
+// Computes out = matrix x, or with `up`, out = silu(matrix x) * (up x). With `second_out` instead, `up` is a second
+// matrix of the same type, whose product goes there. Then x is read only once for both.
 //
 // With `tiles`, the matrices are experts', and each expert whose place is not in VRAM is left out. If there is `up`, x
 // is then by row and `out` is in the order by expert. Otherwise x is in that order, and `out` is by pick.
 typedef struct {
   Span span;
   Matrix matrix, up;
-  const u16* x;
-  u8* out;
+  const u8* x;  // fp16, or with `in_int8` what QuantiseRows has made
+  u8 *out, *second_out;
   const Tile* tiles;
   const i32* order;   // the picks, ordered by expert
   const u32* places;  // [expert], as in the expert table
@@ -74,6 +101,7 @@ typedef struct {
   i32 splits;       // out[row][split] has the product of one of this many equal parts of the columns
   i32 repeats;      // the inputs for each row of the span
   i32 used;         // the experts that a row picks, or 0 for a dense matrix
+  i32 in_int8;
 } Product;
 
 // Quantises the rows of x, for ExactExperts.
@@ -145,7 +173,7 @@ typedef struct {
 // It also lists the jobs of ExactExperts: the experts in VRAM that have few picks.
 typedef struct {
   Span span;
-  const u32* host_places;
+  const u32 *host_places, *more_host_places;  // The second may be null. A place in VRAM from either is taken.
   u32* places;
   const Tile* by_expert;
   Tile* jobs;
@@ -226,10 +254,12 @@ typedef struct {
   i32 experts, used;
 } PromptRoute;
 
-// Looks up a span's n-grams. Only the CPU pool runs it, and fills step.host_out.
+// Decodes the rows of the n-gram table that the host has read for a span. `rows` is in RAM, and has all heads of a
+// token in one row.
 typedef struct {
   Span span;
-  NgramRows step;
+  Matrix rows;
+  u16* out;
 } PromptNgramRows;
 
 // Does for a span what NgramMix does for a window.

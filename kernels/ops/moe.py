@@ -1,4 +1,4 @@
-"""The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (project.py)."""
+"""The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (product.py)."""
 
 from ctypes import c_uint32, c_uint64
 from typing import Annotated
@@ -20,7 +20,7 @@ from strata.kernels.launch.base import (
     staged_bytes,
 )
 from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, Stage, matvec_launch
-from strata.kernels.ops.project import expert_tile_rows
+from strata.kernels.ops.product import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
 
@@ -273,6 +273,7 @@ class SetPlaces(PrefillStep):
     name = "set_places"
 
     host_places: Ptr = None
+    more_host_places: Ptr = None
     places: Ptr = None
     by_expert: Ptr = None
     jobs: Ptr = None

@@ -73,14 +73,26 @@ class NgramMix(DecodeStep):
 
 @attrs.frozen(kw_only=True, eq=False)
 class PromptNgramRows(PrefillStep):
-    """Looks the n-grams of a span up. Only the CPU pool runs it."""
+    """Decodes the table's rows that the host has read for a span."""
 
     name = "prompt_ngram_rows"
 
-    step: Annotated[NgramRows, NgramRows.struct()]
+    rows: Mat
+    out: Ptr = None
 
     def launches(self, card: Card) -> list[RowLaunch]:
-        return []
+        rows = self.rows
+        decode = launch(
+            self,
+            card,
+            "prompt_rows.cu",
+            self.name,
+            grid=[1],
+            threads=128,
+            TABLE_TYPE=rows.format.name,
+            WIDTH=rows.columns,
+        )
+        return [RowLaunch(decode)]
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -9,15 +9,16 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
+from strata.kernels.devices.base import Card
 from strata.kernels.launch.base import PrefillStep
-from strata.kernels.ops.project import Product
+from strata.kernels.ops.ngrams import NgramRows
+from strata.kernels.ops.product import Product, QuantiseRows, has_int8_product, multiplies_in_int8, quantised_row_bytes
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program.program import Program
 
 MOST_CHUNK_ROWS = 8192
 ROW_UNIT = abi.SLOT_UNIT  # Working buffers have room for a multiple of it, so their offsets are linear in the rows.
-NGRAM_ROWS = 1024  # The CPU pool looks these many rows up at a time, which takes about 0.1 s from a drive.
 _OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 
 # Working buffers, each with its bytes for a row. A buffer's own size is what it needs besides.
@@ -31,6 +32,7 @@ class PrefillExperts:
     layer: int
     cached_products: list[PrefillStep]  # for the shared expert, and the experts that the expert cache has
     staged_products: list[PrefillStep]  # for the experts that were copied to the GPU for this pass
+    all_products: list[PrefillStep]  # both of those in one round of launches, for when the copies are complete
     to_host: PrefillStep  # sends the inputs of the CPU pool's picks
     on_pool: Step
     from_host: PrefillStep  # fetches the CPU pool's results
@@ -38,10 +40,18 @@ class PrefillExperts:
 
 
 @attrs.frozen(kw_only=True)
+class PrefillNgrams:
+    """What the host does for the n-gram layer before its steps run."""
+
+    look_up: NgramRows  # the window's step, which says where a token's rows are in the table
+    rows: Buffer  # in page-locked RAM, for the rows of one span
+
+
+@attrs.frozen(kw_only=True)
 class PrefillLayer:
     """One layer of a pass. The n-grams count as a layer, which has no routing and no experts."""
 
-    ngram_rows: PrefillStep | None  # work for the CPU pool, which comes before the other steps
+    ngrams: PrefillNgrams | None
     mixing: list[PrefillStep]  # These look at earlier rows, and leave their result only in the residual.
     routing: list[PrefillStep]  # the rest, up to the choice of experts
     experts: PrefillExperts | None
@@ -70,6 +80,10 @@ class PrefillProgram:
     overlays: list[_RowBytes]  # groups of working buffers, which take turns with the same bytes
     residual_row_bytes: int
 
+    @property
+    def ngrams(self) -> PrefillNgrams | None:
+        return next((layer.ngrams for layer in self.layers if layer.ngrams), None)
+
     def lay_out(self, rows: int) -> tuple[dict[Buffer, int], int]:
         """Returns the offsets of the working buffers for chunks of up to `rows`, and the offset at which they end."""
         offsets: dict[Buffer, int] = {}
@@ -85,21 +99,23 @@ class PrefillProgram:
         return offsets, end
 
     def device_steps(self) -> list[PrefillStep]:
-        """Returns every step that runs on the GPU."""
+        """Returns every step that runs on the GPU, once."""
         steps = []
         for layer in self.layers:
             steps += [*layer.mixing, *layer.routing]
             if experts := layer.experts:
-                steps += [*experts.cached_products, *experts.staged_products]
+                steps += [*experts.cached_products, *experts.staged_products, *experts.all_products]
                 steps += [experts.to_host, experts.from_host, experts.add]
-        return steps
+        return list(dict.fromkeys(steps))
 
 
 class PrefillRecorder:
     """Hands the operations their working buffers, and sorts their steps into layers. `record_prefill` owns it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, in_int8: bool) -> None:
         shape = self._shape = program.shape
+        self._in_int8 = in_int8
+        self._quantised: dict[Pointer, Pointer] = {}  # the current overlay's quantised copies of inputs
         self._layer_states = program.layer_states
         self._layers: list[PrefillLayer] = []
         self._mixing: list[PrefillStep] = []
@@ -133,6 +149,7 @@ class PrefillRecorder:
     def begin_overlay(self) -> None:
         """Declares that no later step needs the working buffers made so far, so that new ones may take their bytes."""
         self._overlays.append({})
+        self._quantised.clear()
 
     def bytes_per_row(self, row_bytes: int, *, extra_bytes: int = 0) -> Pointer:
         """Returns a new working buffer that grows with the rows of a chunk."""
@@ -165,8 +182,40 @@ class PrefillRecorder:
         """Adds a Product, and returns the new buffer of its results. They are fp16 unless `floats` is set."""
         value_bytes = WORD_BYTES if floats else HALF_BYTES
         out = self.bytes_per_row(value_bytes * matrix.rows * splits)
-        self.add(Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1))
+        product = Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1)
+        self.add_product(product)
         return out
+
+    def multiply_pair(
+        self, label: str, first: Matrix, second: Matrix, x: Pointer, *, splits: int = 1
+    ) -> tuple[Pointer, Pointer]:
+        """Does what `multiply` does with `floats`, for two matrices of so few rows that reading x bounds the speed."""
+        if first.format != second.format:
+            first_out = self.multiply(label, first, x, floats=True, splits=splits)
+            return first_out, self.multiply(label, second, x, floats=True, splits=splits)
+        out = self.bytes_per_row(WORD_BYTES * first.rows * splits)
+        second_out = self.bytes_per_row(WORD_BYTES * second.rows * splits)
+        product = Product(label=label, matrix=first, x=x, out=out, float_out=True, splits=splits, repeats=1)
+        self.add_product(attrs.evolve(product, up=second, second_out=second_out))
+        return out, second_out
+
+    def add_product(self, product: Product) -> None:
+        """Adds a Product of fp16 inputs. If it is to run in int8, they are quantised first, once in an overlay."""
+        matrices = [product.matrix, product.up or product.matrix]
+        if not self._in_int8 or not all(has_int8_product(matrix.format) for matrix in matrices):
+            self.add(product)
+            return
+        assert product.x
+        if product.x not in self._quantised:
+            width = product.matrix.columns
+            quantise = QuantiseRows(x=product.x, width=width)
+            if product.used and not product.up:  # The inputs are in the order by expert.
+                quantise = attrs.evolve(
+                    quantise, tiles=product.tiles, places=product.places, used=product.used, experts=product.experts
+                )
+            self._quantised[product.x] = self.bytes_per_row((quantise.used or 1) * quantised_row_bytes(width))
+            self.add(attrs.evolve(quantise, out=self._quantised[product.x]))
+        self.add(attrs.evolve(product, x=self._quantised[product.x], in_int8=True))
 
     def take_steps(self) -> list[PrefillStep]:
         """Returns the steps that were added since the last call."""
@@ -182,15 +231,13 @@ class PrefillRecorder:
     def end_layer(
         self,
         *,
-        ngram_rows: PrefillStep | None = None,
+        ngrams: PrefillNgrams | None = None,
         routing: Sequence[PrefillStep] = (),
         experts: PrefillExperts | None = None,
     ) -> None:
         """Ends the current layer, which has these parts beside its mixing."""
         state = self._layer_states[len(self._layers)]
-        layer = PrefillLayer(
-            ngram_rows=ngram_rows, mixing=self._mixing, routing=list(routing), experts=experts, state=state
-        )
+        layer = PrefillLayer(ngrams=ngrams, mixing=self._mixing, routing=list(routing), experts=experts, state=state)
         self._layers.append(layer)
         self._mixing = []
 
@@ -210,9 +257,9 @@ class PrefillRecorder:
         )
 
 
-def record_prefill(program: Program) -> PrefillProgram:
-    """Returns the prefill pass that leaves the caches as the program's windows would."""
-    recorder = PrefillRecorder(program)
+def record_prefill(program: Program, card: Card) -> PrefillProgram:
+    """Returns the prefill pass for this card that leaves the caches as the program's windows would."""
+    recorder = PrefillRecorder(program, in_int8=multiplies_in_int8(card))
     for prefill in program.prefills:
         recorder.begin_operation()
         prefill(recorder)

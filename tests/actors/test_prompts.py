@@ -9,6 +9,7 @@ from strata.actors import prefill
 from strata.actors.prefill import Prefiller
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.staging import MissSplit
+from strata.kernels.ops.product import Product
 from strata.kernels.sizes import GIB
 from strata.kernels.steps import Kind
 from strata.planning import passes
@@ -51,6 +52,16 @@ async def test_one_pass(models, architecture, cuda, kv, tolerance, last_logits):
     oracle = np.load(DATA / f"{architecture}.npz")
     summaries = await check(models[architecture], oracle, tolerance, last_logits, [2, 35, 80], device=cuda, kv=kv)
     assert summaries == ("79 rows (the whole prompt)",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_int8", [False, True], ids=["fp16", "int8"])
+async def test_quantised_weights_in_either_arithmetic(tmp_path, cuda, last_logits, monkeypatch, in_int8):
+    monkeypatch.setattr("strata.program.prefill.multiplies_in_int8", lambda card: in_int8)
+    (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", kind="Q8_0")
+    steps = plan(path, cuda, max_context=256, spec=0).prefill.device_steps()
+    assert any(isinstance(step, Product) and step.in_int8 for step in steps) == in_int8
+    await check(path, ORACLE, EIGHT_BIT, last_logits, [35, 80], device=cuda, kv="fp16")
 
 
 @pytest.mark.parametrize(
@@ -139,22 +150,6 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
     cancelled_job, *_, finished_job = jobs
     assert jobs.count(cancelled_job) < layers
     assert jobs.count(finished_job) == layers
-
-
-async def test_a_slow_drive_gives_the_n_gram_rows_in_several_turns(models, cuda, last_logits, monkeypatch):
-    is_done_by_turn = []
-    add_ngrams = Prefiller._add_ngrams
-
-    async def add_ngrams_and_record(prefiller, current, *rest):
-        await add_ngrams(prefiller, current, *rest)
-        is_done_by_turn.append(not current.pieces_without_ngrams)
-
-    # A turn has no time for more than one piece, and the pass's 79 rows make three pieces.
-    monkeypatch.setattr(prefill, "NGRAM_ROWS", 30)
-    monkeypatch.setattr(prefill, "_NGRAM_TURN_S", 0)
-    monkeypatch.setattr(Prefiller, "_add_ngrams", add_ngrams_and_record)
-    await check_hybrid(models, last_logits, device=cuda, expert_cache=10)
-    assert is_done_by_turn == [False, False, True]
 
 
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):

@@ -5,9 +5,9 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.launch.base import VECTOR_BYTES, PrefillStep
+from strata.kernels.launch.base import VECTOR_BYTES
 from strata.kernels.ops.moe import ExactExperts, PackRows, PromptRoute, Route, RunExperts, SetPlaces
-from strata.kernels.ops.project import Product
+from strata.kernels.ops.product import Product
 from strata.kernels.ops.rows import FromHost, PromptAdd, ToHost
 from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
@@ -206,7 +206,8 @@ class MoeOp(Operation[RunExperts]):
         packed_x = recorder.bytes_per_row(round_up(round_up(width, 32) * 5 // 4, VECTOR_BYTES))
         pack = PackRows(x=branch.x, packed_x=packed_x, width=width)
         exact = self._exact_experts(recorder, decoded, route, pack, out=picked)
-        products = [*self._expert_products(recorder, decoded, route, x=branch.x, out=picked), exact]
+        self._add_expert_products(recorder, decoded, route, x=branch.x, out=picked)
+        products = [*recorder.take_steps(), exact]
         cached_places = SetPlaces(
             host_places=recorder.exchange.places.at(),
             places=recorder.places,
@@ -217,6 +218,7 @@ class MoeOp(Operation[RunExperts]):
         staged_places = attrs.evolve(
             cached_places, host_places=recorder.exchange.places.at(WORD_BYTES * decoded.experts)
         )
+        all_places = attrs.evolve(cached_places, more_host_places=staged_places.host_places)
         pool_picks = recorder.exchange.pool_picks.at()
         # The CPU pool gets each pick as a row of its own.
         on_pool = attrs.evolve(
@@ -231,6 +233,7 @@ class MoeOp(Operation[RunExperts]):
             layer=self._layer,
             cached_products=[*shared_products, pack, cached_places, *products],
             staged_products=[staged_places, *products],
+            all_products=[*shared_products, pack, all_places, *products],
             to_host=ToHost(x=branch.x, host_x=recorder.pool_x, host_list=pool_picks, width=width, used=used),
             on_pool=on_pool,
             from_host=FromHost(x=picked, host_x=recorder.pool_out, host_list=pool_picks, width=width, used=1),
@@ -257,10 +260,10 @@ class MoeOp(Operation[RunExperts]):
             width=decoded.width,
         )
 
-    def _expert_products(
+    def _add_expert_products(
         self, recorder: PrefillRecorder, decoded: RunExperts, route: PromptRoute, *, x: Pointer, out: Pointer
-    ) -> list[PrefillStep]:
-        """Returns the two products of the experts with many picks. They skip each whose place is not in VRAM."""
+    ) -> None:
+        """Adds the two products of the experts with many picks. They skip each whose place is not in VRAM."""
         hidden = recorder.bytes_per_row(HALF_BYTES * decoded.used * decoded.gate.rows)
         up = Product(
             label="experts up",
@@ -279,4 +282,5 @@ class MoeOp(Operation[RunExperts]):
         down = attrs.evolve(
             up, label="experts down", matrix=decoded.down, up=None, x=hidden, out=out, slot_offset=down_offset
         )
-        return [up, down]
+        recorder.add_product(up)
+        recorder.add_product(down)
