@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from strata.kernels import abi
 from strata.kernels.abi import Span
 from strata.kernels.devices.base import Copy, DeviceError, Kernel
+from strata.kernels.devices.ngram_table import NgramTable
 from strata.kernels.launch.base import DecodeStep, PrefillStep
 from strata.kernels.ops.attention import Attention
 from strata.kernels.ops.moe import Route
 from strata.kernels.steps import Pointer
 from strata.planning.passes import PassPlanner
-from strata.program.prefill import PrefillExperts, PrefillLayer
+from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
 from strata.runtime.memory import array_at
 from strata.runtime.prefill import PassLauncher
 from strata.scheduling.runs import PrefillJob, Run
@@ -112,7 +113,8 @@ class PrefillCheck:
         sequence = rig.sequence(slot=0, tokens=[*tokens, next_token])
         untimed = attrs.evolve(blueprint, settings=attrs.evolve(blueprint.settings, decode_timing=False))
         self._launcher = PassLauncher(untimed, rig.backend, rig.pool.instruction_set)
-        job = PrefillJob(sequence, rig.first_position, replay=0, checkpoint_frames={})
+        self._tokens = sequence.tokens
+        job = PrefillJob(request_id=0, sequence=sequence, position=rig.first_position, replay=0, checkpoint_frames={})
         (self._whole,) = self._launcher.begin(job, self._plan)
         run = Run(
             slot=0,
@@ -191,13 +193,23 @@ class PrefillCheck:
         """Runs an operation without experts on both sides, and returns the GPU's residual."""
         span = self._upload(before)
         for piece in self._launcher.cut(span, [span.position + cut for cut in _CUTS]):
-            if operation.layer.ngram_rows:
-                self._rig.run_on_pool(self._launcher.pool_calls(operation.layer.ngram_rows, piece))
+            if operation.layer.ngrams:
+                self._read_ngram_rows(operation.layer.ngrams, piece)
             self._launcher.run(operation.on_gpu, piece)
             self._rig.await_idle()
         for step in operation.on_cpu:
             self._reference.run(step)
         return self._download(span)
+
+    def _read_ngram_rows(self, ngrams: PrefillNgrams, piece: Span) -> None:
+        addresses = self._rig.backend.memory.host
+        table = NgramTable(ngrams.look_up, lambda buffer: addresses.get(buffer, 0), cpus=[])
+        rows = table.read(self._tokens, range(piece.position, piece.position + piece.count))
+        if rows is None:
+            self._rig.backend.fault = abi.FAULT_READ
+            self._rig.check_reads()
+        else:
+            self._launcher.set_ngram_rows(ngrams, [rows])
 
     def _run_experts(self, operation: _Operation, experts: PrefillExperts, before: Rows) -> Rows:
         """Does the same for a layer's experts. As in a real pass, the pool takes some of the GPU's side."""
