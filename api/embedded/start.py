@@ -109,7 +109,9 @@ async def _run_engine(
         if host.owns_process:
             nursery.start_soon(_start_worker, worker_link)
             nursery.start_soon(constraints.index)
-        if not settings.lazy_load:
+        if settings.lazy_load:
+            log.info("the model will be loaded by the first request (--lazy-load)")
+        else:
             await lifecycle.load()
         queue = RequestQueue(info.sequence_slots, constraints, lifecycle, nursery)
         yield Engine(source, lifecycle, queue, configuration, worker_link, portal)

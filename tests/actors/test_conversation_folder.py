@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import trio
 
 import strata
 from strata.kernels.sizes import MIB
+from strata.kernels.system.whole_file import write_whole
+from strata.runtime import conversation_folder
 from support import tiny_models
 from support.conversations import HEADER, OPENING, SMALL, ask, bytes_in, files_in, follow_up_to, turn, with_folder
 from support.engines import open_engine
@@ -42,6 +45,18 @@ async def test_after_a_restart_the_reply_is_that_of_an_engine_that_never_stopped
     assert reply.finish.cached_tokens == expected.finish.cached_tokens == STORED
 
 
+async def test_a_draft_layer_s_kv_comes_back_and_is_not_for_an_engine_without_one(tmp_path):
+    model = tiny_models.write_with_draft_layer(tmp_path, "qwen4exp")
+    async with with_folder(model, tmp_path, spec=4) as engine:
+        follow_up = await follow_up_to(engine, OPENING)
+    async with with_folder(model, tmp_path, spec=4, lazy_load=True) as engine:
+        resumed = await ask(engine, follow_up)
+    async with with_folder(model, tmp_path, mtp="off") as engine:
+        cold = await ask(engine, follow_up)
+    assert resumed.tokens == cold.tokens
+    assert (resumed.finish.cached_tokens, cold.finish.cached_tokens) == (STORED, 0)
+
+
 async def test_a_second_engine_finds_a_turn_while_the_first_runs_and_the_pages_are_there_once(models, tmp_path):
     async with with_folder(models["granitemoe"], tmp_path) as one, with_folder(models["granitemoe"], tmp_path) as other:
         follow_up = await follow_up_to(one, OPENING)
@@ -54,10 +69,17 @@ async def test_a_second_engine_finds_a_turn_while_the_first_runs_and_the_pages_a
     assert len(files_in(tmp_path, "blocks")) == 4, "two shared pages, and an unfinished one each"
 
 
-async def test_conversations_that_ram_gives_up_come_back(models, tmp_path):
-    async with with_folder(models["qwen4exp"], tmp_path, conversation_cache_slots=1, prompt_cache=2) as engine:
+@pytest.mark.parametrize("limit", ["conversation_cache_slots", "conversation_cache_mib"])
+async def test_conversations_that_ram_gives_up_come_back(models, tmp_path, limit, monkeypatch):
+    def write_slowly(path, data):
+        time.sleep(0.01)
+        write_whole(path, data)
+
+    if limit == "conversation_cache_mib":  # The next conversation needs the frames of the one that is being written.
+        monkeypatch.setattr(conversation_folder, "write_whole", write_slowly)
+    async with with_folder(models["qwen4exp"], tmp_path, **{limit: 1}) as engine:
         follow_ups = [await follow_up_to(engine, turn(seed, 130) + HEADER) for seed in range(3)]
-        assert (await engine.statistics()).scheduler.conversations == 1
+        assert (await engine.statistics()).scheduler.conversations < 3
         assert [(await ask(engine, prompt)).finish.cached_tokens for prompt in follow_ups] == [STORED] * 3
 
 

@@ -15,6 +15,8 @@ import trio
 
 import strata
 from strata.kernels.devices.base import CardInUseError
+from strata.kernels.sizes import MIB
+from strata.kernels.system import PAGE_BYTES
 from strata.planning.memory import _context_bytes, vram_bytes
 from support import scripted
 from support.emulator import EmulatedDevice
@@ -82,6 +84,18 @@ async def test_a_conversation_survives_an_unload_bit_for_bit(models, device):
         assert (await engine.statistics()).loads == 2
     assert reply.tokens == expected.tokens
     assert reply.finish.cached_tokens == expected.finish.cached_tokens == 68
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+async def test_the_ram_of_unused_frames_is_given_back(models):
+    def resident_mib():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE_BYTES / MIB
+
+    room = {"conversation_cache_mib": 128, "conversation_cache_slots": 1024}
+    async with open_engine(models["qwen4exp"], "emulator", **room, **SMALL) as engine:
+        loaded_mib = resident_mib()
+        await engine.unload()
+        assert resident_mib() < loaded_mib - 100
 
 
 async def test_the_card_is_closed_and_the_next_request_waits_with_its_stream_open(models):

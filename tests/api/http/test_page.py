@@ -91,6 +91,17 @@ def test_a_chat_streams_as_text_and_shows_in_the_charts(page, server):
     assert MARKUP not in server.prompts[-1]
 
 
+def test_the_page_shows_an_unload_and_a_chat_loads_the_model_again(page, server):
+    httpx.post(server.url + "/unload", headers={"Authorization": "Bearer secret"}, timeout=20).raise_for_status()
+    poll(page)
+    expect(page.locator("#status")).to_have_text("Unloaded")
+    server.says("</think>\n\nAwake")
+    say(page, "Hi")
+    expect(page.locator(".reply footer")).to_contain_text("tok/s")
+    poll(page)
+    expect(page.locator("#status")).to_have_text("Ready")
+
+
 def test_the_map_at_full_size_and_no_polling_while_hidden(page, server):
     stats = httpx.get(server.url + "/stats", headers={"Authorization": "Bearer secret"}).json()
     cache = {"places": "2" * (47 * 512) + "3" * 256 + "0" * 256, "counts": {"vram": 256, "locked": 24064, "drive": 256}}
