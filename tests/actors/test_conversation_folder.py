@@ -45,6 +45,7 @@ async def test_after_a_restart_the_reply_is_that_of_an_engine_that_never_stopped
     assert reply.finish.cached_tokens == expected.finish.cached_tokens == STORED
 
 
+@pytest.mark.slow
 async def test_a_draft_layer_s_kv_comes_back_and_is_not_for_an_engine_without_one(tmp_path):
     model = tiny_models.write_with_draft_layer(tmp_path, "qwen4exp")
     async with with_folder(model, tmp_path, spec=4) as engine:
@@ -70,6 +71,7 @@ async def test_a_second_engine_finds_a_turn_while_the_first_runs_and_the_pages_a
 
 
 @pytest.mark.parametrize("limit", ["conversation_cache_slots", "conversation_cache_mib"])
+@pytest.mark.slow
 async def test_conversations_that_ram_gives_up_come_back(models, tmp_path, limit, monkeypatch):
     def write_slowly(path, data):
         time.sleep(0.01)
@@ -110,6 +112,7 @@ async def test_the_cap_holds_and_the_oldest_conversation_goes_first(models, tmp_
 
 
 @pytest.mark.parametrize("change", ["kv", "one weight", "all weights at the same time"])
+@pytest.mark.slow
 async def test_another_models_files_are_not_taken(models, tmp_path, change):
     model = shutil.copy(models["granitemoe"], tmp_path / "m.gguf")
     written = model.stat()

@@ -126,6 +126,7 @@ async def test_damaged_files_are_reread_and_replaced(models, tmp_path, written, 
     assert await cached_after_a_restart(models, folder, written) > STORED
 
 
+@pytest.mark.slow
 async def test_a_stored_nan_fails_one_request_and_no_later_start(models, tmp_path, written, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(FrameLease, "read", lambda lease, frame: b"\xff" * lease.size_of(frame))
@@ -137,6 +138,7 @@ async def test_a_stored_nan_fails_one_request_and_no_later_start(models, tmp_pat
     assert await cached_after_a_restart(models, tmp_path, written) == 0
 
 
+@pytest.mark.slow
 async def test_a_drive_that_hangs_holds_up_one_request_for_a_while(models, tmp_path, written, monkeypatch, caplog):
     folder = shutil.copytree(written[0], tmp_path / "copy")
     released = threading.Event()

@@ -87,6 +87,7 @@ async def test_a_conversation_survives_an_unload_bit_for_bit(models, device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 async def test_the_ram_of_unused_frames_is_given_back(models):
     def resident_mib():
         return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE_BYTES / MIB
@@ -157,6 +158,7 @@ async def test_a_lazy_engine_holds_no_card_and_an_idle_one_lets_it_go(models):
         assert (await engine.statistics()).loads == 1, "it is not idle while a request runs"
 
 
+@pytest.mark.slow
 async def test_a_load_takes_what_a_game_has_left_and_one_that_fails_leaves_the_engine_usable(models):
     cards = Cards()
     async with open_engine(models["granitemoe"], cards, vram_reserve_mib=0, **SMALL) as engine:
