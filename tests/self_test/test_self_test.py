@@ -17,6 +17,7 @@ from strata.kernels.devices.base import DeviceError, Kernel
 from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import open_hardware
+from strata.program.ops import draft
 from strata.self_test import run
 from strata.self_test.mismatch import MismatchError
 from strata.settings.fields import Settings
@@ -75,6 +76,19 @@ def test_it_passes_with_other_settings(tmp_path, cuda, settings):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "granitemoe", kind="Q8_0")
     with loaded_model(path, cuda, **settings) as (_, _, self_test):
         assert self_test().prefill_errors
+
+
+@pytest.mark.slow
+def test_it_passes_with_a_draft_layer_like_the_real_one(tmp_path, cuda, monkeypatch):
+    """That has a format of its own, and scores only a part of the vocabulary."""
+    monkeypatch.setattr(draft, "_COMMON_TOKENS", 96)
+    path = write_model(tmp_path, "qwen4exp")
+    draft_tensors = {"change": lambda _: tiny_models.draft_tensors(), "metadata": tiny_models.DRAFT}
+    tiny_models.write(tmp_path / "mtp-m.gguf", "qwen4exp", kind="Q8_0", **draft_tensors)
+    with loaded_model(path, cuda) as (blueprint, _, self_test):
+        passed = self_test()
+    unproven = {launch.kernel for launch in blueprint.launches} - {*passed.decode_errors, *passed.prefill_errors}
+    assert {kernel.name for kernel in unproven} == {"product"}, "only those for the draft layer's keys and values"
 
 
 @pytest.mark.slow
