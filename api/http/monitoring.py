@@ -30,11 +30,10 @@ _PAGE_HEADERS = {
 }
 _UNCACHED = {"Cache-Control": "no-store"}
 _ROUTES_OF_PICKS = {
-    "hit": abi.BY_HIT,
-    "prefetch": abi.BY_PREFETCH,
-    "fetch": abi.BY_FETCH,
-    "cpu": abi.BY_CPU,
-    "skip": abi.BY_SKIP,
+    "hit": [abi.BY_HIT],
+    "fetch": [abi.BY_PREFETCH, abi.BY_FETCH],
+    "cpu": [abi.BY_CPU],
+    "skip": [abi.BY_SKIP],
 }
 _PLACES = {"drive": abi.AT_DRIVE, "ram": abi.AT_RAM, "locked": abi.AT_LOCKED, "vram": abi.AT_VRAM}
 
@@ -72,7 +71,7 @@ def _expert_cache(info: ModelInfo, router: RouterStatistics | None) -> dict[str,
         "places": (places + ord("0")).tobytes().decode(),  # one digit for each expert
         "counts": {name: int(np.count_nonzero(places == place)) for name, place in _PLACES.items()},
         "vram_bytes": sum(count * size for count, size in zip(in_vram_by_layer, info.expert_slot_bytes, strict=False)),
-        "picks": {name: router.picks[route] for name, route in _ROUTES_OF_PICKS.items()},
+        "picks": {name: sum(router.picks[route] for route in routes) for name, routes in _ROUTES_OF_PICKS.items()},
         "pcie_share": router.pcie_share,
     }
 

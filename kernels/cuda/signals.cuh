@@ -1,7 +1,7 @@
 // How a block signals to the host and to other blocks, and how it waits for them. window.h describes the protocol.
 //
-// These are the only two spins on the GPU. Each has a deadline, so that no failure can hang the card. The kernel then
-// runs on with stale data, and the host discards the window or runs it again.
+// Apart from the prefetcher's, these are the only two spins on the GPU. Each has a deadline, so that no failure can
+// hang the card. The kernel then runs on with stale data, and the host discards the window or runs it again.
 #pragma once
 #include "kernel.cuh"
 
