@@ -6,7 +6,6 @@ weights exceed the L2 cache.
 """
 
 import contextlib
-import os
 import time
 from collections import Counter
 from typing import Any
@@ -22,6 +21,7 @@ from strata.kernels.devices.pool import Calls, Pool, instruction_sets
 from strata.kernels.formats import FORMATS, Format
 from strata.kernels.ops.project import Project
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
+from strata.kernels.system import allowed_cpus
 from strata.planning.flash_next import EXPERT_WIDTH, WIDTH
 from strata.planning.published import IQ3_XXS
 
@@ -89,7 +89,7 @@ def _measure(case: _Case, format: Format, weights: NDArray[np.uint8]) -> _Measur
     out = np.zeros((case.input_rows, len(weights)), np.float32)
     calls = Calls(instruction_set, [_product_step(arrays, format, weights, out)], arrays.address_of, by_ticket=False)
     runs = 1 if instruction_set == "portable" else _RUNS  # The portable library is slow, and mainly the reference.
-    cpu = max(os.sched_getaffinity(0))
+    cpu = max(allowed_cpus())
     seconds = []
     with contextlib.closing(Pool(instruction_set, [cpu])) as pool:
         for _ in range(runs):

@@ -8,7 +8,6 @@ import argparse
 import enum
 import itertools
 import math
-import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockP
 from strata.files.gguf_header import Entry, Tensor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
+from strata.kernels.system import allowed_cpus
 from strata.planning.flash_next import EXPERTS, EXPERTS_USED, LAYERS, NGRAM_HEADS
 
 _FLASH_NEXT = "flash-next"
@@ -126,7 +126,7 @@ def _run_job(job: _Job, pools: dict[_PoolKey, BlockPool], seed: int) -> None:
 def _write_weights(tensors: Sequence[RandomTensor], places: Sequence[Tensor], seed: int) -> None:
     # Writes to one file take turns. In this order, neighbouring jobs go to different shards where there are several.
     jobs = sorted(_cut_into_jobs(tensors, places), key=lambda job: job.offset)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+    with ThreadPoolExecutor(len(allowed_cpus())) as threads:
         pools = _make_pools(tensors, seed, threads)
         list(threads.map(lambda job: _run_job(job, pools, seed), jobs))  # Taking the results raises a job's error.
 

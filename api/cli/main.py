@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from strata.api.cli.arguments import parse_arguments
 from strata.errors import StrataError
+from strata.kernels import system
 
 if TYPE_CHECKING:
     from strata.api.embedded.start import Hooks
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
     """Runs the command with `argv`, or else with the process's arguments, and returns its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     command = argv[0] if argv else ""
+    system.prepare_standard_streams()
     logging.basicConfig(format=f"strata {command}: %(message)s")
     logging.getLogger("strata").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -48,7 +50,9 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
         return _EXIT_ERROR
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:
+        if not system.is_broken_pipe(error):
+            raise
         # The reader has left, as in `strata check | head`. Python's last flush would fail again, and say so.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _EXIT_BROKEN_PIPE

@@ -1,5 +1,6 @@
 """Reads the text that is piped into `strata run`, as in `cat notes.txt | strata run "Summarise this"`."""
 
+import codecs
 import errno
 import logging
 import os
@@ -39,7 +40,7 @@ async def read_piped_text() -> str:
 
 async def _explain_long_wait() -> None:
     await trio.sleep(_SILENT_WAIT_S)
-    log.info("waiting for standard input to end, as it goes before the prompt; add </dev/null if there is none")
+    log.info("waiting for standard input to end, as it goes before the prompt; add <%s if there is none", os.devnull)
 
 
 async def _read_to_end(descriptor: int) -> bytes:
@@ -62,9 +63,11 @@ async def _read_to_end(descriptor: int) -> bytes:
 
 
 def _decode(data: bytes) -> str:
+    """Takes UTF-8, and the marked UTF-16 that Windows PowerShell writes. Lines may end as they do on Windows."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode("utf-8-sig")
+        return data.decode(encoding).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise RequestError(
-            f"Standard input is not UTF-8 text, from byte {error.start:,} on. If it is text, convert it with iconv."
+            f"Standard input is not UTF-8 text, from byte {error.start:,} on. If it is text, save it as UTF-8."
         ) from None

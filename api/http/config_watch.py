@@ -18,7 +18,8 @@ async def _version_of(path: Path) -> object:
         status = await trio.Path(path).stat()
     except OSError as error:
         return error.errno
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    # On Windows, st_ctime is the time of creation.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 async def _read(path: Path) -> Layer | SetupError:

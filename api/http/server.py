@@ -4,7 +4,6 @@ import faulthandler
 import importlib.metadata
 import ipaddress
 import logging
-import signal
 import socket
 import time
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from strata.api.embedded.start import NO_HOOKS, Hooks, start_engine
 from strata.api.http.access import Access
 from strata.api.http.config_watch import follow_config
 from strata.errors import EngineError, SetupError, ungrouped
+from strata.kernels import system
 from strata.settings.configuration import Configuration
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ async def _serve_http(access: Access, listener: socket.socket, apps: "trio.Memor
 
 
 async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_HOOKS) -> None:
-    """Listens at once, and answers 503 while the model loads. Returns after SIGTERM or SIGINT."""
+    """Listens at once, and answers 503 while the model loads. Returns after Ctrl-C or a like signal."""
     began_at = time.monotonic()
     app_sender, apps = trio.open_memory_channel["Starlette"](1)
     listener = _listen(configuration.service.host, configuration.service.port)
@@ -85,7 +85,7 @@ async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_
             await trio.sleep(_FAREWELL_S)
             raise
 
-    with listener, ungrouped(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with listener, ungrouped(), system.stop_signals() as stopping, trio.open_signal_receiver(*stopping) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run_engine)
             nursery.start_soon(_serve_http, access, listener, app_sender)

@@ -1,11 +1,10 @@
 """Names the machine that a benchmark runs on, for the head of its report."""
 
-import os
 import platform
-import re
 import shutil
 import subprocess
-from pathlib import Path
+
+from strata.kernels import system
 
 
 def _gpu_names() -> list[str]:
@@ -16,11 +15,6 @@ def _gpu_names() -> list[str]:
     return query.stdout.splitlines() if query.returncode == 0 else []
 
 
-def _cpu_name() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
-
-
 def describe_machine() -> str:
     """Returns one line with the GPUs, the CPU, and how many CPUs this process may use."""
-    return ", ".join([*_gpu_names(), _cpu_name(), f"{len(os.sched_getaffinity(0))} CPUs"])
+    return ", ".join([*_gpu_names(), system.cpu_name() or platform.machine(), f"{len(system.allowed_cpus())} CPUs"])

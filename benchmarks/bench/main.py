@@ -114,8 +114,8 @@ class _Report:
     def close(self) -> None:
         """Writes the three files."""
         self._results.save(self._folder)
-        (self._folder / "report.md").write_text(report.markdown(self._results, self._old))
-        (self._folder / "plot.svg").write_text(plot.svg(self._results, self._old))
+        (self._folder / "report.md").write_text(report.markdown(self._results, self._old), "utf-8")
+        (self._folder / "plot.svg").write_text(plot.svg(self._results, self._old), "utf-8")
         print(f"\nresults.json, report.md and plot.svg are in {self._folder}")
 
 

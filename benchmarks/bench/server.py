@@ -49,7 +49,7 @@ def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> str:
     """Returns the URL that the server logs once its model is loaded."""
     while True:
         has_ended = process.poll() is not None
-        output = log.read_text(errors="replace")
+        output = log.read_text("utf-8", errors="replace")
         if has_ended:
             raise StrataError(f"The server did not start. {log} ends: {last_line(output)}")
         if ready := _READY_LINE.search(output):

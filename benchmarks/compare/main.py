@@ -6,7 +6,6 @@ ratio to another version that took turns with it on the same machine.
 
 import argparse
 import contextlib
-import os
 import shlex
 import signal
 import statistics
@@ -30,6 +29,7 @@ from strata.benchmarks.compare.versions import Version, parse_version, split_nam
 from strata.benchmarks.drift import has_drift
 from strata.benchmarks.pcie_load import PcieLoad, run_pcie_load
 from strata.errors import StrataError
+from strata.kernels import system
 
 _LONGEST_TURN_S = 600  # It sets the deadline of the PCIe load. A turn on a GPU takes about a minute.
 
@@ -189,8 +189,8 @@ def _compare(options: argparse.Namespace) -> None:
             versions = [_on_cpus(version, cpus) for version in versions]
             session.note("Desktop", f"CPUs {', '.join(map(str, cpus))}")
             # The client and the PCIe load keep off the versions' cores, if there are others.
-            allowed = os.sched_getaffinity(0)
-            os.sched_setaffinity(0, allowed - set(cpus) or allowed)
+            allowed = system.allowed_cpus()
+            stack.enter_context(system.thread_pinned_to(allowed - set(cpus) or allowed))
         if options.desktop and options.device == "cuda":
             turns = len(groups) * len(versions) * options.rounds
             load = stack.enter_context(run_pcie_load(deadline_s=turns * _LONGEST_TURN_S))

@@ -34,16 +34,13 @@ static void read_token_rows(const NgramRows* step, int slot, int position, int r
   u64 row_bytes = step->table.row_bytes;
   u64 offsets[heads];
   u8 table_rows[heads][row_bytes];
-  bool was_cached[heads];
-  for (int head = 0; head < heads; head++) {
+  for (int head = 0; head < heads; head++)
     offsets[head] = table_row_offset(step, token_history(step, slot), position, head);
-    was_cached[head] = os_try_read_at(step->file, table_rows[head], row_bytes, offsets[head]);
+  if (!os_read_rows(step->file, table_rows[0], row_bytes, offsets, heads)) {
+    set_fault(step->mailbox, FAULT_READ);
+    return;
   }
   for (int head = 0; head < heads; head++) {
-    if (!was_cached[head] && !os_read_at(step->file, table_rows[head], row_bytes, offsets[head])) {
-      set_fault(step->mailbox, FAULT_READ);
-      return;
-    }
     decode_floats(step->host_out + ((u64)r * heads + head) * step->table.columns, &step->table, table_rows[head]);
   }
 }

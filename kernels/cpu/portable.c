@@ -156,21 +156,5 @@ enum { PATCH_VECTORS = 2 };
 // The other instruction sets round this once and not twice, so attention's last bits depend on the instruction set.
 INLINE Floats multiply_add(float a, Floats b, Floats c) { return a * b + c; }
 
-// ---- Choosing a library
-
-enum { LEVEL_PORTABLE = 0, LEVEL_AVX2 = 1, LEVEL_AVX512 = 2 };
-
-// Returns the best library that this CPU can run. Python asks this library, since every CPU can run it.
-EXPORT int cpu_level(void) {
-#ifdef __x86_64__
-  // Every CPU that has the features named here also has the others that setup.py turns on for that library.
-  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  bool has_avx512 =
-      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
-  if (has_avx2 && has_avx512) return LEVEL_AVX512;
-  if (has_avx2) return LEVEL_AVX2;
-#endif
-  return LEVEL_PORTABLE;
-}
-
+#include "cpu_level.c"
 #include "library.h"

@@ -39,11 +39,19 @@ def _output(program: Any, get_size: Callable[..., Any], get_bytes: Callable[...,
     return bytes(output)
 
 
+def _includable_files() -> list[Path]:
+    return sorted(file for folder in _INCLUDE_FOLDERS for file in folder.iterdir())
+
+
 def compile_cubin(kernel: Kernel, architecture: int, *, as_ptx: bool = False) -> bytes:
     """Returns the kernel's machine code for one architecture, or else its PTX, which later cards can run too."""
     target = f"compute_{architecture}" if as_ptx else f"sm_{architecture}"
-    options = [*_OPTIONS, *(f"-I{folder}" for folder in _INCLUDE_FOLDERS), f"-arch={target}"]
-    program = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", 0, [], []))
+    options = [*_OPTIONS, f"-arch={target}"]
+    # NVRTC is given the files' text, since on Windows it cannot open a folder whose name is not ASCII.
+    files = _includable_files()
+    texts = [file.read_bytes() for file in files]
+    names = [file.name.encode() for file in files]
+    program = _checked(nvrtc.nvrtcCreateProgram(kernel.source().encode(), b"kernel.cu", len(files), texts, names))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -58,8 +66,7 @@ def compile_cubin(kernel: Kernel, architecture: int, *, as_ptx: bool = False) ->
 
 def sources_digest() -> str:
     """Returns a hash of every file that a kernel can include."""
-    files = sorted(file for folder in _INCLUDE_FOLDERS for file in folder.iterdir())
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in _includable_files())).hexdigest()
 
 
 def _read_cached(path: Path) -> bytes | None:

@@ -4,27 +4,54 @@ linux/ and windows/ define the same names, and this file takes them from one of 
 system it runs on. The modules beside this file build on these names, and are the same everywhere.
 """
 
+import sys
+
 from strata.kernels.system.base import PAGE_BYTES, Cpu, Processors, whole_pages
-from strata.kernels.system.linux.cpus import allowed_cpus, at_full_speed, cpu_name, processors, thread_pinned_to
-from strata.kernels.system.linux.files import (
-    folder_locked,
-    make_private_folder,
-    remove_file,
-    replace_file,
-    try_lock,
-    user_cache_folder,
-)
-from strata.kernels.system.linux.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
-from strata.kernels.system.linux.process import (
-    DETACHED_PROCESS_OPTIONS,
-    become_helper,
-    cpu_time_not_counted,
-    end_after_cpu_time,
-    ended_at_a_limit,
-    limit_memory_growth,
-)
-from strata.kernels.system.linux.ram import available_ram_bytes
-from strata.kernels.system.linux.signal_counter import SignalCounter
+
+if sys.platform == "win32":
+    from strata.kernels.system.windows.cpus import allowed_cpus, at_full_speed, cpu_name, processors, thread_pinned_to
+    from strata.kernels.system.windows.files import (
+        folder_locked,
+        make_private_folder,
+        remove_file,
+        replace_file,
+        try_lock,
+        user_cache_folder,
+    )
+    from strata.kernels.system.windows.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
+    from strata.kernels.system.windows.process import (
+        DETACHED_PROCESS_OPTIONS,
+        become_helper,
+        cpu_time_not_counted,
+        end_after_cpu_time,
+        ended_at_a_limit,
+        limit_memory_growth,
+    )
+    from strata.kernels.system.windows.ram import available_commit_bytes, available_ram_bytes
+    from strata.kernels.system.windows.signal_counter import SignalCounter
+    from strata.kernels.system.windows.terminal import is_broken_pipe, prepare_standard_streams, stop_signals
+else:
+    from strata.kernels.system.linux.cpus import allowed_cpus, at_full_speed, cpu_name, processors, thread_pinned_to
+    from strata.kernels.system.linux.files import (
+        folder_locked,
+        make_private_folder,
+        remove_file,
+        replace_file,
+        try_lock,
+        user_cache_folder,
+    )
+    from strata.kernels.system.linux.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
+    from strata.kernels.system.linux.process import (
+        DETACHED_PROCESS_OPTIONS,
+        become_helper,
+        cpu_time_not_counted,
+        end_after_cpu_time,
+        ended_at_a_limit,
+        limit_memory_growth,
+    )
+    from strata.kernels.system.linux.ram import available_commit_bytes, available_ram_bytes
+    from strata.kernels.system.linux.signal_counter import SignalCounter
+    from strata.kernels.system.linux.terminal import is_broken_pipe, prepare_standard_streams, stop_signals
 
 __all__ = [
     "DETACHED_PROCESS_OPTIONS",
@@ -36,6 +63,7 @@ __all__ = [
     "SignalCounter",
     "allowed_cpus",
     "at_full_speed",
+    "available_commit_bytes",
     "available_ram_bytes",
     "become_helper",
     "cpu_name",
@@ -45,11 +73,14 @@ __all__ = [
     "expect_random_faults",
     "folder_locked",
     "forget_pages",
+    "is_broken_pipe",
     "limit_memory_growth",
     "make_private_folder",
+    "prepare_standard_streams",
     "processors",
     "remove_file",
     "replace_file",
+    "stop_signals",
     "thread_pinned_to",
     "try_lock",
     "user_cache_folder",

@@ -19,7 +19,7 @@ from strata.planning.card import Hardware
 from strata.planning.draft_layer import choose_draft_layer
 from strata.planning.fitting import Fit, Fitter
 from strata.planning.graphs import Graphs, plan_graphs
-from strata.planning.memory import MemoryPlan
+from strata.planning.memory import MemoryPlan, vram_bytes
 from strata.program.prefill import PrefillProgram
 from strata.program.program import Program, Shape
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
@@ -95,6 +95,12 @@ def _ram_bytes(files: ModelFiles, settings: Settings, held_bytes: int = 0) -> in
     return min(ram_bytes, int(settings.ram * GIB)) if settings.ram else ram_bytes
 
 
+def _committed_bytes(fit: Fit, card: Card | None) -> int:
+    """Returns what a start allocates beside the mapped files. WDDM keeps room in RAM or the page file for all VRAM."""
+    back_end_bytes = vram_bytes(fit.program, fit.plan) if card else fit.plan.arena_bytes
+    return back_end_bytes + fit.plan.prefix_cache.frames * fit.program.frame_bytes
+
+
 def _plan_launches(fit: Fit, card: Card | None, files: ModelFiles) -> tuple[Graphs, dict[PrefillStep, list[RowLaunch]]]:
     """Returns the launches of decode windows, and those of prefill passes."""
     if not card:
@@ -126,6 +132,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         fit = fitter.with_longest_context(fit, trained_context, drafts.file)
     program = fit.program
     graphs, launches_of_passes = _plan_launches(fit, card, files)
+    ram.warn_if_commit_is_short(_committed_bytes(fit, card))
 
     profile, profile_source = _choose_profile(files, program.shape, settings.expert_profile)
     tokenizer = Tokenizer(files)

@@ -47,6 +47,7 @@ _TYPO_LIKENESS = 0.75  # a key that is less like every known key may be one of a
 _SECTIONS = ("args", "env", "cwd", "sampling")
 _PATH_SETTINGS = ("model", "cache", "mtp", "expert_profile", "expert_profile_save")
 _PER_REQUEST_OPTIONS = ("logit_bias", "logprobs")
+_DRIVE = re.compile(r"([A-Za-z]):[\\/]")
 _REPO_NAME = re.compile(r"\w[\w.-]*/[\w.:-]+")
 
 KEYS: Spellings = {**{name: name for name in FIELDS}, **upstream.spellings("[a-z_]+")}
@@ -121,6 +122,7 @@ def _layer_of(config: dict[str, Any], folder: Path) -> Layer:
         if key not in _SECTIONS:
             _take_key(layer, key, value)
     _take_args(layer, args)
+    _note_windows_path(layer, "cwd", cwd)
     _resolve_paths(layer, _joined(folder, cwd))
     return layer
 
@@ -232,11 +234,19 @@ def _resolve_paths(layer: Layer, folder: Path) -> None:
         given = layer.values.get(name)
         if given is None or given.value in (None, "auto", "off"):
             continue
+        _note_windows_path(layer, name, given.value)
         path = _joined(folder, given.value)
         may_be_repo = name == "model" and _REPO_NAME.fullmatch(given.value) and path.suffix.lower() != ".gguf"
         if may_be_repo and not os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name that is too long)
             continue
         layer.values[name] = given._replace(value=str(path))
+
+
+def _note_windows_path(layer: Layer, name: str, path: str) -> None:
+    """Notes a path with a drive letter where that means nothing, as in a config that was brought over to WSL2."""
+    if (drive := _DRIVE.match(path)) and not Path(path).drive:
+        mounted = f"/mnt/{drive[1].lower()}/" + path[drive.end() :].replace("\\", "/")
+        layer.notes.append(f"{name} is a path for Windows. Under WSL2, write it as {mounted}")
 
 
 def _joined(folder: Path, path: str) -> Path:

@@ -16,6 +16,7 @@ from strata.errors import SetupError
 Field: TypeAlias = "attrs.Attribute[Any]"
 
 # Control characters and lone surrogates are refused, except for the surrogates that stand for a file name's bytes.
+_JSON_ESCAPE = re.compile(r"[\b\f\n\r\t]")  # what a path such as "C:\temp\new" becomes
 _ONE_LINE = re.compile(r"[^\0-\x1f\ud800-\udc7f\udd00-\udfff]+")
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _ZERO_FRACTION = re.compile(r"(?<=\d)\.0+\Z")  # programs that have only floats write 8 as 8.0
@@ -71,6 +72,8 @@ def check(field: Field, value: object, label: str) -> None:
     if value is field.default or rule.accepts(value):
         return
     hint = suggestion(value, rule.choices) if isinstance(value, str) else ""
+    if isinstance(value, str) and _JSON_ESCAPE.search(value):
+        hint += " It has a control character: in JSON, write each backslash of a path twice."
     raise SetupError(f"{label} must be {rule.wanted}, not {repr(value)[:_MAX_QUOTED_CHARACTERS]}.{hint}")
 
 

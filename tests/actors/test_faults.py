@@ -26,6 +26,7 @@ from support import tiny_models
 from support.emulator import EmulatedDevice
 from support.engines import always_drafting, open_engine
 from support.expected import HELLO, SEEDED
+from support.processes import linux_only
 
 LONG = list(range(70))
 
@@ -47,6 +48,7 @@ def unreadable(path):
 
 
 @pytest.mark.parametrize("prompt", [[1, 2], [3] * 150], ids=["in a window", "in a pass"])
+@linux_only("it swaps the file's descriptors")
 async def test_a_failed_read_fails_its_request_and_not_the_engine(tmp_path, device, prompt):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     settings = {"kv": "fp16", "max_context": 256, "spec": 0, "expert_cache": 0, "pcie_frac": 0}

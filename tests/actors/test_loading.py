@@ -4,7 +4,6 @@ import itertools
 import mmap
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -22,6 +21,7 @@ from support import tiny_models
 from support.emulator import EmulatedDevice, build
 from support.engines import open_engine
 from support.expected import SEEDED
+from support.processes import INTERRUPTIBLE, linux_only, press_ctrl_c
 
 LONG = list(range(150))  # This is long enough for a pass and a checkpoint.
 
@@ -181,10 +181,12 @@ sys.exit(main(hooks=Hooks(open_gpu=Compiling)))
 @pytest.mark.parametrize("words, status", [(["serve", "--port=0"], 0), (["run", "Hi"], 130)], ids=["serve", "run"])
 def test_ctrl_c_ends_a_command_that_is_compiling(models, words, status):
     command = [sys.executable, "-c", SLOWLY_COMPILING, *words, "-m", models["granitemoe"]]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, **INTERRUPTIBLE
+    ) as process:
         try:
             assert process.stdout.readline() == "compiling\n"
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
             assert process.wait(timeout=15) == status
         finally:
             process.kill()
@@ -207,6 +209,7 @@ def test_compiling_can_be_cancelled_and_keeps_what_it_has_made(tmp_path):
 # The model's file changes
 
 
+@linux_only("Windows lets nobody change a model in use")
 async def test_a_file_that_is_repointed_or_deleted_changes_no_reply(models, tmp_path, device):
     original = shutil.copy(models["qwen4exp"], tmp_path / "original.gguf")
     link = tmp_path / "link.gguf"
@@ -247,6 +250,7 @@ except strata.EngineError as error:
 
 @pytest.mark.parametrize("change", ["overwritten", "truncated"])
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
+@linux_only("Windows lets nobody change a model in use")
 def test_a_file_that_is_overwritten_or_truncated_stops_the_engine(tmp_path, device, architecture, change):
     """It runs in a process of its own, which a SIGBUS would end."""
     (path,) = tiny_models.write(tmp_path / "m.gguf", architecture)
@@ -268,6 +272,7 @@ with open(sys.argv[1], "r+b") as file:
 """
 
 
+@linux_only("Windows has no SIGBUS")
 def test_a_bus_error_of_the_host_program_is_still_its_own(tmp_path):
     (tmp_path / "file").write_bytes(bytes(100))
     command = [sys.executable, "-X", "faulthandler", "-c", OTHER_BUS_ERROR, tmp_path / "file"]

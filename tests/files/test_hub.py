@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import time
 from pathlib import Path
@@ -25,6 +24,7 @@ from support.direct import errors, open_direct
 from support.expected import DATA
 from support.file_limit import files_end_at
 from support.mock_hub import cdn_etag, hub_in_place
+from support.processes import INTERRUPTIBLE, press_ctrl_c
 
 FILE_BYTES = 1_000_000
 HEADER_READ_BYTES = 1 << 16  # what the look at a file's header costs before its download
@@ -428,7 +428,7 @@ async def test_a_cancelled_open_engine_leaves_no_download_running(hub, tmp_path)
     hub.closing.set()  # the stalled response breaks off, which a download that still ran would resume
 
     def wait_for_the_download_to_end():
-        with locked(tmp_path / "cache/models/own/model/default/.lock", wait=os.sched_yield):
+        with locked(tmp_path / "cache/models/own/model/default/.lock", wait=lambda: None):
             pass
 
     await trio.to_thread.run_sync(wait_for_the_download_to_end)
@@ -458,10 +458,12 @@ def test_ctrl_c_ends_a_stalled_download(hub, tmp_path, command, status):
     hub.files = gguf_files()
     hub.stalls = True
     arguments = [*hub.strata, *command, "-m", "own/model"]
-    with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        arguments, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **INTERRUPTIBLE
+    ) as process:
         try:
             assert hub.has_stalled.wait(timeout=60)
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
             _, log = process.communicate(timeout=20)
         finally:
             process.kill()

@@ -1,6 +1,5 @@
 """A full disk or a kill in the middle of a write leaves the old state usable, and no pile of partial files."""
 
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,21 +17,27 @@ from support.devices import CARDS
 from support.file_limit import files_end_at
 
 KERNEL = Norm(width=1024).launches(1, CARDS[86])[0].kernel
-# The kernel ends a process with SIGXFSZ when it writes past its limit, as abruptly as SIGKILL would.
+# This process ends in the middle of its write, with no more cleaning up than a kill allows.
 KILLED_WRITER = """
-import pathlib, resource, signal, sys
+import os, pathlib, sys
 from strata.kernels.system.whole_file import write_whole
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-write_whole(pathlib.Path(sys.argv[1]), bytes(5000))
+from support.file_limit import files_end_at
+
+def end_at_first_error(frame, event, argument):
+    if event == "exception" and frame.f_code is write_whole.__code__ and argument[0] is OSError:
+        os._exit(9)
+    return end_at_first_error
+
+with files_end_at(1000):
+    sys.settrace(end_at_first_error)
+    write_whole(pathlib.Path(sys.argv[1]), bytes(5000))
 """
 
 
 def test_kills_leave_the_old_file_and_one_partial_file_until_the_next_write(tmp_path):
     write_whole(tmp_path / "a", b"old")
     for name in "ab":
-        assert subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path / name]).returncode == -signal.SIGXFSZ
+        assert subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path / name]).returncode == 9
     assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == [bytes(1000), b"old"]
     write_whole(tmp_path / "c", b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old", "c": b"new"}

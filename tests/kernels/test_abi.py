@@ -12,6 +12,7 @@ from strata.kernels import abi, ops
 from strata.kernels.c_types import Struct, new_struct
 from strata.kernels.ops.norm import Norm
 from strata.kernels.steps import Step
+from support.processes import IS_WINDOWS
 
 HEADERS = ("window.h", "steps.h", "prompt.h")
 SCALARS = {
@@ -63,6 +64,8 @@ def layout_claims(struct):
 
 
 def compiler_errors(claims):
+    if IS_WINDOWS:
+        pytest.skip("needs a compiler")
     lines = ["#include <stddef.h>", "#define INLINE static inline", '#include "base.h"']
     lines += [f'#include "{header}"' for header in HEADERS]
     lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]

@@ -6,9 +6,14 @@ from pathlib import Path
 import pytest
 
 from strata.kernels.sizes import GIB
-from strata.kernels.system.linux import cpus, ram
 from strata.machine.topology import pool_cpus
 from support.expected import DATA
+from support.processes import IS_WINDOWS
+
+if IS_WINDOWS:
+    pytest.skip("it reads Linux's files", allow_module_level=True)
+
+from strata.kernels.system.linux import cpus, ram
 
 RECORDED = tomllib.loads((DATA / "machines.toml").read_text())
 

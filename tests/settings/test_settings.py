@@ -17,6 +17,7 @@ from strata.settings.fields import FIELDS
 from strata.settings.rules import flag
 from strata.settings.sources import FLAGS, VARIABLES, Layer, read_keywords
 from strata.text.sampling import Sampling
+from support.processes import IS_WINDOWS
 from support.serving import strata
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -115,6 +116,19 @@ def test_a_config_may_be_in_the_utf16_that_powershell_writes(tmp_path):
     assert values_in(tmp_path, '{"model_name": "Zoë"}'.encode("utf-16")) == {"model_name": "Zoë"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_from_notepad_may_name_the_model_by_this_systems_path(models, tmp_path, encoding):
+    text = json.dumps({"model": str(models["granitemoe"])}, indent=4, ensure_ascii=False).replace("\n", "\r\n")
+    assert values_in(tmp_path, text.encode(encoding)) == {"model": str(models["granitemoe"])}
+
+
+def test_a_windows_path_is_told_its_name_under_wsl2(tmp_path):
+    notes = read_config(written(tmp_path, {"model": r"D:\models\m.gguf"})).notes
+    assert notes == (
+        [] if IS_WINDOWS else ["model is a path for Windows. Under WSL2, write it as /mnt/d/models/m.gguf"]
+    )
+
+
 def test_check_prints_a_name_that_the_locale_cannot_encode(models, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     config = written(tmp_path, {"model_name": "Zoë"})
@@ -141,6 +155,9 @@ def test_check_prints_a_name_that_the_locale_cannot_encode(models, tmp_path, mon
         ([], b'{"env": {}, "env": {}}', "'env' is there twice"),
         ([], b'{"port": 1,\n}', "is not valid JSON"),
         ([], b'// mine\n{"port": 1}', "JSON has no comments"),
+        ([], rb'{"model": "C:\models\m.gguf"}', "each backslash is written twice"),
+        ([], rb'{"model": "C:\temp\new.gguf"}', "write each backslash of a path twice"),
+        ([], rb'{"args": ["--mtp", "D:\files\big.gguf"]}', "write each backslash of a path twice"),
         ([], b"\r\n", "the file is empty"),
         ([], '{"model_name": "Zoë"}'.encode("cp1252"), "Save it as UTF-8"),
         ([], {"parallel": 2.5}, "parallel must be a whole number"),

@@ -15,7 +15,7 @@ from strata.kernels.devices.cuda import CudaDevice
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import find_hardware
 from strata.settings.fields import Settings
-from support.emulator import EmulatedDevice
+from support.emulator import EmulatedDevice, build
 
 AS_CARD = "TESTS_AS_CARD"  # the variable that carries pytest's --as-card
 
@@ -60,7 +60,9 @@ def open_real_gpu():
 
 
 def available(device):
-    """Returns the device, or skips the test if it is a GPU that this machine lacks."""
+    """Returns the device, or skips the test if this machine lacks it."""
+    if device == "emulator":
+        build.skip_on_windows()
     if device == "gpu" and not has_gpu():
         pytest.skip("no GPU")
     return device

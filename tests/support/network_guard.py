@@ -9,6 +9,8 @@ import runpy
 import socket
 import sys
 
+from support.processes import IS_WINDOWS
+
 LOOPBACK = "127.0.0.1"
 _NAME_LOOKUPS = ("socket.getaddrinfo", "socket.gethostbyname")
 _SENDS = ("socket.connect", "socket.sendto")
@@ -16,6 +18,13 @@ _SENDS = ("socket.connect", "socket.sendto")
 
 class StrayRequest(BaseException):
     """A request was aimed at another address than the allowed one. No handler of ordinary errors can swallow it."""
+
+
+def _is_local_pair(sender, caller):
+    """Windows has no Unix sockets, so there `socket.socketpair` connects to a listener that it has just opened."""
+    if IS_WINDOWS:
+        return caller.f_code is socket.socketpair.__code__
+    return sender.family == socket.AF_UNIX
 
 
 @contextlib.contextmanager
@@ -29,7 +38,7 @@ def confined_to(port):
             return
         if event in _NAME_LOOKUPS and arguments[0] != LOOPBACK:
             stop(arguments[0])
-        if event in _SENDS and arguments[0].family != socket.AF_UNIX and arguments[1] != (LOOPBACK, port):
+        if event in _SENDS and arguments[1] != (LOOPBACK, port) and not _is_local_pair(arguments[0], sys._getframe(1)):
             stop(arguments[1])
 
     def stop(address):

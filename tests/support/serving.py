@@ -8,8 +8,9 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from urllib.parse import urlsplit
+
+from support.processes import INTERRUPTIBLE, ask_to_stop
 
 STRATA = [sys.executable, "-m", "strata"]
 ROUTES = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
@@ -23,16 +24,17 @@ def asking(route, content="Hi", **fields):
 
 def strata(*arguments, stdin=""):
     """Runs the command to its end, and returns the completed process."""
-    return subprocess.run([*STRATA, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=120)
+    command = [*STRATA, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=120)
 
 
 @contextlib.contextmanager
 def serving(*arguments, program=STRATA, log=None):
-    """Yields the server's URL, and adds its lines to the list `log` as they come. SIGTERM must end it cleanly."""
+    """Yields the server's URL, and adds its lines to the list `log` as they come. It must stop cleanly when asked."""
     if log is None:
         log = []
     command = [*program, "serve", "--port", "0", "--device", "cpu", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", **INTERRUPTIBLE) as process:
         try:
             while not (ready := re.search(r"ready in .* at (\S+)", "".join(log))):
                 log.append(process.stderr.readline())
@@ -40,18 +42,12 @@ def serving(*arguments, program=STRATA, log=None):
             reader = threading.Thread(target=log.extend, args=[process.stderr])
             reader.start()
             yield ready[1]
-            process.terminate()
+            ask_to_stop(process)
             process.wait(timeout=5)
             reader.join()
             assert process.returncode == 0 and "Traceback" not in "".join(log), "".join(log)
         finally:
             process.kill()
-
-
-def child_processes(process=Path("/proc/self")):
-    """Returns the folders in /proc of a process's children. The name of each is its process id."""
-    lists = (path.read_text() for path in process.glob("task/*/children"))
-    return {Path("/proc", pid) for pids in lists for pid in pids.split()}
 
 
 def connect(url):

@@ -4,14 +4,11 @@ import contextlib
 import math
 import os
 import re
-import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from strata.kernels.system.base import Cpu, Processors
 from strata.kernels.system.linux.procfs import ROOT, cgroups, read_entry
-
-assert sys.platform == "linux"
 
 
 def cpu_name() -> str | None:

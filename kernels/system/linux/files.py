@@ -3,11 +3,8 @@
 import contextlib
 import fcntl
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-assert sys.platform == "linux"
 
 _OWNER_ONLY = 0o700
 

@@ -6,38 +6,23 @@
 // Any other SIGBUS goes to the handler that the host program had.
 #include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <sys/mman.h>
+
+#include "../mappings.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { MAX_MAPPINGS = 8192 };  // A model needs three for each layer, and a few for each file.
-
-typedef struct {
-  _Atomic uintptr_t start;  // 0 while the entry is free
-  _Atomic size_t size;
-  _Atomic(atomic_int*) faulted;  // the owner's flag
-} Mapping;
-
-static Mapping mappings[MAX_MAPPINGS];
 static pthread_mutex_t registering = PTHREAD_MUTEX_INITIALIZER;  // The handler only reads, and takes no lock.
 static struct sigaction hosts_action;
 static bool is_installed;
 
 // Returns whether the address lay in a registered mapping, which now reads as zeros.
 static bool absorb_fault(uintptr_t address) {
-  for (Mapping* mapping = mappings; mapping < mappings + MAX_MAPPINGS; mapping++) {
-    uintptr_t start = mapping->start;
-    size_t size = mapping->size;
-    if (start && address - start < size) {
-      *mapping->faulted = 1;
-      return mmap((void*)start, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
-    }
-  }
-  return false;
+  Mapping* mapping = mapping_at(address);
+  if (!mapping) return false;
+  *mapping->faulted = 1;
+  void* start = (void*)mapping->start;
+  return mmap(start, mapping->size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
 }
 
 static void on_bus_error(int number, siginfo_t* info, void* context) {
@@ -56,14 +41,7 @@ EXPORT bool mapping_guard_add(uintptr_t start, size_t size, atomic_int* faulted)
     struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
     is_installed = sigaction(SIGBUS, &action, &hosts_action) == 0;
   }
-  Mapping* mapping = mappings;
-  while (mapping < mappings + MAX_MAPPINGS && mapping->start) mapping++;
-  bool has_room = mapping < mappings + MAX_MAPPINGS;
-  if (has_room) {
-    mapping->size = size;
-    mapping->faulted = faulted;
-    mapping->start = start;  // This comes last, since it shows the entry to the handler.
-  }
+  bool has_room = add_mapping(start, size, faulted);
   pthread_mutex_unlock(&registering);
   return has_room;
 }
@@ -71,8 +49,6 @@ EXPORT bool mapping_guard_add(uintptr_t start, size_t size, atomic_int* faulted)
 // Forgets the mapping that begins at `start`. Call it before unmapping.
 EXPORT void mapping_guard_remove(uintptr_t start) {
   pthread_mutex_lock(&registering);
-  for (Mapping* mapping = mappings; mapping < mappings + MAX_MAPPINGS; mapping++) {
-    if (mapping->start == start) mapping->start = 0;
-  }
+  remove_mapping(start);
   pthread_mutex_unlock(&registering);
 }

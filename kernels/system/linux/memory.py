@@ -5,15 +5,12 @@ import ctypes
 import functools
 import mmap
 import os
-import sys
 from typing import BinaryIO
 
 from strata.kernels import abi
 from strata.kernels.sizes import round_up
 from strata.kernels.system.base import PAGE_BYTES, whole_pages
 from strata.kernels.system.mapping_guard import guarded
-
-assert sys.platform == "linux"
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 

@@ -4,13 +4,10 @@ import contextlib
 import os
 import resource
 import signal
-import sys
 from collections.abc import Collection, Iterator, Mapping
 
 from strata.kernels.system.linux.cpus import pin_thread
 from strata.kernels.system.linux.procfs import ROOT, read_entry
-
-assert sys.platform == "linux"
 
 _HELPER_NICENESS = 5  # enough to lose against the decode loop, and little enough to make progress on a busy machine
 

@@ -1,5 +1,6 @@
 """How much RAM Linux and the cgroups leave to this process."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -83,3 +84,8 @@ def _is_in_ram(path: Path, root: Path) -> bool:
         unescaped = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), point)
         kinds[Path(unescaped)] = kind
     return next((kinds[place] for place in (path, *path.parents) if place in kinds), None) == "tmpfs"
+
+
+def available_commit_bytes() -> float:
+    """Returns how much more this process can allocate. Linux by default sets no limit, and counts pages when used."""
+    return math.inf

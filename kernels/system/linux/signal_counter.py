@@ -1,9 +1,6 @@
 """The counter under a `Wakeup`, which on Linux is an eventfd."""
 
 import os
-import sys
-
-assert sys.platform == "linux"
 
 
 class SignalCounter:

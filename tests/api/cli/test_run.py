@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +10,9 @@ import pytest
 from strata import SetupError
 from strata.api.cli.arguments import parse_arguments
 from support import scripted
+from support.processes import INTERRUPTIBLE, linux_only, press_ctrl_c
+
+YES = f"Yes.{os.linesep}".encode()
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def script(tmp_path):
 
 def start(script, *words, stdin=subprocess.PIPE):
     command = [*scripted.PROGRAM, script.folder, "run", *words, "--device", "cpu"]
-    return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **INTERRUPTIBLE)
 
 
 def question_in(prompt):
@@ -36,21 +38,23 @@ def question_in(prompt):
     [
         ("one\ntwö\n".encode(), "one\ntwö\n\nHow many?"),
         ("one\ntwö\n".encode("utf-8-sig"), "one\ntwö\n\nHow many?"),
+        ("one\r\ntwö\r\n".encode("utf-16"), "one\ntwö\n\nHow many?"),
         (b"", "How many?"),
     ],
-    ids=["utf-8", "marked utf-8", "empty"],
+    ids=["utf-8", "marked utf-8", "from PowerShell", "empty"],
 )
 def test_piped_text_goes_before_the_prompt(script, piped, question):
     with start(script, "-m", script.folder, "How many?") as process:
         answer, _ = process.communicate(piped, timeout=60)
-    assert answer == b"Yes.\n"
+    assert answer == YES
     assert [question_in(prompt) for prompt in script.prompts] == [question]
 
 
-@pytest.mark.parametrize("is_blocking", [True, False])
+@pytest.mark.parametrize("is_blocking", [True, pytest.param(False, marks=linux_only("pipes block on Windows"))])
 def test_a_slow_producer_is_waited_for(script, is_blocking):
     read_end, write_end = os.pipe()
-    os.set_blocking(read_end, is_blocking)
+    if not is_blocking:
+        os.set_blocking(read_end, False)
     with start(script, "-m", script.folder, "How many?", stdin=read_end) as process:
         os.close(read_end)
         with os.fdopen(write_end, "wb") as producer:
@@ -63,7 +67,7 @@ def test_a_slow_producer_is_waited_for(script, is_blocking):
 def test_ctrl_c_ends_the_wait_for_piped_text(script):
     with start(script, "-m", script.folder, "How many?") as process:
         assert b"waiting for standard input" in process.stderr.readline()
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         assert process.wait(timeout=10) == 130
         assert process.stderr.read() == b""
 
@@ -73,7 +77,7 @@ def test_an_input_that_nohup_has_made_unreadable_counts_as_empty(script):
         Path(os.devnull).open("wb") as unreadable,
         start(script, "-m", script.folder, "Hi", stdin=unreadable) as process,
     ):
-        assert process.communicate(timeout=60)[0] == b"Yes.\n"
+        assert process.communicate(timeout=60)[0] == YES
 
 
 @pytest.mark.parametrize(
@@ -91,8 +95,24 @@ def test_a_model_in_place_of_the_prompt_starts_a_chat_with_it(script, monkeypatc
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a failure must not fetch the default model
     with start(script, script.folder / "tiny.gguf") as process:
         answer, _ = process.communicate(b"Hello\n", timeout=60)
-    assert answer == b"Yes.\n"
+    assert answer == YES
     assert [question_in(prompt) for prompt in script.prompts] == ["Hello"]
+
+
+def test_a_chat_through_pipes_is_in_utf8(script):
+    script.says("</think>\n\n→ é")
+    with start(script, "-m", script.folder) as process:
+        answer, _ = process.communicate("東京\n".encode(), timeout=60)
+    assert answer.decode().strip() == "→ é"
+    assert [question_in(prompt) for prompt in script.prompts] == ["東京"]
+
+
+def test_a_reader_that_leaves_ends_the_command_without_a_word(script):
+    with start(script, "-m", script.folder, "Hi") as process:
+        process.stdout.close()
+        process.stdin.close()
+        assert process.wait(timeout=60) == 141
+        assert b"Error" not in process.stderr.read()
 
 
 def test_a_chat_line_in_another_encoding_is_one_message(script, monkeypatch):

@@ -15,8 +15,10 @@ from starlette.routing import Mount
 
 import strata
 from strata.kernels.devices.base import DeviceError
+from strata.kernels.system import allowed_cpus
 from strata.runtime.backend import Backend
 from support.expected import HELLO, ROOT, SEEDED
+from support.processes import INTERRUPTIBLE, ask_to_stop, linux_only
 
 
 def test_asyncio_gets_the_same_replies_and_can_cancel(models):
@@ -59,7 +61,8 @@ def test_asyncio_gets_the_gpus_error_in_the_request_and_on_leaving(models, monke
         asyncio.run(ask())
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="with one CPU nothing can be narrowed")
+@linux_only("it asks Linux for the thread's CPUs")
+@pytest.mark.skipif(len(allowed_cpus()) < 2, reason="with one CPU nothing can be narrowed")
 @pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())], ids=["trio", "asyncio"])
 def test_pinning_leaves_the_hosts_thread_alone_and_a_reopened_engine_its_cpus(models, caplog, run):
     allowed = os.sched_getaffinity(0)
@@ -90,9 +93,9 @@ async def test_a_mounted_app_keeps_its_key_and_error_shapes(models):
 
 
 def test_the_manuals_example_runs(models):
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/api.md").read_text("utf-8")
     code = re.search(r"## Embedded\s+```python(.*?)```", manual, re.DOTALL)[1]
-    code = code.replace("model.gguf", str(models["granitemoe"])).replace("seed=1", "seed=1, max_tokens=9")
+    code = code.replace("model.gguf", models["granitemoe"].as_posix()).replace("seed=1", "seed=1, max_tokens=9")
     assert subprocess.check_output([sys.executable, "-c", code], timeout=120).strip()
 
 
@@ -111,7 +114,7 @@ def first_url(lines):
 def test_the_mounting_example_streams(models):
     command = [sys.executable, ROOT / "examples/mount.py", models["granitemoe"], "127.0.0.1:0"]
     request = {"model": "any", "messages": HELLO, "stream": True, "extra_body": {"ignore_eos": True}}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **INTERRUPTIBLE) as process:
         try:
             url = first_url(process.stderr)
             assert httpx.get(url).text == "My own app"
@@ -123,7 +126,7 @@ def test_the_mounting_example_streams(models):
             assert chunks[-1].choices[0].finish_reason == "length"
             assert httpx.get(url + "/llm/stats").json()["totals"]["cancelled"] == 1
 
-            process.terminate()
+            ask_to_stop(process)
             assert process.wait(timeout=10) == 0
         finally:
             process.kill()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 import shutil
 import signal
 import time
@@ -16,19 +15,19 @@ import strata
 from strata.kernels import system
 from support import scripted
 from support.expected import HELLO
-from support.serving import child_processes
+from support.processes import IS_WINE, child_pids, linux_only
 
 CPU = {"device": "cpu", "pool_workers": 1}
 
 
-async def kill(process):
-    os.kill(int(process.name), signal.SIGKILL)
+async def kill(pid):
+    os.kill(pid, signal.SIGTERM)  # The worker does not catch it, and on Windows nothing can.
     await trio.sleep(0.2)
 
 
 async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp_path):
     template = "{% if large %}{{ ('x' * large) | length }}{% endif %}" + scripted.SLOW
-    others = child_processes()
+    others = child_pids()
     ended = []
 
     async def decode():
@@ -37,8 +36,10 @@ async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp
         ended.append("decoding")
 
     async with strata.open_engine(scripted.write_model(tmp_path, template), **CPU) as engine:
-        with pytest.raises(strata.RequestError, match="MemoryError"):
-            await engine.chat(HELLO, chat_template_kwargs={"large": 3 << 30})
+        if not IS_WINE:  # It accepts a job's memory limit, and ignores it.
+            with pytest.raises(strata.RequestError, match="MemoryError"):
+                await engine.chat(HELLO, chat_template_kwargs={"large": 3 << 30})
+        await engine.count_tokens(HELLO)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(decode)
             with pytest.raises(strata.RequestError, match="more than 5 s"):
@@ -48,7 +49,7 @@ async def test_a_template_that_runs_away_fails_its_request_and_stalls_nobody(tmp
         with trio.move_on_after(0.2):
             await engine.chat(HELLO, chat_template_kwargs={"slow": True})
         leaving = time.monotonic()
-    assert child_processes() == others and time.monotonic() - leaving < 2
+    assert child_pids() == others and time.monotonic() - leaving < 2
 
 
 def prepare_with_little_time_left(preparer, property_count):
@@ -67,12 +68,23 @@ async def test_compiling_a_schema_counts_against_the_time_limit(models):
             await engine.prepare(prepare_with_little_time_left, 12_000)  # This schema takes llguidance seconds.
 
 
+async def test_a_worker_that_is_killed_is_replaced(models):
+    others = child_pids()
+    async with strata.open_engine(models["granitemoe"], **CPU) as engine:
+        count = await engine.count_tokens(HELLO)
+        (worker,) = child_pids() - others
+        await kill(worker)
+        assert await engine.count_tokens(HELLO) == count
+        assert worker not in child_pids()
+
+
+@linux_only("Windows lets nobody remove a model in use")
 async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models, tmp_path):
     model = shutil.copy(models["granitemoe"], tmp_path / "first.gguf")
     link = tmp_path / "link.gguf"
     link.symlink_to(model)
     text = "<tool_call>"  # one token in the other model only
-    others = child_processes()
+    others = child_pids()
     async with strata.open_engine(link, **CPU) as engine:
         link.unlink()
         link.symlink_to(scripted.write_model(tmp_path))
@@ -81,12 +93,15 @@ async def test_a_model_that_is_repointed_or_deleted_gives_the_same_tokens(models
 
         link.unlink()
         model.unlink()
-        (worker,) = child_processes() - others
+        (worker,) = child_pids() - others
         await kill(worker)
         assert await engine.tokenize(text) == tokens
 
 
+@linux_only("Windows has no limit on open files")
 async def test_a_worker_that_cannot_be_spawned_fails_only_that_request(models):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     async with strata.open_engine(models["granitemoe"], **CPU) as engine:
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))

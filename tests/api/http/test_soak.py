@@ -7,14 +7,17 @@ import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
 
 from support import tiny_models
 from support.devices import setting_for
-from support.serving import ROUTES, STRATA, asking, child_processes, serving, wait_until
+from support.processes import child_pids, linux_only
+from support.serving import ROUTES, STRATA, asking, serving, wait_until
 
+pytestmark = linux_only("it reads /proc")
 CLIENTS = 8
 CHAT = "/v1/chat/completions"
 MAX_GROWTH_KB = 4096
@@ -23,10 +26,11 @@ TOOL = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"ty
 
 def usage(model):
     """Returns the open files and threads of this model's server and its worker, and each one's private RAM in kB."""
-    (server,) = [process for process in child_processes() if str(model) in (process / "cmdline").read_text()]
-    (worker,) = child_processes(server)
+    (server,) = [pid for pid in child_pids() if str(model) in Path(f"/proc/{pid}/cmdline").read_text()]
+    (worker,) = child_pids(server)
     totals = collections.Counter()
-    for name, process in {"server_kb": server, "worker_kb": worker}.items():
+    for name, pid in {"server_kb": server, "worker_kb": worker}.items():
+        process = Path(f"/proc/{pid}")
         status = dict(re.findall(r"(\w+):\s+(\d+)", (process / "status").read_text()))
         totals[name] = int(status["RssAnon"])
         totals["threads"] += int(status["Threads"])

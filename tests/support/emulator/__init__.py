@@ -121,6 +121,7 @@ class EmulatedDevice:
             raise CardInUseError("CUDA_ERROR_OUT_OF_MEMORY")
 
     def _new_memory(self, size_bytes):
+        build.skip_on_windows()
         size_bytes = round_up(size_bytes, 256)
         memory = AnonymousMemory(size_bytes + mmap.PAGESIZE)
         self._memory.append(memory)

@@ -7,8 +7,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from strata.kernels.abi import SOURCES
 from strata.kernels.devices.nvrtc import sources_digest
+from support.processes import IS_WINDOWS
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build/emulator"
@@ -32,8 +35,14 @@ def digest():
     return sources_digest().encode() + own
 
 
+def skip_on_windows():
+    if IS_WINDOWS:
+        pytest.skip("the emulator needs Linux and its compiler")
+
+
 def build(source, flags=()):
     """Returns the path of a shared library made from this C++ text."""
+    skip_on_windows()
     key = hashlib.sha256(digest() + repr([source, *FLAGS, *flags]).encode()).hexdigest()
     path = BUILT / f"{key}.so"
     if not path.exists():

@@ -1,0 +1,12 @@
+"""The engine must take the best build of the CPU library. With a worse one it is only slow, and all else passes."""
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from strata.kernels.devices.pool import instruction_sets
+
+
+def test_the_best_library_that_numpy_says_this_cpu_can_run_is_chosen():
+    expected = "portable"
+    if __cpu_features__["AVX2"]:
+        expected = "avx512" if __cpu_features__["AVX512_ICL"] else "avx2"
+    assert instruction_sets()[0] == expected
