@@ -5,9 +5,10 @@
 #pragma once
 #include "kernel.cuh"
 
-// A block waits for other blocks for this long at most, which is half of what a display driver allows. A longer gap
-// between two looks at the clock means that the card ran another program, and does not count in full.
-constexpr u32 BLOCK_PATIENCE_NS = 1000000000;
+// A block that waits for other blocks asks after each such turn whether the window is out of patience, and then waits
+// for one turn more. That ends within the 2 s that a display driver allows. A long gap between two looks at the clock
+// means that the card ran another program, and does not count in full.
+constexpr u32 TURN_NS = 400000000;
 constexpr u32 LONGEST_GAP_NS = 10000000;
 
 // Looking at the clock or the fault slows a spin down, so a spin does that only once in this many polls.
@@ -63,11 +64,12 @@ INLINE void count_done(u32* counter) {
 }
 
 // The whole block waits until earlier blocks of the same kernel have counted `wanted` pieces of work as done.
-// This spin does not read the fault, and so an abort does not end it. The work that it waits for needs nothing from the
-// host, and ends by itself.
+// Those blocks may be waiting for the pool, so this spin outlasts await_answer(). It does not read the fault, since the
+// work that it waits for ends by itself after one.
 INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
   if (threadIdx.x == 0) {
-    u32 waited_ns = 0;
+    bool is_last_turn = false;
+    u32 waited_ns = 0;      // in this turn
     u32 checked_at_ns = 0;  // The first check counts as a long gap. Most waits are over before it.
     for (u32 polls = 1; load_from_block(counter) < wanted; polls++) {
       if (polls % BLOCK_POLLS_PER_CHECK != 0) {
@@ -76,10 +78,15 @@ INLINE void await_count(const u32* counter, u32 wanted, Mailbox* mailbox) {
       u32 gap_ns = (u32)now_ns() - checked_at_ns;
       checked_at_ns += gap_ns;
       waited_ns += MIN(gap_ns, LONGEST_GAP_NS);
-      if (waited_ns > BLOCK_PATIENCE_NS) {
+      if (waited_ns < TURN_NS) {
+        continue;
+      }
+      if (is_last_turn) {
         report_fault(mailbox, FAULT_GPU_LATE);
         break;
       }
+      is_last_turn = is_out_of_patience(mailbox);
+      waited_ns = 0;
     }
   }
   __syncthreads();

@@ -19,7 +19,7 @@ import strata
 from strata.experts.locking import choose_locked
 from strata.experts.profile import write_profile
 from strata.kernels import abi
-from strata.kernels.devices.base import PageLockError
+from strata.kernels.devices.base import Kernel, Launch, PageLockError
 from strata.kernels.devices.pool import Calls
 from strata.kernels.sizes import GIB, MIB
 from strata.kernels.steps import Kind
@@ -31,7 +31,7 @@ from strata.runtime.expert_copies import ExpertCopies
 from support import tiny_models
 from support.devices import opener_of, plan
 from support.direct import open_direct
-from support.emulator import DRIVERS_OWN_BYTES, EmulatedDevice
+from support.emulator import DRIVERS_OWN_BYTES, EmulatedDevice, build, run_kernel
 from support.engines import always_drafting, open_engine
 from support.expected import SEEDED
 
@@ -329,3 +329,24 @@ def test_no_kernel_waits_for_a_pool_that_is_held_up(models, slow_drive, monkeypa
     assert slow_drive.held_up >= 3
     assert max(busy_s) < 2
     assert np.array_equal(logits, expected)
+
+
+@pytest.mark.parametrize(
+    "patience_s, counted_after_s, fault",
+    [(abi.DEADLINE_S, 2.5, abi.FAULT_NONE), (PATIENCE_S, 15, abi.FAULT_GPU_LATE)],
+    ids=["for as long as the pool may take", "and not much longer"],
+)
+@pytest.mark.slow
+def test_a_block_waits_for_another_block(patience_s, counted_after_s, fault):
+    """The other block may itself be waiting for the pool. The emulator runs one block at a time, so a thread counts."""
+    kernel = Kernel(str(build.HERE / "waiter.cu"), "waiter", "Waiter", (("THREADS", 32), ("REGISTERS", 64)))
+    launch = Launch(kernel, grid=(1, 1, 1), threads=32, shared_bytes=0)
+    counter = ctypes.c_uint32()
+    mailbox = abi.Mailbox(patience_ns=int(patience_s * 1e9))
+    arguments = (ctypes.c_void_p * 2)(ctypes.addressof(counter), ctypes.addressof(mailbox))
+    build.entry(kernel)
+    counting = threading.Timer(counted_after_s, setattr, (counter, "value", 1))
+    counting.start()
+    run_kernel(launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
+    counting.cancel()
+    assert mailbox.fault == fault
