@@ -99,6 +99,10 @@ def values_in(folder, config):
     return {name: given.value for name, given in read_config(written(folder, config)).values.items()}
 
 
+def test_the_conversation_folder_starts_at_the_configs_folder(tmp_path):
+    assert values_in(tmp_path, {"slot_save_path": "chats"}) == {"conversation_dir": str(tmp_path / "chats")}
+
+
 @pytest.mark.parametrize("twenty", [20, 20.0, "20", "20.0"])
 def test_a_whole_number_may_have_a_point_or_quotes(tmp_path, twenty):
     config = {"port": twenty, "args": ["--max-context", twenty], "sampling": {"top_k": twenty}}
