@@ -11,17 +11,6 @@ static i32* token_history(const NgramRows* step, int slot) {
   return step->host_history + slot * step->pages * PAGE_TOKENS;
 }
 
-// Reads `count` rows from these offsets of a file, and puts them one after another. The drive is asked for all of them
-// before any is waited for. Returns whether all were read.
-static bool os_read_rows(int file, u8* out, u64 row_bytes, const u64* offsets, int count) {
-  bool was_cached[count];
-  for (int i = 0; i < count; i++) was_cached[i] = os_try_read_at(file, out + i * row_bytes, row_bytes, offsets[i]);
-  for (int i = 0; i < count; i++) {
-    if (!was_cached[i] && !os_read_at(file, out + i * row_bytes, row_bytes, offsets[i])) return false;
-  }
-  return true;
-}
-
 // Returns the offset in the file of one head's table row, for the n-gram that ends at `position`.
 static u64 table_row_offset(const NgramRows* step, const i32* tokens, int position, int head) {
   int heads_per_length = step->heads / (step->order - SHORTEST_NGRAM + 1);
