@@ -62,6 +62,8 @@ class _Error(NamedTuple):
     overall: float
 
     def is_too_large_for(self, operation: _Operation) -> bool:
+        if operation.experts:  # They have no heads, and a kernel of theirs may serve only a few of the rows.
+            return max(self) > _TYPICAL_TOLERANCE
         has_q4 = any(isinstance(step, Attention) and step.value_type == abi.KV_Q4 for step in operation.on_cpu)
         lenience = _Q4_LENIENCE if has_q4 else 1
         return self.typical > lenience * _TYPICAL_TOLERANCE or self.overall > lenience * _OVERALL_TOLERANCE

@@ -95,10 +95,13 @@ def test_it_passes_with_a_draft_layer_like_the_real_one(tmp_path, cuda, monkeypa
 def test_any_kernel_that_does_nothing_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "_TRIES", 1)
     missed = []
-    with loaded_model(write_model(tmp_path, "qwen4exp"), "emulator") as (blueprint, device, self_test):
+    with loaded_model(write_model(tmp_path, "qwen4exp"), "emulator") as (_, device, self_test):
         launch_kernel = device.launch_kernel
-        names = {launch.kernel.name for launch in blueprint.launches}
-        for name in sorted(names - {"prompt_choose", "prompt_order"}):  # Their stale indices would crash the emulator.
+        passed = self_test()
+        names = {kernel.name for kernel in passed.decode_errors | passed.prefill_errors}
+        # Without one of these three, the next kernel follows stale indices, which crashes the emulator.
+        names -= {"prompt_choose", "prompt_order", "set_places"}
+        for name in sorted(name for name in names if not name.startswith("pack")):  # F16 weights take no packed rows.
 
             def launch_others(launch, *arguments, name=name):
                 if launch.kernel.name != name:
