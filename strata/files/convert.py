@@ -4,6 +4,7 @@ The default model is published as safetensors, so fetch.py converts it once, aft
 ordinary GGUF file with llama.cpp's names for keys and tensors.
 """
 
+import contextlib
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.files.download import publish
+from strata.kernels.system import remove_file
 
 # The files that a conversion needs beside the safetensors.
 SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -58,7 +60,9 @@ def convert(sources: Mapping[str, Path], target: Path, check_cancelled: Callable
         writer.close()
         publish(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # On a full disk, closing fails too. Windows removes no open file.
+            writer.close()
+        remove_file(partial)
 
 
 class _Checkpoint:

@@ -56,7 +56,7 @@ def gguf_files(name="m.gguf", *, shards=1, seed=0, layer=0, metadata=()):
     for shard, sized in enumerate(layouts(floats=8)):
         data_bytes = FILE_BYTES - len(sized.header)
         header = layouts(floats=data_bytes // 4)[shard].header
-        files[str(sized.path)] = header + random.integers(1, 256, data_bytes, np.uint8).tobytes()
+        files[sized.path.as_posix()] = header + random.integers(1, 256, data_bytes, np.uint8).tobytes()
     return files
 
 

@@ -9,6 +9,7 @@ from strata import SetupError
 from strata.files.gguf_header import read_floats
 from strata.files.shards import open_model
 from support import tiny_models
+from support.processes import linux_only
 
 NORM = "output_norm.weight"
 
@@ -20,6 +21,7 @@ def write_model(path, norm_value):
     return tiny_models.write(path, "granitemoe", change=with_norm)[0]
 
 
+@linux_only("symbolic links need a privilege on Windows")
 def test_a_repointed_link_does_not_change_what_is_read(tmp_path):
     first = write_model(tmp_path / "first.gguf", norm_value=1)
     link = tmp_path / "link.gguf"
