@@ -47,7 +47,13 @@ ToSampler = (
 )
 SamplersAnswer = messages.Opened | messages.Events | StrataError
 ToRouter = (
-    messages.Traced | messages.Borrow | messages.Swapped | PoolSpeed | messages.Report[RouterStatistics] | messages.Tune
+    messages.Traced
+    | messages.Borrow
+    | messages.AwaitSwaps
+    | messages.Swapped
+    | PoolSpeed
+    | messages.Report[RouterStatistics]
+    | messages.Tune
 )
 ToLoader = messages.Swaps | messages.ExpertsUsed
 ToSwapper = messages.Swaps | messages.TransferCopies

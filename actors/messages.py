@@ -271,12 +271,20 @@ class Borrow:
     ranges: tuple[range, ...]
 
 
+@attrs.frozen
+class AwaitSwaps:
+    """Asks the router to set the event once all swaps that it has ordered are complete."""
+
+    are_complete: trio.Event
+
+
 @attrs.frozen(eq=False)
 class Swaps:
     """Asks for experts to be copied to VRAM. It goes through the loader to the swapper, which answers with Swapped."""
 
     swaps: NDArray[np.int64]  # rows of a Swap's fields
     for_pass: bool = False  # If so, it comes from the verifier, and otherwise from the router.
+    holds_up_decoding: bool = False
 
 
 @attrs.frozen(eq=False)

@@ -1,10 +1,11 @@
 """The verifier's dealings with the router: it takes placements, hands them back with traces, and borrows the arena."""
 
 import numpy as np
+import trio
 from numpy.typing import NDArray
 
 from strata.actors.channels import VerifierEnds, poll
-from strata.actors.messages import Borrow, Traced
+from strata.actors.messages import AwaitSwaps, Borrow, Traced
 from strata.experts.placement import Placement, Trace
 from strata.planning.blueprint import Blueprint
 from strata.program.program import Reservation
@@ -50,6 +51,13 @@ class Placements:
     async def send_traces(self) -> None:
         while self._unsent:
             await self._ends.router.send(self._unsent.pop(0))
+
+    async def wait_for_swaps(self) -> None:
+        """Returns once the swaps that all earlier windows have led to are complete."""
+        await self.send_traces()
+        awaited = AwaitSwaps(trio.Event())
+        await self._ends.router.send(awaited)
+        await awaited.are_complete.wait()
 
     async def borrow(self, reservation: Reservation, for_pass: range | None) -> None:
         """Returns once the expert cache has left what the sequences and a pass need. No window may be in flight."""

@@ -13,7 +13,17 @@ import numpy as np
 import trio
 
 from strata.actors.channels import RouterEnds, ToRouter
-from strata.actors.messages import Borrow, ExpertsUsed, MeasureDecoding, Report, Swapped, Swaps, Traced, Tune
+from strata.actors.messages import (
+    AwaitSwaps,
+    Borrow,
+    ExpertsUsed,
+    MeasureDecoding,
+    Report,
+    Swapped,
+    Swaps,
+    Traced,
+    Tune,
+)
 from strata.experts.cache import ExpertCache
 from strata.experts.costs import PcieSpeed, PoolSpeed, SwapCost, pcie_share
 from strata.experts.placement import Trace
@@ -21,6 +31,7 @@ from strata.experts.profile import learned_path, write_profile
 from strata.experts.slots import PLACEMENTS
 from strata.kernels import abi
 from strata.kernels.devices.base import Device
+from strata.kernels.sizes import ceil_div
 from strata.planning.blueprint import Blueprint
 from strata.planning.card import ReserveWatch
 from strata.scheduling.statistics import RouterStatistics
@@ -30,6 +41,7 @@ log = logging.getLogger(__name__)
 _WINDOWS_PER_CHECK = 64  # of the pool's speed and the free VRAM
 _WINDOWS_PER_SAVE = 1 << 14  # of the expert profile
 _LEAST_WINDOWS_TO_SAVE = 64  # Fewer would replace a learned profile with noise.
+_WINDOWS_PER_SWAP_LIMIT = 4  # --adapt-swaps counts as the C++ Strata does, which swaps after every fourth window.
 _ROUTES = abi.BY_SKIP + 1
 
 
@@ -45,7 +57,10 @@ class Router:
         if device:
             for_the_first_request = program.reserved_ranges(program.limits.reservation((), ()))
             layout = blueprint.plan.expert_cache
-            self._cache = ExpertCache(program.shape, layout, homes, blueprint.profile, for_the_first_request)
+            most_swaps = ceil_div(blueprint.settings.adapt_swaps, _WINDOWS_PER_SWAP_LIMIT)
+            self._cache = ExpertCache(
+                program.shape, layout, homes, blueprint.profile, for_the_first_request, most_swaps
+            )
             self._reserve_watch = ReserveWatch(device, blueprint.settings.vram_reserve_mib)
         self._fixed_pcie_share = blueprint.settings.pcie_frac
         self._pcie = PcieSpeed()  # the swapper's latest estimate
@@ -53,6 +68,7 @@ class Router:
         self._swap_cost = SwapCost()
         self._picks_by_route = np.zeros(_ROUTES, np.int64)
         self._windows = 0
+        self._swaps_awaited: AwaitSwaps | None = None
         self._last_swaps = 0  # These were ordered after the last trace, so they ran beside the next window.
 
     @property
@@ -111,6 +127,11 @@ class Router:
                 self._pool = message
             case Tune(settings):
                 self._fixed_pcie_share = settings.pcie_frac
+            case AwaitSwaps():
+                self._swaps_awaited = message
+        if self._swaps_awaited and not cache.is_swapping:
+            self._swaps_awaited.are_complete.set()
+            self._swaps_awaited = None
 
     async def _learn_from_window(self, cache: ExpertCache, trace: Trace, window: Traced) -> None:
         routes = np.bincount(trace.picks["route"].ravel(), minlength=_ROUTES)
@@ -124,7 +145,8 @@ class Router:
             self._ends.placements.send_nowait(cache.publish(self._pcie_share))
 
         if swaps:
-            await self._ends.loader.send(Swaps(np.array(swaps)))
+            overlaps = self._blueprint.settings.adapt_overlap
+            await self._ends.loader.send(Swaps(np.array(swaps), holds_up_decoding=not overlaps))
         if self._blueprint.plan.has_little_ram:
             on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == abi.BY_CPU]
             await self._ends.loader.send(ExpertsUsed(on_cpu, cache.table.copy(), cache.usage.expected()))

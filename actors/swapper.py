@@ -36,7 +36,7 @@ class _Queued(NamedTuple):
 
     @property
     def is_awaited(self) -> bool:
-        return isinstance(self.message, TransferCopies) or self.message.for_pass
+        return isinstance(self.message, TransferCopies) or self.message.for_pass or self.message.holds_up_decoding
 
 
 class Swapper:

@@ -52,17 +52,22 @@ class WindowLoop:
         self._placements = placements
         self._end_tokens = blueprint.tokenizer.end_tokens
         self._timing = WindowTiming(blueprint.graphs) if blueprint.settings.decode_timing and blueprint.card else None
+        self._waits_for_swaps = blueprint.card is not None and not blueprint.settings.adapt_overlap
         self._last_end = 0.0
 
     async def run(self, runs: Sequence[Run], report: Results) -> None:
         """Runs a window, and those that follow it. Each one's result goes to `report`."""
         drafting = self._drafting
+        if self._waits_for_swaps:
+            await self._placements.wait_for_swaps()
         window: _Window | None = await self._launch(runs)
         self._last_end = time.perf_counter()
         report(Launched())
         while window:
             buffers = window.buffers
             allowances = (await self._ends.renewals.receive()).allowances
+            if self._waits_for_swaps:  # The next window cannot be queued before this one's swaps are known.
+                allowances = None
             drafting.retune(len(buffers.runs))
 
             # 1. Without drafts, the next window depends on nothing but this one's tokens, so it is queued at once.

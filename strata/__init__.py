@@ -7,23 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from strata.errors import BusyError, ContextOverflowError, EngineError, RequestError, SetupError, StrataError
-from strata.events import (
-    Event,
-    Finish,
-    Reasoning,
-    Reply,
-    Scored,
-    Text,
-    Token,
-    ToolCall,
-    ToolCallArguments,
-    ToolCallStart,
-)
 
 if TYPE_CHECKING:
     from strata.api.embedded.engine import Engine
     from strata.api.embedded.start import open_engine
     from strata.api.http.app import make_app
+    from strata.events import (
+        Event,
+        Finish,
+        Reasoning,
+        Reply,
+        Scored,
+        Text,
+        Token,
+        ToolCall,
+        ToolCallArguments,
+        ToolCallStart,
+    )
 
 __all__ = [
     "BusyError",
@@ -47,7 +47,8 @@ __all__ = [
     "open_engine",
 ]
 
-# These are imported at first use, so that the worker process and the lower layers do not load the whole engine.
+# These and the events are imported at first use, so that `strata --version`, the worker process and the lower layers
+# do not load the whole engine.
 _MODULES_OF_LAZY_NAMES = {
     "Engine": "strata.api.embedded.engine",
     "make_app": "strata.api.http.app",
@@ -57,6 +58,6 @@ _MODULES_OF_LAZY_NAMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports a lazy name of the public API."""
-    if name not in _MODULES_OF_LAZY_NAMES:
+    if name not in __all__:
         raise AttributeError(f"module 'strata' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES_OF_LAZY_NAMES[name]), name)
+    return getattr(importlib.import_module(_MODULES_OF_LAZY_NAMES.get(name, "strata.events")), name)

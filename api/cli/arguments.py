@@ -3,28 +3,29 @@
 The flags of the settings are made from their declarations. argparse only collects those flags as they were spelled,
 and settings/sources.py interprets them, in the same way as the flags in a config file.
 
-`--help` and `--version` end here, so this module imports nothing that is slow to load, such as numpy or trio.
+`--help` ends here, so this module imports nothing that is slow to load, such as numpy or trio.
 """
 
 import argparse
-import importlib.metadata
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from strata.errors import SetupError
-from strata.files.hub_name import parse_hub_name
-from strata.settings import upstream
+from strata.settings import sampling_options, upstream
 from strata.settings.fields import DEFAULT_CALIBRATION_ROUNDS, FIELDS, LISTS, spelled
 from strata.settings.rules import flag, rule_of
 from strata.settings.sources import BARE_FLAG_VALUES, FLAGS, unknown_flag
 
-_SERVER_SETTINGS = ("host", "port", "api_key", "model_name", *LISTS)
+_SERVER_SETTINGS = ("host", "port", "api_key", "model_name", "log", *LISTS)
 _NOT_FLAGS = {"command", "flags", "words"}  # the attributes of the parsed arguments that no flag is named after
 
 # "TCP/IP" and "24/7" have the form of a repo's name too, so a prompt counts as a repo only if it has one of these.
-_SIGN_OF_REPO = re.compile(r"[-_:]|gguf", re.IGNORECASE)
+_SIGN_OF_REPO = re.compile(r"[-_:]|gguf|\.co/", re.IGNORECASE)
+# argparse would read a flag of llama-server such as -ctk as -c with the value "tk".
+_LONGER_THAN_OUR_FLAG = re.compile(r"-[ct][a-z]+")
 
 
 class _CollectFlag(argparse.Action):
@@ -39,6 +40,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
     Words that are left over raise SetupError. argparse's own message would quote them all, and one may be an API key.
     """
+    for word in itertools.takewhile(lambda word: word != "--", argv):
+        if _LONGER_THAN_OUR_FLAG.fullmatch(word):
+            raise unknown_flag(word, argv[0], known=())
     arguments, rest = _parser().parse_known_args(argv)
     if arguments.command == "run":
         while rest and not _is_flag(rest[0]):  # argparse takes only the first group of words between the flags
@@ -50,6 +54,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         raise SetupError(f"There is a value without a flag. See strata {arguments.command} --help.")
     if arguments.command == "run":
         _read_model_and_prompt(arguments)
+    if arguments.command == "pull":
+        _read_pulled_model(arguments)
     return arguments
 
 
@@ -69,9 +75,18 @@ def _read_model_and_prompt(arguments: argparse.Namespace) -> None:
     arguments.prompt = words[0] if words else None
 
 
+def _read_pulled_model(arguments: argparse.Namespace) -> None:
+    if arguments.words is not None:
+        arguments.flags = [*arguments.flags, ("-m", arguments.words)]
+    elif arguments.config is None and not any(FLAGS[spelling] == "model" for spelling, _ in arguments.flags):
+        raise SetupError("Name the model to pull. `strata models` lists those of Flash-Next.")
+
+
 def _names_model(word: str) -> bool:
     """Tells whether a word is meant as a model. A mistyped name counts, so that it ends in an error and not a chat."""
-    if parse_hub_name(word) and _SIGN_OF_REPO.search(word):
+    from strata.files.hub_name import parse_hub_name
+
+    if _SIGN_OF_REPO.search(word) and parse_hub_name(word):
         return True
     if re.fullmatch(r"\S+\.gguf", word, re.IGNORECASE):
         return True
@@ -91,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "strata", description="Runs mixture-of-experts models that are far larger than the GPU."
     )
-    parser.add_argument("--version", action="version", version=f"strata {importlib.metadata.version('strata-moe')}")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")  # main.py answers it
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, help: str) -> argparse.ArgumentParser:
@@ -99,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add_command("run", "one reply, or a chat in the terminal")
     _add_settings(run, left_out=_SERVER_SETTINGS)
+    _add_sampling(run)
     run.add_argument(
         "words",
         nargs="*",
@@ -106,22 +122,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[MODEL] PROMPT",
         help="MODEL is the same as -m. Piped text goes before the PROMPT. Without a PROMPT, each line is a turn",
     )
-    run.add_argument("--max-tokens", type=int, help="the most tokens in each reply")
-    run.add_argument("--temperature", type=float, help="default: the model's")
-    run.add_argument("--seed", type=int, help="makes the replies repeatable")
 
     serve = add_command("serve", "a server for OpenAI's and Anthropic's APIs")
     _add_settings(serve)
+    _add_sampling(serve)
     serve.add_argument("--check-model", action="store_true", help=argparse.SUPPRESS)  # Straydog's `check`
 
     check = add_command("check", "whether the model will load, and where each byte goes")
     _add_settings(check)
+    _add_sampling(check)
 
     models = add_command("models", "the published Flash-Next files, and how each fits this machine")
     _add_settings(models, left_out=_SERVER_SETTINGS)
 
+    pull = add_command("pull", "download a model and its draft layer")
+    _add_settings(pull, left_out=FIELDS.keys() - {"model", "mtp", "cache"})
+    pull.add_argument("words", nargs="?", metavar="MODEL", help="the same as -m")
+
+    _add_settings(add_command("list", "the downloaded models"), left_out=FIELDS.keys() - {"cache"})
+
+    remove = add_command("rm", "remove downloaded models, and the files that only they use")
+    _add_settings(remove, left_out=FIELDS.keys() - {"cache"})
+    remove.add_argument("words", nargs="+", metavar="MODEL", help="as `strata list` shows it, or as -m takes it")
+
     calibrate = add_command("calibrate", "tune a running server")
     calibrate.add_argument("--url", default="http://127.0.0.1:8080", help="default: %(default)s")
+    calibrate.add_argument("--served-model", metavar="NAME", help="which of llama-swap's (default: the one that runs)")
     calibrate.add_argument("--api-key", help="default: STRATA_API_KEY")
     calibrate.add_argument(
         "--rounds", default=DEFAULT_CALIBRATION_ROUNDS, help="more find smaller gains (default: %(default)s)"
@@ -141,6 +167,12 @@ def _add_settings(parser: argparse.ArgumentParser, *, left_out: Collection[str] 
     for spelling in FLAGS.keys() & {*upstream.RENAMED, *upstream.UNUSED}:
         value_count = 0 if spelling in upstream.SWITCHES else None
         parser.add_argument(spelling, action=_CollectFlag, nargs=value_count, help=argparse.SUPPRESS)
+
+
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "For each request that does not say. The defaults are the model's.")
+    for option, help in sampling_options.HELP.items():
+        group.add_argument(flag(option), action=_CollectFlag, help=help)
 
 
 def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import math
 from collections.abc import Sequence
 
 from strata.api.cli.configure import configure
@@ -20,7 +19,8 @@ _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _NOTES = """\
 Cached is the share of the experts that VRAM can hold. The drive holds the n-gram table and what RAM cannot.
 The longest context is the model's, halved until it fits. KL is the published divergence from Q8_0; lower is better.
-These are estimates, made from each file's published weight types and without a draft layer. A size with ~ is one too.
+These are estimates, made from each file's published weight types. A size with ~ is one too.
+All figures include the draft layer, unless it is turned off. The files share it, so it is downloaded only once.
 `strata check -m MODEL` downloads a file and gives its exact plan."""
 
 
@@ -29,8 +29,8 @@ def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
 
 
 def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] = PUBLISHED) -> None:
-    """Prints the table and a recommendation. It needs no network. With --vram, it needs no GPU either."""
-    ram_bytes = int(min(ram.available_ram_bytes(), (settings.ram or math.inf) * GIB))
+    """Prints the table and a recommendation. It needs no network. With --vram and --ram, it plans for any machine."""
+    ram_bytes = int(settings.ram * GIB) if settings.ram else ram.available_ram_bytes()
     hardware = find_hardware(settings, open_gpu)
     within = ""
     if settings.vram is not None:
@@ -47,12 +47,12 @@ def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] 
     for repo, fits_of_repo in itertools.groupby(fits, lambda fit: fit.file.repo):
         print(repo)
         for fit in fits_of_repo:
-            print(_line_for(fit))
+            print(_line_for(fit, wants_draft_layer=settings.wants_draft_layer))
     print(f"\n{_NOTES}\n")
     print(catalog.recommend(fits))
 
 
-def _line_for(fit: Fit) -> str:
+def _line_for(fit: Fit, *, wants_draft_layer: bool) -> str:
     size = f"{fit.size_bytes / _GB:.1f}"
     if fit.file.size_bytes is None:
         size = f"~{size}"
@@ -64,6 +64,8 @@ def _line_for(fit: Fit) -> str:
     remarks = [fit.file.remark] if fit.file.remark else []
     if not placement.fits_ram:
         remarks.append("short of RAM")
+    if wants_draft_layer and not placement.has_draft_layer:
+        remarks.append("no room for the draft layer")
     if placement.lacks_room_for_prefill:
         remarks.append("slow prompts")
     return _line(

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from strata.api.cli.self_test import report_self_test
-from strata.files import hub
 from strata.kernels.devices.base import DeviceOpener
 from strata.kernels.sizes import GIB
 from strata.planning import memory
 from strata.planning.blueprint import make_blueprint
 from strata.planning.calibration import calibrated
 from strata.planning.card import ANY_GPU, find_hardware
+from strata.planning.model_files import gather
 from strata.planning.summary import describe_choices
 from strata.settings.configuration import Configuration, describe
 
@@ -19,8 +19,8 @@ def check(configuration: Configuration, open_gpu: DeviceOpener) -> None:
     if configuration.settings.self_test:
         report_self_test(configuration, open_gpu)
         return
-    path = hub.locate(configuration.service.model)
     settings = configuration.settings
+    path = gather(configuration.service.model, settings)
     blueprint = make_blueprint(path, settings, find_hardware(settings, open_gpu))
     preview = make_blueprint(path, settings, ANY_GPU) if settings.vram is not None and not blueprint.card else None
     blueprint, configuration = calibrated(blueprint, configuration)

@@ -14,15 +14,22 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from strata.api.cli.arguments import parse_arguments
 from strata.errors import StrataError
-from strata.kernels import system
 
 if TYPE_CHECKING:
     from strata.api.embedded.start import Hooks
 
 # Each of these modules has a function `main(arguments, hooks)`.
-_MODULES = {"run": "run", "serve": "serve", "check": "serve", "models": "catalog", "calibrate": "calibrate"}
+_MODULES = {
+    "run": "run",
+    "serve": "serve",
+    "check": "serve",
+    "models": "catalog",
+    "pull": "pull",
+    "list": "stored",
+    "rm": "stored",
+    "calibrate": "calibrate",
+}
 
 _EXIT_ERROR = 1
 # A shell reports 128 plus the signal's number for a process that a signal has ended.
@@ -34,16 +41,17 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
     """Runs the command with `argv`, or else with the process's arguments, and returns its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
     command = argv[0] if argv else ""
-    system.prepare_standard_streams()
     logging.basicConfig(format=f"strata {command}: %(message)s")
     logging.getLogger("strata").setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale's encoding may lack a character of a reply
     try:
-        if command == "bench":
+        if command == "--version":
+            print(f"strata {_import('importlib.metadata').version('strata-moe')}")
+        elif command == "bench":
+            _prepare_streams()
             _import("strata.benchmarks.bench.main").main(argv[1:])
         else:
-            arguments = parse_arguments(argv)
+            arguments = _import("strata.api.cli.arguments").parse_arguments(argv)
+            _prepare_streams()
             _import(f"strata.api.cli.{_MODULES[arguments.command]}").main(arguments, hooks)
     except StrataError as error:
         print(f"strata: {error}", file=sys.stderr)
@@ -51,6 +59,8 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
     except OSError as error:
+        from strata.kernels import system
+
         if not system.is_broken_pipe(error):
             raise
         # The reader has left, as in `strata check | head`. Python's last flush would fail again, and say so.
@@ -59,8 +69,16 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
     return 0
 
 
+def _prepare_streams() -> None:
+    from strata.kernels import system  # here, so that --help and --version do not wait for it
+
+    system.prepare_standard_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale's encoding may lack a character of a reply
+
+
 def _import(name: str) -> ModuleType:
-    """Imports a command's module. That makes no garbage, so the collector is spared from searching what it makes."""
+    """Imports a module that the command needs. Importing makes no garbage, so the collector need not search it."""
     gc.disable()
     try:
         return importlib.import_module(name)

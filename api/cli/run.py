@@ -5,8 +5,6 @@ Only answers go to standard output, so that it can be piped on. Reasoning and st
 
 import argparse
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 import trio
 from rich.console import Console
@@ -25,11 +23,10 @@ _REASONING_CONSOLE = Console(stderr=True, style="dim", highlight=False)
 
 
 def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
-    sampling = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
-    trio.run(run, configure(arguments), arguments.prompt, sampling, hooks or NO_HOOKS)
+    trio.run(run, configure(arguments), arguments.prompt, hooks or NO_HOOKS)
 
 
-async def run(configuration: Configuration, prompt: str | None, sampling: Mapping[str, Any], hooks: Hooks) -> None:
+async def run(configuration: Configuration, prompt: str | None, hooks: Hooks) -> None:
     """Answers `prompt`, with any piped text before it. Without a prompt, each line of standard input is a turn."""
     if prompt is not None:
         piped = await read_piped_text()
@@ -37,12 +34,12 @@ async def run(configuration: Configuration, prompt: str | None, sampling: Mappin
 
     async with start_engine(configuration, hooks) as engine:
         if prompt is None:
-            await _chat(engine, sampling)
+            await _chat(engine)
         else:
-            await _print_reply(engine, [{"role": "user", "content": prompt}], sampling)
+            await _print_reply(engine, [{"role": "user", "content": prompt}])
 
 
-async def _chat(engine: Engine, sampling: Mapping[str, Any]) -> None:
+async def _chat(engine: Engine) -> None:
     """Chats until standard input ends. A turn that is refused is reported, and stays out of the history."""
     history: list[Message] = []
     while line := await _read_line():
@@ -50,7 +47,7 @@ async def _chat(engine: Engine, sampling: Mapping[str, Any]) -> None:
             continue
         question = {"role": "user", "content": line.strip()}
         try:
-            reply = await _print_reply(engine, [*history, question], sampling)
+            reply = await _print_reply(engine, [*history, question])
         except RequestError as error:
             print(f"strata: {error}", file=sys.stderr)
         else:
@@ -68,11 +65,11 @@ async def _read_line() -> str:
         raise RequestError(f"Standard input is not {error.encoding} text. Convert it with iconv.") from None
 
 
-async def _print_reply(engine: Engine, messages: list[Message], sampling: Mapping[str, Any]) -> Message:
+async def _print_reply(engine: Engine, messages: list[Message]) -> Message:
     """Prints the assistant's reply as it comes, and returns it as a message."""
     answer = ""
     reasoning = ""
-    async with engine.stream(messages, **sampling) as events:
+    async with engine.stream(messages) as events:
         async for event in events:
             if isinstance(event, Reasoning):
                 _REASONING_CONSOLE.out(event.text, end="")

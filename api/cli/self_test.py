@@ -10,7 +10,6 @@ import platform
 import attrs
 
 from strata.errors import SetupError
-from strata.files import hub
 from strata.kernels import system
 from strata.kernels.devices.base import Device, DeviceError, DeviceOpener
 from strata.kernels.devices.pool import Pool, instruction_sets
@@ -20,6 +19,7 @@ from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import Blueprint, make_blueprint
 from strata.planning.card import START_WAIT_S, open_hardware
 from strata.planning.memory import bytes_of
+from strata.planning.model_files import gather
 from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.loading import ModelMemory
 from strata.self_test import speeds
@@ -31,7 +31,7 @@ from strata.settings.configuration import Configuration
 
 def report_self_test(configuration: Configuration, open_gpu: DeviceOpener) -> None:
     """Prints each line as soon as it is known. Raises SetupError if the model does not load, or the card fails."""
-    path = hub.locate(configuration.service.model)
+    path = gather(configuration.service.model, configuration.settings)
     # No conversation is stored, so no RAM need be locked for any.
     settings = attrs.evolve(configuration.settings, prompt_cache=0)
     with open_hardware(settings, open_gpu, START_WAIT_S) as (hardware, device):

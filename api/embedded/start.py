@@ -20,11 +20,11 @@ from strata.api.embedded.portal import AsyncioPortal, Portal, TrioPortal
 from strata.api.embedded.request_queue import RequestQueue
 from strata.api.embedded.worker_link import WorkerLink
 from strata.errors import EngineError, ungrouped
-from strata.files import hub
 from strata.kernels import system
 from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import make_blueprint
 from strata.planning.calibration import calibrated
+from strata.planning.model_files import gather
 from strata.runtime.conversation_store import ConversationStore, open_folder
 from strata.scheduling.drafting import Drafter
 from strata.settings.configuration import Configuration
@@ -73,7 +73,7 @@ async def start_engine(
     host = Host(hooks=hooks, owns_process=owns_process, pin_thread=pin_thread)
     settings = configuration.settings
     with ungrouped(), system.at_full_speed():
-        locate = functools.partial(hub.locate, configuration.service.model, trio.from_thread.check_cancelled)
+        locate = functools.partial(gather, configuration.service.model, settings, trio.from_thread.check_cancelled)
         path = await trio.to_thread.run_sync(locate, abandon_on_cancel=True)
         async with contextlib.AsyncExitStack() as owned:
             opened = await enter_hardware(owned, settings, hooks)

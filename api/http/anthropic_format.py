@@ -77,8 +77,9 @@ class Messages(Exchange):
             **skipped_tools_field(read.skipped_tools),
         }
 
-    def response(self, events: Sequence[Event]) -> Json:
+    def response(self, *replies: Sequence[Event]) -> Json:
         """Returns the whole message. A call that is not complete is left out, since its input must be an object."""
+        (events,) = replies
         for event in events:
             self.chunks(event)  # this collects the blocks
         inputs = {event.id: json.loads(event.arguments) for event in events if isinstance(event, ToolCall)}
@@ -100,7 +101,7 @@ class Messages(Exchange):
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
-    def chunks(self, event: Event) -> list[Json]:
+    def chunks(self, event: Event, index: int = 0) -> list[Json]:
         match event:
             case Reasoning(text):
                 return self._add_text({"type": "thinking", "thinking": "", "signature": ""}, text)

@@ -26,7 +26,7 @@ _SERVER_RECORDS = ("mcp_tool_listing", "fallback")
 
 def read_messages(body: Json) -> ChatBody:
     """Translates a request's body, or raises RequestError."""
-    refuse_unsupported(body, mcp_servers=[[]])
+    refuse_unsupported(body, n=[1], mcp_servers=[[]])
     given = objects(field(body, "messages", list), "messages")
     tools = MessagesTools(body.get("tools"))
 

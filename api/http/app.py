@@ -19,7 +19,7 @@ from strata.api.http import anthropic_format, loading, monitoring, openai_format
 from strata.api.http.access import Access
 from strata.api.http.asgi import engine_of, json_response
 from strata.api.http.bodies import BodyReader
-from strata.api.http.exchange import Exchange, openai_error, status_of
+from strata.api.http.exchange import Exchange, openai_error, reason_for_log, status_of
 from strata.api.http.generation import Generation
 from strata.api.http.responses_format import Responses
 from strata.errors import StrataError
@@ -43,17 +43,20 @@ def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status = error.status_code
         headers = dict(error.headers or {})
+        reason = error.detail  # It may quote a header, but nothing of the body.
         error = StrataError(error.detail)
     elif isinstance(error, StrataError):
         status = status_of(error)
+        reason = reason_for_log(error)
     else:
         return Response(status_code=400)  # the client has left, so nobody reads this
     if status in _RETRY_STATUSES:
         headers["Retry-After"] = "1"
 
     path = _own_path(request.scope)
-    if request.method == "POST":
-        log.info("%d for POST %a", status, path[:_LOGGED_PATH_LENGTH])  # without the message, which may quote a prompt
+    is_poll = status == 503 and request.method != "POST"  # Proxies and the page ask every second while the model loads.
+    if not is_poll:
+        log.info("%d for %.16s %a: %s", status, request.method, path[:_LOGGED_PATH_LENGTH], reason)
     shape = anthropic_format.anthropic_error if path.startswith("/v1/messages") else openai_error
     return json_response(shape(status, error), status, headers)
 
@@ -82,11 +85,19 @@ def _answering_route(path: str, reader: Callable[[Preparer, Json], str], bodies:
     return Route(path, route, methods=["POST"])
 
 
+def _log_once(ignored_fields: Sequence[str], logged: set[str]) -> None:
+    if new := [name for name in ignored_fields if name not in logged]:
+        log.warning("a request has sampling fields that are not supported, and are ignored: %s", ", ".join(new))
+        logged.update(new)
+
+
 def _generating_route(path: str, api: type[Exchange], bodies: BodyReader) -> Route:
     """Returns a route that generates: `api` reads the body in the worker, and later writes the reply."""
 
     async def route(request: Request) -> Response:
-        return Generation(engine_of(request), await bodies.read(request, api))
+        exchange = await bodies.read(request, api)
+        _log_once(exchange.ignored_fields, request.app.state.ignored_fields)
+        return Generation(engine_of(request), exchange)
 
     return Route(path, route, methods=["POST"])
 
@@ -96,20 +107,31 @@ async def _health(request: Request) -> Response:
     return json_response({"status": "ok", "state": engine_of(request).state})
 
 
-async def _models(request: Request) -> Response:
-    """Lists the model under each of its names, with the fields of OpenAI's, Anthropic's and llama-server's lists."""
-    engine = engine_of(request)
+def _model_entries(engine: Engine) -> dict[str, Json]:
+    """Describes the model under each of its names, with the fields of OpenAI, Anthropic and llama-server."""
     openai_fields = {"object": "model", "created": 0, "owned_by": "strata"}
-    status = {"value": engine.state}  # Open WebUI offers to eject a model that is "loaded".
     anthropic_fields = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    meta = {"n_ctx": engine.max_context, "n_vocab": engine.vocabulary_size}
-    names = dict.fromkeys([engine.name, *items(engine.configuration.service.aliases)])
-    listed = [
-        {"id": name, "display_name": name, **openai_fields, **anthropic_fields, "meta": meta, "status": status}
-        for name in names
-    ]
+    llama_server_fields = {
+        "meta": {"n_ctx": engine.max_context, "n_vocab": engine.vocabulary_size},
+        "status": {"value": engine.state},  # Open WebUI offers to eject a model that is "loaded".
+    }
+    return {
+        name: {"id": name, "display_name": name, **openai_fields, **anthropic_fields, **llama_server_fields}
+        for name in (engine.name, *items(engine.configuration.service.aliases))
+    }
+
+
+async def _models(request: Request) -> Response:
+    listed = list(_model_entries(engine_of(request)).values())
     # Codex wants `models`, its catalogue, even if that is empty.
     return json_response({"object": "list", "data": listed, "has_more": False, "models": []})
+
+
+async def _model(request: Request) -> Response:
+    entries = _model_entries(engine_of(request))
+    if request.path_params["name"] not in entries:
+        raise HTTPException(404, f"There is no such model. This server has {', '.join(entries)}; --aliases adds names.")
+    return json_response(entries[request.path_params["name"]])
 
 
 async def _props(request: Request) -> Response:
@@ -121,6 +143,8 @@ async def _props(request: Request) -> Response:
                 "n_ctx": engine.max_context,
                 "params": attrs.asdict(engine.default_sampling),
             },
+            "build_info": f"strata {monitoring.VERSION}",
+            "device": engine.blueprint.reasons.hardware,
             "total_slots": engine.info.sequence_slots,
             "model_alias": engine.name,
             "model_path": engine.info.file_name,
@@ -147,9 +171,12 @@ def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
         routes=[
             Route("/health", _health),
             Route("/v1/models", _models),
+            Route("/models", _models),
+            Route("/v1/models/{name:path}", _model),
             Route("/props", _props),
             _answering_route("/tokenize", tokenizer_format.tokenize, bodies),
             _answering_route("/detokenize", tokenizer_format.detokenize, bodies),
+            _answering_route("/apply-template", openai_format.apply_template, bodies),
             _generating_route("/v1/chat/completions", openai_format.Chat, bodies),
             _generating_route("/v1/completions", openai_format.Completion, bodies),
             _generating_route("/v1/responses", Responses, bodies),
@@ -167,4 +194,5 @@ def build_app(access: Access, bodies: BodyReader | None = None) -> Starlette:
         exception_handlers=dict.fromkeys((HTTPException, StrataError, ClientDisconnect), _error_response),
     )
     app.state.engine = None
+    app.state.ignored_fields = set()  # those that have been logged
     return app

@@ -22,7 +22,7 @@ from starlette.types import Receive, Scope, Send
 from strata.api.embedded.engine import Engine
 from strata.api.embedded.request_queue import WhenFull
 from strata.api.http.asgi import StreamWriter, engine_of, while_connected
-from strata.errors import EngineError, RequestError, StrataError
+from strata.errors import BusyError, EngineError, RequestError, StrataError
 from strata.events import Finish
 from strata.planning import calibration
 from strata.planning.calibration import MOST_ROUNDS, Arm, Verdict, Work
@@ -33,12 +33,21 @@ from strata.text.sampling import Sampling
 _LEAST_ROUNDS = 2  # one would say nothing about the noise
 _TEXT_LENGTH = 100_000  # characters, from which each round cuts its prompts anew
 _IDLE_POLL_S = 0.2
+PATIENCE_S = 60  # for one timing that no client disturbs. A chat in between is usually over sooner.
 _SAMPLING = Sampling(temperature=1, top_k=20, top_p=1, ignore_eos=True)  # a greedy reply could loop, and always hit
 
 
 def _times_prefill(work: Work) -> bool:
     """Returns whether this work's prompt is what is timed, and not its reply."""
     return work.reply_tokens == 1
+
+
+def _check_patience(gives_up_at: float) -> None:
+    if trio.current_time() > gives_up_at:
+        raise BusyError(
+            f"Other requests have kept the server busy for {PATIENCE_S:g} s, so the calibration gives up and changes "
+            "nothing. Calibrate when the server is idle."
+        )
 
 
 def _verdict_line(arm: Arm, verdict: Verdict) -> str:
@@ -105,8 +114,9 @@ class Calibration:
     async def _speed(self, settings: Settings, prompt: list[int], work: Work) -> float:
         """Returns the inverse of the work's time. Clients come first: a timing that one overlaps is made again."""
         engine = self._engine
+        gives_up_at = trio.current_time() + PATIENCE_S
         while True:
-            await self._wait_until_idle()
+            await self._wait_until_idle(gives_up_at)
             ended_before = engine.totals.requests
             finish = await self._generate(settings, prompt, work)
             if engine.configuration.settings != self._own_settings:
@@ -114,11 +124,13 @@ class Calibration:
             ran_alone = not engine.open_requests and engine.totals.requests == ended_before + 1
             if ran_alone:
                 return 1 / (finish.prompt_ms if _times_prefill(work) else finish.reply_ms)
+            _check_patience(gives_up_at)
 
-    async def _wait_until_idle(self) -> None:
+    async def _wait_until_idle(self, gives_up_at: float) -> None:
         if self._engine.open_requests:
             await self._say("waiting for other requests to end")
         while self._engine.open_requests:
+            _check_patience(gives_up_at)
             await trio.sleep(_IDLE_POLL_S)
 
     async def _generate(self, settings: Settings, prompt: list[int], work: Work) -> Finish:

@@ -2,12 +2,14 @@
 
 import abc
 import json
+import re
 import secrets
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from strata.api.http.request_fields import ignored_sampling_fields
 from strata.errors import BusyError, ContextOverflowError, RequestError, StrataError
 from strata.events import Event, Finish
 from strata.kernels.sizes import MIB
@@ -18,6 +20,7 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 32 * MIB  # both as sent and unzipped
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS  # with this window size, zlib tells the two apart by their headers
 _ID_BYTES = 12
+_START_OF_QUOTATION = re.compile(r"""(^|\s)['"\[{]|:\s|(?<=, not)\s""")
 _OPENAI_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
@@ -50,6 +53,18 @@ def status_of(error: StrataError) -> int:
     if isinstance(error, BusyError):
         return 429
     return 500
+
+
+def reason_for_log(error: StrataError) -> str:
+    """Returns an error's message without anything that it quotes, since the log holds no text of a request.
+
+    The messages of the engine quote only in quotation marks or brackets, after a colon, or after ", not".
+    """
+    message = str(error)
+    quotation = _START_OF_QUOTATION.search(message)
+    if quotation is None or isinstance(error, ContextOverflowError):
+        return message
+    return message[: quotation.start()] + " ..."
 
 
 def openai_error(status: int, error: Exception) -> Json:
@@ -99,28 +114,34 @@ class Exchange(abc.ABC):
     """One request and its reply, in the terms of one HTTP API.
 
     The worker makes it from the request's body, and sends it to the server, where a Generation owns it. The Generation
-    runs `prepared`, and gives the events either all together to `response`, or one by one to `chunks`. A chunk is the
-    JSON of one server-sent event.
+    runs the `requests`, and gives their events either all together to `response`, or one by one to `chunks`. A chunk is
+    the JSON of one server-sent event.
     """
 
-    prepared: Prepared
+    prepared: Prepared  # the first of the `requests`. Any others have the same grammar.
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
         self.is_streamed = field(body, "stream", bool, False)
+        self.ignored_fields = ignored_sampling_fields(body)
         self._model_name = preparer.name
         self._created_at = int(time.time())
 
+    @property
+    def requests(self) -> Sequence[Prepared]:
+        """What the engine is to run. Only an API whose replies have several choices has more than one."""
+        return [self.prepared]
+
     @abc.abstractmethod
-    def response(self, events: Sequence[Event]) -> Json:
-        """Returns the body of a reply that is not streamed. The last of the events is the Finish."""
+    def response(self, *replies: Sequence[Event]) -> Json:
+        """Returns the body of a reply that is not streamed, from each request's events, which end with its Finish."""
 
     def opening(self) -> list[Json]:
         """Returns the chunks with which a stream begins, before any event."""
         return []
 
     @abc.abstractmethod
-    def chunks(self, event: Event) -> list[Json]:
-        """Returns the chunks that tell the client of the reply's next event. There may be none."""
+    def chunks(self, event: Event, index: int = 0) -> list[Json]:
+        """Returns the chunks that tell the client of the next event of the request `index`. There may be none."""
 
     @abc.abstractmethod
     def keep_alive(self) -> str:

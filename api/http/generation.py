@@ -1,7 +1,9 @@
-"""Answers a generating route: runs its request, writes the reply whole or as a stream, and logs one line."""
+"""Answers a generating route: runs its requests, writes the reply whole or as a stream, and logs a line for each."""
 
+import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import anyio
 from starlette.requests import ClientDisconnect
@@ -11,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 from strata.api.embedded.engine import Engine
 from strata.api.embedded.request_queue import WhenFull
 from strata.api.http.asgi import StreamWriter, json_response, while_connected
-from strata.api.http.exchange import Exchange
-from strata.errors import StrataError
+from strata.api.http.exchange import Exchange, reason_for_log
+from strata.errors import StrataError, ungrouped
 from strata.events import Event, Finish, Text
 
 log = logging.getLogger(__name__)
@@ -40,14 +42,56 @@ def _summary(finish: Finish) -> str:
     return ", ".join(parts)
 
 
+# Returns the next event of any of an exchange's requests, with that request's index. It can be cancelled without loss.
+NextEvent = Callable[[], Awaitable[tuple[int, Event]]]
+
+
+@contextlib.asynccontextmanager
+async def _merged(streams: Sequence[AsyncIterator[Event]]) -> AsyncIterator[NextEvent]:
+    """Yields a function that gives the events of all streams as they come, and raises the first of their errors."""
+    if len(streams) == 1:  # This spares the usual request a switch of tasks for each token.
+
+        async def next_of_the_one() -> tuple[int, Event]:
+            return 0, await anext(streams[0])
+
+        yield next_of_the_one
+        return
+
+    # As in the streams' own mailboxes, `max_tokens` bounds what waits here.
+    arrived: deque[tuple[int, Event | StrataError]] = deque()
+    arrivals = anyio.Semaphore(0)
+
+    async def forward(index: int) -> None:
+        try:
+            async for event in streams[index]:
+                arrived.append((index, event))
+                arrivals.release()
+        except StrataError as error:
+            arrived.append((index, error))
+            arrivals.release()
+
+    async def next_of_any() -> tuple[int, Event]:
+        await arrivals.acquire()
+        index, event = arrived.popleft()
+        if isinstance(event, StrataError):
+            raise event
+        return index, event
+
+    with ungrouped():
+        async with anyio.create_task_group() as tasks:
+            for index in range(len(streams)):
+                tasks.start_soon(forward, index)
+            yield next_of_any
+            tasks.cancel_scope.cancel()
+
+
 class Generation(Response):
-    """The response to one request, which runs while it is answered. So a client that leaves cancels it."""
+    """The response to one exchange, whose requests run while it is answered. So a client that leaves cancels them."""
 
     def __init__(self, engine: Engine, exchange: Exchange) -> None:
         self._engine = engine
         self._exchange = exchange
-        self._generated_tokens = 0
-        self._has_ended = False
+        self._open_requests = dict.fromkeys(range(len(exchange.requests)), 0)  # the tokens so far, by index
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -56,50 +100,65 @@ class Generation(Response):
                 last_text = await while_connected(receive, self._stream, writer)
                 await writer.end(last_text)
             else:
-                events = await while_connected(receive, self._collect)
-                await json_response(self._exchange.response(events))(scope, receive, send)
+                replies = await while_connected(receive, self._collect)
+                await json_response(self._exchange.response(*replies))(scope, receive, send)
         except ClientDisconnect:
-            if not self._has_ended:
-                self._log_early_end("cancelled")
+            self._log_early_end("cancelled")
 
-    async def _collect(self) -> list[Event]:
-        """Runs the request, and returns all of its events."""
-        async with self._engine.run(self._exchange.prepared, WhenFull.REFUSE) as events:
-            return [self._noted(event) async for event in events]
+    @contextlib.asynccontextmanager
+    async def _running(self) -> AsyncIterator[NextEvent]:
+        """Runs all of the requests. If the engine refuses one, entering cancels the others and raises the error."""
+        async with contextlib.AsyncExitStack() as running:
+            streams = [
+                await running.enter_async_context(self._engine.run(prepared, WhenFull.REFUSE))
+                for prepared in self._exchange.requests
+            ]
+            yield await running.enter_async_context(_merged(streams))
+
+    async def _collect(self) -> list[list[Event]]:
+        """Runs the requests, and returns all events of each."""
+        replies: list[list[Event]] = [[] for _ in self._exchange.requests]
+        async with self._running() as next_event:
+            while self._open_requests:
+                index, event = await next_event()
+                self._note(index, event)
+                replies[index].append(event)
+        return replies
 
     async def _stream(self, writer: StreamWriter) -> str:
-        """Runs the request and writes its stream, except for the last piece, which it returns."""
+        """Runs the requests and writes their stream, except for the last piece, which it returns."""
         exchange = self._exchange
-        async with self._engine.run(exchange.prepared, WhenFull.REFUSE) as events:
+        async with self._running() as next_event:
             await writer.start()
             text = "".join(map(exchange.frame, exchange.opening()))
             try:
-                while not self._has_ended:
+                while self._open_requests:
                     await writer.write(text)
-                    text = await self._next_text(events)
+                    text = await self._next_text(next_event)
             except StrataError as error:
-                self._log_early_end(f"failed with {type(error).__name__}")
+                self._log_early_end(f"failed with {type(error).__name__}: {reason_for_log(error)}")
                 return exchange.frame(exchange.failure(error))
             return text + exchange.closing()
 
-    async def _next_text(self, events: AsyncIterator[Event]) -> str:
+    async def _next_text(self, next_event: NextEvent) -> str:
         """Returns the frames of the next event that has any, or a keep-alive if none comes in time."""
         exchange = self._exchange
         with anyio.move_on_after(KEEP_ALIVE_S):
-            async for event in events:
-                if chunks := exchange.chunks(self._noted(event)):
+            while self._open_requests:
+                index, event = await next_event()
+                self._note(index, event)
+                if chunks := exchange.chunks(event, index):
                     return "".join(map(exchange.frame, chunks))
         return exchange.keep_alive()
 
-    def _noted(self, event: Event) -> Event:
-        """Takes note of an event for the log, and returns it."""
+    def _note(self, index: int, event: Event) -> None:
         if isinstance(event, Text):
-            self._generated_tokens += 1
+            self._open_requests[index] += 1
         elif isinstance(event, Finish):
-            self._has_ended = True
+            del self._open_requests[index]
             log.info("%s", _summary(event))
-        return event
 
     def _log_early_end(self, how: str) -> None:
-        self._has_ended = True
-        log.info("prompt %d tokens, %d generated, %s", len(self._exchange.prepared.tokens), self._generated_tokens, how)
+        for index, tokens in self._open_requests.items():
+            log.info("prompt %d tokens, %d generated, %s", len(self._exchange.requests[index].tokens), tokens, how)
+        self._open_requests.clear()

@@ -18,7 +18,7 @@ from strata.api.http.metrics import prometheus_text
 from strata.kernels import abi
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 
-_VERSION = importlib.metadata.version("strata-moe")
+VERSION = importlib.metadata.version("strata-moe")
 _PAGE_FOLDER = Path(__file__).with_name("page")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -35,7 +35,7 @@ _PLACES = {"drive": abi.AT_DRIVE, "ram": abi.AT_RAM, "locked": abi.AT_LOCKED, "v
 
 def _file_route(url: str, path: Path) -> Route:
     """Returns a route that serves one of the page's files, which is read once."""
-    content = path.read_text("utf-8").replace("%VERSION%", _VERSION)
+    content = path.read_text("utf-8").replace("%VERSION%", VERSION)
 
     async def route(_: Request) -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
@@ -77,7 +77,7 @@ async def _state(engine: Engine) -> dict[str, Any]:
     statistics = await engine.statistics()
     scheduler = statistics.scheduler
     return {
-        "version": _VERSION,
+        "version": VERSION,
         "model": engine.name,
         "state": statistics.state,
         "loads": statistics.loads,

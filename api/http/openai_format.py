@@ -1,21 +1,25 @@
-"""Writes the replies of OpenAI's Chat Completions and Completions APIs, whole or as chunks."""
+"""Writes the replies of OpenAI's Chat Completions and Completions APIs, whole or as chunks.
 
-import abc
+A reply has `n` choices for each of its prompts, and each choice is a request of its own to the engine. The scheduler
+reads a prompt that several requests share only once.
+"""
+
 import json
 from collections.abc import Sequence
 
 import attrs
 
 from strata.api.http.exchange import Exchange, new_id, openai_error, status_of, timings
+from strata.api.http.openai_choices import ChatChoice, Choice, ChoiceStyle, CompletionChoice, Echo
 from strata.api.http.openai_request import read_chat_completions
-from strata.api.http.request_fields import custom_tool_input, refuse_unsupported, sampling_options
+from strata.api.http.request_fields import refuse_unsupported, sampling_options
 from strata.api.http.tokenizer_format import token_ids
 from strata.errors import RequestError, StrataError
-from strata.events import Event, Finish, Reasoning, Scored, Text, Token, ToolCall, ToolCallArguments, ToolCallStart
+from strata.events import Event, Finish
 from strata.text.messages import Json, field
-from strata.text.preparer import Preparer
+from strata.text.preparer import Prepared, Preparer
 
-_UTF8_CONTINUATION_BYTES = range(0x80, 0xC0)
+MAX_CHOICES = 64  # An idle server's queue has room for so many.
 
 
 def _usage(finish: Finish) -> Json:
@@ -28,57 +32,105 @@ def _usage(finish: Finish) -> Json:
     }
 
 
+def _total(finishes: Sequence[Finish], choices_per_prompt: int) -> Finish:
+    """Adds up the counts and times of all choices. A prompt counts once, by the choice that read the most of it."""
+    readers = [
+        min(finishes[first : first + choices_per_prompt], key=lambda finish: finish.cached_tokens)
+        for first in range(0, len(finishes), choices_per_prompt)
+    ]
+    return attrs.evolve(
+        readers[0],
+        prompt_tokens=sum(finish.prompt_tokens for finish in readers),
+        cached_tokens=sum(finish.cached_tokens for finish in readers),
+        prompt_ms=sum(finish.prompt_ms for finish in readers),
+        prompt_passes=tuple(one for finish in readers for one in finish.prompt_passes),
+        reply_tokens=sum(finish.reply_tokens for finish in finishes),
+        reasoning_tokens=sum(finish.reasoning_tokens for finish in finishes),
+        reply_ms=sum(finish.reply_ms for finish in finishes),
+        drafts=sum(finish.drafts for finish in finishes),
+        drafts_accepted=sum(finish.drafts_accepted for finish in finishes),
+    )
+
+
+def _checked_choices_per_prompt(body: Json, prompts: int) -> int:
+    count: int = field(body, "n", int, 1)
+    if count < 1:
+        raise RequestError("n must be 1 or more.")
+    if count * prompts > MAX_CHOICES:
+        raise RequestError(f"A request can have {MAX_CHOICES} choices, which are n for each prompt. Send several.")
+    return count
+
+
 class _ChoiceExchange(Exchange):
-    """What the two APIs share: a reply, and each of its chunks, is an envelope around one choice."""
+    """What the two APIs share: a reply is an envelope around its choices, and a chunk is one around one choice."""
 
     id_prefix: str
     response_object: str  # the field `object` of a whole reply
     chunk_object: str  # the field `object` of a chunk
 
-    def __init__(self, preparer: Preparer, body: Json) -> None:
+    def __init__(self, preparer: Preparer, body: Json, prompts: int) -> None:
+        """A subclass goes on by calling `_add_choice` for each choice, in the order of their indexes."""
         super().__init__(preparer, body)
         stream_options = field(body, "stream_options", dict, {})
         self._streams_usage = field(stream_options, "include_usage", bool, False)
         self._names_tokens_by_id = field(body, "return_tokens_as_token_ids", bool, False)
         self._head = {"id": new_id(self.id_prefix), "created": self._created_at, "model": self._model_name}
-
-    @abc.abstractmethod
-    def _choice(self, events: Sequence[Event]) -> Json:
-        """Returns the choice's fields for the reply's next events, or no fields if they are not worth a chunk."""
+        self._choices_per_prompt = _checked_choices_per_prompt(body, prompts)
+        self._requests: list[Prepared] = []
+        self._choices: list[Choice] = []
+        self._finishes: dict[int, Finish] = {}  # by the choice's index
 
     @property
-    def _wants_logprobs(self) -> bool:
-        return self.prepared.sampling.logprobs is not None
+    def requests(self) -> Sequence[Prepared]:
+        return self._requests
 
-    def _token_name(self, token_id: int, data: bytes) -> str:
-        """Returns what a token is called in log-probabilities."""
-        if self._names_tokens_by_id:
-            return f"token_id:{token_id}"
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _style_of(self, prepared: Prepared) -> ChoiceStyle:
+        return ChoiceStyle(
+            is_streamed=self.is_streamed,
+            wants_logprobs=prepared.sampling.logprobs is not None,
+            names_tokens_by_id=self._names_tokens_by_id,
+        )
 
-    def _envelope(self, object_name: str, choice: Json, finish: Finish | None) -> Json:
-        choices = [{"index": 0, **choice, "finish_reason": finish.reason if finish else None}]
-        envelope = {**self._head, "object": object_name, "choices": choices}
-        if finish:
-            envelope["timings"] = timings(finish)
-        return envelope
+    def _add_choice(self, prepared: Prepared, choice: Choice) -> None:
+        number = len(self._choices) % self._choices_per_prompt
+        self._requests.append(attrs.evolve(prepared, sampling=prepared.sampling.for_choice(number)))
+        self._choices.append(choice)
+        self.prepared = self._requests[0]
 
-    def response(self, events: Sequence[Event]) -> Json:
-        finish = events[-1]
-        assert isinstance(finish, Finish)
-        return self._envelope(self.response_object, self._choice(events), finish) | {"usage": _usage(finish)}
+    def _next_fields(self, index: int, events: Sequence[Event]) -> Json:
+        """Returns a choice's JSON for its next events, which is empty if they are not worth a chunk."""
+        fields = self._choices[index].fields(events)
+        if not fields:
+            return {}
+        last = events[-1]
+        if not isinstance(last, Finish):
+            return {"index": index, **fields, "finish_reason": None}
+        self._finishes[index] = last
+        return {"index": index, **fields, "finish_reason": last.reason}
 
-    def chunks(self, event: Event) -> list[Json]:
-        choice = self._choice([event])
+    def _chunk(self, choice: Json) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+
+    def _total(self) -> Finish:
+        return _total([self._finishes[index] for index in range(len(self._choices))], self._choices_per_prompt)
+
+    def response(self, *replies: Sequence[Event]) -> Json:
+        choices = [self._next_fields(index, events) for index, events in enumerate(replies)]
+        total = self._total()
+        figures = {"timings": timings(total), "usage": _usage(total)}
+        return {**self._head, "object": self.response_object, "choices": choices, **figures}
+
+    def chunks(self, event: Event, index: int = 0) -> list[Json]:
+        choice = self._next_fields(index, [event])
         if not choice:
             return []
-        finish = event if isinstance(event, Finish) else None
-        chunk = self._envelope(self.chunk_object, choice, finish)
-        if finish and self._streams_usage:
-            return [chunk, chunk | {"choices": [], "usage": _usage(finish)}]
+        chunk = self._chunk(choice)
+        if len(self._finishes) < len(self._choices):
+            return [chunk]
+        total = self._total()
+        chunk["timings"] = timings(total)
+        if self._streams_usage:
+            return [chunk, chunk | {"choices": [], "usage": _usage(total)}]
         return [chunk]
 
     def keep_alive(self) -> str:
@@ -102,87 +154,45 @@ class Chat(_ChoiceExchange):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
-        super().__init__(preparer, body)
+        super().__init__(preparer, body, prompts=1)
         read = read_chat_completions(body)
-        self.prepared = preparer.chat(read.request)
-        self._custom_tools = read.custom_tools
-        self._is_in_custom_call = False
-        self._call_count = 0
-        self._has_sent_role = False
+        prepared = preparer.chat(read.request)
+        style = self._style_of(prepared)
+        self._messages = [ChatChoice(style, read.custom_tools) for _ in range(self._choices_per_prompt)]
+        for message in self._messages:
+            self._add_choice(prepared, message)
 
-    def _choice(self, events: Sequence[Event]) -> Json:
-        texts = [event for event in events if isinstance(event, Text)]
-        fields = {
-            "content": "".join(event.text for event in texts),
-            "reasoning_content": "".join(event.text for event in events if isinstance(event, Reasoning)),
-            "tool_calls": self._tool_calls(events),
-        }
-        said = {name: value for name, value in fields.items() if value}
-        logprobs = None
-        if self._wants_logprobs and texts:
-            logprobs = {"content": [self._logprob_with_alternatives(event.token) for event in texts]}
-
-        if not self.is_streamed:
-            empty_content = None if self._call_count else ""
-            return {"message": {"role": "assistant", "content": empty_content, **said}, "logprobs": logprobs}
-        if not (said or logprobs or isinstance(events[-1], Finish)):
-            return {}
-        delta = said if self._has_sent_role else {"role": "assistant", **said}
-        self._has_sent_role = True
-        return {"delta": delta, "logprobs": logprobs}
-
-    def _tool_calls(self, events: Sequence[Event]) -> list[Json]:
-        """Returns the calls in these events, or in a stream the piece of one.
-
-        A custom tool's call is told only once it is complete, because its input is one value within the arguments.
-        """
-        calls: list[Json] = []
-        for event in events:
-            match event:
-                case ToolCallStart(call_id, name):
-                    self._is_in_custom_call = name in self._custom_tools
-                    if not self._is_in_custom_call:
-                        calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}})
-                        self._call_count += 1
-                case ToolCallArguments(text) if not self._is_in_custom_call:
-                    if not calls:  # the call began in an earlier chunk
-                        calls.append({"function": {"arguments": ""}})
-                    calls[-1]["function"]["arguments"] += text
-                case ToolCall(call_id, name, arguments) if self._is_in_custom_call:
-                    custom = {"name": name, "input": custom_tool_input(json.loads(arguments))}
-                    calls.append({"id": call_id, "type": "custom", "custom": custom})
-                    self._call_count += 1
-        if self.is_streamed:
-            return [{"index": self._call_count - 1, **call} for call in calls]
-        return calls
-
-    def _logprob(self, token: Token) -> Json:
-        return {"token": self._token_name(token.id, token.data), "logprob": token.logprob, "bytes": list(token.data)}
-
-    def _logprob_with_alternatives(self, token: Token) -> Json:
-        return self._logprob(token) | {"top_logprobs": [self._logprob(other) for other in token.alternatives]}
+    def opening(self) -> list[Json]:
+        """OpenAI's SDK fails unless several choices first appear in the order of their indexes."""
+        if len(self._messages) == 1:
+            return []
+        return [
+            self._chunk({"index": index, **message.opening(), "finish_reason": None})
+            for index, message in enumerate(self._messages)
+        ]
 
 
-@attrs.frozen
-class _LogprobRow:
-    """What a completion's log-probabilities say of one token. The prompt's first token has only a name and a place."""
-
-    name: str
-    text_offset: int
-    logprob: float | None = None
-    top_logprobs: dict[str, float] | None = None
+def apply_template(preparer: Preparer, body: Json) -> str:
+    """Answers llama-server's /apply-template in the worker, with the text that a chat's prompt would have."""
+    return json.dumps({"prompt": preparer.render(read_chat_completions(body).request)})
 
 
-def _completion_prompt(body: Json) -> str | list[int]:
-    """Returns a completion's prompt. Clients that can send a batch of prompts send a single one as a batch too."""
+def _completion_prompts(body: Json) -> list[str | list[int]]:
     prompt = body.get("prompt")
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        (prompt,) = prompt
     if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, list):
-        return token_ids(prompt, "A prompt that is no single text")
-    raise RequestError("prompt must be a text or a list of token ids.")
+        return [prompt]
+    if not isinstance(prompt, list):
+        raise RequestError("prompt must be a text or a list of token ids, or a list of those.")
+    if not prompt or not all(isinstance(item, str | list) for item in prompt):
+        return [token_ids(prompt, "A prompt that is no text")]
+    return [item if isinstance(item, str) else token_ids(item, "A prompt that is no text") for item in prompt]
+
+
+def _echo_of(preparer: Preparer, prepared: Prepared) -> Echo | None:
+    if not prepared.tokens:  # The engine refuses it.
+        return None
+    first_token = prepared.tokens[0]
+    return Echo(preparer.tokenizer.decode(prepared.tokens), first_token, preparer.tokenizer.token_bytes(first_token))
 
 
 class Completion(_ChoiceExchange):
@@ -193,49 +203,18 @@ class Completion(_ChoiceExchange):
     chunk_object = "text_completion"
 
     def __init__(self, preparer: Preparer, body: Json) -> None:
-        super().__init__(preparer, body)
-        refuse_unsupported(body, best_of=[1], suffix=[""], json_schema=[], response_format=[{"type": "text"}])
+        prompts = _completion_prompts(body)
+        super().__init__(preparer, body, len(prompts))
+        refuse_unsupported(body, best_of=[1, self._choices_per_prompt], suffix=[""])
+        refuse_unsupported(body, json_schema=[], response_format=[{"type": "text"}])
         echoes = field(body, "echo", bool, False)
         logprobs = body.get("logprobs")
         if isinstance(logprobs, bool):  # as in a chat, where it is no number of alternatives
             logprobs = 0 if logprobs else None
-        self.prepared = preparer.completion(
-            _completion_prompt(body),
-            sampling_options(body, logprobs=logprobs),
-            score_prompt=echoes and logprobs is not None,
-        )
+        options = sampling_options(body, logprobs=logprobs)
 
-        # The first choice begins with the echo. No event tells of the prompt's first token, as nothing predicts it.
-        self._text_offset = 0
-        self._unsent_text = ""
-        self._unsent_rows: list[_LogprobRow] = []
-        if echoes and self.prepared.tokens:
-            self._unsent_text = preparer.tokenizer.decode(self.prepared.tokens)
-            first_token = self.prepared.tokens[0]
-            self._unsent_rows.append(self._next_row(first_token, preparer.tokenizer.token_bytes(first_token)))
-
-    def _choice(self, events: Sequence[Event]) -> Json:
-        text = self._unsent_text + "".join(event.text for event in events if isinstance(event, Text))
-        self._unsent_text = ""
-        if not self._wants_logprobs:
-            return {"text": text, "logprobs": None}
-        scored_rows = [self._next_scored_row(event.token) for event in events if isinstance(event, Scored | Text)]
-        rows = [*self._unsent_rows, *scored_rows]
-        self._unsent_rows = []
-        logprobs = {
-            "tokens": [row.name for row in rows],
-            "token_logprobs": [row.logprob for row in rows],
-            "top_logprobs": [row.top_logprobs for row in rows],
-            "text_offset": [row.text_offset for row in rows],
-        }
-        return {"text": text, "logprobs": logprobs}
-
-    def _next_row(self, token_id: int, data: bytes) -> _LogprobRow:
-        """Returns the row of the text's next token, and moves the offset past the characters that begin in it."""
-        row = _LogprobRow(name=self._token_name(token_id, data), text_offset=self._text_offset)
-        self._text_offset += len([byte for byte in data if byte not in _UTF8_CONTINUATION_BYTES])
-        return row
-
-    def _next_scored_row(self, token: Token) -> _LogprobRow:
-        top = {self._token_name(one.id, one.data): one.logprob for one in (*token.alternatives, token)}
-        return attrs.evolve(self._next_row(token.id, token.data), logprob=token.logprob, top_logprobs=top)
+        for prompt in prompts:
+            prepared = preparer.completion(prompt, options, score_prompt=echoes and logprobs is not None)
+            echo = _echo_of(preparer, prepared) if echoes else None
+            for _ in range(self._choices_per_prompt):
+                self._add_choice(prepared, CompletionChoice(self._style_of(prepared), echo))

@@ -10,7 +10,7 @@ import attrs
 
 from strata.errors import RequestError
 from strata.text.messages import ChatRequest, Json, field, function_tool, optional, quoted
-from strata.text.sampling import Sampling
+from strata.text.sampling import Sampling, bias_of
 from strata.text.turns import CUSTOM_INPUT
 
 _SAMPLING_ALIASES = {
@@ -20,6 +20,16 @@ _SAMPLING_ALIASES = {
     "repetition_penalty": "repeat_penalty",
     "stop_sequences": "stop",
 }
+# Those of llama-server, vLLM, Ollama and text-generation-webui.
+_IGNORED_SAMPLING_FIELDS = (
+    *("samplers", "sampler_order", "sampler_priority", "temperature_last", "min_keep", "n_probs", "n_keep"),
+    *("typical_p", "typical", "typ_p", "tfs", "tfs_z", "top_a", "top_n_sigma", "epsilon_cutoff", "eta_cutoff"),
+    *("mirostat", "mirostat_mode", "mirostat_tau", "mirostat_eta", "adaptive_target", "adaptive_decay"),
+    *("dynatemp_range", "dynatemp_exponent", "dynamic_temperature", "smoothing_factor"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("xtc_probability", "xtc_threshold", "no_repeat_ngram_size", "repetition_penalty_range", "penalize_nl"),
+    *("min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids", "use_beam_search", "length_penalty"),
+)
 _NO_TOKEN_LIMIT = -1  # This is llama-server's value for a reply that may fill the context.
 # Anthropic's `between_tools` allows progress updates between calls, but no reasoning.
 _THINKING_OFF_TYPES = ("disabled", "between_tools")
@@ -53,7 +63,7 @@ def refuse_unsupported(body: Json, **harmless_values: Sequence[object]) -> None:
 
 def sampling_options(body: Json, *, logprobs: object = None) -> Json:
     """Returns the options for `Sampling.with_options`. The caller reads `logprobs`, which differs between APIs."""
-    refuse_unsupported(body, n=[1], grammar=[""], chat_template=[""])
+    refuse_unsupported(body, grammar=[""], chat_template=[""])
     options = {name: body.get(name) for name in attrs.fields_dict(Sampling)}
     options["logprobs"] = logprobs
     for alias, name in _SAMPLING_ALIASES.items():
@@ -61,11 +71,21 @@ def sampling_options(body: Json, *, logprobs: object = None) -> Json:
             options[name] = body[alias]
     if options["max_tokens"] == _NO_TOKEN_LIMIT:
         options["max_tokens"] = None
+    if not isinstance(options["logit_bias"], list):  # The Preparer reads a list, in which a text may stand for tokens.
+        options["logit_bias"] = _biases_by_token(field(body, "logit_bias", dict, {}))
+    return options
+
+
+def _biases_by_token(biases: Json) -> dict[int, object]:
     try:
-        options["logit_bias"] = {int(token): bias for token, bias in field(body, "logit_bias", dict, {}).items()}
+        return {int(token): bias_of(value) for token, value in biases.items()}
     except ValueError:
         raise RequestError("The keys of logit_bias must be token ids.") from None
-    return options
+
+
+def ignored_sampling_fields(body: Json) -> list[str]:
+    """Returns the names of the body's fields that other servers sample by, and that have no effect here."""
+    return [name for name in _IGNORED_SAMPLING_FIELDS if body.get(name) is not None]
 
 
 def reasoning_options(body: Json) -> ReasoningOptions:

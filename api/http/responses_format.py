@@ -108,7 +108,8 @@ class Responses(Exchange):
             **skipped_tools_field(read.skipped_tools),
         }
 
-    def response(self, events: Sequence[Event]) -> Json:
+    def response(self, *replies: Sequence[Event]) -> Json:
+        (events,) = replies
         *_, last_chunk = (chunk for event in events for chunk in self.chunks(event))
         response: Json = last_chunk["response"]
         return response
@@ -116,7 +117,7 @@ class Responses(Exchange):
     def opening(self) -> list[Json]:
         return [{"type": f"response.{stage}", "response": self._head} for stage in ("created", "in_progress")]
 
-    def chunks(self, event: Event) -> list[Json]:
+    def chunks(self, event: Event, index: int = 0) -> list[Json]:
         match event:
             case Reasoning(text):
                 return self._add_text(self._reasoning_kind, text)

@@ -27,7 +27,7 @@ class ResponsesBody(ChatBody):
 def read_responses(body: Json) -> ResponsesBody:
     """Translates a request's body, or raises RequestError."""
     refuse_unsupported(
-        body, previous_response_id=[""], conversation=[], prompt=[], background=[False], top_logprobs=[0]
+        body, n=[1], previous_response_id=[""], conversation=[], prompt=[], background=[False], top_logprobs=[0]
     )
     given = body.get("input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else objects(given, "input")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from strata.api.embedded.engine import Engine
 from strata.api.embedded.start import NO_HOOKS, Hooks, start_engine
 from strata.api.http.access import Access
 from strata.api.http.config_watch import follow_config
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _BACKLOG = 256  # connections that the system accepts while the loop is busy
-_FAREWELL_S = 0.5  # after a fault, for the errors to reach the waiting clients
+_FAREWELL_S = 0.5  # after a fault or a signal, for the errors to reach the waiting clients
 _EXIT_TIMEOUT_S = 10  # after a fault, until the process is ended by force
 
 
@@ -73,21 +74,34 @@ async def serve(configuration: Configuration, access: Access, hooks: Hooks = NO_
     listener = _listen(configuration.service.host, configuration.service.port)
     address, port = listener.getsockname()[:2]
 
+    engine_scope = trio.CancelScope()
+    has_stopped = trio.Event()
+    engines: list[Engine] = []  # It holds the engine once that is ready.
+
     async def run_engine() -> None:
         try:
-            async with start_engine(configuration, hooks, owns_process=True) as engine:
-                app = await apps.receive()
-                app.state.engine = engine
-                _announce(address, port, access, took_s=time.monotonic() - began_at)
-                await follow_config(engine)
+            with engine_scope:
+                async with start_engine(configuration, hooks, owns_process=True) as engine:
+                    app = await apps.receive()
+                    app.state.engine = engine
+                    engines.append(engine)
+                    _announce(address, port, access, took_s=time.monotonic() - began_at)
+                    await follow_config(engine)
         except EngineError:
             faulthandler.dump_traceback_later(_EXIT_TIMEOUT_S, exit=True)  # a stalled driver can hold up the exit
             await trio.sleep(_FAREWELL_S)
             raise
+        has_stopped.set()
 
     with listener, ungrouped(), system.stop_signals() as stopping, trio.open_signal_receiver(*stopping) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run_engine)
             nursery.start_soon(_serve_http, access, listener, app_sender)
             await anext(signals)
+            # The engine stops first, so that each open request still has a connection for its error.
+            has_clients = any(engine.open_requests for engine in engines)
+            engine_scope.cancel()
+            if has_clients:
+                await has_stopped.wait()
+                await trio.sleep(_FAREWELL_S)
             nursery.cancel_scope.cancel()

@@ -179,6 +179,14 @@ class Client:
                     raise
             self.style = styles[styles.index(self.style) + 1]
 
+    def properties(self) -> Json:
+        """Returns the server's /props, or nothing if it has none. A proxy finds the server by the model's name."""
+        try:
+            properties = self._http.get("/props", params={"model": self.model}).raise_for_status().json()
+        except PROTOCOL_ERRORS:
+            return {}
+        return properties if isinstance(properties, dict) else {}
+
     def tokens_that_fit(self, wanted: int, in_other_use: int = 0) -> int:
         """Returns how many of the wanted tokens fit after a short prompt, while some of the context is in other use."""
         if not self.context:

@@ -17,14 +17,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from strata.benchmarks.bench import plot, report
 from strata.benchmarks.bench.arguments import make_output_folder, positive_count
-from strata.benchmarks.bench.client import PROTOCOL_ERRORS, Client, ServerError, connect
+from strata.benchmarks.bench.client import PROTOCOL_ERRORS, Client, Json, ServerError, connect
 from strata.benchmarks.bench.hardware import describe_machine
 from strata.benchmarks.bench.results import Results, Row, load_results
 from strata.benchmarks.bench.server import RunningServer, exit_on_sigterm, run_server
 from strata.benchmarks.bench.workloads import SIZES, WORKLOADS, Plan, Skipped, default_workloads
 from strata.errors import StrataError
+from strata.settings.fields import spelled
 
 _KEY_VARIABLE = "STRATA_API_KEY"
+_NOT_STATED = "not stated"
+# These have no part in the speed, and reports get published.
+_UNRECORDED_SETTINGS = ("host", "port", "api_key", "allow_host", "allow_origin", "log", "cache")
 
 
 def _workload_names(text: str) -> list[str]:
@@ -77,9 +81,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _server_settings(properties: Json) -> str:
+    """Returns the settings of a Strata server that are not at their defaults, but for those about its address."""
+    try:
+        settings = [
+            f"{name} = {spelled(name, given['value'])}"
+            for name, given in properties["settings"].items()
+            if given["source"] != "default" and name not in _UNRECORDED_SETTINGS
+        ]
+    except PROTOCOL_ERRORS:
+        return _NOT_STATED
+    return ", ".join(settings) or "the defaults"
+
+
 def _describe_setup(client: Client, engine_options: list[str]) -> dict[str, str]:
+    properties = client.properties()
     return {
         "Model": client.model,
+        "Server": str(properties.get("build_info", _NOT_STATED)),
+        "Server's device": str(properties.get("device", _NOT_STATED)),
+        "Server's settings": _server_settings(properties),
         "Date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         "Client": f"strata {importlib.metadata.version('strata-moe')} on {describe_machine()}",
         "Engine options": shlex.join(engine_options) or "none passed",

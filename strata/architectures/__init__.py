@@ -14,6 +14,8 @@ _FORWARD = {
     "qwen35moe": qwen35moe.forward,
     "qwen4exp": qwen4exp.forward,
 }
+NAMES = tuple(_FORWARD)
+WITH_DRAFT_LAYERS = ("qwen35moe", "qwen4exp")  # those whose `forward` drafts from an MTP layer
 
 
 def read_weights(files: ModelFiles) -> Weights:

@@ -50,8 +50,14 @@ class ExpertCache:
         homes: Sequence[int],
         profile: Ranking | None = None,
         lent: tuple[range, ...] = (),
+        most_swaps: int = MAX_SWAPS,
     ) -> None:
-        """`homes` has window.h's place of each expert while it is not in VRAM."""
+        """`homes` has window.h's place of each expert while it is not in VRAM.
+
+        Each window may lead to `most_swaps` that replace a resident. With 0, no landing replaces one either, and only
+        vacant slots are filled.
+        """
+        self._most_swaps = min(most_swaps, MAX_SWAPS)
         self._shape = shape
         self._homes = np.array(homes, np.uint32)
         self.table = self._homes.copy()
@@ -107,7 +113,7 @@ class ExpertCache:
         is_absent = self.table[experts] < abi.AT_VRAM
         cannot_land = is_absent & (trace.flat("route") >= abi.BY_CPU)
         missed = np.unique(experts[cannot_land if cannot_land.any() else is_absent])
-        best_missed = missed[np.argsort(-self.usage.scores[missed])[:MAX_SWAPS]]
+        best_missed = missed[np.argsort(-self.usage.scores[missed])[: self._most_swaps]]
         for expert in best_missed.tolist():
             if self._is_worth_a_swap(expert, swap_cost):
                 swaps.append(self._start_swap(expert))
@@ -119,7 +125,7 @@ class ExpertCache:
             slots.release_retired(placement.version)
             clear_gains = 0
             for place in offers:
-                expert = landed.get(place)
+                expert = landed.get(place) if self._most_swaps else None
                 if expert is None or expert in self._inbound or self.table[expert] >= abi.AT_VRAM:
                     slots.release(place)
                     continue
@@ -130,6 +136,11 @@ class ExpertCache:
             self._trim(slots)
 
     # Swaps
+
+    @property
+    def is_swapping(self) -> bool:
+        """Whether any swap has yet to come back through `swapped`."""
+        return bool(self._inbound)
 
     def first_fill(self) -> list[Swap]:
         return [swap for slots in self._classes for swap in self._fill(slots, most=len(slots.members))]

@@ -4,7 +4,6 @@ Bytes go to NAME.VERSION.part, which outlives the process and is resumed by the 
 together, once each has matched the hub's checksum, so shards of two revisions are never mixed.
 """
 
-import hashlib
 import logging
 import os
 import shutil
@@ -15,13 +14,15 @@ from typing import Any, BinaryIO
 import attrs
 from huggingface_hub.utils import tqdm
 
+from strata.files.copies import reuse_copy
+from strata.files.links import followed, remove_with_link
 from strata.files.repo import RemoteFile, Repo
 from strata.kernels.sizes import MIB
 from strata.kernels.system import remove_file, replace_file
 
 log = logging.getLogger(__name__)
 _progress_bar: Any = tqdm  # it has no type annotations
-_READ_BYTES = MIB  # of a stored file at a time; small enough that a cancellation is noticed at once
+_READ_BYTES = MIB
 _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _ATTEMPTS = 2  # the second starts from nothing, in case the fault was in the part that an earlier run had left
 
@@ -48,31 +49,24 @@ def publish(partial: Path, target: Path) -> None:
     replace_file(partial, target)
 
 
-def is_copy_of(repo: Repo, file: RemoteFile, path: Path) -> bool:
-    """Tells whether `path` holds exactly the bytes of a file in the repo. It hashes the file if the size is right."""
-    if not path.is_file() or path.stat().st_size != file.size_bytes:
-        return False
-    with path.open("rb") as stored:
-        return _digest_of(stored, repo, file).hexdigest() == file.checksum
-
-
 def download(repo: Repo, files: Sequence[RemoteFile], folder: Path) -> dict[str, Path]:
     """Makes `folder` hold each of `files`, and returns their local paths by their paths in the repo.
 
-    A file that is there already is kept if it is intact. The caller holds the folder's lock. Raises OSError or one of
-    HUB_ERRORS, and then leaves what has come so far for the next run.
+    A file that is there already is kept if it is intact, and one that is elsewhere on this machine is linked. The
+    caller holds the folder's lock. Raises OSError or one of HUB_ERRORS, and then leaves what has come for the next run.
     """
     folder.mkdir(parents=True, exist_ok=True)
     targets = {file.path: folder / PurePosixPath(file.path).name for file in files}
-    downloads = [
-        _plan(repo, file, targets[file.path]) for file in files if not is_copy_of(repo, file, targets[file.path])
-    ]
+    lacking = [file for file in files if not repo.is_copy(file, followed(targets[file.path]))]
 
     # Files of another revision, and damaged ones, go first, since their room may be needed.
+    for file in lacking:
+        remove_with_link(targets[file.path])
+    downloads = [
+        _plan(repo, file, targets[file.path]) for file in lacking if not reuse_copy(repo, file, targets[file.path])
+    ]
     for stale in set(folder.glob("*.part")) - {planned.partial for planned in downloads}:
-        remove_file(stale)
-    for planned in downloads:
-        remove_file(planned.target)
+        stale.unlink()
     _check_room(folder, sum(planned.missing_bytes for planned in downloads))
 
     for planned in downloads:
@@ -111,7 +105,7 @@ def _append_rest(repo: Repo, planned: _Download) -> str:
     file = planned.file
     with planned.partial.open("a+b") as partial:
         _drop_trailing_zeros(partial)
-        digest = _digest_of(partial, repo, file)
+        digest = repo.digest_of(partial, file)
         start = partial.tell()
         # With disable=None, the bar is drawn only on a terminal.
         with _progress_bar(total=file.size_bytes, initial=start, unit="B", unit_scale=True, disable=None) as progress:
@@ -137,13 +131,3 @@ def _drop_trailing_zeros(partial: BinaryIO) -> None:
         if kept:
             break
     partial.truncate(end)
-
-
-def _digest_of(stored: BinaryIO, repo: Repo, file: RemoteFile) -> "hashlib._Hash":
-    """Hashes all of `stored` in the way that the hub hashes `file`, and leaves `stored` positioned at its end."""
-    digest = file.new_digest()
-    stored.seek(0)
-    while piece := stored.read(_READ_BYTES):
-        repo.check_cancelled()
-        digest.update(piece)
-    return digest

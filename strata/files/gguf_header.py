@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from strata.errors import SetupError
 from strata.files.gguf_parser import CutShortError, FileBytes, HeaderParser, TensorRecord, damaged
 from strata.files.identity import FileIdentity
+from strata.files.links import followed
 from strata.kernels.formats import FORMATS, FORMATS_BY_ID, Format
 from strata.kernels.sizes import round_up
 
@@ -60,16 +61,17 @@ class Header:
 @contextlib.contextmanager
 def mapped(path: Path) -> Iterator[tuple[FileIdentity, FileBytes]]:
     """Maps a file for as long as its header is parsed. Raises SetupError if it cannot be read."""
+    real_path = followed(path)
     try:
-        with path.open("rb") as file:
-            identity = FileIdentity.of(file.fileno(), path)
+        with real_path.open("rb") as file:
+            identity = FileIdentity.of(file.fileno(), real_path)
             if identity.size_bytes == 0:  # an empty file cannot be mapped
                 yield identity, b""
                 return
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 yield identity, data
     except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
+        raise SetupError(f"{real_path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
 
 
 def read_header(path: Path) -> Header:

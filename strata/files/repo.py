@@ -5,8 +5,12 @@ is not used, because that discards a partial file when the process ends, and wit
 """
 
 import hashlib
+import logging
+import os
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 import huggingface_hub
@@ -15,6 +19,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from strata.files.retries import Retries, http
+from strata.kernels.sizes import GIB, MIB
+
+log = logging.getLogger(__name__)
 
 # What a request raises when the hub refuses it, or cannot be reached.
 HUB_ERRORS: tuple[type[Exception], ...] = (http.HTTPError, HFValidationError)
@@ -23,6 +30,8 @@ _TRANSFER_RETRIES = 10  # their waits last three minutes, which outlasts a route
 _LISTING_RETRIES = 3  # few, because newer versions of huggingface_hub retry within each try
 _SILENCE_TIMEOUT_S = 60
 _VERSION_DIGITS = 16
+_HASHED_PIECE_BYTES = MIB  # small enough that a cancellation is noticed at once
+_QUICKLY_HASHED_BYTES = GIB  # A larger file takes long enough for users to wonder.
 
 
 @attrs.frozen
@@ -84,6 +93,24 @@ class Repo:
                     yield piece
             except http.HTTPError as error:
                 retries.wait_or_raise(error)
+
+    def is_copy(self, file: RemoteFile, path: Path) -> bool:
+        """Tells whether `path` holds exactly the bytes of `file`. It hashes the file if the size is right."""
+        if not os.access(path, os.R_OK) or not path.is_file() or path.stat().st_size != file.size_bytes:
+            return False
+        if file.size_bytes > _QUICKLY_HASHED_BYTES:
+            log.info("comparing %s with the hub's checksum", path)
+        with path.open("rb") as stored:
+            return self.digest_of(stored, file).hexdigest() == file.checksum
+
+    def digest_of(self, stored: BinaryIO, file: RemoteFile) -> "hashlib._Hash":
+        """Hashes all of `stored` in the way that the hub hashes `file`, and leaves `stored` positioned at its end."""
+        digest = file.new_digest()
+        stored.seek(0)
+        while piece := stored.read(_HASHED_PIECE_BYTES):
+            self.check_cancelled()
+            digest.update(piece)
+        return digest
 
     def _list_files(self) -> dict[str, RemoteFile]:
         return {

@@ -1,7 +1,7 @@
 """Tells a model from the other GGUF files that are published beside it, by their headers.
 
 Names are no guide: `X-mtp.gguf` is a draft layer from one publisher, and a whole model with its draft layer from
-another. The same rules serve for a local folder (shards.py) and for a repo on the hub (fetch.py).
+another. The same rules serve for a local folder (shards.py) and for a repo on the hub (selection.py).
 """
 
 import enum
@@ -32,11 +32,17 @@ class Role(enum.Enum):
 
 @attrs.frozen
 class Outline:
-    """What one file's header shows of its role."""
+    """What one file's header shows of its role, and of the kind of model that it belongs to."""
 
     is_companion: bool = False  # it calls itself a tower, an importance matrix or an adapter
     has_trunk: bool = False  # it has tensors of a model's own layers
     declares_draft_layer: bool = False
+    architecture: object = None
+    width: object = None  # the length of an embedding
+
+    def suits(self, model: "Outline") -> bool:
+        """Tells whether a draft layer with this outline may be one for `model`."""
+        return (self.architecture, self.width) == (model.architecture, model.width)
 
 
 def read_outline(path: PurePath, data: FileBytes) -> Outline:
@@ -46,20 +52,24 @@ def read_outline(path: PurePath, data: FileBytes) -> Outline:
     refused for the true reason.
     """
     parser = HeaderParser(path, data)
-    declares_draft_layer = False
+    outline = Outline()
     for key, value in parser.metadata():
         if key == "general.type" and value in _COMPANION_TYPES:
             return Outline(is_companion=True)
         if key == "general.architecture" and value == _TOWER_ARCHITECTURE:
             return Outline(is_companion=True)
-        if key.startswith("tokenizer.") and parser.tensor_count > _MAX_DRAFT_TENSORS:
-            return Outline(has_trunk=True)  # this spares the vocabulary, which is nearly all of a header
-        if key.endswith(".nextn_predict_layers"):
-            declares_draft_layer = bool(value)
+        if key.startswith("tokenizer.") and outline.width and parser.tensor_count > _MAX_DRAFT_TENSORS:
+            return attrs.evolve(outline, has_trunk=True)  # this spares the vocabulary, which is nearly all of a header
+        if key == "general.architecture":
+            outline = attrs.evolve(outline, architecture=value)
+        elif key == f"{outline.architecture}.embedding_length":
+            outline = attrs.evolve(outline, width=value)
+        elif key.endswith(".nextn_predict_layers"):
+            outline = attrs.evolve(outline, declares_draft_layer=bool(value))
 
     # A draft layer is numbered after the trunk's layers, so only a model has a layer 0.
     has_trunk = any(record.name.startswith("blk.0.") for record in parser.tensor_records())
-    return Outline(has_trunk=has_trunk, declares_draft_layer=declares_draft_layer)
+    return attrs.evolve(outline, has_trunk=has_trunk)
 
 
 def role_of(shards: Sequence[str], outline_of: Callable[[str], Outline]) -> Role:

@@ -4,14 +4,16 @@ A large model is split into shards named NAME-00001-of-0000N.gguf. The first hol
 the tensors. A model in one file is treated as a single shard.
 """
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import attrs
 
 from strata.errors import SetupError
+from strata.files import links
 from strata.files.gguf_header import Header, Tensor, mapped, read_header
 from strata.files.gguf_parser import DamagedFileError
 from strata.files.roles import Outline, Role, read_outline, role_of
@@ -85,13 +87,22 @@ def files_in(folder: Path, role: Role) -> list[Path]:
     """Returns the first shard of everything in a folder that has the given role."""
 
     def outline_of(name: str) -> Outline:
-        with mapped(folder / name) as (_, data):
-            return read_outline(folder / name, data)
+        return _outline_of(folder / name)
 
     # A dangling link counts, so that opening it says what is wrong. A folder or a FIFO does not.
-    entries = (entry for entry in folder.glob("[!.]*.[Gg][Gg][Uu][Ff]") if entry.is_file() or not entry.exists())
-    names = first_shards(entry.name for entry in entries)
+    entries = (entry for entry in folder.glob("[!.]*.[Gg][Gg][Uu][Ff]*") if entry.is_file() or not entry.exists())
+    names = first_shards(entry.name.removesuffix(links.SUFFIX) for entry in entries)
     return [folder / name for name in names if role_of(shard_names(name), outline_of) is role]
+
+
+def _outline_of(path: Path) -> Outline:
+    with mapped(path) as (_, data):
+        return read_outline(path, data)
+
+
+def outline_of_model(path: Path) -> Outline:
+    """Returns the outline of the first shard of the model that `open_model` would open. Raises SetupError."""
+    return _outline_of(shard_paths(_only_model_in(path) if path.is_dir() else path)[0])
 
 
 def holds_whole_model(folder: Path) -> bool:
@@ -99,10 +110,15 @@ def holds_whole_model(folder: Path) -> bool:
     return any(is_whole(model) for model in files_in(folder, Role.MODEL))
 
 
+def holds_whole_draft_layer(folder: Path) -> bool:
+    """Tells whether one of a folder's `draft_files` is whole."""
+    return any(is_whole(file) for file in draft_files(folder))
+
+
 def is_whole(model: Path) -> bool:
     """Tells whether all of a model's shards are there, without any damage that a new download would mend."""
     for shard in shard_paths(model):
-        if not shard.exists():
+        if not links.followed(shard).is_file():
             return False
         try:
             read_header(shard)
@@ -113,10 +129,29 @@ def is_whole(model: Path) -> bool:
     return True
 
 
+def draft_preference(name: PurePath | str) -> tuple[bool, bool, str]:
+    """Returns the key that sorts the files of one draft layer, with the best first.
+
+    Q8_0 has half the bytes of BF16, and loses the least of the quants. A "shared" file lacks the embedding and
+    the head, which would go unused.
+    """
+    file_name = PurePath(name).name.upper()
+    return "Q8_0" not in file_name, "SHARED" not in file_name, str(name)
+
+
 def draft_files(folder: Path) -> list[Path]:
-    """Returns the files in a folder, or in its subfolder MTP, that hold only a draft layer."""
-    folders = [folder, *folder.glob("[Mm][Tt][Pp]")]
-    return sorted(file for searched in folders for file in files_in(searched, Role.DRAFT_LAYER))
+    """Returns the files in a folder, or in its subfolder MTP, that hold only a draft layer. The best is first."""
+    return sorted([*files_in(folder, Role.DRAFT_LAYER), *_in_draft_folder(folder)], key=draft_preference)
+
+
+def draft_files_near(folder: Path) -> list[Path]:
+    """Returns a folder's `draft_files`, and then those in a folder MTP beside it, where Unsloth's repos have them."""
+    beside = _in_draft_folder(Path(os.path.abspath(folder)).parent)  # noqa: PTH100 (Path's own keeps "..")
+    return [*draft_files(folder), *sorted(beside, key=draft_preference)]
+
+
+def _in_draft_folder(folder: Path) -> list[Path]:
+    return [file for subfolder in folder.glob("[Mm][Tt][Pp]") for file in files_in(subfolder, Role.DRAFT_LAYER)]
 
 
 def open_model(path: Path) -> ModelFiles:
@@ -128,7 +163,7 @@ def open_model(path: Path) -> ModelFiles:
         path = _only_model_in(path)
     paths = shard_paths(path)
     for index, shard in enumerate(paths):
-        if len(paths) > 1 and not shard.exists():
+        if len(paths) > 1 and not links.followed(shard).exists():
             raise SetupError(
                 f"{shard} is missing: it is shard {index + 1} of {len(paths)}. Download it into that folder."
             )

@@ -8,7 +8,6 @@ import attrs
 from strata import architectures
 from strata.errors import SetupError
 from strata.experts.profile import Ranking, learned_path, read_profile
-from strata.files.identity import FileIdentity
 from strata.files.shards import ModelFiles, open_model
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import PrefillStep, RowLaunch, ShapeError
@@ -25,6 +24,7 @@ from strata.program.program import Program, Shape
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
 from strata.text.sampling import Sampling, model_sampling
 from strata.text.template import ChatFormat
+from strata.text.template_file import with_template_from
 from strata.text.tokenizer import Tokenizer
 
 
@@ -44,7 +44,7 @@ class Blueprint:
 
     settings: Settings
     files: ModelFiles
-    draft_file: Path | None
+    draft_files: ModelFiles | None
     tokenizer: Tokenizer
     chat: ChatFormat
     sampling: Sampling  # the model's own defaults
@@ -115,6 +115,8 @@ def _plan_launches(fit: Fit, card: Card | None, files: ModelFiles) -> tuple[Grap
 def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Blueprint:
     """Reads a model's headers and plans its start. Raises SetupError if it cannot start."""
     files = open_model(model)
+    if settings.chat_template_file:
+        files = with_template_from(settings.chat_template_file, files)
     weights = architectures.read_weights(files)
     trained_context = weights.count("context_length", least=2)
     context = settings.max_context or min(trained_context, SHORTEST_DEFAULT_CONTEXT)
@@ -129,7 +131,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     drafts = choose_draft_layer(weights, settings, functools.partial(fitter.fit, context))
     fit = drafts.fit
     if not settings.max_context:
-        fit = fitter.with_longest_context(fit, trained_context, drafts.file)
+        fit = fitter.with_longest_context(fit, trained_context, drafts.files)
     program = fit.program
     graphs, launches_of_passes = _plan_launches(fit, card, files)
     ram.warn_if_commit_is_short(_committed_bytes(fit, card))
@@ -139,7 +141,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     return Blueprint(
         settings=settings,
         files=files,
-        draft_file=drafts.file,
+        draft_files=drafts.files,
         tokenizer=tokenizer,
         chat=ChatFormat(files, tokenizer),
         sampling=model_sampling(files),
@@ -156,10 +158,6 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     )
 
 
-def _files_of(program: Program) -> set[FileIdentity | None]:
-    return {tensor.file for tensor in program.tensors.values()}
-
-
 def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_bytes: int) -> Blueprint:
     """Plans the same model for the memory that is free now. Raises SetupError if it does not fit.
 
@@ -171,9 +169,7 @@ def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_by
     prefix_cache_mib = ceil_div(prefix_cache.frames * first.program.frame_bytes, MIB)
     ram_bytes = max(_ram_bytes(files, settings, held_ram_bytes), prefix_cache_mib * MIB)
     fitter = Fitter(files, attrs.evolve(settings, conversation_cache_mib=prefix_cache_mib), hardware.card, ram_bytes)
-    fit = fitter.fit(first.program.limits.context, first.draft_file)
-    if _files_of(fit.program) != _files_of(first.program):
-        raise SetupError(f"{first.draft_file} has changed since the start. Restart to use it.")
+    fit = fitter.fit(first.program.limits.context, first.draft_files)
     graphs, launches_of_passes = _plan_launches(fit, hardware.card, files)
     profile, profile_source = _choose_profile(files, fit.program.shape, settings.expert_profile)
     return attrs.evolve(

@@ -1,7 +1,7 @@
 """Works out how each published file of Qwen3.8-Flash-Next would fit this machine, and recommends one.
 
-The plans are made by the code that plans a start, from the headers that published.py describes. They have no draft
-layer, because those files hold none.
+The plans are made by the code that plans a start, from the headers that published.py describes. As at a start, the
+draft layer is left out where it does not fit.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import attrs
 
 from strata.errors import SetupError
+from strata.files.shards import ModelFiles
 from strata.kernels.devices.base import Card
 from strata.kernels.steps import Kind
 from strata.planning import fitting, flash_next, memory
 from strata.planning.fitting import Fitter
-from strata.planning.published import RANKED, Published, header
+from strata.planning.published import RANKED, Published, draft_header, header
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
 
 _SHORTEST_CONTEXT = 4096  # a file that does not fit even with this is of no use
@@ -26,6 +27,7 @@ class Placement:
     uses: list[memory.MemoryUse]
     cached_share: float  # the share of the experts that VRAM can hold
     fits_ram: bool
+    has_draft_layer: bool
     lacks_room_for_prefill: bool  # prompts would go through decode windows, which is slow
 
     def bytes_in(self, place: str) -> int:
@@ -38,7 +40,7 @@ class Fit:
     """How one published file suits this machine."""
 
     file: Published
-    size_bytes: int  # an estimate, if the file has no published size
+    size_bytes: int  # with the draft layer; an estimate, if the file has no published size
     longest_context: int | None  # the model's own, halved until it fits; None if no length does
     placement: Placement | SetupError  # at the context that the settings ask for; the error is that of a start
 
@@ -51,27 +53,40 @@ def fit(file: Published, settings: Settings, card: Card | None, ram_bytes: int) 
             f"Flash-Next has a context of {flash_next.CONTEXT:,} tokens, but --max-context is {context:,}. Lower it."
         )
     fitter = Fitter(header(file.name, file.quant), settings, card, ram_bytes)
-    placement: Placement | SetupError
+    draft = draft_header() if settings.wants_draft_layer else None
     try:
-        planned = fitter.fit(context, draft_file=None)
-        if not settings.max_context:
-            planned = fitter.with_longest_context(planned, flash_next.CONTEXT, draft_file=None)
-        placement = _placement(fitter, planned)
+        placement: Placement | SetupError = _plan(fitter, context, draft)
     except SetupError as error:
         placement = error
-    return Fit(
-        file=file,
-        size_bytes=file.size_bytes or sum(tensor.size_bytes for tensor in fitter.files.tensors.values()),
-        longest_context=_longest_context(fitter),
-        placement=placement,
-    )
+    size_bytes = file.size_bytes or _tensor_bytes(fitter.files)
+    if draft:
+        size_bytes += _tensor_bytes(draft)
+    used_draft = draft if isinstance(placement, Placement) and placement.has_draft_layer else None
+    longest_context = _longest_context(fitter, used_draft)
+    return Fit(file=file, size_bytes=size_bytes, longest_context=longest_context, placement=placement)
 
 
-def _longest_context(fitter: Fitter) -> int | None:
+def _tensor_bytes(files: ModelFiles) -> int:
+    return sum(tensor.size_bytes for tensor in files.tensors.values())
+
+
+def _plan(fitter: Fitter, context: int, draft: ModelFiles | None) -> Placement:
+    try:
+        planned = fitter.fit(context, draft)
+    except SetupError:
+        if draft is None:
+            raise
+        return _plan(fitter, context, draft=None)
+    if not fitter.settings.max_context:
+        planned = fitter.with_longest_context(planned, flash_next.CONTEXT, draft)
+    return _placement(fitter, planned)
+
+
+def _longest_context(fitter: Fitter, draft: ModelFiles | None) -> int | None:
     context = flash_next.CONTEXT
     while context >= _SHORTEST_CONTEXT:
         try:
-            fitter.fit(context, draft_file=None)
+            fitter.fit(context, draft)
         except SetupError:
             context //= 2
         else:
@@ -89,6 +104,7 @@ def _placement(fitter: Fitter, planned: fitting.Fit) -> Placement:
         uses=uses,
         cached_share=plan.expert_cache.slots / program.shape.all_experts,
         fits_ram=not plan.has_little_ram and not overflows_ram,
+        has_draft_layer=program.shape.draft_experts > 0,
         lacks_room_for_prefill=fitter.card is not None and fitter.settings.pass_rows > 0 and not planned.prefill,
     )
 

@@ -4,13 +4,12 @@ The default context is found here, by trying.
 """
 
 import bisect
-from pathlib import Path
 
 import attrs
 
 from strata import architectures
 from strata.errors import SetupError
-from strata.files.shards import ModelFiles, open_model
+from strata.files.shards import ModelFiles
 from strata.kernels import abi
 from strata.kernels.devices.base import Card
 from strata.kernels.sizes import MIB, ceil_div
@@ -46,11 +45,11 @@ class Fitter:
     card: Card | None
     ram_bytes: int
 
-    def fit(self, context: int, draft_file: Path | None) -> Fit:
+    def fit(self, context: int, draft: ModelFiles | None) -> Fit:
         """Raises SetupError if the files cannot be used, or the memory is too small."""
         weights = architectures.read_weights(self.files)
-        if draft_file:
-            weights.add_draft(open_model(draft_file))
+        if draft:
+            weights.add_draft(draft)
         program = architectures.trace(weights, self._limits(context))
         if self.card:
             return self._fit_to_gpu(program, self.card)
@@ -95,7 +94,7 @@ class Fitter:
         plan = memory.plan_gpu(program, settings, card, self.ram_bytes, name, pass_bytes=0)
         return Fit(program, plan, prefill=None, prefill_summary=f"through windows, which is slow ({why_no_passes})")
 
-    def with_longest_context(self, shortest: Fit, trained_context: int, draft_file: Path | None) -> Fit:
+    def with_longest_context(self, shortest: Fit, trained_context: int, draft: ModelFiles | None) -> Fit:
         """Returns the fit with the longest context that costs nothing beside `shortest`, until that context is used.
 
         KV takes memory only as it grows, but the arena must be able to hold all of it beside a pass and the drafts.
@@ -106,7 +105,7 @@ class Fitter:
 
         def is_too_long(context: int) -> bool:
             try:
-                fit = self.fit(context, draft_file)
+                fit = self.fit(context, draft)
             except SetupError:
                 return True
             if not self._leaves_room(fit, shortest):

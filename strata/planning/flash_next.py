@@ -13,6 +13,7 @@ import numpy as np
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
 
+ARCHITECTURE = "qwen4exp"
 LAYERS = 48
 WIDTH = 2560
 VOCABULARY = 248_320
@@ -215,4 +216,4 @@ def metadata(layers: int, experts: int, head_sizes: list[int], *, draft: bool = 
     }
     if draft:
         architecture["nextn_predict_layers"] = 1
-    return {f"qwen4exp.{key}": value for key, value in architecture.items()}
+    return {f"{ARCHITECTURE}.{key}": value for key, value in architecture.items()}

@@ -5,43 +5,56 @@ ISTA's IQ3_XXS. In ISTA's other files the dense formats are fitted to the file's
 be Q8_0.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import attrs
 import numpy as np
 
-from strata.files.gguf_header import Tensor
+from strata.files.gguf_header import Entry, Tensor
+from strata.files.hub_name import LISTED
 from strata.files.shards import ModelFiles
 from strata.planning import flash_next
 from strata.planning.flash_next import Quant, mix
 
-_ISTA = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF"
-_ISTA_CODER = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-Coder-GGUF"
-_UNSLOTH = "unsloth/Qwen3.8-Flash-Next-GGUF"
 _ISTA_TABLE_BYTES = 28_800_138_432  # the second shard of each of ISTA's files, which holds the n-gram table
-_ROWS_PER_NGRAM_HEAD = 20_000_000  # rounded, since a plan depends only on the table's own shape
+_NGRAM_HEAD_SIZES = [20_000_000] * flash_next.NGRAM_HEADS  # rounded, since a plan depends only on the table's shape
 
 
 @attrs.frozen(kw_only=True)
 class Published:
-    """One file on Hugging Face, which a user would name as `repo:name`."""
+    """One file on Hugging Face, which a user may name as `repo:name` or by its name alone."""
 
-    repo: str
     name: str
     quant: Quant
     size_bytes: int | None = None  # of all shards together, or None if no size is published
     remark: str = ""
 
+    @property
+    def repo(self) -> str:
+        return LISTED[self.name]
+
 
 def header(name: str, quant: Quant, layers: int = flash_next.LAYERS) -> ModelFiles:
     """Returns a header that is complete enough to trace and plan the model. No file stands behind it."""
-    keys = flash_next.metadata(layers, quant.experts, [_ROWS_PER_NGRAM_HEAD] * flash_next.NGRAM_HEADS)
+    keys = flash_next.metadata(layers, quant.experts, _NGRAM_HEAD_SIZES)
+    return _header(name, keys, flash_next.Tensors(quant).model(layers))
+
+
+def draft_header() -> ModelFiles:
+    """Returns such a header for Unsloth's shared Q8_0 draft layer, which is fetched with each of the files."""
+    quant = Quant({"dense": ["Q8_0"], "router": ["F32"], "up": ["Q8_0"]})
+    keys = flash_next.metadata(flash_next.LAYERS, quant.experts, _NGRAM_HEAD_SIZES, draft=True)
+    return _header("MTP", keys, flash_next.Tensors(quant).draft_layer(flash_next.LAYERS))
+
+
+def _header(name: str, keys: dict[str, object], entries: Iterable[Entry]) -> ModelFiles:
     metadata = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in keys.items()}
-    metadata["general.architecture"] = "qwen4exp"
+    metadata["general.architecture"] = flash_next.ARCHITECTURE
     metadata["tokenizer.ggml.tokens"] = [""] * flash_next.VOCABULARY
     tensors = {
         tensor_name: Tensor(name=tensor_name, shape=shape, format=format, path=Path(name), offset=0)
-        for tensor_name, shape, format in flash_next.Tensors(quant).model(layers)
+        for tensor_name, shape, format in entries
     }
     return ModelFiles(path=Path(name), metadata=metadata, tensors=tensors)
 
@@ -53,7 +66,7 @@ def _ista_quant(**formats: list[str]) -> Quant:
 
 def _unsloth(name: str, *, up: list[str], down: list[str], table: str = "IQ4_NL") -> Published:
     quant = Quant({"dense": ["Q8_0"], "router": ["F32"], "table": [table], "up": up, "down": down})
-    return Published(repo=_UNSLOTH, name=name, quant=quant)
+    return Published(name=name, quant=quant)
 
 
 # In IQ3_XXS the experts' formats are known layer by layer.
@@ -108,8 +121,8 @@ _Q2_0 = _ista_quant(
 )
 
 
-def _ista(name: str, quant: Quant, *, first_shard_bytes: int, remark: str = "", repo: str = _ISTA) -> Published:
-    return Published(repo=repo, name=name, quant=quant, size_bytes=first_shard_bytes + _ISTA_TABLE_BYTES, remark=remark)
+def _ista(name: str, quant: Quant, *, first_shard_bytes: int, remark: str = "") -> Published:
+    return Published(name=name, quant=quant, size_bytes=first_shard_bytes + _ISTA_TABLE_BYTES, remark=remark)
 
 
 # ISTA's files, with the largest first. The KL divergences from Q8_0 are those that the C++ Strata publishes.
@@ -123,7 +136,6 @@ RANKED = (
         attrs.evolve(_IQ3_S, experts=flash_next.EXPERTS // 2),
         first_shard_bytes=29_608_446_496,
         remark="half the experts, for code",
-        repo=_ISTA_CODER,
     ),
 )
 PUBLISHED = (

@@ -9,7 +9,6 @@ The file can give a setting in three places. A later one in this list wins:
 The object "sampling" holds the defaults for requests, and "cwd" is the folder where relative paths start.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -20,11 +19,13 @@ from typing import Any, TypeVar
 
 import attrs
 
-from strata.errors import RequestError, SetupError
+from strata.errors import SetupError
+from strata.files.hub_name import parse_hub_name
 from strata.kernels.sizes import MIB
 from strata.settings import upstream
 from strata.settings.fields import FIELDS, LISTS
 from strata.settings.rules import suggestion
+from strata.settings.sampling_options import SAMPLING_PREFIX, checked_value
 from strata.settings.sources import (
     BARE_FLAG_VALUES,
     FLAGS,
@@ -45,15 +46,21 @@ _SOURCE = "config"
 _MAX_BYTES = MIB  # a larger file is probably a model that was given to --config by mistake
 _TYPO_LIKENESS = 0.75  # a key that is less like every known key may be one of a later C++ Strata
 _SECTIONS = ("args", "env", "cwd", "sampling")
-_PATH_SETTINGS = ("model", "cache", "mtp", "expert_profile", "expert_profile_save", "conversation_dir")
+_PATH_SETTINGS = (
+    "model",
+    "cache",
+    "mtp",
+    "expert_profile",
+    "expert_profile_save",
+    "conversation_dir",
+    "chat_template_file",
+    "log",
+)
 _PER_REQUEST_OPTIONS = ("logit_bias", "logprobs")
 _DRIVE = re.compile(r"([A-Za-z]):[\\/]")
-_REPO_NAME = re.compile(r"\w[\w.-]*/[\w.:-]+")
 
 KEYS: Spellings = {**{name: name for name in FIELDS}, **upstream.spellings("[a-z_]+")}
 
-# In a Layer, the name of a sampling option starts with this.
-SAMPLING_PREFIX = "sampling."
 # Maps each key of the object "sampling" to its option.
 SAMPLING_KEYS = {
     **{name: name for name in attrs.fields_dict(Sampling) if name not in _PER_REQUEST_OPTIONS},
@@ -156,8 +163,8 @@ def _read_env(env: dict[str, Any]) -> Layer:
 
 def _take_key(layer: Layer, key: str, value: object) -> None:
     if key in KEYS:
-        is_needed = KEYS[key] is not None  # a key that is not needed may hold anything
-        layer.take(key, KEYS, _text_of(value, key) if is_needed else "", _SOURCE)
+        has_effect = KEYS[key] is not None  # a key that has none may hold anything
+        layer.take(key, KEYS, _text_of(value, key) if has_effect else "", _SOURCE)
     elif key in SAMPLING_KEYS.values():
         raise SetupError(f'{key} belongs in "sampling".')
     else:
@@ -179,23 +186,8 @@ def _take_sampling(layer: Layer, options: dict[str, Any]) -> None:
         if value is None:
             continue
         option = SAMPLING_KEYS[key]
-        if option != "stop":
-            value = _as_number(value)
-        try:
-            Sampling().with_options({option: value})
-        except RequestError as error:
-            raise SetupError(f"{SAMPLING_PREFIX}{error}") from None
-        layer.values[SAMPLING_PREFIX + option] = Given(value, f"{_SOURCE} {SAMPLING_PREFIX}{key}")
-
-
-def _as_number(value: object) -> object:
-    """Reads "0.6" as 0.6 and 20.0 as 20, as for every other key. Any other value is returned as it is."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
+        label = SAMPLING_PREFIX + key
+        layer.values[SAMPLING_PREFIX + option] = Given(checked_value(option, value, label), f"{_SOURCE} {label}")
 
 
 def _take_args(layer: Layer, args: list[Any]) -> None:
@@ -225,7 +217,7 @@ def _take_args(layer: Layer, args: list[Any]) -> None:
 
 def _is_flag(word: str) -> bool:
     """Tells a flag from a value, which may start with a single dash as -1 does."""
-    return word.startswith("--") or word == "-m"
+    return word.startswith("--") or word in FLAGS
 
 
 def _resolve_paths(layer: Layer, folder: Path) -> None:
@@ -236,8 +228,8 @@ def _resolve_paths(layer: Layer, folder: Path) -> None:
             continue
         _note_windows_path(layer, name, given.value)
         path = _joined(folder, given.value)
-        may_be_repo = name == "model" and _REPO_NAME.fullmatch(given.value) and path.suffix.lower() != ".gguf"
-        if may_be_repo and not os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name that is too long)
+        is_there = os.path.exists(path)  # noqa: PTH110 (Path's own raises for a name that is too long)
+        if name in ("model", "mtp") and not is_there and parse_hub_name(given.value):
             continue
         layer.values[name] = given._replace(value=str(path))
 

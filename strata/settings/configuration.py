@@ -19,8 +19,9 @@ from typing import Any, Self
 import attrs
 
 from strata.errors import SetupError
-from strata.settings.config_file import SAMPLING_PREFIX, read_config
+from strata.settings.config_file import read_config
 from strata.settings.fields import FIELDS, Service, Settings, spelled
+from strata.settings.sampling_options import SAMPLING_PREFIX
 from strata.settings.sources import Given, Layer, read_variables
 from strata.text.sampling import Defaults
 
@@ -72,7 +73,7 @@ class Configuration:
 
     @property
     def notes(self) -> list[str]:
-        """A line for each flag, variable and key that is unknown or not needed."""
+        """A line for each flag, variable and key that is unknown or has no effect."""
         return list(dict.fromkeys([*self._flags.notes, *self._variables.notes, *self._file.notes]))
 
     @property
@@ -87,7 +88,7 @@ class Configuration:
 
     @functools.cached_property
     def values(self) -> dict[str, Given]:
-        """The value in force of every setting, and of each sampling option that the config gives."""
+        """The value in force of every setting, and of each sampling option that the user gives."""
         return self._wanted | {name: self._started[name] for name in self.pending}
 
     @functools.cached_property

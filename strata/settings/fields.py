@@ -49,7 +49,7 @@ class Settings:
         "(default: the longest, up to 262,144, that leaves room for prefill passes and the draft layer)",
     )
     parallel: int = integer(4, least=1, most=16, help="requests that run at once")
-    kv: str = choice("int8", "fp16", "k8v4", "q4_0", help="format of the KV pages")
+    kv: str = choice("int8", "fp16", "k8v4", "q4_0", help="format of the KV pages", never_suggested=("k8v4", "q4_0"))
     kv_resident: int = integer(0, most=_MAX_TOKENS, help="tokens of KV that VRAM holds, with the rest in RAM; 0 is all")
 
     # The experts
@@ -63,6 +63,10 @@ class Settings:
     expert_profile_save: str = optional_path(
         help="where what is learned is kept; auto is the cache folder, off is nowhere"
     )
+    adapt_swaps: int = integer(
+        32, most=_MAX_EXPERTS, help="most swaps into the expert cache in four decode windows; 0 keeps its experts"
+    )
+    adapt_overlap: bool = switch(default=True, help="let decode windows run while swaps are copied")
     route_tail_skip: int = integer(
         0, most=31, help="lossy: skip an uncached expert that is ranked this or lower, from 0"
     )
@@ -97,10 +101,13 @@ class Settings:
     )
     conversation_dir_mib: int = integer(16384, least=1, most=_MAX_DISK_MIB, help="cap on that folder's size")
 
+    # Chats
+    chat_template_file: str | None = text(None, wanted="a path", help="a Jinja template in place of the model's own")
+
     # Decoding
     spec: int = integer(4, most=8, help="most rows of a sequence in a window: its last token, and drafts")
     spec_min_p: float = number(0.5, most=1, help="the draft layer stops at a less likely draft")
-    mtp: str = optional_path(help="the draft layer's GGUF; auto looks beside the model, off does not")
+    mtp: str = optional_path(help="the draft layer's GGUF, folder or repo; auto takes the model's own, off none")
     dependent_launch: bool = switch(default=True, help="overlap neighbouring kernels, on sm_90 and later")
     self_test: bool | None = setting(
         None,
@@ -119,6 +126,11 @@ class Settings:
         return max(self.spec - 1, 0)
 
     @property
+    def wants_draft_layer(self) -> bool:
+        """Whether drafts are to come from a draft (MTP) layer, if the model has one."""
+        return self.drafts > 0 and self.mtp != "off"
+
+    @property
     def pass_rows(self) -> int:
         """The most rows of a prefill pass, or 0 if prefill passes are off."""
         if self.prefill == "auto":
@@ -133,7 +145,7 @@ class Service:
     model: str = text(
         DEFAULT_MODEL,
         wanted="a path or a repo",
-        help="a GGUF file, any of its shards, their folder, or a Hugging Face repo[:quant]",
+        help="a GGUF file, any of its shards, their folder, or a Hugging Face repo[:quant] or address",
     )
     # The empty text is allowed, and hides every card.
     gpu: str | None = setting(
@@ -156,6 +168,7 @@ class Service:
     model_name: str | None = text(
         None, wanted="a name", help="what the API calls the model, in place of its file's name"
     )
+    log: str | None = text(None, wanted="a path", help="a file that the log is appended to as well")
     aliases: str | None = text(None, wanted="names", help="further names in /v1/models")
 
 

@@ -32,7 +32,7 @@ class Rule:
     is_valid: Callable[[Any], bool]  # it is given only values of that kind
     wanted: str  # completes "--flag must be ..."
     help: str
-    choices: Sequence[str] = ()
+    choices: Sequence[str] = ()  # to suggest in place of a mistyped value
 
     def accepts(self, value: object) -> bool:
         """Tells whether `value` is allowed. An int may stand for a float, but a bool never stands for a number."""
@@ -129,13 +129,16 @@ def optional_path(*, help: str) -> Any:
     return text("auto", wanted="a path, auto or off", help=help)
 
 
-def choice(*choices: str, help: str) -> Any:
-    """Declares a setting that is one of several words. The first is the default."""
+def choice(*choices: str, help: str, never_suggested: Sequence[str] = ()) -> Any:
+    """Declares a setting that is one of several words. The first is the default.
+
+    A mistyped word is never corrected to one of `never_suggested`, which are those that nobody should get by accident.
+    """
     rule = Rule(
         kind=str,
         is_valid=lambda value: value in choices,
         wanted=" or ".join(choices),
         help=f"{help}: {', '.join(choices)}",
-        choices=choices,
+        choices=[word for word in choices if word not in never_suggested],
     )
     return setting(choices[0], rule)

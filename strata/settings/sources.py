@@ -12,17 +12,22 @@ from typing import Any, NamedTuple
 import attrs
 
 from strata.errors import SetupError
-from strata.settings import upstream
+from strata.settings import sampling_options, upstream
 from strata.settings.fields import FIELDS, LISTS, Settings
 from strata.settings.rules import check, flag, parse, rule_of, suggestion
 
-# Maps each spelling that a source knows to the name of its setting, or to None if it is accepted but not needed.
+# Maps each spelling that a source knows to the name of its setting, or to None if it is accepted but has no effect.
 Spellings = Mapping[str, str | None]
 
 VARIABLE_PREFIXES = ("STRATA_", "STRAYDOG_")
 _SETTINGS_WITH_VARIABLES = (*attrs.fields_dict(Settings), "api_key", "cache")
 
-FLAGS: Spellings = {**{flag(name): name for name in FIELDS}, "-m": "model", **upstream.spellings("--.*")}
+FLAGS: Spellings = {
+    **{flag(name): name for name in FIELDS},
+    **{flag(option): sampling_options.SAMPLING_PREFIX + option for option in sampling_options.HELP},
+    "-m": "model",
+    **upstream.spellings("-.*"),
+}
 VARIABLES: Spellings = {
     **{f"STRATA_{name.upper()}": name for name in _SETTINGS_WITH_VARIABLES},
     "CUDA_VISIBLE_DEVICES": "gpu",
@@ -58,9 +63,14 @@ class Layer:
         """Records the value that `text` gives to one of the `known` spellings. Raises SetupError if it is invalid."""
         name = known[spelling]
         if name is None:
-            self.notes.append(f"{spelling} is not needed here: {upstream.UNUSED[spelling]}")
+            self.notes.append(f"{spelling} {upstream.UNUSED[spelling]}")
             return
-        value = parse(FIELDS[name], upstream.RESPELLED.get((name, text), text))
+        if name.startswith(sampling_options.SAMPLING_PREFIX):
+            option = name.removeprefix(sampling_options.SAMPLING_PREFIX)
+            self.values[name] = Given(sampling_options.checked_value(option, text, spelling), f"{source} {spelling}")
+            return
+        respelled = upstream.RESPELLED.get((name, text.lower())) or upstream.RESPELLED.get((spelling, text))
+        value = parse(FIELDS[name], respelled or text)
         check(FIELDS[name], value, spelling)
         earlier = self.values.get(name)
         if name in LISTS and value and earlier and earlier.value:

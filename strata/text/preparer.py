@@ -12,7 +12,7 @@ from strata.files.shards import ModelFiles, open_model
 from strata.text.messages import ChatRequest, Message, tools_of
 from strata.text.reply_parser import ReplyFormat
 from strata.text.reply_rules import reply_rules
-from strata.text.sampling import Defaults, Sampling, model_sampling
+from strata.text.sampling import Defaults, Sampling, biases_of_pairs, model_sampling
 from strata.text.template import ChatFormat, Rendered
 from strata.text.token_cache import CachingEncoder
 from strata.text.tokenizer import Tokenizer, checked_text
@@ -84,7 +84,7 @@ class Preparer:
 
     def completion(self, prompt: str | Sequence[int], options: Message, score_prompt: bool) -> Prepared:
         """Prepares a raw prompt, which is a text or token ids. `options` are sampling options."""
-        sampling = self._model_sampling.with_options(self._defaults.sampling).with_options(options)
+        sampling = self._overridden(self._model_sampling, options)
         if isinstance(prompt, str):
             tokens = array.array("i", self.tokenizer.prefix) + self._encode(checked_text(prompt), self._context)
         elif len(prompt) >= self._context:
@@ -95,8 +95,15 @@ class Preparer:
 
     def count(self, request: ChatRequest) -> int:
         """Returns the number of tokens in a chat's prompt."""
+        return len(self._prompt_tokens(request))
+
+    def render(self, request: ChatRequest) -> str:
+        """Returns the text of a chat's prompt, without the start token that a completion would add again."""
+        return self.tokenizer.decode(self._prompt_tokens(request)[len(self.tokenizer.prefix) :])
+
+    def _prompt_tokens(self, request: ChatRequest) -> Sequence[int]:
         rendered = self._chat.prompt(self._with_reasoning_defaults(request), tools_of(request.tools))
-        return len(self._encode(rendered.text, self._counting_limit))
+        return self._encode(rendered.text, self._counting_limit)
 
     def chat(self, request: ChatRequest) -> Prepared:
         """Prepares a chat. Raises RequestError for whatever is wrong with the request."""
@@ -121,7 +128,14 @@ class Preparer:
         sampling = self._model_sampling
         if rendered.is_reasoning_off:
             sampling = sampling.with_options(self._chat.dialect.sampling_without_reasoning)
-        return sampling.with_options(self._defaults.sampling).with_options(request.sampling)
+        return self._overridden(sampling, request.sampling)
+
+    def _overridden(self, sampling: Sampling, options: Message) -> Sampling:
+        """Overrides `sampling` with the server's defaults, and then with a request's options."""
+        if isinstance(pairs := options.get("logit_bias"), list):
+            biases = biases_of_pairs(pairs, lambda text: self.tokenize(text, add_special=False, parse_special=True))
+            options = {**options, "logit_bias": biases}
+        return sampling.with_options(self._defaults.sampling).with_options(options)
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """Bans the tokens that open a call. The tools can then stay in the prompt, where the prefix cache has them."""

@@ -75,6 +75,33 @@ def _are_biases(biases: object) -> bool:
     )
 
 
+def bias_of(value: Any) -> Any:
+    """Returns the bias that a request's value stands for. As in llama-server, false bans a token."""
+    return _BANNING_BIAS if value is False else value
+
+
+def biases_of_pairs(pairs: Sequence[object], encode: Callable[[str], Iterable[int]]) -> dict[int, float]:
+    """Reads llama-server's list of `[token, bias]`. A text stands for each of its tokens, and biases add up."""
+    refusal = RequestError(
+        f"As a list, logit_bias must hold up to {_MAX_REQUEST_BIASES} pairs of a token id or a short text, and a "
+        "number or false."
+    )
+    if len(pairs) > _MAX_REQUEST_BIASES:
+        raise refusal
+    biases: dict[int, float] = {}
+    for pair in pairs:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise refusal
+        target, value = pair
+        bias = bias_of(value)
+        is_text = isinstance(target, str) and len(target) <= _MAX_STOP_LENGTH
+        if not (is_text or _is_whole_number(target)) or not (_is_number(bias) and bias <= _MAX_BIAS):
+            raise refusal
+        for token in set(encode(target)) if is_text else [target]:
+            biases[token] = biases.get(token, 0) + max(bias, _BANNING_BIAS)
+    return biases
+
+
 @attrs.frozen(kw_only=True)
 class Sampling:
     """The checked sampling options of one request.
@@ -110,6 +137,12 @@ class Sampling:
         if unknown := options.keys() - attrs.fields_dict(Sampling):
             raise RequestError(f"{min(unknown)} is no sampling option. Use {', '.join(attrs.fields_dict(Sampling))}.")
         return attrs.evolve(self, **{name: value for name, value in options.items() if value is not None})
+
+    def for_choice(self, number: int) -> "Sampling":
+        """Returns the options for one of a prompt's several replies, whose seeds count up from this one."""
+        if self.seed is None or self.seed == _RANDOM_SEED:
+            return self
+        return attrs.evolve(self, seed=(self.seed + number) % 2**_SEED_BITS) if number else self
 
     def for_device(self, prompt_tokens: int, vocabulary: int, end_tokens: Iterable[int]) -> abi.Sampling:
         """Returns the options as the `Sampling` struct of window.h. Draws the seed if the request has none."""

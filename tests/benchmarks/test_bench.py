@@ -127,6 +127,10 @@ def test_it_starts_its_own_server(tmp_path):
     results = read_results(tmp_path)
     rows = results["rows"]
     assert results["about"]["Random prompts"] == "sent as token ids"
+    assert results["about"]["Server"] == strata("--version").stdout.strip()
+    assert "CPU" in results["about"]["Server's device"]
+    assert "device = cpu, max_context = 900" in results["about"]["Server's settings"]
+    assert "port" not in results["about"]["Server's settings"]
     assert rows["ready"]["median"] > 0
     prefill = rows["600-token prompt"]
     assert prefill["clock"] == "server"
@@ -144,6 +148,7 @@ def test_a_plain_server_is_measured_by_usage_and_the_clock(plain, tmp_path, caps
     assert "secret" not in "".join(path.read_text() for path in tmp_path.iterdir())
 
     results = read_results(tmp_path)
+    assert results["about"]["Server"] == results["about"]["Server's settings"] == "not stated"
     assert "OpenAI's fields only" in results["about"]["Random prompts"]
     assert "client's clock" in results["about"]["Speeds"]
     assert "not stated" in results["about"]["Context"]

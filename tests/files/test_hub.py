@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,50 +12,15 @@ import pytest
 import trio
 
 from strata import SetupError, open_engine
-from strata.benchmarks.gguf_layout import lay_out
 from strata.files.hub import locate
 from strata.files.shards import open_model
-from strata.kernels.formats import FORMATS
 from strata.kernels.system.file_lock import locked
 from support import tiny_models
 from support.direct import errors, open_direct
 from support.expected import DATA
 from support.file_limit import files_end_at
-from support.mock_hub import cdn_etag, hub_in_place
+from support.mock_hub import FILE_BYTES, HEADER_READ_BYTES, cdn_etag, gguf_files
 from support.processes import INTERRUPTIBLE, press_ctrl_c
-
-FILE_BYTES = 1_000_000
-HEADER_READ_BYTES = 1 << 16  # what the look at a file's header costs before its download
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The seconds of each sleep between tries, none of which takes any time."""
-    waits = []
-    monkeypatch.setattr(time, "sleep", waits.append)
-    return waits
-
-
-@pytest.fixture
-def hub(tmp_path, waits):
-    with hub_in_place(tmp_path) as hub:
-        yield hub
-
-
-def gguf_files(name="m.gguf", *, shards=1, seed=0, layer=0, metadata=()):
-    """Returns the files of a model, by name. Each has a valid header and FILE_BYTES bytes, most of them random."""
-    random = np.random.default_rng(seed)
-
-    def layouts(floats):
-        entries = [[(f"blk.{layer}.tensor{shard}", (floats,), FORMATS["F32"])] for shard in range(shards)]
-        return lay_out(Path(name), {"general.architecture": "any", **dict(metadata)}, entries)
-
-    files = {}
-    for shard, sized in enumerate(layouts(floats=8)):
-        data_bytes = FILE_BYTES - len(sized.header)
-        header = layouts(floats=data_bytes // 4)[shard].header
-        files[sized.path.as_posix()] = header + random.integers(1, 256, data_bytes, np.uint8).tobytes()
-    return files
 
 
 def fetched(model="own/model"):

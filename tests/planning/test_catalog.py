@@ -5,6 +5,8 @@ import pytest
 from strata import SetupError
 from strata.api.cli.catalog import show
 from strata.benchmarks.flash_next import metadata
+from strata.files.hub_name import LISTED
+from strata.kernels.formats import FORMATS
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog, flash_next, memory, published
@@ -36,21 +38,29 @@ def test_the_types_add_up_to_the_published_sizes():
 
 
 @pytest.mark.parametrize(
-    "given", [{"vram": 7, "ram": 40, "kv": "k8v4", "max_context": 65536, "kv_resident": 8192}, {"device": "cpu"}]
+    "given",
+    [
+        {"vram": 7, "ram": 40, "kv": "k8v4", "max_context": 65536, "kv_resident": 8192},
+        pytest.param({"vram": 4.9, "max_context": 8192}, marks=pytest.mark.slow),
+        {"device": "cpu"},
+    ],
 )
 def test_the_plan_is_that_of_a_start(tmp_path, given):
     entries = list(flash_next.Tensors(published.IQ3_XXS).model())
     path = write_sparse(tmp_path / "m.gguf", metadata(48, 512, [7] * 16), entries)
-    start = plan(path, **{"device": "emulator", **given})
+    draft = [(tensor.name, tensor.shape, tensor.format) for tensor in published.draft_header().tensors.values()]
+    write_sparse(tmp_path / "mtp-m.gguf", metadata(48, 512, [7] * 16, draft=True), draft)
+    start = plan(path, **{"device": "emulator", "mtp": "auto", **given})
     fit = catalog.fit(FILES["IQ3_XXS"], start.settings, start.card, start.ram_bytes)
     assert fit.placement.uses == memory.describe(start.program, start.plan, start.ram_bytes)
+    assert fit.placement.has_draft_layer == (given.get("vram") != 4.9)
 
 
 @pytest.mark.parametrize(
     "given, says",
     [
         ({"vram": 24, "ram": 64}, "GSQ-RCO-GGUF:IQ3_S"),
-        ({"vram": 12, "ram": 44}, "GSQ-RCO-GGUF:IQ3_XXS"),
+        ({"vram": 12, "ram": 47}, "GSQ-RCO-GGUF:IQ3_XXS"),
         ({"vram": 12, "ram": 30}, "Coder-GGUF:IQ1_M"),
         ({"ram": 16}, "GSQ-RCO-GGUF:Q2_0"),
         ({"vram": 4}, "before any expert, but --vram is 4"),
@@ -61,10 +71,29 @@ def test_the_recommendation_follows_the_machine(capsys, given, says):
     assert says in capsys.readouterr().out.splitlines()[-1]
 
 
+def test_the_draft_layer_has_the_published_size():
+    """Unsloth's full Q8_0 file also has an embedding and a head in Q8_0."""
+    copies_bytes = 2 * FORMATS["Q8_0"].bytes_for(flash_next.WIDTH * flash_next.VOCABULARY)
+    draft_bytes = sum(tensor.size_bytes for tensor in published.draft_header().tensors.values())
+    assert abs(draft_bytes + copies_bytes + HEADER_BYTES - 4_137_429_120) < 1e6
+
+
+def test_every_listed_name_is_a_published_file():
+    assert LISTED.keys() == FILES.keys()
+
+
+def test_ram_plans_for_a_larger_machine_than_this(monkeypatch, capsys):
+    monkeypatch.setattr(ram, "available_ram_bytes", lambda: 8 * GIB)
+    show(Settings(device="cpu", vram=24, ram=62), EmulatedDevice, [FILES["IQ3_S"]])
+    printed = capsys.readouterr().out
+    assert "with 62.0 GiB of RAM" in printed
+    assert "short of RAM" not in printed
+
+
 def test_a_smaller_kv_format_gives_a_longer_context(capsys):
     for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
         show(Settings(device="cpu", vram=7, kv=kv), EmulatedDevice, [FILES["Q2_0"]])
-        assert f"66.4 {longest:>8}" in capsys.readouterr().out
+        assert f"69.2 {longest:>8}" in capsys.readouterr().out
 
 
 def test_a_context_beyond_the_models_is_refused():

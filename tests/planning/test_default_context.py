@@ -18,8 +18,8 @@ FLASH_NEXT = published.header("IQ3_XXS", published.IQ3_XXS)
 def fits(card=ANY_GPU.card, ram_gib=64, **settings):
     """Returns the real model's fitter, its fit with 32,768 tokens, and its default fit."""
     fitter = Fitter(FLASH_NEXT, Settings(**settings), card, ram_gib * GIB)
-    shortest = fitter.fit(32768, draft_file=None)
-    return fitter, shortest, fitter.with_longest_context(shortest, 262144, draft_file=None)
+    shortest = fitter.fit(32768, draft=None)
+    return fitter, shortest, fitter.with_longest_context(shortest, 262144, draft=None)
 
 
 def room_for_a_pass(fit):
@@ -38,7 +38,7 @@ def test_a_card_in_between_gets_the_longest_that_leaves_room_for_a_whole_pass():
     context = default.program.limits.context
     assert 32768 < context < 262144
     assert room_for_a_pass(default) >= default.full_pass_bytes
-    longer = fitter.fit(context + 16384, draft_file=None)
+    longer = fitter.fit(context + 16384, draft=None)
     assert room_for_a_pass(longer) < longer.full_pass_bytes
 
 

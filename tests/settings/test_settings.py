@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from strata import SetupError
 from strata.api.cli.main import main
-from strata.settings import upstream
+from strata.settings import sampling_options, upstream
 from strata.settings.config_file import KEYS, SAMPLING_KEYS, read_config
 from strata.settings.configuration import Configuration
 from strata.settings.fields import FIELDS
@@ -76,9 +76,42 @@ def test_all_that_upstream_users_write_works_or_is_named_with_its_reason(check):
     assert "It will load" in said
     assert "'later_key' is no key of Strata, and is unused" in said
     for name in [*unused, "--kv-grow", "--adapt-async", "--prefill-head-alias", "exe", "lib_dirs"]:
-        assert said.count(f"{name} is not needed here: {upstream.UNUSED[name]}") == 1
+        assert said.count(f"{name} {upstream.UNUSED[name]}") == 1
+    assert "STRATA_PF_GEMM is not supported" in said
     for line in ["pool_workers = auto", "expert_cache_per_layer = 1", "route_resident = 0.25", "pcie_frac = 0.2"]:
         assert f"{line} (config" in said
+
+
+def test_what_is_not_supported_is_never_called_not_needed():
+    for name in ("--vision", "vision", "layer_split", "STRATA_PF_GEMM", "--no-kv-grow", "--no-prefill-borrow"):
+        assert upstream.UNUSED[name].startswith("is not supported")
+
+
+@pytest.mark.parametrize("is_in_config", [False, True])
+def test_llama_servers_flags_work(check, is_in_config):
+    line = "-c 300 -t 1 -np 2 --kv Q8_0 --temp 0.5 --top-k 5 --seed -1 --n-predict -1 --adapt-swaps 0 --jinja"
+    flags = line.split()
+    status, said = check(config={"args": flags}) if is_in_config else check(*flags)
+    assert status == 0
+    assert "context 300, int8 KV, 2 at once" in said
+    for line in ["pool_workers = 1", "sampling.temperature = 0.5", "sampling.top_k = 5", "adapt_swaps = 0"]:
+        assert f"{line} (" in said
+
+
+@pytest.mark.parametrize(
+    "content, says",
+    [
+        (b"", "is no chat template"),
+        (b'{\n "chat_template": "{{ messages }}"}', "is no chat template"),
+        (b"{{ messages }}\n{% if %}", "does not compile: line 2"),
+        ("{{ messages }} \xe9".encode("cp1252"), "Save it as UTF-8"),
+        ("{{ messages }} \xe9".encode("utf-16"), "It will load"),
+    ],
+    ids=["empty", "JSON", "broken", "cp1252", "UTF-16"],
+)
+def test_a_template_file_works_or_its_fault_is_named(check, tmp_path, content, says):
+    (tmp_path / "t.jinja").write_bytes(content)
+    assert says in check(config={"chat_template_file": "t.jinja"})[1]
 
 
 def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monkeypatch):
@@ -146,6 +179,10 @@ def test_check_prints_a_name_that_the_locale_cannot_encode(models, tmp_path, mon
     [
         (["--max-contxt", 9], None, "'--max-contxt' is no flag of strata check. Did you mean --max-context?"),
         (["--kv", "int9"], None, "--kv must be int8 or fp16 or k8v4 or q4_0, not 'int9'. Did you mean int8?"),
+        (["--kv", "q5_0"], None, "not 'q5_0'.\n"),
+        (["-ctk", "q8_0"], None, "'-ctk' is no flag of strata check"),
+        (["--temp", "hot"], None, "--temp must be a number from 0 to 1000, not 'hot'"),
+        (["--chat-template-file", "none.jinja"], None, "none.jinja cannot be read"),
         (["--config", "~nobody-at-all/a.json"], None, "a.json cannot be read: No such file"),
         ([], {"args": ["--spec-minp", "1"]}, "Did you mean --spec-min-p?"),
         ([], {"args": ["--spec"]}, "--spec needs a value"),
@@ -220,7 +257,7 @@ def test_fewer_drafts_apply_live_and_more_than_at_the_start_wait(tmp_path):
 def test_the_docs_name_every_setting_and_all_that_is_unused():
     own = (DOCS / "settings.md").read_text()
     theirs = (DOCS / "upstream.md").read_text()
-    assert [name for name in FIELDS if not re.search(f"`{flag(name)}[ `]", own)] == []
+    assert [name for name in (*FIELDS, *sampling_options.HELP) if not re.search(f"`{flag(name)}[ `]", own)] == []
     assert [name for name in {*upstream.UNUSED, *upstream.RENAMED} if f"`{name}`" not in theirs] == []
 
 

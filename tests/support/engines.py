@@ -15,7 +15,7 @@ def open_engine(model, device="cpu", **options):
     """Is `strata.open_engine` under trio, for a device as support.devices names it. It also takes Hooks' fields."""
     hooks = {name: options.pop(name) for name in attrs.fields_dict(Hooks) if name in options}
     configuration = Configuration.load(read_keywords(os.fspath(model), {"device": setting_for(device), **options}))
-    return start_engine(configuration, Hooks(open_gpu=opener_of(device), **hooks), pin_thread=False)
+    return start_engine(configuration, Hooks(**{"open_gpu": opener_of(device), **hooks}), pin_thread=False)
 
 
 def always_drafting(depth):

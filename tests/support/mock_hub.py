@@ -1,4 +1,4 @@
-"""A Hugging Face hub on loopback, with one repo under every name, that misbehaves when a test tells it to.
+"""A Hugging Face hub on loopback, which has one repo under all names own/*, and misbehaves when a test tells it to.
 
 Like the real hub, it redirects the request for a file to a CDN, whose ETag is not the file's SHA-256.
 """
@@ -11,14 +11,36 @@ import re
 import sys
 import threading
 import zlib
+from pathlib import Path
 
 import huggingface_hub.constants
 import huggingface_hub.hf_api
+import numpy as np
 import pytest
 
+from strata.benchmarks.gguf_layout import lay_out
+from strata.kernels.formats import FORMATS
 from support.network_guard import LOOPBACK, confined_to
 
 COMMIT = "c0" * 20
+FILE_BYTES = 1_000_000
+HEADER_READ_BYTES = 1 << 16  # what the look at a file's header costs before its download
+
+
+def gguf_files(name="m.gguf", *, shards=1, seed=0, layer=0, metadata=()):
+    """Returns the files of a model, by name. Each has a valid header and FILE_BYTES bytes, most of them random."""
+    random = np.random.default_rng(seed)
+
+    def layouts(floats):
+        entries = [[(f"blk.{layer}.tensor{shard}", (floats,), FORMATS["F32"])] for shard in range(shards)]
+        return lay_out(Path(name), {"general.architecture": "qwen3moe", **dict(metadata)}, entries)
+
+    files = {}
+    for shard, sized in enumerate(layouts(floats=8)):
+        data_bytes = FILE_BYTES - len(sized.header)
+        header = layouts(floats=data_bytes // 4)[shard].header
+        files[sized.path.as_posix()] = header + random.integers(1, 256, data_bytes, np.uint8).tobytes()
+    return files
 
 
 class MockHub(http.server.ThreadingHTTPServer):
@@ -30,6 +52,7 @@ class MockHub(http.server.ThreadingHTTPServer):
         self.strata = [sys.executable, "-m", "support.network_guard", str(self.server_port)]  # the command, confined
 
         self.files = {}  # the repo's contents, by path
+        self.other_repos = {}  # the contents of further repos, by their names
         self.served_instead = {}  # bytes that the CDN sends in place of a file's own
         self.refusals = {"list": [], "head": [], "get": []}  # a status and headers for each of the next requests
         self.drops_after_bytes = None  # of each response
@@ -42,6 +65,10 @@ class MockHub(http.server.ThreadingHTTPServer):
         self.has_stalled = threading.Event()
         self.closing = threading.Event()
         self.strays = []  # the addresses of requests that were aimed elsewhere, and were stopped
+
+    def files_of(self, repo):
+        """Returns a repo's contents, or None if there is no such repo."""
+        return self.other_repos.get(repo, self.files if repo.lower().startswith("own/") else None)
 
 
 @contextlib.contextmanager
@@ -112,14 +139,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests += 1
-        if re.match(r"/api/models/own/[^/]+/tree/main", self.path):
+        listed = re.match(r"/api/models/([^/]+/[^/]+)/tree/main", self.path)
+        if listed and (files := hub.files_of(listed[1])) is not None:
             if not self._refuses("list"):
-                self._reply(200, body=json.dumps([_listing_entry(*file) for file in hub.files.items()]).encode())
-        elif resolved := re.fullmatch(rf"/own/[^/]+/resolve/(?:main|{COMMIT})/(.*)", self.path):
-            self._reply(302, {"Location": f"/cdn/{resolved[1]}", "X-Repo-Commit": COMMIT})
-        elif self.path.startswith("/cdn/"):
+                self._reply(200, body=json.dumps([_listing_entry(*file) for file in files.items()]).encode())
+        elif resolved := re.fullmatch(rf"/([^/]+/[^/]+)/resolve/(?:main|{COMMIT})/(.*)", self.path):
+            self._reply(302, {"Location": f"/cdn/{resolved[1]}/{resolved[2]}", "X-Repo-Commit": COMMIT})
+        elif on_cdn := re.fullmatch("/cdn/([^/]+/[^/]+)/(.*)", self.path):
             if not self._refuses(self.command.lower()):
-                self._send_file(self.path.removeprefix("/cdn/"))
+                self._send_file(hub.files_of(on_cdn[1]), on_cdn[2])
         else:
             self._reply(404)
 
@@ -138,9 +166,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # the client may have read all that it wants
             self.wfile.write(body)
 
-    def _send_file(self, path):
+    def _send_file(self, files, path):
         hub = self.server
-        data = hub.served_instead.get(path, hub.files[path])
+        data = hub.served_instead.get(path, files[path])
         status, start, end = 200, 0, len(data)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and not hub.ignores_ranges:
@@ -153,7 +181,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif stalls:
             body = body[:-1]
         hub.sent_bytes += len(body)
-        self._reply(status, {"Content-Length": end - start, "ETag": cdn_etag(hub.files[path])}, body)
+        self._reply(status, {"Content-Length": end - start, "ETag": cdn_etag(files[path])}, body)
         if stalls:
             hub.has_stalled.set()
             hub.closing.wait()

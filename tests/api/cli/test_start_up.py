@@ -27,9 +27,21 @@ def imported_by(*arguments):
 def test_the_help_imports_no_large_library(arguments):
     packages, errors = imported_by(*arguments.split())
     assert not errors
-    assert not packages & {"numpy", "trio", "jinja2", "gguf", "cuda", "starlette", "httpx", "huggingface_hub", "rich"}
+    assert not packages & {
+        "ctypes",
+        "numpy",
+        "trio",
+        "jinja2",
+        "gguf",
+        "cuda",
+        "starlette",
+        "httpx",
+        "huggingface_hub",
+        "rich",
+    }
 
 
+@pytest.mark.slow
 def test_a_server_of_a_local_file_imports_no_http_client(tmp_path):
     packages, errors = imported_by("serve", "--port", "0", "--device", "cpu", "-m", str(tmp_path))
     assert "holds no GGUF model" in errors

@@ -410,7 +410,7 @@ def test_no_url_is_fetched_and_an_image_in_a_tool_result_becomes_a_note(server):
 @pytest.mark.parametrize(
     "route, fields, says",
     [
-        *[(route, {"n": 2}, "of n") for route in ROUTES],
+        *[(route, {"n": 2}, "of n") for route in ROUTES[1:]],
         ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores no items"),
         ("/v1/responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
@@ -493,7 +493,7 @@ def test_each_request_logs_one_line_without_its_prompt(server):
     done, refused = server.log[before:]
     took = r"in \d+ ms \([\d.]+ tok/s\)"
     cached = usage["prompt_tokens_details"]["cached_tokens"]
-    assert re.match(
+    assert re.search(
         rf"strata serve: prompt {usage['prompt_tokens']} tokens = {cached} reused \+ {usage['prompt_tokens'] - cached} "
         rf"read {took}, {usage['completion_tokens']} generated {took}, drafts accepted \d+ of \d+",
         done,

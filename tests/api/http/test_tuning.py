@@ -1,7 +1,9 @@
 """Tests the two ways to change a running server: edits of its config, and `strata calibrate`."""
 
 import json
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import attrs
 import httpx
@@ -9,7 +11,9 @@ import numpy as np
 import pytest
 import trio
 
+from strata import BusyError
 from strata.api.cli.main import main
+from strata.api.http import calibrator
 from strata.api.http.calibrator import Calibration
 from strata.experts.profile import write_profile
 from strata.kernels import abi
@@ -64,7 +68,7 @@ def test_the_c_plus_plus_engines_command_line_starts_the_server(tmp_path):
         props = httpx.get(url + "/props").json()
     assert props["settings"]["model"] == {"value": str(model), "source": "flag --native"}
     assert [line.split()[0] for line in props["unused"]] == ["--serve", "--pack", "--ple-gguf", "--vision"]
-    for text in [*props["unused"], "mtp-Qwen3.8-Flash-Next-Q8_0.gguf", "version 0."]:
+    for text in [*props["unused"], "mtp is left out", "version 0."]:
         assert "".join(log).count(text) == 1
 
 
@@ -125,6 +129,52 @@ def test_calibrate_needs_two_rounds_and_the_key(server, capsys):
     assert "rounds must be" in capsys.readouterr().err
     assert main(["calibrate", "--url", server.url]) == 1
     assert "API key" in capsys.readouterr().err
+
+
+class LlamaSwap(BaseHTTPRequestHandler):
+    """Has llama-swap's routes, and passes those of the model "own/next" on to Strata."""
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        running = [{"model": name, "state": "ready"} for name in self.server.running]
+        lists = {"/running": {"running": running}, "/v1/models": {"data": [{"id": "own/next"}, {"id": "other"}]}}
+        self.reply(200, json.dumps(lists[self.path]).encode())
+
+    def do_POST(self):
+        if not self.path.startswith("/upstream/own/next/"):
+            self.reply(404, b"404 page not found")
+            return
+        url = self.server.strata_url + self.path.removeprefix("/upstream/own/next")
+        response = httpx.post(url, headers={"x-api-key": self.headers["x-api-key"]}, timeout=60)
+        self.reply(response.status_code, response.content)
+
+
+@pytest.mark.slow
+def test_calibrate_finds_its_route_behind_llama_swap(server, capsys):
+    def outcome(running, rounds, *options):
+        proxy.running = running
+        url = f"http://127.0.0.1:{proxy.server_port}/v1"
+        status = main(["calibrate", "--url", url, "--api-key", KEY, "--rounds", str(rounds), *options])
+        return status, "".join(capsys.readouterr())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), LlamaSwap) as proxy:
+        proxy.strata_url = server.url
+        threading.Thread(target=proxy.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        try:
+            status, said = outcome(["own/next"], 2)
+            assert (status, "round 2 of 2" in said) == (0, True)
+            assert "with --served-model: own/next, other" in outcome([], 2)[1]
+            assert "rounds must be" in outcome([], 1, "--served-model", "own/next")[1]
+            assert "has no model other that `strata serve` runs" in outcome(["other"], 2)[1]
+        finally:
+            proxy.shutdown()
 
 
 async def calibrate(engine, rounds):
@@ -215,6 +265,22 @@ async def test_clients_come_first_and_a_cancelled_calibration_leaves_nothing(mod
             await slow.wait_until_spec_2_is_tried()
             nursery.cancel_scope.cancel()
         assert await slow.drafts_in_force(engine) == 3
+
+
+@pytest.mark.parametrize("reply_tokens", [1, 900], ids=["short requests in each timing", "one long request"])
+async def test_a_calibration_gives_up_on_a_busy_server(models, slow, monkeypatch, reply_tokens):
+    async def keep_busy():
+        while True:
+            await engine.complete([7], max_tokens=reply_tokens, ignore_eos=True)
+            await trio.sleep(0.01)
+
+    monkeypatch.setattr(calibrator, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(calibrator, "_IDLE_POLL_S", 0.001)
+    async with slow.open_engine(models["qwen4exp"]) as engine, trio.open_nursery() as clients:
+        clients.start_soon(keep_busy)
+        with trio.fail_after(60), pytest.raises(BusyError, match=r"busy for 0\.3 s, so the calibration gives up"):
+            await calibrate(engine, calibration.MOST_ROUNDS)
+        clients.cancel_scope.cancel()
 
 
 async def test_the_pcie_share_changes_while_it_runs_and_the_reply_does_not(models):
