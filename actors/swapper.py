@@ -114,7 +114,9 @@ class Swapper:
                 await self._ends.scheduler.send(Transferred(transfer_id))
             case Swaps(swaps, for_pass):
                 if for_pass or oldest.size_bytes >= _LEAST_TIMED_BYTES:
-                    self._pcie = self._pcie.after(oldest.size_bytes, oldest.copies, seconds)
+                    experts, _places = swaps.T
+                    are_locked = self._weights.are_locked(experts)
+                    self._pcie = self._pcie.after(oldest.size_bytes, oldest.copies, seconds, are_locked=are_locked)
                 swapped = Swapped(swaps, now, self._pcie)
                 if for_pass:
                     await self._ends.verifier.send(swapped)

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+_GUESSED_PCIE_BYTES_PER_S = 20e9
 _PCIE_MEMORY_BYTES = 8e8  # PCIe's speed is the mean over about this many bytes.
 _COPY_GAP_S = 2.2e-6  # the copy engine's pause between two copies
 _MOST_GAPS_SHARE = 0.2
@@ -25,16 +26,24 @@ class PcieSpeed:
     Times are averaged, and not speeds: when one batch's end is seen late, the next seems to take no time.
     """
 
-    seconds_per_byte: float = 1 / 20e9
+    seconds_per_byte: float = 1 / _GUESSED_PCIE_BYTES_PER_S
     copies_per_byte: float = 0.0
     is_measured: bool = False
+    # Copies from RAM that is not page-locked are far slower, and so say nothing about a kernel that reads locked RAM.
+    of_locked_copies: "PcieSpeed | None" = None
 
-    def after(self, size_bytes: int, copies: int, seconds: float) -> Self:
+    def after(self, size_bytes: int, copies: int, seconds: float, *, are_locked: bool = True) -> "PcieSpeed":
         """Returns the estimate after a batch of copies. The first that is large replaces the guess."""
+        of_locked_copies = self.of_locked_copies
+        if are_locked:
+            of_locked_copies = (of_locked_copies or PcieSpeed())._averaged_with(size_bytes, copies, seconds)
+        return attrs.evolve(self._averaged_with(size_bytes, copies, seconds), of_locked_copies=of_locked_copies)
+
+    def _averaged_with(self, size_bytes: int, copies: int, seconds: float) -> "PcieSpeed":
         weight = min(size_bytes / _PCIE_MEMORY_BYTES, 0.5)
         if not self.is_measured and weight == 0.5:
             weight = 1
-        return type(self)(
+        return PcieSpeed(
             seconds_per_byte=(1 - weight) * self.seconds_per_byte + weight * seconds / size_bytes,
             copies_per_byte=(1 - weight) * self.copies_per_byte + weight * copies / size_bytes,
             is_measured=True,
@@ -48,8 +57,11 @@ class PcieSpeed:
     @property
     def fetch_bytes_per_s(self) -> float:
         """Returns the speed of a kernel that reads RAM, which does not pause between matrices as copies do."""
-        gaps = min(self.copies_per_byte * _COPY_GAP_S, _MOST_GAPS_SHARE * self.seconds_per_byte)
-        return 1 / (self.seconds_per_byte - gaps)
+        locked = self.of_locked_copies
+        if not locked:
+            return max(self.copy_bytes_per_s, _GUESSED_PCIE_BYTES_PER_S)
+        gaps = min(locked.copies_per_byte * _COPY_GAP_S, _MOST_GAPS_SHARE * locked.seconds_per_byte)
+        return 1 / (locked.seconds_per_byte - gaps)
 
 
 def pool_work(rows: NDArray[np.intp]) -> NDArray[np.float64]:

@@ -225,3 +225,13 @@ async def test_kv_in_ram_changes_no_bit(tmp_path, cuda):
     all_in_vram = await reply_tokens(kv_resident=0, pages_in_vram=7)
     mostly_in_ram = await reply_tokens(kv_resident=64, pages_in_vram=1)
     assert mostly_in_ram == all_in_vram
+
+
+def test_copies_from_unlocked_ram_do_not_lower_the_speed_of_fetches():
+    def after_unlocked_copies(pcie):
+        return pcie.after(10**10, copies=3, seconds=1.0, are_locked=False)
+
+    measured = PcieSpeed().after(10**10, copies=3, seconds=0.25)
+    assert after_unlocked_copies(measured).copy_bytes_per_s < 0.5 * measured.copy_bytes_per_s
+    assert after_unlocked_copies(measured).fetch_bytes_per_s == pytest.approx(40e9, rel=0.01)
+    assert after_unlocked_copies(PcieSpeed()).fetch_bytes_per_s == PcieSpeed().fetch_bytes_per_s
