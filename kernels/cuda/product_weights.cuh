@@ -38,7 +38,7 @@ struct WeightSet {
   static constexpr int STAGE_COLUMNS = MAX(BLOCK_WEIGHTS, CHUNK_COLUMNS);
   static constexpr u32 STAGE_CHUNKS = STAGE_COLUMNS / CHUNK_COLUMNS;
   static constexpr int STAGE_BYTES = weight_row_bytes(TYPE, STAGE_COLUMNS);
-  // Every matrix starts on a wide boundary. If each stage of each row does too, it has no skew.
+  // A matrix is some rows of a tensor, which starts on a wide boundary. If each stage does too, it has no skew.
   static constexpr bool IS_ALIGNED = SPLIT_BYTES % WIDE_BYTES == 0 && STAGE_BYTES % WIDE_BYTES == 0;
   static constexpr int STAGE_PIECES = (IS_ALIGNED ? STAGE_BYTES : staged_bytes(STAGE_BYTES)) / WIDE_BYTES;
 
@@ -46,19 +46,21 @@ struct WeightSet {
 
   // Where the set lies in the matrix.
   struct Source {
-    const u8* data;  // its first row, from the block's first column on
-    int rows_left;   // in the matrix, from that row on
+    const u8* base;  // the wide boundary at or before the matrix
+    u32 offset;     // of its first row, from the block's first column on. Offsets take half the registers of addresses.
+    int rows_left;  // in the matrix, from that row on
 
     // A lane holds the set's rows n and n + 8. They are neighbours in the matrix, as its results must be.
     static METHOD int matrix_row(u32 row) { return row % MMA_HALF_ROWS * LANE_RESULTS + row / MMA_HALF_ROWS; }
 
-    METHOD const u8* at(int row, int chunk) const {
-      return data + (matrix_row(row) * ROW_BYTES + chunk / STAGE_CHUNKS * STAGE_BYTES);
+    METHOD u32 at(int row, int chunk) const {
+      return offset + (matrix_row(row) * ROW_BYTES + chunk / STAGE_CHUNKS * STAGE_BYTES);
     }
   };
 
   static METHOD Source source(const u8* matrix, int first_row, int matrix_rows) {
-    return {matrix + (u64)first_row * ROW_BYTES + blockIdx.z * SPLIT_BYTES, matrix_rows - first_row};
+    u32 skew = IS_ALIGNED ? 0 : skew_of(matrix);
+    return {matrix - skew, skew + first_row * ROW_BYTES + blockIdx.z * SPLIT_BYTES, matrix_rows - first_row};
   }
 
   // The warp starts to copy a chunk, unless the last stage holds it. Rows past the matrix's end keep what was there,
@@ -75,26 +77,26 @@ struct WeightSet {
     if (SPLIT_BYTES % STAGE_BYTES != 0) {
       bytes = MIN(STAGE_BYTES, SPLIT_BYTES - (int)(chunk / STAGE_CHUNKS) * STAGE_BYTES);
     }
-    // A lane's rows lie at constant distances from its first, so it needs only one address.
+    // A lane's rows lie at constant distances from its first, so it needs only one offset.
     int first_row = LANE / ROW_LANES;
     int first_byte = LANE % ROW_LANES * WIDE_BYTES;
-    const u8* first = source.at(first_row, chunk) + first_byte;
+    u32 first = source.at(first_row, chunk) + first_byte;
     int rows_left = source.rows_left - Source::matrix_row(first_row);
     UNROLLED (i, MMA_ROWS / ROWS_AT_ONCE) {
       int distance = Source::matrix_row(ROWS_AT_ONCE * i);
-      const u8* from = first + distance * ROW_BYTES;
-      int skew = IS_ALIGNED ? 0 : skew_of(from);
+      u32 from = first + distance * ROW_BYTES;
+      int skew = IS_ALIGNED ? 0 : from % WIDE_BYTES;
       UNROLLED (pass, CEIL_DIV(STAGE_BYTES + MOST_SKEW, PASS_BYTES)) {
         if (distance < rows_left && first_byte + PASS_BYTES * pass < skew + bytes) {
           copy_async(rows[first_row + ROWS_AT_ONCE * i] + first_byte + PASS_BYTES * pass,
-                     from - skew + PASS_BYTES * pass);
+                     source.base + (from - skew) + PASS_BYTES * pass);
         }
       }
     }
   }
 
   METHOD const u8* staged_row(Source source, int row, int chunk) const {
-    return IS_ALIGNED ? rows[row] : staged(rows[row], source.at(row, chunk));
+    return rows[row] + (IS_ALIGNED ? 0 : source.at(row, chunk) % WIDE_BYTES);
   }
 
   // Returns this lane's quant group of a row. Past the last column that is another group of the row, which is finite.

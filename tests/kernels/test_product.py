@@ -35,13 +35,13 @@ def test_dense_products(format, in_int8, cuda):
         pytest.skip("these weights always take fp16")
     columns = awkward_columns(format)
     arrays = Arrays(37)
-    raw, values = weights(format, 45, columns)
+    raw, values = weights(format, 46, columns)
     x = inputs(37, columns)
     out = arrays.blank(37, 45)
-    matrix = arrays.matrix(format, raw, 45, columns)
+    matrix = arrays.matrix(format, raw, 46, columns).slice(1, 45)  # In most formats, this starts out of line.
     run_product(arrays, cuda, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1), in_int8)
     seen = as_the_kernels_see(x, format) if in_int8 else x.astype(np.float64)
-    assert relative_error(arrays[out], seen @ values.T) < (1e-3 if in_int8 else 2e-3)
+    assert relative_error(arrays[out], seen @ values[1:].T) < (1e-3 if in_int8 else 2e-3)
 
 
 @each_arithmetic
