@@ -40,13 +40,19 @@ ToScheduler = (
     | messages.SaveSlot
     | messages.RestoreSlot
     | messages.DiskJobEnded
+    | messages.PixelsRead
     | messages.Report[SchedulerStatistics]
     | messages.Tune
 )
-Order = messages.RunWindow | messages.RunLayer | messages.RunTransfer | messages.Tune
-Result = messages.Launched | messages.WindowEnded | messages.LayerEnded | messages.Failed
+Order = messages.RunWindow | messages.RunLayer | messages.RunTower | messages.RunTransfer | messages.Tune
+Result = messages.Launched | messages.WindowEnded | messages.LayerEnded | messages.TowerTurn | messages.Failed
 ToSampler = (
-    messages.OpenReply | messages.CloseReply | messages.PrefillAdvanced | messages.TakeTokens | messages.MaskRuns
+    messages.OpenReply
+    | messages.CloseReply
+    | messages.PrefillAdvanced
+    | messages.TowerAdvanced
+    | messages.TakeTokens
+    | messages.MaskRuns
 )
 SamplersAnswer = messages.Opened | messages.Events | StrataError
 ToRouter = (

@@ -3,7 +3,7 @@
 channels.py shows who sends what to whom, and docs/architecture.md the order of a window's and a pass's messages.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import attrs
@@ -21,14 +21,17 @@ from strata.kernels.devices.pool import Calls
 from strata.planning.passes import PassPlan
 from strata.program.program import Reservation
 from strata.scheduling.ngram_queue import NgramProgress, TableRows
+from strata.scheduling.pictures import Rows
 from strata.scheduling.prompt import Prompt, TokenIds
 from strata.scheduling.runs import Allowance, Mask, Outcome, PrefillJob, Run
 from strata.scheduling.transfers import KvTransfer
 from strata.settings.fields import Settings
+from strata.text.pictures import Picture, Pixels
 from strata.text.reply_parser import ReplyFormat
 from strata.text.sampling import Sampling
 
 Statistics = TypeVar("Statistics")
+PixelReader = Callable[[Picture], Awaitable[Pixels]]  # decodes a picture elsewhere, or raises StrataError
 
 
 # From the engine
@@ -56,6 +59,8 @@ class Request:
     reply_format: ReplyFormat
     constraint: Constraint | None = None
     is_stored: bool = True  # whether the prefix cache may keep the conversation
+    pictures: tuple[Picture, ...] = ()
+    read_pixels: PixelReader | None = None  # needed if there are pictures
 
 
 @attrs.frozen
@@ -119,6 +124,13 @@ class Tune:
     settings: Settings
 
 
+@attrs.frozen(eq=False)
+class PixelsRead:
+    """Brings the scheduler the picture that it has sent for, or the reason why there is none."""
+
+    pixels: Pixels | StrataError
+
+
 # From the scheduler to the verifier, and back
 
 
@@ -128,7 +140,7 @@ class RunWindow:
 
     runs: tuple[Run, ...]
     reservation: Reservation
-    keeps_pass: bool  # whether the prefill pass under way is to go on afterwards
+    keeps_pass: bool  # whether the prefill pass or the picture under way is to go on afterwards
 
 
 @attrs.frozen
@@ -144,6 +156,28 @@ class RunLayer:
 
     job: PrefillJob
     reservation: Reservation
+
+
+@attrs.frozen(eq=False)
+class TowerJob:
+    """One picture for the vision tower."""
+
+    pixels: Pixels
+
+
+@attrs.frozen
+class RunTower:
+    """Takes this job's picture further through the tower, or begins it. It ends any pass. The answer is TowerTurn."""
+
+    job: TowerJob
+    reservation: Reservation
+
+
+@attrs.frozen(eq=False)
+class TowerTurn:
+    """Says that a picture has come some stages further."""
+
+    rows: Rows | None  # if that completes it
 
 
 @attrs.frozen
@@ -224,6 +258,15 @@ class PrefillAdvanced:
     request_id: int
     position: int  # where the pass began
     layer: LayerEnded
+
+
+@attrs.frozen
+class TowerAdvanced:
+    """Tells the sampler of the tower's work on a request's picture, for its timings."""
+
+    request_id: int
+    position: int  # from which its prompt is to be read
+    began_at: float
 
 
 @attrs.frozen

@@ -190,6 +190,8 @@ class Prefiller:
 
     def _mix(self, current: Pass, layer: PrefillLayer, piece: Span) -> None:
         """Runs the steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
+        if layer is self._layers[0]:
+            self._launcher.set_picture_rows(current.job.sequence.pictures, piece)
         self._launcher.run(layer.mixing, piece)
         if frames := current.job.checkpoint_frames.get(piece.position + piece.count):
             self._launcher.save_state(layer.state, piece.slot, frames)

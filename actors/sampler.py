@@ -17,6 +17,7 @@ from strata.actors.messages import (
     PrefillAdvanced,
     Request,
     TakeTokens,
+    TowerAdvanced,
 )
 from strata.errors import EngineError, StrataError
 from strata.events import Event, Finish, Scored
@@ -49,21 +50,21 @@ class _Reply:
         self._started_at: float | None = None
         self._first_token_at: float | None = None
 
-    def _note_work(self, began_at: float, position: int) -> None:
+    def note_work(self, began_at: float, position: int) -> None:
         """The first work on a request shows how much of its prompt came from the prefix cache."""
         if self._started_at is None:
             self._started_at = began_at
             self._cached_tokens = position
 
     def note_layer(self, advanced: PrefillAdvanced) -> None:
-        self._note_work(advanced.layer.began_at, advanced.position)
+        self.note_work(advanced.layer.began_at, advanced.position)
         if advanced.layer.completed:
             self._passes.append(str(advanced.layer.completed))
 
     def take(self, outcome: Outcome, window: TakeTokens) -> list[Event]:
         """Returns the events for a run's tokens. If one of them ends the reply, the later ones are dropped."""
         run = outcome.run
-        self._note_work(window.launched_at, run.position)
+        self.note_work(window.launched_at, run.position)
         self._drafts += run.guessed
         events: list[Event] = [Scored(self._text.token(choice)) for choice in outcome.choices[: run.scored]]
         for index, choice in enumerate(outcome.choices[run.scored :]):
@@ -117,6 +118,8 @@ class Sampler:
                     self._ends.scheduler.send_nowait(self._open(request_id, request))
                 case PrefillAdvanced(request_id):
                     self._replies[request_id].note_layer(message)
+                case TowerAdvanced(request_id, position, began_at):
+                    self._replies[request_id].note_work(began_at, position)
                 case CloseReply(request_id):
                     del self._replies[request_id]
 

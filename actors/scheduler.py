@@ -1,7 +1,8 @@
 """The scheduler, which owns the requests, their sequences and the prefix cache's books.
 
 It takes requests in, orders windows, layers of passes and KV transfers from the verifier, and hands each request its
-events. What runs next is decided by strata/scheduling/batch.py. disk_tier.py is its part for the conversation folder.
+events. What runs next is decided by strata/scheduling/batch.py. disk_tier.py is its part for the conversation folder,
+and pictures.py that for pictures.
 """
 
 import itertools
@@ -23,24 +24,30 @@ from strata.actors.messages import (
     LayerEnded,
     Opened,
     OpenReply,
+    PixelsRead,
     PrefillAdvanced,
     Renew,
     Report,
     Request,
     RestoreSlot,
     RunLayer,
+    RunTower,
     RunTransfer,
     RunWindow,
     SaveSlot,
     TakeTokens,
+    TowerAdvanced,
+    TowerTurn,
     Tune,
     WindowEnded,
 )
+from strata.actors.pictures import Encoding, PictureFeed
 from strata.errors import EngineError, StrataError
 from strata.events import Event, Finish
 from strata.planning.blueprint import Blueprint
 from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.batch import Batch, Prefill
+from strata.scheduling.pictures import ShownPicture
 from strata.scheduling.runs import Outcome, Run
 from strata.scheduling.sequence import Sequence
 from strata.scheduling.statistics import SchedulerStatistics
@@ -56,7 +63,7 @@ class Scheduler:
     def __init__(
         self, ends: SchedulerEnds, blueprint: Blueprint, store: ConversationStore, nursery: trio.Nursery
     ) -> None:
-        """The jobs of the conversation folder run in `nursery`."""
+        """The jobs of the conversation folder, and the waits for pictures' pixels, run in `nursery`."""
         self._ends = ends
         self._batch = Batch(blueprint.program.limits, store.cache)
         self._disk = DiskTier(store, store.folder, self._batch, nursery, ends.itself) if store.folder else None
@@ -65,6 +72,7 @@ class Scheduler:
         self._has_ngram_reader = bool(blueprint.prefill and blueprint.prefill.ngrams)
         self._request_ids = itertools.count()
         self._requests: dict[Sequence, Request] = {}  # those that have not ended
+        self._pictures = PictureFeed(self._batch, self._requests, nursery, ends.itself)
         self._generated = 0
         self._unsent_events: list[tuple[Request, Event | StrataError]] = []
         self._unsent_tune: Tune | None = None  # The verifier takes no order during a series of windows.
@@ -81,14 +89,18 @@ class Scheduler:
             window = batch.next_window()
             if self._disk:
                 self._disk.look()
-            prefill = batch.next_prefill()
+            picture = self._pictures.next_for_tower()
+            prefill = None if picture else batch.next_prefill()
+            keeps_pass = bool(picture or prefill)
             for transfer in batch.take_transfers():
-                await self._ends.verifier.send(RunTransfer(transfer, batch.reservation, keeps_pass=bool(prefill)))
+                await self._ends.verifier.send(RunTransfer(transfer, batch.reservation, keeps_pass))
+            if picture and (not window or time.perf_counter() >= self._next_layer_at):
+                await self._run_tower(picture)
             if prefill and (not window or time.perf_counter() >= self._next_layer_at):
                 await self._run_layer(prefill, is_alone=not window)
             if window:
-                await self._run_windows(window, keeps_pass=bool(prefill))
-            elif not prefill:
+                await self._run_windows(window, keeps_pass=keeps_pass)
+            elif not keeps_pass:
                 await self._wait_for_work()
 
     async def _wait_for_work(self) -> None:
@@ -118,10 +130,26 @@ class Scheduler:
             self._batch.end_pass(layer.completed.rows)
         else:
             self._batch.end_layer(layer.rows_inside)
-        now = time.perf_counter()
-        self._next_layer_at = now + _WINDOWS_SHARE * (now - began_at)
+        self._give_windows_a_share(began_at)
         if layer.awaits_drive and is_alone:
             await trio.sleep(_DRIVE_POLL_S)
+
+    async def _run_tower(self, encoding: Encoding) -> None:
+        assert encoding.job
+        began_at = time.perf_counter()
+        await self._ends.verifier.send(RunTower(encoding.job, self._batch.reservation))
+        self._send_events()
+        turn = await self._ends.results.receive()
+        assert isinstance(turn, TowerTurn)
+        await self._ends.sampler.send(TowerAdvanced(encoding.sequence.request_id, encoding.sequence.read, began_at))
+        if turn.rows is not None:
+            self._pictures.take_rows(turn.rows)
+        self._give_windows_a_share(began_at)
+
+    def _give_windows_a_share(self, began_at: float) -> None:
+        """Puts the next layer or turn of the tower off, by a share of the time that the last has taken."""
+        now = time.perf_counter()
+        self._next_layer_at = now + _WINDOWS_SHARE * (now - began_at)
 
     async def _run_windows(self, window: dict[Sequence, Run], *, keeps_pass: bool) -> None:
         """Orders a window, and follows it and all that the verifier goes on to. actors/windows.py is the other side."""
@@ -206,6 +234,10 @@ class Scheduler:
             case SaveSlot() | RestoreSlot():
                 assert self._disk
                 self._disk.take(message)
+            case PixelsRead(pixels):
+                sequence = self._pictures.take_pixels(message)
+                if isinstance(pixels, StrataError):
+                    await self._fail(sequence, pixels)
             case Report(answer):
                 answer.send_nowait(self._statistics())
             case Tune():
@@ -230,7 +262,9 @@ class Scheduler:
             is_constrained=request.constraint is not None,
             is_stored=request.is_stored,
             awaits_disk=request.is_stored and self._disk is not None,
+            pictures=tuple(map(ShownPicture, request.pictures)),
         )
+        self._pictures.give_cached_rows(sequence)
         sequence.plan_checkpoints(self._turn_starts)
         self._requests[sequence] = request
         self._batch.add(sequence)

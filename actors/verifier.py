@@ -1,7 +1,7 @@
 """The verifier, which owns the back end: the compute stream, the graphs, and the sequences' state and drafts.
 
 It carries out the scheduler's orders one at a time. It is named for its main work, the decode windows that verify
-drafts, which are in windows.py. Prefill passes are in prefill.py.
+drafts, which are in windows.py. Prefill passes are in prefill.py, and pictures in tower.py.
 """
 
 import math
@@ -10,9 +10,20 @@ import time
 import trio
 
 from strata.actors.channels import Order, Result, VerifierEnds
-from strata.actors.messages import LayerEnded, RunLayer, RunTransfer, RunWindow, TransferCopies, Transferred, Tune
+from strata.actors.messages import (
+    LayerEnded,
+    RunLayer,
+    RunTower,
+    RunTransfer,
+    RunWindow,
+    TowerTurn,
+    TransferCopies,
+    Transferred,
+    Tune,
+)
 from strata.actors.placements import Placements
 from strata.actors.prefill import Prefiller
+from strata.actors.tower import PictureEncoder
 from strata.actors.waiting import recover_from_fault
 from strata.actors.windows import WindowLoop
 from strata.errors import EngineError
@@ -46,6 +57,7 @@ class Verifier:
         self._prefiller = None
         if blueprint.prefill:
             self._prefiller = Prefiller(ends, blueprint, loaded.backend, instruction_set, self._placements)
+        self._encoder = PictureEncoder(blueprint, loaded.backend, self._placements) if loaded.backend.tower else None
         self._stall_timer = trio.CancelScope()
         self._tune(blueprint.settings)
 
@@ -74,6 +86,8 @@ class Verifier:
                 await self._windows.run(order.runs, self._report)
             case RunLayer():
                 await self._run_layer(order)
+            case RunTower():
+                await self._run_tower(order)
             case RunTransfer():
                 await self._make_room(order.reservation, keeps_pass=order.keeps_pass)
                 await self._transfer(order.transfer)
@@ -87,13 +101,25 @@ class Verifier:
         self._ends.results.send_nowait(result)
 
     async def _make_room(self, reservation: Reservation, *, keeps_pass: bool) -> None:
-        """Borrows what the sequences need of the arena, and gives back what an abandoned pass had."""
+        """Borrows what the sequences need of the arena, and gives back what an abandoned pass or picture had."""
         if self._prefiller and not keeps_pass:
             await self._prefiller.drop_passes()
-        await self._placements.borrow(reservation, self._prefiller.borrowed if self._prefiller else None)
+        if self._encoder and not keeps_pass:
+            self._encoder.drop_picture()
+        for_pass = self._prefiller.borrowed if self._prefiller else None
+        for_picture = self._encoder.borrowed if self._encoder else None
+        await self._placements.borrow(reservation, for_pass or for_picture)
+
+    async def _run_tower(self, order: RunTower) -> None:
+        assert self._encoder
+        if self._prefiller:
+            await self._prefiller.drop_passes()
+        self._report(TowerTurn(await self._encoder.run_turn(order.job, order.reservation)))
 
     async def _run_layer(self, order: RunLayer) -> None:
         assert self._prefiller
+        if self._encoder:
+            self._encoder.drop_picture()
         job = order.job
         began_at = time.perf_counter()
         completed = await self._prefiller.run_layer(job, order.reservation)

@@ -18,7 +18,9 @@ from strata.planning.blueprint import Blueprint
 from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.loading import Loaded, ModelMemory
 from strata.runtime.window_buffers import WindowBuffers
+from strata.scheduling.pictures import Rows
 from strata.scheduling.runs import Run
+from strata.text.pictures import Pixels
 
 _DEFAULT_PCIE_SHARE = 0.5
 
@@ -60,6 +62,17 @@ class Direct:
         if self.backend.fault:
             raise EngineError(f"the window ended with fault {self.backend.fault}")
         return window
+
+    def picture_rows(self, pixels: Pixels) -> Rows:
+        """Takes a picture through the vision tower. With a GPU, the arena must have room for it beside the experts."""
+        backend = self.backend
+        assert backend.tower
+        backend.tower.begin(pixels)
+        for stage in range(backend.tower.stages):
+            backend.tower.start(stage)
+            while not (backend.is_idle() if backend.device else backend.window_ended.take()):
+                backend.window_ended.wait_blocking(timeout_s=0 if backend.device else 1)
+        return backend.tower.take_rows()
 
     def window(self, runs: Sequence[Run]) -> WindowBuffers:
         """Runs a window. With a GPU, the expert cache places its experts and learns from it."""

@@ -17,11 +17,12 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from strata.benchmarks import drift, flash_next, qwen36
+from strata.benchmarks import drift, flash_next, qwen36, qwen_tower
 from strata.benchmarks.gguf_layout import Layout, lay_out
 from strata.benchmarks.random_tensors import RandomTensor
 from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockPool, draw_router, make_block_pool
 from strata.files.gguf_header import Entry, Tensor
+from strata.files.shards import open_model
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
 from strata.kernels.system import allowed_cpus
@@ -214,6 +215,16 @@ def generate_qwen36(path: Path, recipe: Recipe) -> list[Layout]:
     return layouts
 
 
+def generate_tower(path: Path, model: Path, seed: int = 0) -> list[Layout]:
+    """Writes a vision tower of the published size for this model, and returns its file."""
+    files = open_model(model)
+    row_width = files.value(f"{files.value('general.architecture', str)}.embedding_length", int)
+    tensors = qwen_tower.tensors(row_width)
+    layouts = lay_out(path, qwen_tower.metadata(row_width), [[tensor.entry for tensor in tensors]])
+    _write_files(layouts, tensors, Recipe(layers=qwen_tower.BLOCKS, experts=0, seed=seed), experts_used=0)
+    return layouts
+
+
 def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -229,6 +240,7 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--ple-rows", type=int, help="of Flash-Next's n-gram table; the real one has 320000000")
     add("--shards", type=int, default=1, help="the last of Flash-Next's holds only the n-gram table")
     add("--mtp", action="store_true", help="add a draft layer: inside Qwen3.6, or as mtp-NAME beside Flash-Next")
+    add("--mmproj", action="store_true", help="add a vision tower of the real size, as mmproj-NAME")
     add("--drift", action="store_true", help="give replies topics and runs of like tokens, which share experts")
     add("--skew", type=float, default=_DEFAULT_SKEW, help="log-normal sigma of the experts' popularity")
     add("--seed", type=int, default=0)
@@ -265,6 +277,9 @@ def main(argv: Sequence[str]) -> None:
             layouts = generate_flash_next(options.out, recipe, options.ple_rows)
         else:
             layouts = generate_qwen36(options.out, recipe)
+        if options.mmproj:
+            tower = options.out.with_name(f"mmproj-{options.out.name}")
+            layouts += generate_tower(tower, layouts[0].path, options.seed)
     except OSError as error:
         sys.exit(f"{options.out} cannot be written: {error}")
     for layout in layouts:

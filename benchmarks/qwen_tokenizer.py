@@ -23,6 +23,8 @@ _SPECIAL_TOKENS = {
     _END_OF_TEXT: "<|endoftext|>",
     248045: "<|im_start|>",
     _END_OF_TURN: "<|im_end|>",
+    248053: "<|vision_start|>",
+    248054: "<|vision_end|>",
     248056: "<|image_pad|>",
     248058: "<tool_call>",
     248059: "</tool_call>",

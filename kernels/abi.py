@@ -213,6 +213,7 @@ class Mailbox(Struct):
 
 MAX_MATRICES: Final = 5  # of one projection step
 CHUNK_TOKENS: Final = 256  # the sampler sums the vocabulary in chunks of this size
+MAX_PICTURES: Final = 1024  # of one sequence
 
 # The formats of a key or a value in a KV page.
 KV_FP16: Final = 0
@@ -230,6 +231,25 @@ class Matrix(Struct):
     rows: I32 = 0
     columns: I32 = 0
     row_bytes: I32 = 0
+
+
+@c_struct
+class PictureSpan(Struct):
+    """One picture's rows in a sequence."""
+
+    first: I32 = 0
+    end: I32 = 0
+    across: I32 = 0
+    time: I32 = 0
+    time_after: I32 = 0
+
+
+@c_struct
+class Pictures(Struct):
+    """The pictures of one sequence slot."""
+
+    count: I32 = 0
+    span: Annotated[Array[PictureSpan], PictureSpan * MAX_PICTURES] = ZEROS
 
 
 @c_struct
@@ -251,6 +271,17 @@ class Chunk(Struct):
     total: F32 = 0
     adjusted_top: F32 = 0
 
+
+# tower.h
+
+PATCH_SIDE: Final = 16  # in pixels
+MERGE_SIDE: Final = 2  # the patches along the side of a token
+COLOURS: Final = 3
+
+# The values of TowerActivate.activation.
+ACTIVATION_NONE: Final = 0
+ACTIVATION_TANH_GELU: Final = 1
+ACTIVATION_ERF_GELU: Final = 2
 
 # prompt.h
 

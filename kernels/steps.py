@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     SCRATCH = "working buffers"
     SHARED = "embedding and exchange"  # RAM that the GPU can reach
     EXPERTS = "experts"
+    TOWER = "vision tower"  # It stays in RAM, and a GPU gets a stage of it at a time.
     FILE = "n-gram table"  # Its address is a file descriptor.
 
     # Buffers of these kinds have no size of their own. The memory plan places them in the arena.

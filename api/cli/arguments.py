@@ -135,8 +135,8 @@ def _parser() -> argparse.ArgumentParser:
     models = add_command("models", "the published Flash-Next files, and how each fits this machine")
     _add_settings(models, left_out=_SERVER_SETTINGS)
 
-    pull = add_command("pull", "download a model and its draft layer")
-    _add_settings(pull, left_out=FIELDS.keys() - {"model", "mtp", "cache"})
+    pull = add_command("pull", "download a model, with its draft layer and vision tower")
+    _add_settings(pull, left_out=FIELDS.keys() - {"model", "mtp", "mmproj", "cache"})
     pull.add_argument("words", nargs="?", metavar="MODEL", help="the same as -m")
 
     _add_settings(add_command("list", "the downloaded models"), left_out=FIELDS.keys() - {"cache"})

@@ -129,6 +129,11 @@ class Engine:
         return self.info.tokenizer.size
 
     @property
+    def sees_pictures(self) -> bool:
+        """Whether the model has a vision tower, so that messages may hold pictures."""
+        return self.info.picture_tokens > 0
+
+    @property
     def state(self) -> ModelState:
         """Where the model is: "loaded", "unloading", "unloaded" or "loading". Requests are taken in every state."""
         return self._lifecycle.state
@@ -247,10 +252,15 @@ class Engine:
     @contextlib.asynccontextmanager
     async def run(self, prepared: Prepared, when_full: WhenFull) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields the events of a prepared request, once it has a place in the queue. Leaving cancels the request."""
+        max_tokens = self._checked_max_tokens(prepared)
+        for picture in prepared.pictures:  # Each is a job of its own, so that other requests are prepared in between.
+            if not picture.is_proven:
+                await self.prepare(Preparer.prove_picture, picture)
         submission = Submission(
             prepared=prepared,
-            max_tokens=self._checked_max_tokens(prepared),
+            max_tokens=max_tokens,
             when_full=when_full,
+            read_pixels=functools.partial(self._worker.call, Preparer.pixels),
             mailbox=self._portal.new_mailbox(),  # `max_tokens` bounds what it holds
         )
         self._portal.call_soon(functools.partial(self._queue.submit, submission))

@@ -13,7 +13,18 @@ import attrs
 import trio
 
 from strata.actors.channels import EngineEnds
-from strata.actors.messages import Cancel, Constraint, Drain, Report, Request, RestoreSlot, SaveSlot, SlotFile, Tune
+from strata.actors.messages import (
+    Cancel,
+    Constraint,
+    Drain,
+    PixelReader,
+    Report,
+    Request,
+    RestoreSlot,
+    SaveSlot,
+    SlotFile,
+    Tune,
+)
 from strata.actors.nursery import run_actors
 from strata.api.embedded.portal import STOPPED
 from strata.errors import EngineError, StrataError
@@ -53,6 +64,7 @@ class ModelInfo:
     max_context: int
     sequence_slots: int
     has_drafts: bool
+    picture_tokens: int  # the most of one picture, or 0 if the model takes no pictures
     gpu_name: str | None
     layers: int
     experts_per_layer: int
@@ -73,6 +85,7 @@ def describe_model(blueprint: Blueprint) -> ModelInfo:
         max_context=program.limits.context,
         sequence_slots=program.limits.slots,
         has_drafts=program.limits.drafts > 0,
+        picture_tokens=program.limits.picture_tokens,
         gpu_name=blueprint.card.name if blueprint.card else None,
         layers=program.shape.layers,
         experts_per_layer=program.shape.experts,
@@ -119,13 +132,14 @@ class LoadedModel:
         max_tokens: int,
         constraint: Constraint | None,
         deliver: Callable[[Event | StrataError], None],
+        read_pixels: PixelReader,
     ) -> Callable[[], None]:
         """Hands a request to the scheduler, and returns the function that cancels it.
 
         `deliver` gets each event of the reply, of which the last is a Finish or a StrataError. It must not block.
         """
         request = Request(
-            prompt=Prompt.of(prepared.tokens),
+            prompt=Prompt.of(prepared.tokens, prepared.pictures),
             sampling=prepared.sampling,
             max_tokens=max_tokens,
             score_prompt=prepared.score_prompt,
@@ -133,6 +147,8 @@ class LoadedModel:
             constraint=constraint,
             reply_format=prepared.reply_format,
             is_stored=prepared.is_stored,
+            pictures=prepared.pictures,
+            read_pixels=read_pixels,
         )
         self._post(self._actors.scheduler, request)
         return functools.partial(self._post, self._actors.scheduler, Cancel(request))

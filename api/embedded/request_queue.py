@@ -12,6 +12,7 @@ from collections.abc import Callable
 import attrs
 import trio
 
+from strata.actors.messages import PixelReader
 from strata.api.embedded.constraints import ConstraintMaker
 from strata.api.embedded.lifecycle import Lifecycle, Load
 from strata.api.embedded.portal import STOPPED, Mailbox
@@ -78,6 +79,7 @@ class Submission:
     prepared: Prepared
     max_tokens: int
     when_full: WhenFull
+    read_pixels: PixelReader
     mailbox: Mailbox[Admitted | Event | StrataError]
 
 
@@ -163,7 +165,9 @@ class RequestQueue:
         model = await load.model()
         await trio.lowlevel.checkpoint_if_cancelled()
         deliver = functools.partial(self._deliver, submission)
-        progress.cancel_request = model.submit(submission.prepared, submission.max_tokens, constraint, deliver)
+        progress.cancel_request = model.submit(
+            submission.prepared, submission.max_tokens, constraint, deliver, submission.read_pixels
+        )
         await trio.sleep_forever()
 
     async def _take_place(self, when_full: WhenFull) -> None:

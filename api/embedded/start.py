@@ -99,7 +99,12 @@ async def _run_engine(
     blueprint = source.blueprint
     info = source.info
     settings = configuration.settings
-    setup = worker.Setup(files=blueprint.files, max_context=info.max_context, cpus=cpus_beside(blueprint.pool))
+    setup = worker.Setup(
+        files=blueprint.files,
+        max_context=info.max_context,
+        picture_tokens=info.picture_tokens,
+        cpus=cpus_beside(blueprint.pool),
+    )
     worker_link = WorkerLink(setup)
     constraints = ConstraintMaker(info.tokenizer, host.hooks.constrain)
     stopping_s = _STORING_AT_EXIT_S if source.store.folder else 0

@@ -30,7 +30,7 @@ LENGTH = struct.Struct("<Q")
 MAX_CPU_S = 5  # for one job
 MAX_EXTRA_BYTES = 2 * GIB  # beyond what the idle worker maps
 TOO_COSTLY = (
-    "Rendering and tokenizing this request, or compiling its schemas, "
+    "Rendering and tokenizing this request, compiling its schemas or decoding one of its pictures "
     f"takes more than {MAX_CPU_S} s or {MAX_EXTRA_BYTES // GIB} GiB."
 )
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a long conversation is tens of thousands of objects, and no garbage
@@ -44,6 +44,7 @@ class Setup:
 
     files: ModelFiles
     max_context: int
+    picture_tokens: int
     cpus: set[int]  # for the worker to run on
 
 
@@ -101,7 +102,7 @@ def main() -> None:
         return
     setup: Setup = pickle.loads(message)
     system.become_helper(setup.cpus)
-    preparer = Preparer(setup.files, setup.max_context)
+    preparer = Preparer(setup.files, setup.max_context, setup.picture_tokens)
     del message, setup  # the header's vocabulary is large, and the tokenizer has its own copy
     system.limit_memory_growth(MAX_EXTRA_BYTES)
     gc.freeze()

@@ -149,7 +149,7 @@ async def _props(request: Request) -> Response:
             "model_alias": engine.name,
             "model_path": engine.info.file_name,
             "chat_template": engine.info.chat_template,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": engine.sees_pictures, "audio": False},
             **engine.configuration.report(),
         }
     )

@@ -119,6 +119,7 @@ class _Conversation:
 
     def _add_result(self, kind: str, item: Json) -> None:
         output = item.get("output")
+        content: object
         if kind == "tool_search_output":
             content = self.tools.declare_found(item.get("tools"))
         elif kind == "shell_call_output":
@@ -126,7 +127,7 @@ class _Conversation:
         elif kind == "apply_patch_call_output":
             content = join_lines(field(item, "status", str, ""), text_of(output))
         elif isinstance(output, str | list) or kind in ("function_call_output", "custom_tool_call_output"):
-            content = text_of(output)
+            content = output
         else:
             content = json.dumps(readable_fields(item), ensure_ascii=False)
         # The result of a local shell names its call in `id`.

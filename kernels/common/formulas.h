@@ -1,6 +1,7 @@
 // Addresses and scalar formulas that the CPU's steps and the GPU's kernels share.
 #pragma once
 #include "exact.h"
+#include "pictures.h"
 #include "steps.h"
 
 // ---- A sequence's state ----

@@ -25,7 +25,9 @@ typedef struct {
   Matrix table;
   const i32* history;
   float* out;
-  i32* seen;  // as in DraftInput
+  i32* seen;                 // as in DraftInput
+  const Pictures* pictures;  // as in Embed
+  const u16* picture_rows;   // [row][table.columns]: the host has copied those rows here that are a picture's
   float scale;
   i32 streams, pages;
   i32 ahead;

@@ -12,8 +12,9 @@
 #include "window.h"
 
 enum {
-  MAX_MATRICES = 5,    // of one Project step
-  CHUNK_TOKENS = 256,  // the sampler sums the vocabulary in chunks of this size
+  MAX_MATRICES = 5,     // of one Project step
+  CHUNK_TOKENS = 256,   // the sampler sums the vocabulary in chunks of this size
+  MAX_PICTURES = 1024,  // of one sequence
 };
 
 // The formats of a key or a value in a KV page.
@@ -27,6 +28,20 @@ typedef struct {
   i32 rows, columns;
   i32 row_bytes;
 } Matrix;
+
+// One picture's rows in a sequence, line after line. pictures.h says what follows from them.
+typedef struct {
+  i32 first, end;  // positions
+  i32 across;      // the rows in a line
+  i32 time;        // M-RoPE's time of all its rows
+  i32 time_after;  // that of the row at `end`
+} PictureSpan;
+
+// The pictures of one sequence slot, in order. The host writes them when a sequence enters the slot.
+typedef struct {
+  i32 count;
+  PictureSpan span[MAX_PICTURES];
+} Pictures;
 
 // Copies the window and the placement to the device, and notes each row's token and page. With prefetch_blocks, it also
 // starts the prefetcher.
@@ -49,11 +64,13 @@ typedef struct {
   i32 prefetch_blocks;
 } Begin;
 
-// Sets each stream of the residual to scale * table[token].
+// Sets each stream of the residual to scale * table[token], or for a picture's row to its host_picture_rows.
 typedef struct {
   const Window* window;
   Matrix table;
-  float* residual;  // [row][stream][table.columns]
+  float* residual;               // [row][stream][table.columns]
+  const Pictures* pictures;      // [slot], or null
+  const u16* host_picture_rows;  // [row][table.columns], fp16
   float scale;
   i32 streams;
 } Embed;
@@ -137,9 +154,11 @@ typedef struct {
   const i32* page_table;
   float* q;  // [row][head][head_size, and as much again for the gate if `gated`]
   const float *k, *v;
-  const float *q_norm, *k_norm;  // null if the model has none
-  const float* frequencies;      // of RoPE, one for each pair of channels
-  u8* kv;                        // [page][kv head][token][key record, value record]
+  const float *q_norm, *k_norm;   // null if the model has none
+  const float* frequencies;       // of RoPE, one for each pair of channels
+  const Pictures* pictures;       // [slot], or null if the model has no vision tower
+  u32 height_pairs, width_pairs;  // M-RoPE's sections
+  u8* kv;                         // [page][kv head][token][key record, value record]
   u8* far_kv;  // if not null, the same for the pages from first_far on, which are far_bytes apart and mostly in RAM
 
   float* index_q;

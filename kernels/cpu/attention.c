@@ -29,7 +29,7 @@ static void store_row_kv(const void* context, int r) {
     float value[size];
     copy_floats(key, step->k + (r * step->kv_heads + kv_head) * size, size);
     copy_floats(value, step->v + (r * step->kv_heads + kv_head) * size, size);
-    norm_and_rotate(key, step, step->k_norm, size, row.position);
+    norm_and_rotate(key, step, step->k_norm, size, axes_of(step, row.slot, row.position));
     u8* record = key_record(step, row.page, row.position, kv_head);
     store_record(record, key, step->key_type, size);
     store_record(record + value_offset_bytes(step), value, step->value_type, size);
@@ -153,7 +153,7 @@ INLINE const float* projected_query(const Attention* step, Query query) {
 static void load_query(float* out, const Attention* step, Query query) {
   int size = step->head_size;
   copy_floats(out, projected_query(step, query), size);
-  norm_and_rotate(out, step, step->q_norm, size, query.position);
+  norm_and_rotate(out, step, step->q_norm, size, axes_of(step, step->window->row[query.row].slot, query.position));
   hadamard(out, step->key_type, size);
   scale_floats(out, size, step->scale);
 }

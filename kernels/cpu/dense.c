@@ -77,8 +77,13 @@ EXPORT void step_embed(Pool* pool, const Embed* step) {
   int width = table->columns;
   float embedding[width];
   for (int row = 0; row < step->window->rows; row++) {
-    decode_floats(embedding, table, table->data + (u64)step->window->row[row].token * table->row_bytes);
-    scale_floats(embedding, width, step->scale);
+    Row own = step->window->row[row];
+    if (is_picture_row(step->pictures, own.slot, own.position)) {
+      halves_to_floats(embedding, (const u8*)(step->host_picture_rows + row * width), width);
+    } else {
+      decode_floats(embedding, table, table->data + (u64)own.token * table->row_bytes);
+      scale_floats(embedding, width, step->scale);
+    }
     for (int stream = 0; stream < step->streams; stream++)
       copy_floats(step->residual + (row * step->streams + stream) * width, embedding, width);
   }

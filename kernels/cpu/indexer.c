@@ -17,7 +17,7 @@ static void prepare_index(const Attention* step, int r) {
   int ratio = step->index_ratio;
   for (int head = 0; head < step->index_heads; head++)
     norm_and_rotate(step->index_q + (r * step->index_heads + head) * size, step, step->index_q_norm, size,
-                    row.position);
+                    axes_of(step, row.slot, row.position));
 
   const float* raw_key = step->index_k + r * size;
   float* ring = of_slot(step->index_ring, row.slot, step->slot_bytes);
@@ -32,7 +32,7 @@ static void prepare_index(const Attention* step, int r) {
     for (int i = 0; i < size; i++) key[i] += past[i] / ratio;
   }
   int block_start = row.position + 1 - ratio;
-  norm_and_rotate(key, step, step->index_k_norm, size, block_start);
+  norm_and_rotate(key, step, step->index_k_norm, size, axes_of(step, row.slot, block_start));
   const i32* page_table = step->page_table + row.slot * step->pages;
   store_record((u8*)block_key(step, page_table, row.position / ratio, ratio, size), key, KV_FP16, size);
 }

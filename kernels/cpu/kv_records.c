@@ -18,10 +18,10 @@ static u8* key_record(const Attention* step, int page, int position, int kv_head
 INLINE int value_offset_bytes(const Attention* step) { return kv_record_bytes(step->key_type, step->head_size); }
 
 // Applies RMSNorm, unless `norm` is null, and then RoPE to a head of a query or a key.
-static void norm_and_rotate(float* head, const Attention* step, const float* norm, int size, int position) {
+static void norm_and_rotate(float* head, const Attention* step, const float* norm, int size, Axes axes) {
   if (norm) normalise(head, head, norm, size, step->eps);
   for (int pair = 0; pair < step->rotated / 2; pair++)
-    rotate_pair(head, pair, position * step->frequencies[pair], step->rotated, step->adjacent_pairs);
+    rotate_pair(head, pair, rope_angle(step, axes, pair), step->rotated, step->adjacent_pairs);
 }
 
 // Applies the Hadamard transform that goes with this type of record, if it has one (kv_hadamard_length in formulas.h).

@@ -3,10 +3,11 @@
 // give the same bits for a product of weights and inputs.
 //
 // Python sees the pool_* functions of pool.c, read_ngram_rows, and a function step_NAME(pool, arguments) for each step
-// of steps.h. A file uses only the files above it in this list.
+// of steps.h and tower.h. A file uses only the files above it in this list.
 #include "decode.h"
 #include "formulas.h"
 #include "prompt.h"
+#include "tower_formulas.h"
 
 #include "pool.c"
 
@@ -34,3 +35,5 @@
 
 #include "sample.c"
 #include "draft.c"
+
+#include "tower.c"

@@ -37,7 +37,7 @@ INLINE void prefetch_weights(const Attention& a) {
 // The query is replaced by its prepared and scaled form, and is transformed as the keys are.
 INLINE void prepare_query(const Attention& a, float* scratch, Row row, int head) {
   float* query = a.q + (blockIdx.y * HEADS + head) * Q_PITCH;
-  prepare_head<HEAD_SIZE>(scratch, a, a.q_norm, row.position, [&](int i) { return query[i]; });
+  prepare_head<HEAD_SIZE>(scratch, a, a.q_norm, row.slot, row.position, [&](int i) { return query[i]; });
   each_transformed<KEY_TYPE>(scratch, [&](int i, float x) {
     if (i < HEAD_SIZE) {
       query[i] = x * a.scale;
@@ -51,7 +51,7 @@ INLINE void store_key_or_value(const Attention& a, float* scratch, Row row, u32 
   bool is_value = record % 2 != 0;
   const float* source = (is_value ? a.v : a.k) + (blockIdx.y * KV_HEADS + kv_head) * HEAD_SIZE;
   if (!is_value) {
-    prepare_head<HEAD_SIZE>(scratch, a, a.k_norm, row.position, [&](int i) { return source[i]; });
+    prepare_head<HEAD_SIZE>(scratch, a, a.k_norm, row.slot, row.position, [&](int i) { return source[i]; });
   }
   u8* pair = kv_record(&a, row.page, row.position, kv_head, PAIR_BYTES);
   if (is_value) {
@@ -63,7 +63,7 @@ INLINE void store_key_or_value(const Attention& a, float* scratch, Row row, u32 
 
 INLINE void prepare_index_query(const Attention& a, float* scratch, Row row, int head) {
   float* query = a.index_q + (blockIdx.y * INDEX_HEADS + head) * INDEX_SIZE;
-  prepare_head<INDEX_SIZE>(scratch, a, a.index_q_norm, row.position, [&](int i) { return query[i]; });
+  prepare_head<INDEX_SIZE>(scratch, a, a.index_q_norm, row.slot, row.position, [&](int i) { return query[i]; });
   FOR_LANES (i, INDEX_SIZE) {
     query[i] = scratch[i];
   }
@@ -77,7 +77,7 @@ INLINE void store_index_key(const Attention& a, float* scratch, Row row) {
     ring[ring_index(row, 0, RING_ROWS) * INDEX_SIZE + i] = key[i];
   }
   if (ends_key_block(row.position)) {
-    store_block_key(scratch, a, a.page_table + row.slot * PAGES, row.position,
+    store_block_key(scratch, a, row.slot, row.position,
                     [&](int back, int i) { return recent(key, ring, row, back, RING_ROWS, INDEX_SIZE)[i]; });
   }
 }

@@ -10,7 +10,8 @@ constexpr int ROW_SCORES = ROUND_UP(PAGES * PAGE_TOKENS / INDEX_RATIO, MMA_COLUM
 
 // One warp loads value(i) into head[i] in shared memory, normalises it unless `norm` is null, and applies RoPE.
 template <int SIZE, class Value>
-INLINE void prepare_head(float* head, const Attention& a, const float* norm, int position, Value value) {
+INLINE void prepare_head(float* head, const Attention& a, const float* norm, int slot, int position, Value value) {
+  Axes axes = axes_of(&a, slot, position);
   float squares = 0;
   UNROLLED (pass, CEIL_DIV(SIZE, WARP_SIZE)) {
     int i = WARP_SIZE * pass + LANE;
@@ -28,7 +29,7 @@ INLINE void prepare_head(float* head, const Attention& a, const float* norm, int
   }
   sync_warp();
   FOR_LANES (pair, ROTATED / 2) {
-    rotate_pair(head, pair, position * a.frequencies[pair], ROTATED, ADJACENT_PAIRS);
+    rotate_pair(head, pair, rope_angle(&a, axes, pair), ROTATED, ADJACENT_PAIRS);
   }
   sync_warp();
 }
@@ -38,15 +39,15 @@ INLINE bool ends_key_block(int position) { return (position + 1) % INDEX_RATIO =
 // One warp stores the key of the key block that ends at `position`: the mean of its tokens' raw keys, prepared at the
 // block's first position. raw_key(back, i) returns value i of the token `back` positions before the last.
 template <class RawKey>
-INLINE void store_block_key(float* head, const Attention& a, const i32* page_table, int position, RawKey raw_key) {
-  prepare_head<INDEX_SIZE>(head, a, a.index_k_norm, position + 1 - INDEX_RATIO, [&](int i) {
+INLINE void store_block_key(float* head, const Attention& a, int slot, int position, RawKey raw_key) {
+  prepare_head<INDEX_SIZE>(head, a, a.index_k_norm, slot, position + 1 - INDEX_RATIO, [&](int i) {
     float sum = 0;
     UNROLLED (back, INDEX_RATIO) {
       sum += raw_key(back, i);
     }
     return sum / INDEX_RATIO;
   });
-  u16* key = block_key(&a, page_table, position / INDEX_RATIO, INDEX_RATIO, INDEX_SIZE);
+  u16* key = block_key(&a, a.page_table + slot * PAGES, position / INDEX_RATIO, INDEX_RATIO, INDEX_SIZE);
   FOR_LANES (i, INDEX_SIZE) {
     key[i] = float_to_half(head[i]);
   }

@@ -19,7 +19,8 @@ INLINE void store_key_or_value(const PromptAttention& a, float* scratch, u64 row
       scratch[i] = half_to_float(source[i]);
     }
   } else {
-    prepare_head<HEAD_SIZE>(scratch, a.step, a.step.k_norm, position, [&](int i) { return half_to_float(source[i]); });
+    prepare_head<HEAD_SIZE>(scratch, a.step, a.step.k_norm, a.span.slot, position,
+                            [&](int i) { return half_to_float(source[i]); });
   }
   int page = page_table_of(a)[position / PAGE_TOKENS];
   u8* pair = kv_record(&a.step, page, position, kv_head, PAIR_BYTES);
@@ -33,7 +34,7 @@ INLINE void store_key_or_value(const PromptAttention& a, float* scratch, u64 row
 // Stores the key of the key block that this row ends. Raw keys from before the span are in the ring.
 INLINE void store_index_key(const PromptAttention& a, float* scratch, u64 row, int position) {
   const float* ring = of_slot(a.step.index_ring, a.span.slot, a.step.slot_bytes);
-  store_block_key(scratch, a.step, page_table_of(a), position, [&](int back, int i) {
+  store_block_key(scratch, a.step, a.span.slot, position, [&](int back, int i) {
     return back <= row ? half_to_float(a.index_k[(row - back) * INDEX_SIZE + i])
                        : ring[(position - back) % MAX(RING_ROWS, 1) * INDEX_SIZE + i];
   });
@@ -42,7 +43,8 @@ INLINE void store_index_key(const PromptAttention& a, float* scratch, u64 row, i
 // The query is replaced by its prepared form, and is transformed as the keys are.
 INLINE void prepare_query(const PromptAttention& a, float* scratch, u64 row, int position, int head) {
   u16* query = a.q + (row * HEADS + head) * Q_PITCH;
-  prepare_head<HEAD_SIZE>(scratch, a.step, a.step.q_norm, position, [&](int i) { return half_to_float(query[i]); });
+  prepare_head<HEAD_SIZE>(scratch, a.step, a.step.q_norm, a.span.slot, position,
+                          [&](int i) { return half_to_float(query[i]); });
   each_transformed<KEY_TYPE>(scratch, [&](int i, float x) {
     if (i < HEAD_SIZE) {
       query[i] = float_to_half(x);
@@ -52,7 +54,7 @@ INLINE void prepare_query(const PromptAttention& a, float* scratch, u64 row, int
 
 INLINE void prepare_index_query(const PromptAttention& a, float* scratch, u64 row, int position, int head) {
   u16* query = a.index_q + (row * INDEX_HEADS + head) * INDEX_SIZE;
-  prepare_head<INDEX_SIZE>(scratch, a.step, a.step.index_q_norm, position,
+  prepare_head<INDEX_SIZE>(scratch, a.step, a.step.index_q_norm, a.span.slot, position,
                            [&](int i) { return half_to_float(query[i]); });
   FOR_LANES (i, INDEX_SIZE) {
     query[i] = float_to_half(scratch[i]);

@@ -19,11 +19,18 @@
 KERNEL void prompt_embed(const PromptEmbed& a) {
   i32 token = a.history[a.span.slot * PAGES * PAGE_TOKENS + a.span.position + ROW + AHEAD];
   float4* out = (float4*)(a.out ? a.out : a.span.residual) + ROW * STREAMS * ROW_QUADS;
-  each_quad<TABLE_TYPE, WIDTH>(a.table, token, [&](int quad, float4 values) {
+  auto store = [&](int quad, float4 values) {
     UNROLLED (stream, STREAMS) {
-      out[stream * ROW_QUADS + quad] = times(values, a.scale);
+      out[stream * ROW_QUADS + quad] = values;
     }
-  });
+  };
+  if (is_picture_row(a.pictures, a.span.slot, a.span.position + ROW)) {
+    FOR_THREADS (quad, ROW_QUADS) {
+      store(quad, load_quad(a.picture_rows + ROW * WIDTH + QUAD * quad));
+    }
+    return;
+  }
+  each_quad<TABLE_TYPE, WIDTH>(a.table, token, [&](int quad, float4 values) { store(quad, times(values, a.scale)); });
   if (threadIdx.x == 0) {
     note_seen(a.seen, COMMON, VOCABULARY, token);
   }

@@ -71,12 +71,20 @@ KERNEL void embed(const Embed& a) {
   if (row >= a.window->rows) {
     return;
   }
-  each_quad<TABLE_TYPE, WIDTH>(a.table, a.window->row[row].token, [&](int quad, float4 values) {
-    float4 scaled = times(values, a.scale);
+  auto store = [&](int quad, float4 values) {
     UNROLLED (stream, STREAMS) {
-      ((float4*)a.residual)[(row * STREAMS + stream) * (WIDTH / QUAD) + quad] = scaled;
+      ((float4*)a.residual)[(row * STREAMS + stream) * (WIDTH / QUAD) + quad] = values;
     }
-  });
+  };
+  Row own = a.window->row[row];
+  if (is_picture_row(a.pictures, own.slot, own.position)) {
+    FOR_THREADS (quad, WIDTH / QUAD) {
+      store(quad, float_weights<F16>((const u8*)(a.host_picture_rows + row * WIDTH), quad));
+    }
+    return;
+  }
+  each_quad<TABLE_TYPE, WIDTH>(a.table, own.token,
+                               [&](int quad, float4 values) { store(quad, times(values, a.scale)); });
 }
 #endif
 

@@ -52,6 +52,9 @@ class Attention(DecodeStep):
     q_norm: Ptr = None
     k_norm: Ptr = None
     frequencies: Ptr = None
+    pictures: Ptr = None
+    height_pairs: U32 = 0
+    width_pairs: U32 = 0
     kv: Ptr = None
     far_kv: Ptr = None
     index_q: Ptr = None

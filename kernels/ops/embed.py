@@ -16,6 +16,8 @@ class Embed(DecodeStep):
 
     table: Mat
     residual: Ptr = None
+    pictures: Ptr = None
+    host_picture_rows: Ptr = None
     scale: F32 = 0
     streams: I32 = 0
 
@@ -45,6 +47,8 @@ class PromptEmbed(PrefillStep):
     history: Ptr = None
     out: Ptr = None
     seen: Ptr = None
+    pictures: Ptr = None
+    picture_rows: Ptr = None
     scale: F32 = 0
     streams: I32 = 0
     pages: I32 = 0

@@ -1,6 +1,8 @@
 """One module for each GGUF architecture. Its `forward` lists the model's operations (program/ops)."""
 
-from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe
+import attrs
+
+from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe, qwen_tower
 from strata.architectures.unapplied import refuse_unapplied
 from strata.errors import SetupError
 from strata.files.shards import ModelFiles
@@ -40,8 +42,9 @@ def read_weights(files: ModelFiles) -> Weights:
 
 def trace(weights: Weights, limits: Limits) -> Program:
     """Returns the model's program. Raises SetupError if its file asks for anything that the program does not do."""
+    tower = qwen_tower.trace(weights, weights.tower, limits.picture_tokens) if weights.tower else None
     program = _FORWARD[weights.architecture](weights, limits)
     if weights.draft and len(program.layers) == program.shape.layers:
         raise SetupError(f"Strata does not draft from the MTP layer of {weights.architecture}, only by prompt lookup.")
     refuse_unapplied(weights)
-    return program
+    return attrs.evolve(program, tower=tower)

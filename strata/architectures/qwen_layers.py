@@ -103,7 +103,7 @@ class QwenLayers:
         return counts.pop()
 
     def _rope(self, head_size: int) -> Rope:
-        """Text has the same position on M-RoPE's first three axes, so without a fourth that is plain RoPE."""
+        """M-RoPE's first three axes differ only in pictures, which the Model sees to. A fourth is refused."""
         weights = self.weights
         sections = weights.counts("rope.dimension_sections", default=[])
         if any(sections[3:]):

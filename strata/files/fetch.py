@@ -1,4 +1,4 @@
-"""Fills a folder of the cache from the hub: with a model, which is converted if need be, or with a draft layer.
+"""Fills a folder of the cache from the hub: with a model, which is converted if need be, a draft layer or a tower.
 
 These functions block, and call `check_cancelled` often. Whatever that raises passes through, and the next call resumes.
 Failures raise SetupError. Processes that want the same folder take turns.
@@ -22,7 +22,15 @@ from strata.files.repo import HUB_ERRORS, Repo
 from strata.files.retries import POLL_S, first_line
 from strata.files.roles import Outline, Role
 from strata.files.selection import RepoContents
-from strata.files.shards import files_in, holds_whole_draft_layer, holds_whole_model, is_whole, shard_paths
+from strata.files.shards import (
+    files_in,
+    holds_whole_draft_layer,
+    holds_whole_model,
+    holds_whole_tower,
+    is_whole,
+    shard_paths,
+    tower_files,
+)
 from strata.files.store import LOCK
 from strata.kernels.system.file_lock import locked
 
@@ -46,7 +54,7 @@ def fetch_model(
             return
         if architectures is not None:
             _check_architecture(contents, chosen, architectures)
-        _download_whole(contents, chosen, folder, Role.MODEL)
+        _download_whole(contents, chosen, folder, files_in(folder, Role.MODEL))
 
 
 def fetch_draft_layer(
@@ -60,9 +68,21 @@ def fetch_draft_layer(
         for source in sources:
             contents = RepoContents(Repo(source.repo, check_cancelled))
             if chosen := contents.draft_layer(model, source.quant):
-                _download_whole(contents, chosen, folder / DRAFT_FOLDER, Role.DRAFT_LAYER)
+                target = folder / DRAFT_FOLDER
+                _download_whole(contents, chosen, target, files_in(target, Role.DRAFT_LAYER))
                 return True
         return False
+
+
+def fetch_tower(repo: str, folder: Path, check_cancelled: Callable[[], None]) -> bool:
+    """Fetches or repairs the vision tower of a model's repo. Returns whether that has one."""
+    with _filling(folder, f"Fetching a vision tower from {repo} on Hugging Face", check_cancelled):
+        if holds_whole_tower(folder):
+            return True
+        contents = RepoContents(Repo(repo, check_cancelled))
+        if chosen := contents.tower():
+            _download_whole(contents, chosen, folder, tower_files(folder))
+        return chosen is not None
 
 
 @contextlib.contextmanager
@@ -98,9 +118,9 @@ def _check_architecture(contents: RepoContents, chosen: str, architectures: Coll
         )
 
 
-def _download_whole(contents: RepoContents, chosen: str, folder: Path, role: Role) -> None:
-    """Downloads all shards of a file, in the place of any damaged file of that role."""
-    broken_shards = {shard for file in files_in(folder, role) for shard in shard_paths(file)}
+def _download_whole(contents: RepoContents, chosen: str, folder: Path, broken: Sequence[Path]) -> None:
+    """Downloads all shards of a file, in the place of the damaged files of its kind."""
+    broken_shards = {shard for file in broken for shard in shard_paths(file)}
     path = download(contents.repo, contents.shards_of(chosen), folder)[chosen]
     for renamed in broken_shards - set(shard_paths(path)):
         remove_with_link(renamed)

@@ -19,13 +19,15 @@ from pathlib import Path
 from strata.errors import SetupError
 from strata.files.hub_name import SOURCES, HubName, parse_hub_name
 from strata.files.roles import Outline
-from strata.files.shards import holds_whole_draft_layer, holds_whole_model
+from strata.files.shards import holds_whole_draft_layer, holds_whole_model, holds_whole_tower
 from strata.files.store import folder_of
 from strata.kernels.threads import never_cancelled
 
 # These empty files in a model's folder spare each start the network.
 _NO_DRAFT_LAYER = ".no-draft-layer"  # The hub has none for this model.
 _FAILED_DRAFT_LAYER = ".draft-layer-failed"
+_NO_TOWER = ".no-tower"
+_FAILED_TOWER = ".tower-failed"
 _RETRY_AFTER_S = 24 * 3600  # On a machine without a network, each try can delay a start by half a minute.
 
 
@@ -83,7 +85,8 @@ def add_draft_layer(
 
     Unless `seeks_again`, a search that found none is not repeated, and one that failed is repeated only after a day.
     """
-    if holds_whole_draft_layer(folder) or (_was_sought(folder) and not seeks_again):
+    was_sought = (folder / _NO_DRAFT_LAYER).exists() or _is_recent(folder / _FAILED_DRAFT_LAYER)
+    if holds_whole_draft_layer(folder) or (was_sought and not seeks_again):
         return
     from strata.files import fetch
 
@@ -95,10 +98,26 @@ def add_draft_layer(
         raise
 
 
-def _was_sought(folder: Path) -> bool:
-    failure = folder / _FAILED_DRAFT_LAYER
-    has_just_failed = failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_AFTER_S
-    return has_just_failed or (folder / _NO_DRAFT_LAYER).exists()
+def add_tower(folder: Path, repo: str, check_cancelled: Callable[[], None], *, tries_again: bool) -> None:
+    """Gives the model in a folder of the cache the vision tower of its repo, if that had one when it was first asked.
+
+    Unless `tries_again`, a download that failed is repeated only after a day.
+    """
+    has_just_failed = _is_recent(folder / _FAILED_TOWER)
+    if holds_whole_tower(folder) or (folder / _NO_TOWER).exists() or (has_just_failed and not tries_again):
+        return
+    from strata.files import fetch
+
+    try:
+        if not fetch.fetch_tower(repo, folder, check_cancelled):
+            _leave_note(folder / _NO_TOWER)
+    except SetupError:
+        _leave_note(folder / _FAILED_TOWER)
+        raise
+
+
+def _is_recent(note: Path) -> bool:
+    return note.exists() and time.time() - note.stat().st_mtime < _RETRY_AFTER_S
 
 
 def _leave_note(note: Path) -> None:

@@ -88,6 +88,11 @@ def role_of(shards: Sequence[str], outline_of: Callable[[str], Outline]) -> Role
     return Role.DRAFT_LAYER if first.declares_draft_layer else Role.OTHER
 
 
+def is_named_as_tower(name: str) -> bool:
+    """Tells a vision tower from the other files of its role, by the word that its converter puts in its name."""
+    return "mmproj" in PurePath(name).name.lower()
+
+
 def role_by_name(name: str) -> Role:
     """Returns the role that a file of this name usually has."""
     file_name = PurePath(name).name

@@ -1,4 +1,4 @@
-"""Chooses a model, or a draft layer for it, among the files of a repo on the hub.
+"""Chooses a model, or a draft layer or vision tower for it, among the files of a repo on the hub.
 
 Each look at a header costs a request, so names narrow the choice first.
 """
@@ -11,7 +11,7 @@ from strata.errors import SetupError
 from strata.files.gguf_parser import CutShortError
 from strata.files.hub_name import DRAFT_FOLDER, HubName
 from strata.files.repo import RemoteFile, Repo
-from strata.files.roles import Outline, Role, read_outline, role_by_name, role_of
+from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_by_name, role_of
 from strata.files.shards import draft_preference, first_shards, model_name, shard_names
 
 # A look at a remote header reads this much first, which settles most files, and then doubles what it has.
@@ -75,6 +75,11 @@ class RepoContents:
                 if is_worth_a_look and self._role_of(name) is Role.DRAFT_LAYER and self.outline_of(name).suits(model):
                     return name
         return None
+
+    def tower(self) -> str | None:
+        """Returns the repo's vision tower, if it has any: in 16 bits if it can, as the GPU multiplies it."""
+        towers = sorted(filter(is_named_as_tower, self._names), key=lambda name: "F16" not in name.upper())
+        return next((name for name in towers if self._role_of(name) is Role.OTHER), None)
 
     def _shard(self, name: str) -> RemoteFile:
         if name not in self.repo.files:

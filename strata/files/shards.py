@@ -16,7 +16,7 @@ from strata.errors import SetupError
 from strata.files import links
 from strata.files.gguf_header import Header, Tensor, mapped, read_header
 from strata.files.gguf_parser import DamagedFileError
-from strata.files.roles import Outline, Role, read_outline, role_of
+from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_of
 
 T = TypeVar("T")
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -152,6 +152,16 @@ def draft_files_near(folder: Path) -> list[Path]:
 
 def _in_draft_folder(folder: Path) -> list[Path]:
     return [file for subfolder in folder.glob("[Mm][Tt][Pp]") for file in files_in(subfolder, Role.DRAFT_LAYER)]
+
+
+def tower_files(folder: Path) -> list[Path]:
+    """Returns the vision towers in a folder."""
+    return [file for file in files_in(folder, Role.OTHER) if is_named_as_tower(file.name)]
+
+
+def holds_whole_tower(folder: Path) -> bool:
+    """Tells whether one of a folder's `tower_files` is whole."""
+    return any(is_whole(file) for file in tower_files(folder))
 
 
 def open_model(path: Path) -> ModelFiles:

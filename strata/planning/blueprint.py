@@ -19,6 +19,7 @@ from strata.planning.draft_layer import choose_draft_layer
 from strata.planning.fitting import Fit, Fitter
 from strata.planning.graphs import Graphs, plan_graphs
 from strata.planning.memory import MemoryPlan, vram_bytes
+from strata.planning.tower import choose_tower
 from strata.program.prefill import PrefillProgram
 from strata.program.program import Program, Shape
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
@@ -36,6 +37,7 @@ class Reasons:
     drafts: str
     prefill: str
     profile: str
+    pictures: str
 
 
 @attrs.frozen
@@ -45,6 +47,7 @@ class Blueprint:
     settings: Settings
     files: ModelFiles
     draft_files: ModelFiles | None
+    tower_files: ModelFiles | None
     tokenizer: Tokenizer
     chat: ChatFormat
     sampling: Sampling  # the model's own defaults
@@ -59,7 +62,7 @@ class Blueprint:
     card: Card | None
     graphs: Graphs
     prefill: PrefillProgram | None  # None also if prompts are read through windows
-    prefill_launches: dict[PrefillStep, list[RowLaunch]]
+    prefill_launches: dict[PrefillStep, list[RowLaunch]]  # also those of the vision tower
 
     @property
     def launches(self) -> list[Launch]:
@@ -102,11 +105,13 @@ def _committed_bytes(fit: Fit, card: Card | None) -> int:
 
 
 def _plan_launches(fit: Fit, card: Card | None, files: ModelFiles) -> tuple[Graphs, dict[PrefillStep, list[RowLaunch]]]:
-    """Returns the launches of decode windows, and those of prefill passes."""
+    """Returns the launches of decode windows, and those of prefill passes and of the vision tower."""
     if not card:
         return {}, {}
     try:
         steps_of_passes = fit.prefill.device_steps() if fit.prefill else []
+        if tower := fit.program.tower:
+            steps_of_passes += [step for stage in tower.stages for step in stage.steps]
         return plan_graphs(fit.program, card), {step: step.launches(card) for step in steps_of_passes}
     except ShapeError as error:
         raise SetupError(f"{files.path} does not suit {card.name}: {error}. Pass --device cpu.") from None
@@ -127,7 +132,9 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     ram_bytes = _ram_bytes(files, settings)
 
     card = hardware.card
-    fitter = Fitter(files, settings, card, ram_bytes)
+    fitter_with = functools.partial(Fitter, files, settings, card, ram_bytes)
+    tower = choose_tower(files.path, settings, lambda found: fitter_with(found).fit(context, None))
+    fitter = fitter_with(tower.files)
     drafts = choose_draft_layer(weights, settings, functools.partial(fitter.fit, context))
     fit = drafts.fit
     if not settings.max_context:
@@ -142,6 +149,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         settings=settings,
         files=files,
         draft_files=drafts.files,
+        tower_files=tower.files,
         tokenizer=tokenizer,
         chat=ChatFormat(files, tokenizer),
         sampling=model_sampling(files),
@@ -150,7 +158,7 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         ram_bytes=ram_bytes,
         pool=pool_cpus(settings.pool_workers, settings.pool_affinity, beside_gpu=card is not None),
         profile=profile,
-        reasons=Reasons(hardware.description, drafts.summary, fit.prefill_summary, profile_source),
+        reasons=Reasons(hardware.description, drafts.summary, fit.prefill_summary, profile_source, tower.summary),
         card=card,
         graphs=graphs,
         prefill=fit.prefill,
@@ -168,7 +176,8 @@ def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_by
     prefix_cache = first.plan.prefix_cache
     prefix_cache_mib = ceil_div(prefix_cache.frames * first.program.frame_bytes, MIB)
     ram_bytes = max(_ram_bytes(files, settings, held_ram_bytes), prefix_cache_mib * MIB)
-    fitter = Fitter(files, attrs.evolve(settings, conversation_cache_mib=prefix_cache_mib), hardware.card, ram_bytes)
+    with_same_cache = attrs.evolve(settings, conversation_cache_mib=prefix_cache_mib)
+    fitter = Fitter(files, with_same_cache, hardware.card, ram_bytes, first.tower_files)
     fit = fitter.fit(first.program.limits.context, first.draft_files)
     graphs, launches_of_passes = _plan_launches(fit, hardware.card, files)
     profile, profile_source = _choose_profile(files, fit.program.shape, settings.expert_profile)

@@ -19,7 +19,12 @@ from strata.planning.memory import MemoryPlan
 from strata.planning.passes import PassPlanner
 from strata.program.prefill import PrefillProgram, record_prefill
 from strata.program.program import Limits, Program
-from strata.settings.fields import LONGEST_DEFAULT_CONTEXT, Settings
+from strata.settings.fields import (
+    DEFAULT_PICTURE_TOKENS_ON_CPU,
+    DEFAULT_PICTURE_TOKENS_ON_GPU,
+    LONGEST_DEFAULT_CONTEXT,
+    Settings,
+)
 
 _CONTEXT_STEP = 16384  # The default context is a multiple of this, or the model's own.
 _NEGLIGIBLE_RAM_BYTES = 64 * MIB
@@ -45,6 +50,7 @@ class Fitter:
     settings: Settings
     card: Card | None
     ram_bytes: int
+    tower: ModelFiles | None = None
 
     def fit(self, context: int, draft: ModelFiles | None) -> Fit:
         """Raises SetupError if the files cannot be used, or the memory is too small."""
@@ -58,6 +64,8 @@ class Fitter:
         weights = architectures.read_weights(self.files)
         if draft:
             weights.add_draft(draft)
+        if self.tower:
+            weights.add_tower(self.tower)
         program = architectures.trace(weights, limits)
         if self.card:
             return self._fit_to_gpu(program, self.card)
@@ -73,6 +81,7 @@ class Fitter:
             kv=settings.kv,
             drafts=settings.drafts,
             draft_min_p=settings.spec_min_p,
+            picture_tokens=self._picture_tokens(),
         )
         if not self.card:
             return limits
@@ -85,6 +94,12 @@ class Fitter:
             route_resident=settings.route_resident,
             prefetch_blocks=_prefetch_blocks(self.card),
         )
+
+    def _picture_tokens(self) -> int:
+        if not self.tower:
+            return 0
+        default = DEFAULT_PICTURE_TOKENS_ON_GPU if self.card else DEFAULT_PICTURE_TOKENS_ON_CPU
+        return self.settings.image_max_tokens or default
 
     def _fit_to_gpu(self, program: Program, card: Card) -> Fit:
         settings = self.settings

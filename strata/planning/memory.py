@@ -76,6 +76,14 @@ def bytes_of(program: Program, *kinds: Kind) -> int:
     return size_bytes
 
 
+def tower_bytes(program: Program) -> int:
+    """Returns what the vision tower borrows of a GPU's arena: its working buffers, and room for a stage's weights."""
+    if not program.tower:
+        return 0
+    _, working_bytes = lay_out(program.tower.working)
+    return working_bytes + max(lay_out(stage.weights)[1] for stage in program.tower.stages)
+
+
 def vram_bytes(program: Program, plan: MemoryPlan) -> int:
     return plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + plan.arena_bytes
 
@@ -186,7 +194,8 @@ def plan_gpu(
     locked_bytes = prefix_cache_bytes + (expert_bytes if expert_ram_bytes is None else 0)
     driver_bytes = _context_bytes(card) + _CODE_BYTES + locked_bytes // _LOCKED_BYTES_PER_TABLE_BYTE
     fixed_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS)
-    budget = _vram_budget(program, settings, card, fixed_bytes + program.sequences_bytes, name)
+    needed_bytes = fixed_bytes + program.sequences_bytes + tower_bytes(program)
+    budget = _vram_budget(program, settings, card, needed_bytes, name)
 
     shape = program.shape
     slot_bytes = [layer.slot_bytes for layer in program.layers]
@@ -194,7 +203,8 @@ def plan_gpu(
     if settings.expert_cache is not None:
         wanted_bytes = min(wanted_bytes, settings.expert_cache * max(slot_bytes[: shape.layers]))
     most_arena_bytes = (budget - fixed_bytes) // abi.SLOT_UNIT * abi.SLOT_UNIT
-    arena_bytes = min(program.sequences_bytes + pass_bytes + wanted_bytes, most_arena_bytes)
+    borrowed_bytes = max(pass_bytes, tower_bytes(program))  # The two never run at once.
+    arena_bytes = min(program.sequences_bytes + borrowed_bytes + wanted_bytes, most_arena_bytes)
     expert_cache = _lay_out_expert_cache(program, range(max(arena_bytes - wanted_bytes, 0), arena_bytes))
     return MemoryPlan(driver_bytes, arena_bytes, expert_cache, expert_ram_bytes, prefix_cache)
 
@@ -252,6 +262,7 @@ def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[MemoryU
         in_ram = plan.expert_ram_bytes
         on_drive = max(expert_bytes - in_ram - expert_cache_bytes, 0)
     uses.append(MemoryUse("RAM", "experts", in_ram))
+    uses.append(MemoryUse("RAM", f"{Kind.TOWER.value}, where there is room", bytes_of(program, Kind.TOWER)))
     uses.append(MemoryUse("drive", "experts that RAM cannot hold", on_drive))
     uses.append(MemoryUse("drive", Kind.FILE.value, bytes_of(program, Kind.FILE)))
     return [use for use in uses if use.size_bytes]

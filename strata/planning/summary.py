@@ -39,6 +39,7 @@ def describe_choices(blueprint: Blueprint) -> list[str]:
         f"{limits.kv} KV, {limits.slots} at once; on {reasons.hardware}",
         f"drafts: {reasons.drafts}",
         f"prompts: {reasons.prefill}",
+        f"pictures: {reasons.pictures}",
         f"conversation store: {_prefix_cache(blueprint)}",
     ]
     if not blueprint.card:

@@ -1,6 +1,9 @@
 """What a model's operations share while an architecture builds them."""
 
+from ctypes import sizeof
+
 import attrs
+import numpy as np
 
 from strata.kernels import abi
 from strata.kernels.sizes import round_up
@@ -40,6 +43,16 @@ class Model:
         self.record_bytes = dict.fromkeys(self.caches, 0)
         self.layer_states: list[range] = []
         self.expert_layers: list[ExpertLayer] = []
+
+        # Without a vision tower every row is text, for which M-RoPE is plain RoPE.
+        self.pictures: Pointer | None = None  # each slot's Pictures
+        self.height_pairs = self.width_pairs = 0  # M-RoPE's sections
+        if weights.tower:
+            sections = weights.counts("rope.dimension_sections")
+            weights.require(len(sections) >= 3 and min(sections) >= 0, "three rope.dimension_sections")
+            _, self.height_pairs, self.width_pairs, *_ = sections
+            table_bytes = limits.slots * sizeof(abi.Pictures)
+            self.pictures = weights.constant(table_bytes, lambda: np.zeros(table_bytes, np.uint8))
 
     def reserve(self, kind: Kind, size_bytes: int) -> Pointer:
         """Adds a part to every record of a cache, and returns the place of that part in the first record."""

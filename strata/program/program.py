@@ -13,6 +13,7 @@ from strata.kernels import abi
 from strata.kernels.launch.base import DecodeStep
 from strata.kernels.sizes import WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
+from strata.program.tower import TowerProgram
 
 if TYPE_CHECKING:
     from strata.program.prefill import PrefillRecorder
@@ -50,6 +51,7 @@ class Limits:
     kv_resident: int = 0  # If it is not 0, the KV pages beyond this many tokens are in RAM.
     prefetch_blocks: int = 0  # the multiprocessors that prefetch experts, if any do
     pass_rows: int = 0  # the most in a prefill pass, or 0 if prompts are read through windows
+    picture_tokens: int = 0  # the most of one picture, or 0 if there is no vision tower
 
     @property
     def least_draft_logprob(self) -> float:
@@ -203,6 +205,8 @@ class Exchange:
     picks: Buffer
     history: Buffer  # the host's copy of each slot's tokens
     page_table: Buffer  # the host's copy of each slot's KV pages
+    pictures: Buffer  # the host's copy of each slot's Pictures; like the next, it is empty without a vision tower
+    picture_rows: Buffer  # the tower's row for each row of the window that is a picture's
 
 
 def joined_parts(whole: range, part_size: int, numbers: frozenset[int]) -> list[range]:
@@ -242,6 +246,8 @@ class Program:
     history: Buffer
     page_table: Buffer
     far_pages: Buffer
+    pictures: Buffer | None  # each slot's Pictures, if there is a vision tower
+    tower: TowerProgram | None = None
 
     record_bytes: dict[Kind, int]  # the size of a record in each of the CACHES
     layer_states: list[range]  # each layer's bytes of a slot's state, where the n-grams count as a layer

@@ -14,7 +14,7 @@ from strata.kernels.launch.base import DecodeStep
 from strata.kernels.ops.draft import DraftWindow
 from strata.kernels.ops.project import Project
 from strata.kernels.ops.window import Begin, Finish
-from strata.kernels.sizes import WORD_BYTES, ceil_div
+from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, ceil_div
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.model import Model
 from strata.program.program import DecodedOperation, Exchange
@@ -71,6 +71,8 @@ class DecodeRecorder:
             picks=self._new(Kind.SHARED, trace_bytes),
             history=self._new(Kind.SHARED, WORD_BYTES * limits.slots * limits.pages * abi.PAGE_TOKENS),
             page_table=self._new(Kind.SHARED, WORD_BYTES * limits.slots * limits.pages),
+            pictures=self._new(Kind.SHARED, model.pictures.buffer.size_bytes if model.pictures else 0),
+            picture_rows=self._new(Kind.SHARED, HALF_BYTES * limits.rows * shape.width if model.pictures else 0),
         )
         self.mailbox = exchange.mailbox.at()
         self.handovers = self._zeroed(WORD_BYTES * abi.MAX_ROWS)

@@ -41,17 +41,28 @@ class Weights:
         self.tensors: dict[Buffer, Tensor] = {}
         self.constants: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self.draft: Weights | None = None
+        self.tower: Weights | None = None
         self._tensor_buffers: dict[Tensor, Buffer] = {}
         self._codebooks: dict[Format, Pointer] = {}
         self._read_tensors: set[str] = set()
         self._read_keys: set[str] = set()
 
+    def _sharing_buffers(self, files: ModelFiles) -> "Weights":
+        """Returns the weights of another file, whose buffers join this model's."""
+        other = copy.copy(self)
+        other.files = files
+        other._read_tensors = set()
+        other._read_keys = set()
+        return other
+
+    def add_tower(self, files: ModelFiles) -> None:
+        """Sets `tower` to the weights of a vision tower's file."""
+        self.tower = self._sharing_buffers(files)
+        self.tower.architecture = files.value("general.architecture", str)
+
     def add_draft(self, files: ModelFiles) -> None:
-        """Sets `draft` to the weights of a draft layer's file. Its buffers join this model's."""
-        draft = copy.copy(self)
-        draft.files = files
-        draft._read_tensors = set()
-        draft._read_keys = set()
+        """Sets `draft` to the weights of a draft layer's file."""
+        draft = self._sharing_buffers(files)
         is_for_this_model = all(
             files.metadata.get(key) == self.files.metadata.get(key)
             for key in ("general.architecture", "tokenizer.ggml.tokens")
@@ -153,6 +164,10 @@ class Weights:
 
     def matrix(self, name: str, columns: int, rows: int) -> Matrix:
         return self._matrix(self.tensor(name, columns, rows), Kind.WEIGHTS, columns, rows)
+
+    def tower_matrix(self, name: str, columns: int, *shape: int) -> Matrix:
+        """Returns a vision tower's tensor of this shape, taken as rows of `columns`."""
+        return self._matrix(self.tensor(name, *shape), Kind.TOWER, columns, math.prod(shape) // columns)
 
     def embedding(self, shape: Shape) -> Matrix:
         """Returns the token embedding. A token needs only one row, so it stays in RAM unless it is the head too."""

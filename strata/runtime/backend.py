@@ -15,7 +15,9 @@ from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint
 from strata.runtime.cache_memory import PrefixCacheMemory, copy_in_ram
 from strata.runtime.memory import ProgramMemory, array_at
+from strata.runtime.tower import TowerRunner
 from strata.runtime.window_buffers import WindowBuffers
+from strata.scheduling.pictures import ShownPicture, picture_table
 from strata.scheduling.runs import Run, SlotContents
 
 _FLUSH_INTERVAL_S = 0.002
@@ -44,6 +46,7 @@ class Backend:
         self.prefix_cache = prefix_cache
         self.device = device
         self.window_ended = pool.done
+        self.tower = TowerRunner(blueprint, memory, device, pool) if program.tower else None
         self.mailbox_address = memory.host[program.exchange.mailbox]
         self._program = program
         self._mailbox = abi.Mailbox.from_address(self.mailbox_address)
@@ -72,6 +75,7 @@ class Backend:
         for run in runs:
             if run.position == 0:
                 self._sampling[run.slot] = run.sampling
+                self._write_pictures(run.slot, run.pictures)
         self._serial += 1
         buffers = self._buffers[self._serial % 2]
         buffers.serial = self._serial
@@ -117,12 +121,19 @@ class Backend:
             buffers.launch()
 
     def fill_slot(self, sequence: SlotContents, positions: range) -> None:
-        """Gives a slot a sequence's sampling, pages, and tokens at these positions, in turn with the kernels."""
+        """Gives a slot a sequence's sampling, pages, pictures and tokens at these positions, in turn with kernels."""
         program = self._program
         self._sampling[sequence.slot] = sequence.sampling
         tokens = sequence.tokens[positions.start : positions.stop]
         self._write_row(program.history, program.exchange.history, sequence.slot, positions.start, tokens)
         self._write_row(program.page_table, program.exchange.page_table, sequence.slot, 0, sequence.pages)
+        self._write_pictures(sequence.slot, sequence.pictures)
+
+    def _write_pictures(self, slot: int, pictures: Sequence[ShownPicture]) -> None:
+        program = self._program
+        if program.pictures:
+            words = np.frombuffer(bytes(picture_table(pictures)), np.int32)
+            self._write_row(program.pictures, program.exchange.pictures, slot, 0, words)
 
     def _write_row(
         self, table: Buffer, mirror: Buffer, slot: int, first: int, values: Sequence[int] | NDArray[np.int32]

@@ -110,7 +110,7 @@ class Manifest:
         count = len(self.checkpoints)
         parts = [_HEADER.pack(_MAGIC, VERSION, layout.model, layout.page_bytes, layout.state_bytes, count)]
         for checkpoint in self.checkpoints:
-            tokens = checkpoint.prompt.ids.astype(_TOKEN)
+            tokens = checkpoint.prompt.keys.astype(_TOKEN)
             parts.append(_CHECKPOINT.pack(len(tokens), checkpoint.base, checkpoint.settled, len(checkpoint.state)))
             parts += [tokens.tobytes(), *checkpoint.pages, *checkpoint.state]
         body = b"".join(parts)

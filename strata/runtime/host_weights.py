@@ -189,6 +189,16 @@ class HostWeights:
         self.is_locked[:] = True
         return None
 
+    def lock_tower(self, device: Device) -> None:
+        """Locks the vision tower's files if the driver allows it, which makes their copies several times as fast.
+
+        Call it last, since `locked_bytes` and a refusal of the experts leave these pages out.
+        """
+        for identity in {self._identity_of(buffer) for buffer in self._program.tensors if buffer.kind is Kind.TOWER}:
+            address = self._whole_mappings[identity]
+            pages = whole_pages(range(address, address + identity.size_bytes))
+            device.lock(pages.start, len(pages), read_only=True)
+
     def lock_copies(
         self, device: Device, is_chosen: NDArray[np.bool_], check_cancelled: CancellationCheck
     ) -> int | None:

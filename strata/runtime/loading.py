@@ -23,7 +23,7 @@ from strata.kernels.system import AnonymousMemory
 from strata.kernels.threads import CancellationCheck
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
-from strata.planning.memory import bytes_of
+from strata.planning.memory import SPARE_RAM_BYTES, bytes_of
 from strata.runtime.backend import Backend
 from strata.runtime.cache_memory import FrameMemory, PrefixCacheMemory
 from strata.runtime.host_weights import HostWeights
@@ -126,8 +126,18 @@ class ModelMemory:
             self._lock_experts(device, weights, check_cancelled)
         if (has_little_ram or weights.is_locked.all()) and self._frames.ram.size_bytes <= _lockable_bytes(device):
             cache.lock(device, check_cancelled)
+        if cache.is_locked or not self._frames.frames:
+            self._lock_tower(device, weights)
         device.unlock(reserve.address)
         reserve.close()
+
+    def _lock_tower(self, device: Device, weights: HostWeights) -> None:
+        """The vision tower is seldom read, so it is locked only in RAM that nothing else has a use for."""
+        program = self._blueprint.program
+        planned_bytes = bytes_of(program, Kind.EXPERTS, Kind.SHARED) + self._frames.ram.size_bytes + SPARE_RAM_BYTES
+        room_bytes = min(self._blueprint.ram_bytes - planned_bytes, _lockable_bytes(device))
+        if weights.is_locked.all() and bytes_of(program, Kind.TOWER) <= room_bytes:
+            weights.lock_tower(device)
 
     def _lock_experts(self, device: Device, weights: HostWeights, check_cancelled: CancellationCheck) -> None:
         """Locks all the experts in place if it can, and otherwise copies of as many as fit."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from strata.kernels import abi
 from strata.kernels.abi import Span
+from strata.kernels.devices.base import Copy
 from strata.kernels.devices.pool import Calls
 from strata.kernels.launch.base import PrefillStep
 from strata.kernels.sizes import ceil_div
@@ -24,6 +25,7 @@ from strata.runtime.backend import Backend
 from strata.runtime.memory import AddressBook, array_at
 from strata.runtime.timing import PassTiming
 from strata.scheduling.ngram_queue import TableRows
+from strata.scheduling.pictures import ShownPicture, rows_within
 from strata.scheduling.runs import PrefillJob
 
 
@@ -137,6 +139,12 @@ class PassLauncher:
                     clock = self.timing.clock_for(step.label or one.launch.kernel.name) if self.timing else None
                     self._device.launch_kernel(one.launch, one.grid(rows), arguments, clock)
         self._device.flush()
+
+    def set_picture_rows(self, pictures: Sequence[ShownPicture], span: Span) -> None:
+        """Queues the copies of a span's rows of pictures, for the embedding with which the first layer begins."""
+        target = self._arguments.of[self._prefill.layers[0].mixing[0]].picture_rows
+        for index, rows in rows_within(pictures, range(span.position, span.position + span.count)):
+            self._device.copy_between_kernels(Copy(target + index * rows[0].nbytes, rows.ctypes.data, rows.nbytes))
 
     def save_state(self, part: range, slot: int, frames: Sequence[int]) -> None:
         """Queues the copies of one layer's part of a slot's state into a checkpoint's frames."""

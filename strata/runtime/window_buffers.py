@@ -17,6 +17,7 @@ from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint
 from strata.planning.graphs import GraphKey, graphs_for_window
 from strata.runtime.memory import AddressBook, LaunchClock, array_at
+from strata.scheduling.pictures import rows_within
 from strata.scheduling.runs import Outcome, Proposal, Run
 
 
@@ -50,6 +51,9 @@ class WindowBuffers:
         self._choices = (abi.Choice * choice_count).from_address(host[exchange.choices])
         self._placement = array_at(host[exchange.placement], exchange.placement).view(np.uint32)
         self._masks = array_at(host[exchange.masks], exchange.masks).view(np.uint32).reshape(limits.rows, -1)
+        # Both sets share these, since a window that is queued behind another reads no prompt.
+        picture_rows = array_at(host[exchange.picture_rows], exchange.picture_rows).view(np.float16)
+        self._picture_rows = picture_rows.reshape(-1, program.shape.width)
         picks = array_at(host[exchange.picks], exchange.picks).view(PICK)
         used = program.shape.used
         draft_pick_count = limits.drafts * limits.slots * used
@@ -158,6 +162,9 @@ class WindowBuffers:
             page = run.pages[position // abi.PAGE_TOKENS]
             row = abi.Row(token=token, position=position, slot=run.slot, page=page, earlier=earlier)
             window.row[first_row + earlier] = row
+        if run.pictures:
+            for index_in_run, rows in rows_within(run.pictures, range(run.position, run.position + count)):
+                self._picture_rows[first_row + index_in_run :][: len(rows)] = rows
         if run.awaited is not None:
             window.row[first_row + count - 1].awaited = 1 + run.awaited
         window.rows += count

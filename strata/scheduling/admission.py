@@ -84,7 +84,7 @@ class Admission:
 
     def can_run(self, sequence: Sequence) -> bool:
         """Returns whether a sequence with a slot may be in the next window or pass."""
-        is_held_up = self._transfers.hold_up(sequence) or self._missing_pages(sequence)
+        is_held_up = self._transfers.hold_up(sequence) or self._missing_pages(sequence) or sequence.missing_pictures
         return sequence.fate is Fate.RUNS and not is_held_up
 
     def is_being_saved(self, sequence: Sequence) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from strata.program.program import Limits
 from strata.scheduling.admission import Admission, Ended
 from strata.scheduling.prefix_cache import PrefixCache
-from strata.scheduling.runs import Allowance, PrefillJob, Run, SlotContents
+from strata.scheduling.runs import Allowance, PrefillJob, Run
 from strata.scheduling.sequence import Fate, Sequence
 from strata.scheduling.statistics import Running
 from strata.scheduling.transfers import KvTransfer, Transfers
@@ -107,6 +107,18 @@ class Batch:
         slots = self._admission.slots
         return any(sequence.fate is not Fate.RUNS for sequence in slots if slots[sequence] == slot)
 
+    # Pictures
+
+    def awaiting_pictures(self) -> list[Sequence]:
+        """Returns the running sequences that stand still for the rows of a picture, the oldest first."""
+        slots = self._admission.slots
+        return [sequence for sequence in slots if sequence.fate is Fate.RUNS and sequence.missing_pictures]
+
+    @property
+    def has_pass(self) -> bool:
+        """Returns whether a prefill pass is under way."""
+        return bool(self._passes)
+
     # Decode windows
 
     def next_window(self) -> dict[Sequence, Run]:
@@ -169,6 +181,7 @@ class Batch:
             next_token=tokens[after] if after < len(tokens) else None,
             request_id=sequence.request_id,
             is_constrained=sequence.is_constrained,
+            pictures=sequence.pictures if sequence.has_unread_picture else (),
         )
 
     def renew(self, window: Iterable[Sequence]) -> tuple[Allowance, ...] | None:
@@ -244,7 +257,7 @@ class Batch:
             if is_inside and self.cache.limits.state_frames:
                 checkpoint_frames[position] = self.cache.reserve_state(sequence.conversation)
         slot = self._admission.slots[sequence]
-        contents = SlotContents(slot, sequence.prefix(end + 1).ids, sequence.pages, sequence.sampling)
+        contents = sequence.contents(slot, end + 1)
         interrupts = bool(self._passes)
         job = PrefillJob(sequence.request_id, contents, first, sequence.replay, checkpoint_frames, interrupts)
         self._passes.append(Prefill(sequence, job))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from strata.errors import StrataError
 from strata.kernels import abi
+from strata.scheduling.pictures import ShownPicture
 from strata.scheduling.prompt import TokenIds
 
 # Token t is allowed if bit t % 32 of word t // 32 is set. None allows every token.
@@ -45,6 +46,7 @@ class Run(NamedTuple):
     is_constrained: bool = False  # whether the sampler has to make masks for this run
     masks: tuple[Mask, ...] = ()  # for each row that samples
     failure: StrataError | None = None  # If set, the run's result is void, and its request ends with this error.
+    pictures: tuple[ShownPicture, ...] = ()  # all of the sequence's, unless the run lies beyond them
 
     @property
     def sampled(self) -> int:
@@ -160,6 +162,7 @@ class SlotContents:
     tokens: TokenIds
     pages: tuple[int, ...]
     sampling: abi.Sampling
+    pictures: tuple[ShownPicture, ...] = ()
 
 
 @attrs.frozen(eq=False)

@@ -8,9 +8,11 @@ import numpy as np
 
 from strata.kernels import abi
 from strata.scheduling.kv_pages import Page
+from strata.scheduling.pictures import Rows, ShownPicture
 from strata.scheduling.prefix_cache import Conversation
 from strata.scheduling.prompt import Prompt
-from strata.scheduling.runs import Outcome
+from strata.scheduling.runs import Outcome, SlotContents
+from strata.text.pictures import Picture
 
 CHECKPOINT_INTERVAL = 16384  # the most tokens between two checkpoints
 
@@ -38,6 +40,7 @@ class Sequence:
     is_constrained: bool = attrs.field(kw_only=True, default=False)
     is_stored: bool = attrs.field(kw_only=True, default=True)  # whether the prefix cache may keep it
     awaits_disk: bool = attrs.field(kw_only=True, default=False)  # until the conversation folder has been searched
+    pictures: tuple[ShownPicture, ...] = attrs.field(kw_only=True, default=())  # in order
 
     tokens: list[int] = attrs.field(init=False)  # the prompt, and then the reply so far
     read: int = attrs.field(init=False, default=0)  # the tokens that the model has seen
@@ -65,6 +68,27 @@ class Sequence:
         if len(self._prompt) < length:
             self._prompt = self._prompt.extended(self.tokens[len(self._prompt) :])
         return self._prompt.prefix(length)
+
+    def contents(self, slot: int, length: int) -> SlotContents:
+        """Returns what a slot has to be told of this sequence, with the first of its tokens."""
+        return SlotContents(slot, self.prefix(length).ids, self.pages, self.sampling, self.pictures)
+
+    @property
+    def has_unread_picture(self) -> bool:
+        return bool(self.pictures) and self.read < self.pictures[-1].picture.end
+
+    @property
+    def missing_pictures(self) -> list[Picture]:
+        """Returns the pictures that are still to be read, and have no rows yet."""
+        if not self.has_unread_picture:
+            return []
+        return [picture for picture, rows in self.pictures if rows is None and self.read < picture.end]
+
+    def take_rows(self, digest: bytes, rows: Rows) -> None:
+        """Gives the tower's rows to each of the pictures that has this digest."""
+        self.pictures = tuple(
+            shown._replace(rows=rows) if shown.picture.digest == digest else shown for shown in self.pictures
+        )
 
     def plan_checkpoints(self, turn_starts: Series[int], interval: int = CHECKPOINT_INTERVAL) -> None:
         """Chooses the positions that later prompts are likely to go on from. The tokens `turn_starts` open turns.

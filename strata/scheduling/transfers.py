@@ -126,5 +126,5 @@ class Transfers:
         if last_page_tokens:
             pages.append(PageCopy.of(checkpoint.pages[full_pages], sequence.pages[full_pages]))
         state_frames = () if has_state else checkpoint.state_frames
-        resumed = SlotContents(slot, sequence.prefix(match.position).ids, sequence.pages, sequence.sampling)
+        resumed = sequence.contents(slot, match.position)
         sequence.awaited_transfers = frozenset([self._make(Direction.LOAD, slot, state_frames, pages, resumed)])

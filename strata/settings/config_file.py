@@ -45,11 +45,12 @@ T = TypeVar("T")
 _SOURCE = "config"
 _MAX_BYTES = MIB  # a larger file is probably a model that was given to --config by mistake
 _TYPO_LIKENESS = 0.75  # a key that is less like every known key may be one of a later C++ Strata
-_SECTIONS = ("args", "env", "cwd", "sampling")
+_SECTIONS = ("args", "env", "cwd", "sampling", "vision")
 _PATH_SETTINGS = (
     "model",
     "cache",
     "mtp",
+    "mmproj",
     "expert_profile",
     "expert_profile_save",
     "conversation_dir",
@@ -60,6 +61,7 @@ _PER_REQUEST_OPTIONS = ("logit_bias", "logprobs")
 _DRIVE = re.compile(r"([A-Za-z]):[\\/]")
 
 KEYS: Spellings = {**{name: name for name in FIELDS}, **upstream.spellings("[a-z_]+")}
+_VISION_KEYS = upstream.spellings(r"vision\..*")  # those of the object "vision", with that prefix
 
 # Maps each key of the object "sampling" to its option.
 SAMPLING_KEYS = {
@@ -125,6 +127,7 @@ def _layer_of(config: dict[str, Any], folder: Path) -> Layer:
         raise SetupError("cwd must be a path. In JSON, write each backslash twice.")
 
     _take_sampling(layer, _section(config, "sampling", dict, wanted="an object of options"))
+    _take_vision(layer, config.get("vision", {}))
     for key, value in config.items():
         if key not in _SECTIONS:
             _take_key(layer, key, value)
@@ -188,6 +191,20 @@ def _take_sampling(layer: Layer, options: dict[str, Any]) -> None:
         option = SAMPLING_KEYS[key]
         label = SAMPLING_PREFIX + key
         layer.values[SAMPLING_PREFIX + option] = Given(checked_value(option, value, label), f"{_SOURCE} {label}")
+
+
+def _take_vision(layer: Layer, block: object) -> None:
+    """Reads the C++ Strata's object "vision". In its place, false stands for --mmproj off and true for auto."""
+    if isinstance(block, bool):
+        block = {"mmproj": "auto" if block else "off"}
+    if not isinstance(block, dict):
+        raise SetupError("vision must be an object of options.")
+    for name, value in block.items():
+        key = f"vision.{name}"
+        if key not in _VISION_KEYS:
+            _note_unknown_key(layer, key, ())
+        elif value not in (None, ""):
+            layer.take(key, _VISION_KEYS, _text_of(value, key) if _VISION_KEYS[key] else "", _SOURCE)
 
 
 def _take_args(layer: Layer, args: list[Any]) -> None:

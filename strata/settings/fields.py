@@ -6,12 +6,15 @@ from typing import Any
 import attrs
 
 from strata.settings.rules import Rule, choice, gibibytes, integer, number, optional_path, setting, switch, text
-from strata.text.messages import EFFORTS
+from strata.text.messages import EFFORTS, LEAST_PICTURE_TOKENS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHORTEST_DEFAULT_CONTEXT = 32768  # or the model's own, if that is shorter
 LONGEST_DEFAULT_CONTEXT = 262144
 DEFAULT_PASS_ROWS = 32768
+DEFAULT_PICTURE_TOKENS_ON_GPU = 1024
+DEFAULT_PICTURE_TOKENS_ON_CPU = 300
+MOST_PICTURE_TOKENS = 4096  # The tower's attention grows with the square of this.
 DEFAULT_CALIBRATION_ROUNDS = 16
 
 # These bounds are far beyond any machine. They catch a slip, such as bytes given for MiB.
@@ -103,6 +106,16 @@ class Settings:
 
     # Chats
     chat_template_file: str | None = text(None, wanted="a path", help="a Jinja template in place of the model's own")
+
+    # Pictures
+    mmproj: str = optional_path(help="the vision tower's GGUF; auto looks beside the model, off does not")
+    image_max_tokens: int | None = integer(
+        None,
+        least=LEAST_PICTURE_TOKENS,
+        most=MOST_PICTURE_TOKENS,
+        help="a larger picture is scaled down to this many tokens "
+        f"(default: {DEFAULT_PICTURE_TOKENS_ON_GPU:,} on a GPU, and {DEFAULT_PICTURE_TOKENS_ON_CPU} without)",
+    )
 
     # Decoding
     spec: int = integer(8, most=8, help="most rows of a sequence in a window: its last token, and drafts")

@@ -6,6 +6,8 @@ effect. The commonest flags of llama-server are among them. docs/upstream.md lis
 
 import re
 
+from strata.settings.fields import MOST_PICTURE_TOKENS
+
 # Their flags, variables and keys that are settings here under another name.
 RENAMED = {
     "--native": "model",
@@ -25,6 +27,8 @@ RENAMED = {
     "--n-predict": "sampling.max_tokens",
     "STRAYDOG_KV": "kv",
     "STRAYDOG_LAYER_PREFILL_ROWS": "prefill",
+    "vision.mmproj": "mmproj",
+    "vision.max_tokens": "image_max_tokens",
     "sampling.repetition_penalty": "sampling.repeat_penalty",
 }
 
@@ -37,6 +41,7 @@ RESPELLED = {
     ("pool_affinity", "measure"): "auto",
     ("-c", "0"): "auto",
     ("--ctx-size", "0"): "auto",
+    ("vision.max_tokens", "0"): str(MOST_PICTURE_TOKENS),
 }
 
 # The options that have no effect, with the reasons. Each key lists the options that share one, with spaces between.
@@ -46,6 +51,10 @@ _NOT_NEEDED = {
     "--pack": "the GGUF runs as it is, with no pack",
     "tokenizer": "the tokenizer is read from the GGUF",
     "--ple-gguf": "the n-gram table is found among the model's shards",
+    "--vision": "pictures are seen whenever there is a vision tower",
+    "vision.exe vision.model vision.gpu vision.threads vision.cuda_device": "the engine itself runs the vision tower",
+    "vision.elastic vision.elastic_mib vision.elastic_idle_s": "the vision tower takes VRAM only for a picture",
+    "vision.min_tokens": "a small picture is always enlarged to the model's own least size",
     "lib_dirs": "the only library needed is the NVIDIA driver's",
     "--kv-grow": "KV always takes its VRAM from the expert cache as it grows",
     "--batch-mtp": "parallel requests draft too",
@@ -55,7 +64,6 @@ _NOT_NEEDED = {
 }
 # These ask for something that this engine cannot do.
 _NOT_SUPPORTED = {
-    "--vision vision": "there is no image input",
     "layer_split": "only one GPU is used",
     "STRATA_PF_GEMM STRATA_HIPBLASLT_TUNING STRATA_HIPBLASLT_VERBOSE": "it is for AMD cards",
     "--no-kv-grow": "KV always takes its VRAM from the expert cache as it grows",

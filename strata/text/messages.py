@@ -14,6 +14,7 @@ Json = dict[str, Any]
 Message = Mapping[str, Any]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")  # The levels of reasoning, in order.
+LEAST_PICTURE_TOKENS = 64  # The models' own processor enlarges a smaller picture to this.
 MAX_DEPTH = 64  # Pickling and templates recurse, and this keeps them far from Python's limit.
 TOO_DEEP = f"The request is nested more than {MAX_DEPTH} deep."
 _MAX_QUOTED_LENGTH = 40

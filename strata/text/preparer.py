@@ -3,13 +3,15 @@
 import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from strata.errors import ContextOverflowError
 from strata.files.shards import ModelFiles, open_model
-from strata.text.messages import ChatRequest, Message, tools_of
+from strata.text.messages import ChatRequest, Json, Message, tools_of
+from strata.text.picture_parts import PictureReader, RequestPictures
+from strata.text.pictures import PAD_TOKEN, Picture, Pixels
 from strata.text.reply_parser import ReplyFormat
 from strata.text.reply_rules import reply_rules
 from strata.text.sampling import Defaults, Sampling, biases_of_pairs, model_sampling
@@ -40,6 +42,13 @@ class Prepared:
     grammar: str | None = None  # The grammar of the answer, for `compile_grammar`.
     reasoning_budget: int | None = None
     is_stored: bool = True  # The prefix cache keeps the conversation afterwards.
+    pictures: tuple[Picture, ...] = ()
+
+
+class _ChatPrompt(NamedTuple):
+    rendered: Rendered
+    tokens: "array.array[int]"
+    pictures: tuple[Picture, ...]
 
 
 def overflow(tokens: int, context: int) -> ContextOverflowError:
@@ -54,7 +63,8 @@ class Preparer:
     That work is slow Python and runs the model's template, so a worker process owns this (api/embedded/worker.py).
     """
 
-    def __init__(self, model: Path | ModelFiles, context: int) -> None:
+    def __init__(self, model: Path | ModelFiles, context: int, picture_tokens: int = 0) -> None:
+        """`picture_tokens` is the most of one picture, or 0 if the model takes none."""
         files = model if isinstance(model, ModelFiles) else open_model(model)
         self.tokenizer = Tokenizer(files)
         self._model_name = files.name
@@ -63,6 +73,7 @@ class Preparer:
         self._chat = ChatFormat(files, self.tokenizer)
         self._model_sampling = model_sampling(files)
         self._defaults = Defaults()
+        self._picture_reader = PictureReader(picture_tokens) if picture_tokens else None
         self._encoder = CachingEncoder(self.tokenizer, _CACHE_BYTES_PER_CONTEXT_TOKEN * context)
 
     def under(self, defaults: Defaults, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -102,18 +113,17 @@ class Preparer:
         return self.tokenizer.decode(self._prompt_tokens(request)[len(self.tokenizer.prefix) :])
 
     def _prompt_tokens(self, request: ChatRequest) -> Sequence[int]:
-        rendered = self._chat.prompt(self._with_reasoning_defaults(request), tools_of(request.tools))
-        return self._encode(rendered.text, self._counting_limit)
+        request = self._with_reasoning_defaults(request)
+        return self._chat_prompt(request, tools_of(request.tools), self._counting_limit).tokens
 
     def chat(self, request: ChatRequest) -> Prepared:
         """Prepares a chat. Raises RequestError for whatever is wrong with the request."""
         request = self._with_reasoning_defaults(request)
         tools = tools_of(request.tools)
-        rendered = self._chat.prompt(request, tools)
+        rendered, tokens, pictures = self._chat_prompt(request, tools, self._context)
         sampling = self._chat_sampling(request, rendered)
         if request.tool_choice == "none" and tools:
             sampling = self._without_calls(sampling)
-        tokens = self._encode(rendered.text, self._context)
 
         # A constraint slows decoding, so a budget that could never act is dropped.
         budget = request.reasoning_budget
@@ -121,7 +131,33 @@ class Preparer:
         if not rendered.can_reason or (budget is not None and not 0 < budget < reply_room - _CLOSING_TOKENS):
             budget = None
         form, grammar = reply_rules(request, tools, rendered, self._chat.dialect, self.tokenizer, budget)
-        return Prepared(tokens=tokens, sampling=sampling, reply_format=form, grammar=grammar, reasoning_budget=budget)
+        return Prepared(
+            tokens=tokens,
+            sampling=sampling,
+            reply_format=form,
+            grammar=grammar,
+            reasoning_budget=budget,
+            pictures=pictures,
+        )
+
+    def pixels(self, picture: Picture) -> Pixels:
+        """Decodes a picture of a prepared chat. Raises RequestError if it is damaged."""
+        assert self._picture_reader
+        return self._picture_reader.pixels(picture)
+
+    def prove_picture(self, picture: Picture) -> None:
+        """Does what `pixels` does, but keeps them here for when the engine asks."""
+        self.pixels(picture)
+
+    def _chat_prompt(self, request: ChatRequest, tools: list[Json], limit: int) -> _ChatPrompt:
+        if not self._picture_reader:
+            rendered = self._chat.prompt(request, tools)
+            return _ChatPrompt(rendered, self._encode(rendered.text, limit), ())
+        pictures = RequestPictures(self._picture_reader)
+        rendered = self._chat.prompt(request, tools, pictures)
+        are_numbered = bool((request.chat_template_kwargs or {}).get("add_vision_id"))
+        tokens = self._encode(pictures.with_placeholders(rendered.text, are_numbered=are_numbered), limit)
+        return _ChatPrompt(rendered, *pictures.with_rows(tokens, self.tokenizer.special[PAD_TOKEN]))
 
     def _chat_sampling(self, request: ChatRequest, rendered: Rendered) -> Sampling:
         """Overrides the model's sampling with the dialect's advice, then the server's defaults, then the request."""

@@ -13,6 +13,7 @@ from strata.files.shards import ModelFiles
 from strata.text.dialect import dialect_of
 from strata.text.markup import CALL, CALL_END
 from strata.text.messages import EFFORTS, MAX_DEPTH, TOO_DEEP, ChatRequest, Json, function_tool
+from strata.text.picture_parts import RequestPictures
 from strata.text.sandbox import Sandbox
 from strata.text.tokenizer import Tokenizer
 from strata.text.turns import turns_of, with_user_query
@@ -65,9 +66,12 @@ class ChatFormat:
         except (jinja2.TemplateError, RecursionError) as error:
             raise files.unusable(f"its chat template does not compile ({error})") from None
 
-    def prompt(self, request: ChatRequest, tools: list[Json]) -> Rendered:
-        """Returns the text up to where the model goes on. Nothing in the request can make a special token in it."""
-        turns = turns_of(request.messages, system_joins_results=self.traits.forgets_reasoning)
+    def prompt(self, request: ChatRequest, tools: list[Json], pictures: RequestPictures | None = None) -> Rendered:
+        """Returns the text up to where the model goes on. Nothing in the request can make a special token in it.
+
+        For a model that sees, `pictures` takes each picture, and the text has its mark.
+        """
+        turns = turns_of(request.messages, pictures, system_joins_results=self.traits.forgets_reasoning)
         turns = [self._adapted_turn(turn) for turn in turns]
         unfinished_turn: Json = {}
         if request.continue_final_message and turns[-1]["role"] == "assistant":

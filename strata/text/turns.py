@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from strata.errors import RequestError
 from strata.text.content import join_lines, text_of
 from strata.text.messages import Json, field, objects, parse_object
+from strata.text.picture_parts import RequestPictures
 
 # The one parameter of the function that stands for a custom tool, whose input is free text.
 CUSTOM_INPUT = "input"
@@ -33,7 +34,7 @@ _FOLDED_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _STAND_IN_QUERY = "Go on with the task."
 
 
-def turns_of(messages: object, *, system_joins_results: bool) -> list[Json]:
+def turns_of(messages: object, pictures: RequestPictures | None, *, system_joins_results: bool) -> list[Json]:
     """Returns the turns of a conversation. Only the first can be a system turn.
 
     A later system message stays in place as a user's turn. With `system_joins_results`, a system message that follows
@@ -42,7 +43,7 @@ def turns_of(messages: object, *, system_joins_results: bool) -> list[Json]:
     if not messages or not isinstance(messages, list | tuple) or not all(isinstance(m, dict) for m in messages):
         raise RequestError("messages must be a list of one or more objects, each with a role.")
     newest = _newest_user_message(messages)
-    all_turns = (_turn(message, is_newest=index == newest) for index, message in enumerate(messages))
+    all_turns = (_turn(message, pictures, is_newest=index == newest) for index, message in enumerate(messages))
     kept = (turn for turn in all_turns if not _is_empty(turn))
 
     turns: list[Json] = []
@@ -105,33 +106,34 @@ def _in_call_order(results: list[Json], calls: Sequence[Json]) -> list[Json]:
     return sorted(results, key=lambda result: positions.get(result["tool_call_id"], len(calls)))
 
 
-def _turn(message: Json, *, is_newest: bool) -> Json:
+def _turn(message: Json, pictures: RequestPictures | None, *, is_newest: bool) -> Json:
     role = _TURN_ROLES.get(field(message, "role", str, ""))
     content = message.get("content")
     match role:
         case "system":
-            return {"role": role, "content": _system_text(content)}
+            return {"role": role, "content": _system_text(content, pictures)}
         case "user":
             # An answer that ignored a picture which the user has just sent would mislead them.
-            return {"role": role, "content": text_of(content, refuse_unreadable=is_newest)}
+            return {"role": role, "content": text_of(content, pictures, refuse_unreadable=is_newest)}
         case "assistant":
-            return _assistant_turn(message)
+            return _assistant_turn(message, pictures)
         case "tool":
-            return {"role": role, "content": text_of(content), "tool_call_id": field(message, "tool_call_id", str, "")}
+            call_id = field(message, "tool_call_id", str, "")
+            return {"role": role, "content": text_of(content, pictures), "tool_call_id": call_id}
     raise RequestError(f"messages must be objects, each with a role of {', '.join(_TURN_ROLES)}.")
 
 
-def _system_text(content: object) -> str:
+def _system_text(content: object, pictures: RequestPictures | None) -> str:
     """Makes each part a paragraph, so that a list of parts renders as the same texts in separate messages do."""
-    texts = [text_of([part]) for part in content] if isinstance(content, list) else [text_of(content)]
+    texts = [text_of([part], pictures) for part in content] if isinstance(content, list) else [text_of(content)]
     paragraphs = (_BILLING_LINE.sub("", text) for text in texts)
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
 
-def _assistant_turn(message: Json) -> Json:
-    content = join_lines(text_of(message.get("content")), field(message, "refusal", str, ""))
+def _assistant_turn(message: Json, pictures: RequestPictures | None) -> Json:
+    content = join_lines(text_of(message.get("content"), pictures), field(message, "refusal", str, ""))
     if message.get("audio"):
-        content = join_lines(content, text_of([{"type": "audio"}]))
+        content = join_lines(content, text_of([{"type": "audio"}], pictures))
 
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if not reasoning and (folded := _FOLDED_REASONING.match(content)):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from strata import architectures
+from strata.benchmarks import qwen_tower
+from strata.files.shards import open_model
 from strata.kernels.devices.base import BoundLaunch, Kernel, Launch
 from strata.kernels.devices.nvrtc import compile_cubin
 from strata.kernels.formats import FORMATS
@@ -20,8 +22,10 @@ from strata.kernels.threads import never_cancelled
 from strata.planning import published
 from strata.program.prefill import record_prefill
 from strata.program.program import Limits
+from strata.text.pictures import PLACEHOLDER_TOKENS
 from support.devices import CARDS, has_gpu, open_real_gpu
 from support.emulator import EmulatedDevice, build
+from support.tiny_models import write_sparse
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +62,24 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
         kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
     assert len(kernels) == (44 if multiplies_in_int8(card) else 43)
     compile_all(kernels.values(), architecture)
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.slow
+def test_the_vision_towers_kernels_compile_and_fit(tmp_path, architecture):
+    entries = [tensor.entry for tensor in qwen_tower.tensors(row_width=2560, blocks=1)]
+    path = write_sparse(tmp_path / "mmproj.gguf", qwen_tower.metadata(row_width=2560, blocks=1), entries)
+    files = published.header("none", published.IQ3_XXS, layers=4)
+    tokens = [*files.metadata["tokenizer.ggml.tokens"][: -len(PLACEHOLDER_TOKENS)], *PLACEHOLDER_TOKENS]
+    weights = architectures.read_weights(
+        attrs.evolve(files, metadata=files.metadata | {"tokenizer.ggml.tokens": tokens})
+    )
+    weights.add_tower(open_model(path))
+    tower = architectures.trace(weights, Limits(rows=16, slots=4, context=4096, kv="int8", picture_tokens=1024)).tower
+    steps = [step for stage in tower.stages for step in stage.steps]
+    kernels = {one.launch.kernel for step in steps for one in step.launches(CARDS[architecture])}
+    assert len({kernel.name for kernel in kernels}) == 7
+    compile_all(kernels, architecture)
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ class Model:
         self.traces.append(self.last_window.trace().picks)
         return self.runner.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
 
-    def run(self, prompts, new_tokens=0, **options):
+    def run(self, prompts, new_tokens=0, pictures=(), **options):
         """Returns, for each prompt, the logits at every position and the tokens that follow. They share windows."""
         self.traces = []
         blueprint = self.blueprint
@@ -41,7 +41,7 @@ class Model:
         for number, prompt in enumerate(prompts):
             for_device = sampling.for_device(len(prompt), blueprint.tokenizer.size, ())
             end = len(prompt) + max(new_tokens - 1, 0)
-            sequences.append(Sequence(number, Prompt.of(prompt), for_device, end=end, scored=1))
+            sequences.append(Sequence(number, Prompt.of(prompt), for_device, end=end, scored=1, pictures=pictures))
             batch.add(sequences[-1])
 
         logits = {sequence: [] for sequence in sequences}

@@ -146,6 +146,9 @@ class AttentionOp(Operation[Attention]):
             q_norm=weights.q_norm,
             k_norm=weights.k_norm,
             frequencies=self._frequencies,
+            pictures=model.pictures,
+            height_pairs=model.height_pairs,
+            width_pairs=model.width_pairs,
             kv=self._kv,
             partial=recorder.words_per_row(
                 "splits", weights.heads * splits * (weights.head_size + _SPLIT_TOTALS_WORDS)

@@ -10,7 +10,7 @@ import pytest
 from strata.api.cli import stored
 from strata.api.cli.main import main
 from strata.files.hub_name import ISTA, UNSLOTH
-from strata.files.shards import draft_files, open_model
+from strata.files.shards import draft_files, open_model, tower_files
 from strata.kernels.system.file_lock import locked
 from strata.planning import flash_next
 from support import tiny_models
@@ -80,6 +80,23 @@ def test_a_pull_of_istas_file_brings_unsloths_shared_draft_layer(published, stra
     assert pulled(strata, f"hf.co/{ISTA.lower()}:iq3_s") == folder
     assert pulled(strata, f"https://huggingface.co/{ISTA}/blob/main/IQ3_S/Next-IQ3_S-00001-of-00002.gguf") == folder
     assert published.requests == 0
+
+
+def test_a_pull_brings_the_vision_tower_in_16_bits_and_repairs_it(published, strata):
+    ista = published.other_repos[ISTA]
+    for seed, kind in enumerate(["Q8_0", "BF16", "F32"], start=20):
+        ista |= gguf_files(f"mmproj-Next-{kind}.gguf", seed=seed, metadata={"general.architecture": "clip"})
+    assert not tower_files(pulled(strata, "IQ3_S", "--mmproj", "off"))
+    (tower,) = tower_files(pulled(strata, "IQ3_S"))
+    assert tower.read_bytes() == ista["mmproj-Next-BF16.gguf"]
+    published.requests = 0
+    pulled(strata, "IQ3_S")
+    assert published.requests == 0
+    os.truncate(tower, FILE_BYTES // 2)
+    assert tower_files(pulled(strata, "IQ3_S")) == [tower]
+    assert tower.read_bytes() == ista["mmproj-Next-BF16.gguf"]
+    strata("rm", "IQ3_S")
+    assert not tower.exists()
 
 
 def test_quants_share_their_files_until_the_last_is_removed(published, strata, tmp_path):
