@@ -43,6 +43,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("it needs --slow"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Lets a stand-in skip its test from inside an engine, as the emulator does on Windows."""
+    try:
+        return (yield)
+    except BaseExceptionGroup as group:
+        skip = group.subgroup(pytest.skip.Exception)
+        if skip is None:
+            raise
+        while isinstance(skip, BaseExceptionGroup):
+            skip = skip.exceptions[0]
+        raise skip from None
+
+
 def pytest_generate_tests(metafunc):
     """Gives a test that takes `further` each model of --fixtures-from."""
     if "further" not in metafunc.fixturenames:

@@ -47,11 +47,11 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
         if command == "--version":
             print(f"strata {_import('importlib.metadata').version('strata-moe')}")
         elif command == "bench":
-            _prepare_streams()
+            _prepare_terminal()
             _import("strata.benchmarks.bench.main").main(argv[1:])
         else:
             arguments = _import("strata.api.cli.arguments").parse_arguments(argv)
-            _prepare_streams()
+            _prepare_terminal()
             _import(f"strata.api.cli.{_MODULES[arguments.command]}").main(arguments, hooks)
     except StrataError as error:
         print(f"strata: {error}", file=sys.stderr)
@@ -69,10 +69,10 @@ def main(argv: Sequence[str] | None = None, hooks: "Hooks | None" = None) -> int
     return 0
 
 
-def _prepare_streams() -> None:
+def _prepare_terminal() -> None:
     from strata.kernels import system  # here, so that --help and --version do not wait for it
 
-    system.prepare_standard_streams()
+    system.prepare_terminal()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale's encoding may lack a character of a reply
 

@@ -18,6 +18,13 @@
 // Unrolls the loop that follows, so that arrays indexed by its counter can stay in registers.
 #define UNROLL _Pragma("GCC unroll 8")
 
+// Each C library rounds these its own way, and one bit is enough to change a reply a few tokens later. Computed as
+// doubles and rounded once more, they have the same bits on Linux and Windows for all but about one value in 2^29.
+#define cosf(x) ((float)cos(x))
+#define sinf(x) ((float)sin(x))
+#define logf(x) ((float)log(x))
+#define log1pf(x) ((float)log1p(x))
+
 enum { CACHE_LINE_BYTES = 64 };
 
 // Starts loading a cache line. A prefetch never faults, so the address may lie past the end of a buffer.

@@ -29,7 +29,7 @@ if sys.platform == "win32":
     )
     from strata.kernels.system.windows.ram import available_commit_bytes, available_ram_bytes
     from strata.kernels.system.windows.signal_counter import SignalCounter
-    from strata.kernels.system.windows.terminal import is_broken_pipe, prepare_standard_streams, stop_signals
+    from strata.kernels.system.windows.terminal import is_broken_pipe, prepare_terminal, stop_signals
 else:
     from strata.kernels.system.linux.cpus import allowed_cpus, at_full_speed, cpu_name, processors, thread_pinned_to
     from strata.kernels.system.linux.files import (
@@ -51,7 +51,7 @@ else:
     )
     from strata.kernels.system.linux.ram import available_commit_bytes, available_ram_bytes
     from strata.kernels.system.linux.signal_counter import SignalCounter
-    from strata.kernels.system.linux.terminal import is_broken_pipe, prepare_standard_streams, stop_signals
+    from strata.kernels.system.linux.terminal import is_broken_pipe, prepare_terminal, stop_signals
 
 __all__ = [
     "DETACHED_PROCESS_OPTIONS",
@@ -76,7 +76,7 @@ __all__ = [
     "is_broken_pipe",
     "limit_memory_growth",
     "make_private_folder",
-    "prepare_standard_streams",
+    "prepare_terminal",
     "processors",
     "remove_file",
     "replace_file",

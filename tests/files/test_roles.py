@@ -49,7 +49,7 @@ def test_a_draft_layer_and_companions_are_told_under_any_name(tmp_path):
     (tmp_path / "folder.gguf").mkdir()
     (tmp_path / "._m.gguf").write_bytes(b"what macOS leaves on a foreign drive")
     assert open_model(tmp_path).path == model
-    assert draft_files(tmp_path) == drafts
+    assert draft_files(tmp_path) == sorted(drafts)
 
 
 def test_a_split_draft_layer_is_listed_once(tmp_path):

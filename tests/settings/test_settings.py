@@ -115,14 +115,14 @@ def test_a_template_file_works_or_its_fault_is_named(check, tmp_path, content, s
 
 
 def test_a_bom_crlf_a_tilde_and_relative_paths_make_no_difference(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if IS_WINDOWS else "HOME", str(tmp_path))
 
     def paths(config):
         text = json.dumps(config, indent=2).replace("\n", "\r\n")
         values = read_config(written(tmp_path, text.encode("utf-8-sig"))).values
         return [values[name].value for name in ("model", "mtp")]
 
-    expected = [f"{tmp_path}/a/é.gguf", f"{tmp_path}/a/mtp"]
+    expected = [str(tmp_path / "a/é.gguf"), str(tmp_path / "a/mtp")]
     assert paths({"args": ["--native", "a/é.gguf", "--mtp", "~/a/mtp"]}) == expected
     assert paths({"args": ["--native", "é.gguf", "--mtp=mtp"], "cwd": "~/a"}) == expected
     assert paths({"model": "owner/repo:Q2_0", "mtp": "off"}) == ["owner/repo:Q2_0", "off"]

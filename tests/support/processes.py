@@ -53,7 +53,6 @@ def ask_to_stop(process):
 def child_pids(parent="self"):
     """Returns the ids of the children of this process, or of the one with the id `parent`."""
     if IS_WINDOWS:
-        children = psutil.Process(None if parent == "self" else parent).children()
-        return {child.pid for child in children if child.name() != "conhost.exe"}
+        return {child.pid for child in psutil.Process(None if parent == "self" else parent).children()}
     lists = (path.read_text() for path in Path("/proc", str(parent)).glob("task/*/children"))
     return {int(pid) for pids in lists for pid in pids.split()}

@@ -168,5 +168,5 @@ def test_a_private_folder_allows_only_its_user(tmp_path):
 async def test_closing_the_window_asks_the_server_to_stop(monkeypatch):
     monkeypatch.setattr(terminal, "_CLOSING_S", 0)
     with system.stop_signals() as stopping, trio.open_signal_receiver(*stopping) as signals, trio.fail_after(10):
-        threading.Thread(target=terminal._CONSOLE_HANDLER, args=[CTRL_CLOSE_EVENT]).start()
+        threading.Thread(target=terminal._on_close, args=[CTRL_CLOSE_EVENT]).start()
         assert await anext(signals) == signal.SIGINT

@@ -11,8 +11,8 @@ def stop_signals() -> Iterator[tuple[signal.Signals, ...]]:
     yield (signal.SIGTERM, signal.SIGINT)
 
 
-def prepare_standard_streams() -> None:
-    """Does nothing, since the locale says what the user's terminal and pipes carry."""
+def prepare_terminal() -> None:
+    """Does nothing, since Ctrl-C interrupts any wait, and the locale says what the terminal and pipes carry."""
 
 
 def is_broken_pipe(error: OSError) -> bool:

@@ -46,8 +46,8 @@ EXPORT bool cpu_timer_start(void) {
 // Allows `seconds` more, or turns the timer off if that is 0. Returns what was left before, or 0 if it was off.
 EXPORT double cpu_timer_set(double seconds) {
   double used_s = used_cpu_s();
-  double left_s = isinf(deadline_s) ? 0 : fmax(deadline_s - used_s, FILETIME_TICK_S);
+  double left_s = deadline_s - used_s;
   deadline_s = seconds > 0 ? used_s + seconds : INFINITY;
   SetEvent(deadline_changed);
-  return left_s;
+  return isinf(left_s) ? 0 : fmax(left_s, FILETIME_TICK_S);
 }

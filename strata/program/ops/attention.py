@@ -124,7 +124,9 @@ class AttentionOp(Operation[Attention]):
 
         rope = weights.rope
         exponents = np.arange(0, rope.rotated, 2, dtype=np.float32) / rope.rotated
-        self._frequencies = model.weights.constant(exponents.nbytes, lambda: 1 / np.float32(rope.base) ** exponents)
+        # The last bit of numpy's float32 power depends on the system and the CPU, and would change replies.
+        periods = (np.float64(np.float32(rope.base)) ** exponents.astype(np.float64)).astype(np.float32)
+        self._frequencies = model.weights.constant(exponents.nbytes, lambda: 1 / periods)
         self._index = _Index(model, weights.indexer) if weights.indexer else None
 
     def decode(self, recorder: DecodeRecorder) -> Attention:
