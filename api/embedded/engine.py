@@ -260,7 +260,7 @@ class Engine:
             prepared=prepared,
             max_tokens=max_tokens,
             when_full=when_full,
-            read_pixels=functools.partial(self._worker.call, Preparer.pixels),
+            read_pixels=lambda picture: self._worker.call(Preparer.pixels, picture),
             mailbox=self._portal.new_mailbox(),  # `max_tokens` bounds what it holds
         )
         self._portal.call_soon(functools.partial(self._queue.submit, submission))

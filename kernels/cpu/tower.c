@@ -4,10 +4,10 @@
 // and the attention therefore turn their operands into floats once, and multiply those as attention.c does.
 
 enum {
-  // A product's weights are decoded into panels of this many rows, each transposed.
-  PANEL_ROWS = 64,
-  // So many columns of a panel stay in the L1 cache while a block of input rows passes them.
-  PANEL_DEPTH = 96,
+  // A product's weights are decoded into strips of this many rows, each transposed.
+  STRIP_ROWS = 64,
+  // So many columns of a strip stay in the L1 cache while a block of input rows passes them.
+  STRIP_DEPTH = 96,
   INPUT_BLOCK_ROWS = 64,
   // At most this many input rows are held as floats, which bounds the scratch memory.
   INPUT_BAND_ROWS = 2048,
@@ -29,52 +29,52 @@ INLINE void floats_to_halves(u16* out, const float* x, int count) {
 // One band of a product's rows.
 typedef struct {
   const Product* step;
-  float* panels;  // [panel][column][PANEL_ROWS]
+  float* strips;  // [strip][column][STRIP_ROWS]
   float* inputs;  // [row][column], in whole patches of rows
   int first_row;
   int rows;
 } ProductBand;
 
-static void decode_panel(const void* context, int panel) {
+static void decode_strip(const void* context, int strip) {
   const ProductBand* band = context;
   const Matrix* matrix = &band->step->matrix;
-  float* out = band->panels + (u64)panel * matrix->columns * PANEL_ROWS;
+  float* out = band->strips + (u64)strip * matrix->columns * STRIP_ROWS;
   float weights[matrix->columns];
-  for (int n = 0; n < PANEL_ROWS; n++) {
-    int row = MIN(panel * PANEL_ROWS + n, matrix->rows - 1);
+  for (int n = 0; n < STRIP_ROWS; n++) {
+    int row = MIN(strip * STRIP_ROWS + n, matrix->rows - 1);
     decode_floats(weights, matrix, matrix->data + (u64)row * matrix->row_bytes);
-    for (int column = 0; column < matrix->columns; column++) out[column * PANEL_ROWS + n] = weights[column];
+    for (int column = 0; column < matrix->columns; column++) out[column * STRIP_ROWS + n] = weights[column];
   }
 }
 
 static void widen_input(const void* context, int row) {
   const ProductBand* band = context;
   int columns = band->step->matrix.columns;
-  const u16* x = band->step->x + (u64)(band->first_row + MIN(row, band->rows - 1)) * columns;
+  const u16* x = (const u16*)band->step->x + (u64)(band->first_row + MIN(row, band->rows - 1)) * columns;
   halves_to_floats(band->inputs + (u64)row * columns, (const u8*)x, columns);
 }
 
-// An item is a panel and a block of input rows. A thread's consecutive items share their panel.
-static void multiply_panel(const void* context, int item) {
+// An item is a strip and a block of input rows. A thread's consecutive items share their strip.
+static void multiply_strip(const void* context, int item) {
   const ProductBand* band = context;
   const Product* step = band->step;
   int columns = step->matrix.columns;
   int blocks = CEIL_DIV(band->rows, INPUT_BLOCK_ROWS);
-  int first_result = item / blocks * PANEL_ROWS;
+  int first_result = item / blocks * STRIP_ROWS;
   int first_row = item % blocks * INPUT_BLOCK_ROWS;
   int rows = MIN(INPUT_BLOCK_ROWS, band->rows - first_row);
-  const float* panel = band->panels + (u64)first_result * columns;
+  const float* strip = band->strips + (u64)first_result * columns;
 
-  _Alignas(CACHE_LINE_BYTES) float sums[INPUT_BLOCK_ROWS][PANEL_ROWS] = {0};
-  for (int column = 0; column < columns; column += PANEL_DEPTH) {
-    int depth = MIN(PANEL_DEPTH, columns - column);
+  _Alignas(CACHE_LINE_BYTES) float sums[INPUT_BLOCK_ROWS][STRIP_ROWS] = {0};
+  for (int column = 0; column < columns; column += STRIP_DEPTH) {
+    int depth = MIN(STRIP_DEPTH, columns - column);
     for (int row = 0; row < rows; row += PATCH_ROWS) {
       const float* inputs = band->inputs + (u64)(first_row + row) * columns + column;
-      add_row_products(sums[row], inputs, columns, panel + column * PANEL_ROWS, PATCH_ROWS, depth, PANEL_ROWS);
+      add_row_products(sums[row], inputs, columns, strip + column * STRIP_ROWS, PATCH_ROWS, depth, STRIP_ROWS);
     }
   }
 
-  int results = MIN(PANEL_ROWS, step->matrix.rows - first_result);
+  int results = MIN(STRIP_ROWS, step->matrix.rows - first_result);
   for (int row = 0; row < rows; row++) {
     u64 at = (u64)(band->first_row + first_row + row) * step->matrix.rows + first_result;
     if (step->float_out)
@@ -87,15 +87,15 @@ static void multiply_panel(const void* context, int item) {
 // Takes only a single dense matrix, without splits or repeats.
 EXPORT void step_product(Pool* pool, const Product* step) {
   int columns = step->matrix.columns;
-  int panels = CEIL_DIV(step->matrix.rows, PANEL_ROWS);
+  int strips = CEIL_DIV(step->matrix.rows, STRIP_ROWS);
   ProductBand band = {.step = step};
-  band.panels = float_scratch(pool, (u64)panels * PANEL_ROWS * columns);
+  band.strips = float_scratch(pool, (u64)strips * STRIP_ROWS * columns);
   band.inputs = float_scratch(pool, (u64)INPUT_BAND_ROWS * columns);
-  parallel(pool, panels, decode_panel, &band);
+  parallel(pool, strips, decode_strip, &band);
   for (band.first_row = 0; band.first_row < step->span.count; band.first_row += INPUT_BAND_ROWS) {
     band.rows = MIN(INPUT_BAND_ROWS, step->span.count - band.first_row);
     parallel(pool, ROUND_UP(band.rows, PATCH_ROWS), widen_input, &band);
-    parallel(pool, panels * CEIL_DIV(band.rows, INPUT_BLOCK_ROWS), multiply_panel, &band);
+    parallel(pool, strips * CEIL_DIV(band.rows, INPUT_BLOCK_ROWS), multiply_strip, &band);
   }
 }
 

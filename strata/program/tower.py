@@ -10,7 +10,7 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.launch.base import PrefillStep
-from strata.kernels.ops.project import Product
+from strata.kernels.ops.product import Product
 from strata.kernels.ops.tower import (
     TILE_PATCHES,
     TowerActivate,

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from strata.errors import RequestError
 from strata.text.pictures import TOKEN_SIDE, Grid, Pixels, grid_for
@@ -79,7 +79,7 @@ def _reading(name: str) -> Iterator[None]:
             yield
     except (RequestError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(f"{name} is damaged, or is no {_FORMAT_NAMES} file.") from None
     except Exception as error:
         raise RequestError(f"{name} is damaged: {error}.") from None

@@ -22,7 +22,9 @@ SECRET = "heron"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("expected")
     (folder / "own.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
-    (folder / "strata.json").write_text(json.dumps({"log": "logs/strata.log", "layer_split": 9, "args": ["--top-k", 7]}))
+    (folder / "strata.json").write_text(
+        json.dumps({"log": "logs/strata.log", "layer_split": 9, "args": ["--top-k", 7]})
+    )
     flags = ["-c", 4096, "--kv", "q8_0", "--temp", 0.5, "--min-p", 0.25, "--aliases", "own/other"]
     files = ["--config", folder / "strata.json", "--chat-template-file", folder / "own.jinja"]
     with scripted_server(folder, *flags, *files) as server:
