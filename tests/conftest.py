@@ -13,6 +13,7 @@ from strata.scheduling import batch
 from strata.scheduling.drafting import Drafting
 from support import tiny_models
 from support.devices import AS_CARD, CARDS, available
+from support.emulator import AMD_CARDS
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("seeded")
@@ -76,6 +77,12 @@ def device(request):
 @pytest.fixture(params=["emulator", "gpu"])
 def cuda(request):
     """Is each device that runs the CUDA kernels."""
+    return available(request.param)
+
+
+@pytest.fixture(params=["emulator", "gpu", *(pytest.param(target, marks=pytest.mark.slow) for target in AMD_CARDS)])
+def tile_device(request):
+    """Is each of those, and each AMD card as well. It is for kernels that use tile.cuh, whose layout differs there."""
     return available(request.param)
 
 

@@ -58,23 +58,3 @@ INLINE uint2 bytes_as_halves(u32 bytes, int bias) {
   return {add_halves(pick_bytes(raised, HIGH_BYTES, FIRST_PAIR), offset),
           add_halves(pick_bytes(raised, HIGH_BYTES, SECOND_PAIR), offset)};
 }
-
-// The shape of a tensor-core product: a has MMA_ROWS rows, and b has MMA_COLUMNS columns.
-constexpr int MMA_ROWS = 16;
-constexpr int MMA_COLUMNS = 8;
-constexpr int MMA_HALF_ROWS = MMA_ROWS / 2;
-constexpr int MMA_LANE_SUMS = MMA_ROWS * MMA_COLUMNS / WARP_SIZE;
-
-// For that product the warp is eight lines of four lanes. A line shares two rows of a and one column of b.
-constexpr int LINE_LANES = 4;
-#define LINE (LANE / LINE_LANES)
-#define LANE_IN_LINE (LANE % LINE_LANES)
-
-// The warp computes sums += a b over a depth of 32, taken in any order that a and b share.
-//
-// A lane gives an octet each of a's row LINE (`top`), of its row LINE + 8 (`bottom`) and of b's column LINE. It gets
-// columns 2 * LANE_IN_LINE and the next, of the top row and then of the bottom row.
-INLINE void multiply_octets(float* sums, uint4 top, uint4 bottom, uint4 b) {
-  tensor_multiply(sums, top.x, bottom.x, top.y, bottom.y, b.x, b.y);
-  tensor_multiply(sums, top.z, bottom.z, top.w, bottom.w, b.z, b.w);
-}

@@ -5,8 +5,8 @@
 // In a gated model each query is followed by the gate of its head's output.
 constexpr int Q_PITCH = HEAD_SIZE * (GATED ? 2 : 1);
 
-// The room for one row's indexer scores. The tensor cores write eight at a time.
-constexpr int ROW_SCORES = ROUND_UP(PAGES * PAGE_TOKENS / INDEX_RATIO, MMA_COLUMNS);
+// The room for one row's indexer scores. A prefill pass writes up to 16 at a time.
+constexpr int ROW_SCORES = ROUND_UP(PAGES * PAGE_TOKENS / INDEX_RATIO, 16);
 
 // One warp loads value(i) into head[i] in shared memory, normalises it unless `norm` is null, and applies RoPE.
 template <int SIZE, class Value>

@@ -41,31 +41,52 @@ INLINE void stage_inputs(Shared& shared, const u8* x, int count, u32 slab) {
   }
 }
 
-// Stores a lane's results of one output row, from matrix row `first` on. With GATED, `sums` is two gates and two ups.
-INLINE void store_results(u8* out, int rows, int output_row, int first, float4 sums) {
+// Stores one, two or four neighbouring values at once.
+template <int COUNT>
+INLINE void store_values(float* out, const float* x) {
+  if constexpr (COUNT == QUAD) {
+    *(float4*)out = {x[0], x[1], x[2], x[3]};
+  } else {
+    UNROLLED (i, COUNT) {
+      out[i] = x[i];
+    }
+  }
+}
+
+template <int COUNT>
+INLINE void store_values(u16* out, const float* x) {
+  if constexpr (COUNT == QUAD) {
+    store_quad(out, {x[0], x[1], x[2], x[3]});
+  } else if constexpr (COUNT == 2) {
+    *(u32*)out = pack_halves(x[0], x[1]);
+  } else {
+    *out = float_to_half(x[0]);
+  }
+}
+
+// Stores a lane's results of one output row, from matrix row `first` on. `sums` has set A's and then set B's.
+INLINE void store_results(u8* out, int rows, int output_row, int first, const float* sums) {
   u64 at = ((u64)output_row * SPLITS + blockIdx.z) * rows + first;
   if (first >= rows) {
     return;
   }
-  if (GATED) {
-    sums = {quick_silu(sums.x) * sums.z, quick_silu(sums.y) * sums.w, 0, 0};
+  float results[LANE_RESULTS];
+  UNROLLED (i, LANE_RESULTS) {
+    results[i] = GATED ? quick_silu(sums[i]) * sums[LANE_ROWS + i] : sums[i];
   }
   if (!FLOAT_OUT) {
-    sums = saturated(sums);
-  }
-  if (FLOAT_OUT && rows % QUAD != 0) {
-    float values[QUAD] = {sums.x, sums.y, sums.z, sums.w};
-    UNROLLED (i, QUAD) {
+    UNROLLED (i, LANE_RESULTS) {
+      results[i] = saturated(results[i]);
+    }
+    store_values<LANE_RESULTS>((u16*)out + at, results);
+  } else if (rows % LANE_RESULTS != 0) {
+    UNROLLED (i, LANE_RESULTS) {
       if (first + i < rows) {
-        ((float*)out)[at + i] = values[i];
+        ((float*)out)[at + i] = results[i];
       }
     }
-  } else if (FLOAT_OUT) {
-    *(float4*)((float*)out + at) = sums;
-  } else if (GATED) {
-    *(u32*)((u16*)out + at) = pack_halves(sums.x, sums.y);
   } else {
-    store_quad((u16*)out + at, sums);
+    store_values<LANE_RESULTS>((float*)out + at, results);
   }
 }
 
@@ -91,7 +112,7 @@ KERNEL void product(const Product& a) {
     start = tile.first;
     count = tile.count;
   }
-  constexpr int WARP_RESULTS = MMA_HALF_ROWS * LANE_RESULTS;
+  constexpr int WARP_RESULTS = LINES * LANE_RESULTS;
   int first_matrix_row = (blockIdx.x * WARPS + WARP) * WARP_RESULTS;
   int matrix_rows = a.matrix.rows;
   bool has_second_matrix = IS_PAIR && first_matrix_row >= matrix_rows;  // Its warps follow the first one's.
@@ -102,7 +123,7 @@ KERNEL void product(const Product& a) {
     matrix_b = a.up.data;
   }
   auto source_a = WeightSet<TYPE_A>::source(matrix_a, first_matrix_row, matrix_rows);
-  auto source_b = WeightSet<TYPE_B>::source(matrix_b, first_matrix_row + (GATED ? 0 : 2), matrix_rows);
+  auto source_b = WeightSet<TYPE_B>::source(matrix_b, first_matrix_row + (GATED ? 0 : LANE_ROWS), matrix_rows);
   const u8* inputs =
       a.x + (GATHERS_INPUTS ? 0 : (u64)start * INPUT_ROW_BYTES) + blockIdx.z * (INPUT_ROW_BYTES / SPLITS);
   const u8* codebook_b = TYPE_A == TYPE_B ? shared.codebook_a : shared.codebook_b;
@@ -171,14 +192,17 @@ KERNEL void product(const Product& a) {
     }
   }
 
-  // 4. From each product a lane has two input rows, and for each the top and bottom rows of both sets.
+  // 4. From each product a lane has some input rows, and for each of those its rows of both sets.
   u8* first_out = a.out ? a.out : (u8*)a.span.residual;
   u8* out = has_second_matrix ? a.second_out : first_out;
   UNROLLED (n, TILE / MMA_COLUMNS) {
-    UNROLLED (i, 2) {
-      int row = MMA_COLUMNS * n + LANE_IN_LINE * 2 + i;
+    UNROLLED (i, ROW_SUMS) {
+      int row = MMA_COLUMNS * n + tile_column(i);
       if (row < count) {
-        float4 results = {sums[n][0][i], sums[n][0][2 + i], sums[n][1][i], sums[n][1][2 + i]};
+        float results[2 * LANE_ROWS];
+        UNROLLED (j, 2 * LANE_ROWS) {
+          results[j] = sums[n][j / LANE_ROWS].at[j % LANE_ROWS][i];
+        }
         store_results(out, matrix_rows, shared.output_row[row], first_matrix_row + LINE * LANE_RESULTS, results);
       }
     }

@@ -84,13 +84,19 @@ struct DecodedRow {
 
 template <int TYPE>
 struct DecodedSet {
-  DecodedRow<TYPE> top;
-  DecodedRow<TYPE> bottom;
+  DecodedRow<TYPE> rows[LANE_ROWS];
 
   METHOD DecodedSet(const WeightSet<TYPE>& set, typename WeightSet<TYPE>::Source source, int chunk, const u8* codebook,
                     WarpScratch&) {
-    top.read(set, source, LINE, chunk, codebook);
-    bottom.read(set, source, LINE + MMA_HALF_ROWS, chunk, codebook);
+    UNROLLED (r, LANE_ROWS) {
+      rows[r].read(set, source, tile_row(r), chunk, codebook);
+    }
+  }
+
+  METHOD void octets(uint4* out, int i) const {
+    UNROLLED (r, LANE_ROWS) {
+      out[r] = rows[r].octet(i);
+    }
   }
 };
 
@@ -100,17 +106,17 @@ INLINE void multiply_slab(TileSums& sums, const DecodedSet<TYPE_A>& a, const Dec
                           int part, const WarpScratch&, HasRowsFrom has_rows_from, Early early) {
   UNROLLED (i, SLAB_OCTETS) {
     int octet = SLAB_OCTETS * part + i;
-    uint4 top_a = a.top.octet(octet);
-    uint4 bottom_a = a.bottom.octet(octet);
-    uint4 top_b = b.top.octet(octet);
-    uint4 bottom_b = b.bottom.octet(octet);
+    uint4 weights_a[LANE_ROWS];
+    uint4 weights_b[LANE_ROWS];
+    a.octets(weights_a, octet);
+    b.octets(weights_b, octet);
     UNROLLED (band, TILE / BAND_ROWS) {
       if (has_rows_from(BAND_ROWS * band)) {
         UNROLLED (n, BAND_PRODUCTS) {
           u32 row = BAND_ROWS * band + MMA_COLUMNS * n + LINE;
           uint4 x = slab[row][swizzled(LINE, LANE_IN_LINE * SLAB_OCTETS + i)];
-          multiply_octets(sums[BAND_PRODUCTS * band + n][0], top_a, bottom_a, x);
-          multiply_octets(sums[BAND_PRODUCTS * band + n][1], top_b, bottom_b, x);
+          multiply_octets(sums[BAND_PRODUCTS * band + n][0], weights_a, x);
+          multiply_octets(sums[BAND_PRODUCTS * band + n][1], weights_b, x);
         }
       }
       if (i == 0 && band == 0) {

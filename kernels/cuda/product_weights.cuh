@@ -1,13 +1,14 @@
 // The weights of product.cu. A warp stages its own rows as they are in the file, a chunk of columns at a time.
 //
 // Each warp has two sets of 16 rows, A and B. With GATED those are the same 16 rows of gate and of up, and otherwise
-// they are 32 rows of the one matrix. A lane decodes a quarter of the chunk of four rows: rows LINE and LINE + 8 of
-// each set.
+// they are 32 rows of the one matrix. A line decodes the rows of each set that it gives to the tile, and its lanes
+// divide the chunk's columns.
 #pragma once
 #include "halves.cuh"
 #include "prompt.h"
+#include "tile.cuh"
 
-// A lane's quarter is a quant group. Float weights take half of that, or their staged rows would fill shared memory.
+// A lane's share is a quant group. Float weights take half of that, or their staged rows would fill shared memory.
 constexpr int LANE_COLUMNS = is_float(TYPE_A) && is_float(TYPE_B) ? QUANT_GROUP / 2 : QUANT_GROUP;
 constexpr int CHUNK_COLUMNS = LINE_LANES * LANE_COLUMNS;
 constexpr int SPLIT_COLUMNS = DEPTH / SPLITS;
@@ -15,13 +16,13 @@ constexpr int CHUNKS = CEIL_DIV(SPLIT_COLUMNS, CHUNK_COLUMNS);
 constexpr bool HAS_SHORT_CHUNK = SPLIT_COLUMNS % CHUNK_COLUMNS != 0;
 
 // How many neighbouring results of an input row end up in one lane, so that it stores them at once.
-constexpr int LANE_RESULTS = GATED ? 2 : 4;
+constexpr int LANE_RESULTS = GATED ? LANE_ROWS : 2 * LANE_ROWS;
 
-// The tensor cores take eight input rows at a time. A band of four such products is left out if it has no rows.
-constexpr int BAND_PRODUCTS = 4;
-constexpr int BAND_ROWS = BAND_PRODUCTS * MMA_COLUMNS;
+// A product takes MMA_COLUMNS input rows. A band of products is left out if it has no rows.
+constexpr int BAND_ROWS = 32;
+constexpr int BAND_PRODUCTS = BAND_ROWS / MMA_COLUMNS;
 
-using TileSums = float[TILE / MMA_COLUMNS][2][MMA_LANE_SUMS];  // [product][set]
+using TileSums = SumTile[TILE / MMA_COLUMNS][2];  // [product][set]
 
 // Returns how many of the block's columns lie from this lane's first column of a chunk on.
 INLINE int columns_left(int chunk) {
@@ -34,7 +35,7 @@ struct WeightSet {
   static constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
   static constexpr int ROW_BYTES = weight_row_bytes(TYPE, DEPTH);
   static constexpr int SPLIT_BYTES = ROW_BYTES / SPLITS;
-  // Whole quant blocks are staged, so a stage may last for two chunks.
+  // Whole quant blocks are staged, so a stage may last for several chunks.
   static constexpr int STAGE_COLUMNS = MAX(BLOCK_WEIGHTS, CHUNK_COLUMNS);
   static constexpr u32 STAGE_CHUNKS = STAGE_COLUMNS / CHUNK_COLUMNS;
   static constexpr int STAGE_BYTES = weight_row_bytes(TYPE, STAGE_COLUMNS);
@@ -50,8 +51,8 @@ struct WeightSet {
     u32 offset;     // of its first row, from the block's first column on. Offsets take half the registers of addresses.
     int rows_left;  // in the matrix, from that row on
 
-    // A lane holds the set's rows n and n + 8. They are neighbours in the matrix, as its results must be.
-    static METHOD int matrix_row(u32 row) { return row % MMA_HALF_ROWS * LANE_RESULTS + row / MMA_HALF_ROWS; }
+    // A lane's rows of the set are neighbours in the matrix, as its results must be.
+    static METHOD int matrix_row(u32 row) { return row % LINES * LANE_RESULTS + row / LINES; }
 
     METHOD u32 at(int row, int chunk) const {
       return offset + (matrix_row(row) * ROW_BYTES + chunk / STAGE_CHUNKS * STAGE_BYTES);

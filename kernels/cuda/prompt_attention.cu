@@ -1,10 +1,11 @@
 // PromptAttention (prompt.h): prompt_prepare, the indexer's prompt_score and prompt_select if any, and prompt_attend.
 //
 // They leave the same KV records and block keys as the kernels of a decode window, but read halves and use the tensor
-// cores. halves.cuh says how a warp's lanes share a product.
+// cores. tile.cuh says how a warp's lanes share a product.
 #include "heads.cuh"
 #include "prompt.h"
 #include "select_blocks.cuh"
+#include "tile.cuh"
 
 INLINE const i32* page_table_of(const PromptAttention& a) { return a.step.page_table + a.span.slot * PAGES; }
 
@@ -86,9 +87,6 @@ KERNEL void prompt_prepare(const PromptAttention& a) {
 }
 #endif
 
-// The depth of one multiply_octets(), over which a line's lanes have an octet each.
-constexpr int LINE_VALUES = LINE_LANES * OCTET;
-
 #ifdef BUILD_PROMPT_SCORE
 // Returns this lane's i-th octet of one of the indexer's queries or keys. Past the head's end it is zero.
 INLINE uint4 lane_octet(const u16* head, int i) {
@@ -97,7 +95,7 @@ INLINE uint4 lane_octet(const u16* head, int i) {
 }
 
 // Scores key blocks as index_score does. A warp holds the queries of 16 rows in registers, and takes every gridDim.x-th
-// set of eight keys. It is bound by the tensor cores.
+// set of MMA_COLUMNS keys. It is bound by the tensor cores.
 KERNEL void prompt_score(const PromptAttention& a) {
   constexpr int LANE_OCTETS = CEIL_DIV(INDEX_SIZE, LINE_VALUES);
   int first_row = (blockIdx.y * WARPS + WARP) * MMA_ROWS;
@@ -111,12 +109,12 @@ KERNEL void prompt_score(const PromptAttention& a) {
     return block_key(&a.step, page_table_of(a), MIN(key_block, key_blocks - 1), INDEX_RATIO, INDEX_SIZE);
   };
 
-  uint4 queries[INDEX_HEADS][2][LANE_OCTETS];
+  uint4 queries[INDEX_HEADS][LANE_OCTETS][LANE_ROWS];
   UNROLLED (head, INDEX_HEADS) {
-    UNROLLED (half, 2) {
+    UNROLLED (r, LANE_ROWS) {
       UNROLLED (i, LANE_OCTETS) {
-        u64 row = a.span.done + MIN(first_row + MMA_HALF_ROWS * half + (int)LANE / LINE_LANES, last_row);
-        queries[head][half][i] = lane_octet(a.index_q + (row * INDEX_HEADS + head) * INDEX_SIZE, i);
+        u64 row = a.span.done + MIN(first_row + LINES * r + (int)LINE, last_row);
+        queries[head][i][r] = lane_octet(a.index_q + (row * INDEX_HEADS + head) * INDEX_SIZE, i);
       }
     }
   }
@@ -135,23 +133,25 @@ KERNEL void prompt_score(const PromptAttention& a) {
     }
     key_after_next = key_of(first_key + 2 * MMA_COLUMNS * gridDim.x + LINE);
 
-    float sums[INDEX_HEADS][MMA_LANE_SUMS] = {};
+    SumTile sums[INDEX_HEADS] = {};
     UNROLLED (i, LANE_OCTETS) {
       UNROLLED (head, INDEX_HEADS) {
-        multiply_octets(sums[head], queries[head][0][i], queries[head][1][i], key[i]);
+        multiply_octets(sums[head], queries[head][i], key[i]);
       }
     }
-    float scores[MMA_LANE_SUMS] = {};
+    SumTile scores = {};
     UNROLLED (head, INDEX_HEADS) {
-      UNROLLED (i, MMA_LANE_SUMS) {
-        scores[i] += MAX(sums[head][i], 0.f);
+      FOR_TILE (r, i) {
+        scores.at[r][i] += MAX(sums[head].at[r][i], 0.f);
       }
     }
-    UNROLLED (half, 2) {
-      int row = first_row + MMA_HALF_ROWS * half + LINE;
+    UNROLLED (r, LANE_ROWS) {
+      int row = first_row + LINES * r + LINE;
       if (row <= last_row) {
-        uint2 pair = {float_bits(scores[2 * half]), float_bits(scores[2 * half + 1])};
-        *(uint2*)(a.scores + (u64)row * ROW_SCORES + first_key + LANE_IN_LINE * 2) = pair;
+        uint2* out = (uint2*)(a.scores + (u64)row * ROW_SCORES + first_key + tile_column(0));
+        UNROLLED (pair, ROW_SUMS / 2) {
+          out[pair] = {float_bits(scores.at[r][2 * pair]), float_bits(scores.at[r][2 * pair + 1])};
+        }
       }
     }
   }
@@ -171,7 +171,7 @@ KERNEL void prompt_select(const PromptAttention& a) {
 #endif
 
 #ifdef BUILD_PROMPT_ATTEND
-constexpr int TILE_TOKENS = 2 * MMA_COLUMNS;
+constexpr int TILE_TOKENS = MMA_DEPTH;
 constexpr int PAIR_PIECES = PAIR_BYTES / WIDE_BYTES;
 
 // How many octets a lane reads of a key, whose octets go round its line, and of a value, whose octets go round the
@@ -181,14 +181,14 @@ constexpr int LANE_VALUE_OCTETS = CEIL_DIV(HEAD_OCTETS, MMA_COLUMNS);
 
 // One warp's queries, and its tile of records as they are in the KV cache.
 struct WarpShared {
-  uint4 queries[LANE_KEY_OCTETS][2][WARP_SIZE];
+  uint4 queries[LANE_KEY_OCTETS][LANE_ROWS][WARP_SIZE];
   uint4 pairs[TILE_TOKENS][PAIR_PIECES / 4 * 4 + 6];  // this pitch starts the tokens 32 bytes apart in the banks
 };
 static_assert(sizeof(WarpShared) * WARPS <= SHARED_BYTES, "the launcher's sum is out of date");
 
-// The weighted sums of values of a lane's top (half 0) and bottom (half 1) query. sums[j][i][2 * half + k] is value i
-// of octet 8 * j + 2 * LANE_IN_LINE + k.
-using ValueSums = float[LANE_VALUE_OCTETS][OCTET][MMA_LANE_SUMS];
+// The weighted sums of values of a lane's queries. sums[j][i].at[r][k] is value i of octet MMA_COLUMNS * j +
+// tile_column(k), for the lane's r-th query.
+using ValueSums = SumTile[LANE_VALUE_OCTETS][OCTET];
 
 // Starts to copy a tile. Lane n has the address of token n's pair of records.
 INLINE void stage_tile(WarpShared& shared, u64 lane_pair) {
@@ -206,43 +206,45 @@ INLINE void stage_tile(WarpShared& shared, u64 lane_pair) {
   }
 }
 
-// A lane has the scores of four tokens of a tile. This returns which token its i-th is.
-INLINE int scored_token(int i, int lane_in_line) { return i / 2 * MMA_COLUMNS + 2 * lane_in_line + i % 2; }
-
-// Adds the tile's values to the sums. shares[half][n] holds the weights of the lane's tokens 2n and 2n + 1.
-INLINE void add_values(ValueSums& sums, const WarpShared& shared, const u32 (&shares)[2][2], int lane_in_line) {
+// Adds the tile's values to the sums. shares[r] holds the r-th query's weights of the tokens that this lane has scored.
+INLINE void add_values(ValueSums& sums, const WarpShared& shared, const HalfPiece* shares) {
   constexpr u32 LOW_HALVES = 0x5410;  // selectors of pick_bytes()
   constexpr u32 HIGH_HALVES = 0x7632;
   UNROLLED (j, LANE_VALUE_OCTETS) {
-    uint4 values[MMA_LANE_SUMS];
-    UNROLLED (i, MMA_LANE_SUMS) {
-      const u8* record = (const u8*)shared.pairs[scored_token(i, lane_in_line)] + KEY_BYTES;
-      values[i] = kv_octet<VALUE_TYPE>(record, MIN(MMA_COLUMNS * j + (int)LANE / LINE_LANES, HEAD_OCTETS - 1));
+    uint4 values[LANE_DEPTH];
+    UNROLLED (i, LANE_DEPTH) {
+      const u8* record = (const u8*)shared.pairs[(int)square_column(i)] + KEY_BYTES;
+      values[i] = kv_octet<VALUE_TYPE>(record, MIN(MMA_COLUMNS * j + (int)LINE, HEAD_OCTETS - 1));
     }
     // Product i takes value i of each line's octet as its columns, so no values have to change lanes.
     UNROLLED (i, OCTET) {
       auto of_two_tokens = [&](uint4 first, uint4 second) {
-        return pick_bytes((&first.x)[i / 2], (&second.x)[i / 2], i % 2 == 0 ? LOW_HALVES : HIGH_HALVES);
+        u32 first_words[] = {first.x, first.y, first.z, first.w};
+        u32 second_words[] = {second.x, second.y, second.z, second.w};
+        return pick_bytes(first_words[i / 2], second_words[i / 2], i % 2 == 0 ? LOW_HALVES : HIGH_HALVES);
       };
-      tensor_multiply(sums[j][i], shares[0][0], shares[1][0], shares[0][1], shares[1][1],
-                      of_two_tokens(values[0], values[1]), of_two_tokens(values[2], values[3]));
+      HalfPiece column;
+      UNROLLED (pair, LANE_DEPTH / 2) {
+        column.pair[pair] = of_two_tokens(values[2 * pair], values[2 * pair + 1]);
+      }
+      multiply_pieces(sums[j][i], shares, column);
     }
   }
 }
 
-// Undoes the values' Hadamard transform, if they have one. A lane holds 16 neighbouring values, so the first four
-// rounds stay within the lane and only the fifth needs its neighbour.
+// Undoes the values' Hadamard transform, if they have one. A lane holds at least 16 neighbouring values, so only a
+// fifth round may need the next lane of the line.
 INLINE void undo_hadamard(ValueSums& sums, int lane_in_line) {
   constexpr int LENGTH = kv_hadamard_length(VALUE_TYPE, HEAD_SIZE);
-  constexpr int LANE_ROUNDS = 4;
-  constexpr int LANE_VALUES = 1 << LANE_ROUNDS;
+  constexpr int MOST_ROUNDS = 5;
+  constexpr int LANE_VALUES = ROW_SUMS * OCTET;
   UNROLLED (j, LANE_VALUE_OCTETS) {
-    UNROLLED (half, 2) {
-      auto value = [&](int n) -> float& { return sums[j][n % OCTET][2 * half + n / OCTET]; };
-      UNROLLED (round, LANE_ROUNDS) {
+    UNROLLED (r, LANE_ROWS) {
+      auto value = [&](int n) -> float& { return sums[j][n % OCTET].at[r][n / OCTET]; };
+      UNROLLED (round, MOST_ROUNDS) {
         int distance = 1 << round;
         UNROLLED (n, LANE_VALUES) {
-          if (distance < LENGTH && (n & distance) == 0) {
+          if (distance < MIN(LENGTH, LANE_VALUES) && (n & distance) == 0) {
             float x = value(n);
             float y = value(n + distance);
             value(n) = HADAMARD_SCALE * (x + y);
@@ -252,10 +254,20 @@ INLINE void undo_hadamard(ValueSums& sums, int lane_in_line) {
       }
       if (LENGTH > LANE_VALUES) {
         UNROLLED (n, LANE_VALUES) {
-          value(n) = HADAMARD_SCALE * (shuffle_xor_float(value(n), 1) + (lane_in_line % 2 != 0 ? -value(n) : value(n)));
+          float other = shuffle_xor_float(value(n), LINE_STRIDE);
+          value(n) = HADAMARD_SCALE * (other + (lane_in_line % 2 != 0 ? -value(n) : value(n)));
         }
       }
     }
+  }
+}
+
+template <int COUNT>
+INLINE float pairwise_sum(const float* x) {
+  if constexpr (COUNT == 1) {
+    return x[0];
+  } else {
+    return pairwise_sum<COUNT / 2>(x) + pairwise_sum<COUNT / 2>(x + COUNT / 2);
   }
 }
 
@@ -274,22 +286,24 @@ KERNEL void prompt_attend(const PromptAttention& a) {
   int last_position = a.span.position + last_row;
   int count = attended_count(last_position, INDEX_RATIO, INDEX_BUDGET);
 
-  // A lane has a top and a bottom query. One that does not exist repeats another, and is not stored.
-  int visible_tokens[2];
-  u64 heads[2];  // as row * HEADS + head
-  bool exists[2];
-  UNROLLED (half, 2) {
-    int query = MMA_HALF_ROWS * half + LINE;
+  // A lane has a query for each of its rows of the tile. One that does not exist repeats another, and is not stored.
+  int visible_tokens[LANE_ROWS];
+  u64 heads[LANE_ROWS];  // as row * HEADS + head
+  bool exists[LANE_ROWS];
+  float top[LANE_ROWS];
+  UNROLLED (r, LANE_ROWS) {
+    top[r] = LOWEST_FLOAT;
+    int query = tile_row(r);
     int row = first_row + query / WARP_HEADS;
     int head = blockIdx.x * WARP_HEADS + query % WARP_HEADS;
-    exists[half] = row <= last_row && head < GROUP_HEADS;
+    exists[r] = row <= last_row && head < GROUP_HEADS;
     row = MIN(row, last_row);
-    visible_tokens[half] = count - (last_row - row);
-    heads[half] = (u64)row * HEADS + blockIdx.z * GROUP_HEADS + MIN(head, GROUP_HEADS - 1);
-    const uint4* octets = (const uint4*)(a.q + heads[half] * Q_PITCH);
+    visible_tokens[r] = count - (last_row - row);
+    heads[r] = (u64)row * HEADS + blockIdx.z * GROUP_HEADS + MIN(head, GROUP_HEADS - 1);
+    const uint4* octets = (const uint4*)(a.q + heads[r] * Q_PITCH);
     UNROLLED (i, LANE_KEY_OCTETS) {
       int octet = LINE_LANES * i + lane_in_line;
-      shared.queries[i][half][LANE] = octet < HEAD_OCTETS ? octets[octet] : uint4{};
+      shared.queries[i][r][LANE] = octet < HEAD_OCTETS ? octets[octet] : uint4{};
     }
   }
   auto pair_address = [&](int token) {
@@ -299,8 +313,7 @@ KERNEL void prompt_attend(const PromptAttention& a) {
   };
 
   ValueSums sums = {};
-  float top[2] = {LOWEST_FLOAT, LOWEST_FLOAT};
-  float lane_total[2] = {};
+  float lane_total[LANE_ROWS] = {};
   u64 lane_pair = pair_address(LANE % TILE_TOKENS);
   for (int first_token = 0; first_token < count; first_token += TILE_TOKENS) {
     stage_tile(shared, lane_pair);
@@ -308,69 +321,71 @@ KERNEL void prompt_attend(const PromptAttention& a) {
     wait_for_copies();
     sync_warp();
 
-    float products[2][MMA_LANE_SUMS] = {};  // with the tile's first eight keys, and with its last eight
+    SumTile products[SQUARE_TILES] = {};
     UNROLLED (i, LANE_KEY_OCTETS) {
-      UNROLLED (n, 2) {
+      UNROLLED (n, SQUARE_TILES) {
         const u8* record = (const u8*)shared.pairs[MMA_COLUMNS * n + LINE];
         uint4 key = kv_octet<KEY_TYPE>(record, MIN(LINE_LANES * i + lane_in_line, HEAD_OCTETS - 1));
-        multiply_octets(products[n], shared.queries[i][0][LANE], shared.queries[i][1][LANE], key);
+        uint4 queries[LANE_ROWS];
+        UNROLLED (r, LANE_ROWS) {
+          queries[r] = shared.queries[i][r][LANE];
+        }
+        multiply_octets(products[n], queries, key);
       }
     }
 
-    u32 shares[2][2];
-    float rescale[2];
-    UNROLLED (half, 2) {
-      float scores[MMA_LANE_SUMS];
-      float new_top = top[half];
-      UNROLLED (i, MMA_LANE_SUMS) {
-        bool is_visible = first_token + i / 2 * MMA_COLUMNS + 2 * lane_in_line + i % 2 < visible_tokens[half];
-        scores[i] = is_visible ? products[i / 2][2 * half + i % 2] * a.step.scale : LOWEST_FLOAT;
+    HalfPiece shares[LANE_ROWS];
+    float rescale[LANE_ROWS];
+    UNROLLED (r, LANE_ROWS) {
+      float scores[LANE_DEPTH];
+      float new_top = top[r];
+      UNROLLED (i, LANE_DEPTH) {
+        bool is_visible = first_token + (int)square_column(i) < visible_tokens[r];
+        scores[i] = is_visible ? products[i / ROW_SUMS].at[r][i % ROW_SUMS] * a.step.scale : LOWEST_FLOAT;
         new_top = MAX(new_top, scores[i]);
       }
-      UNROLLED (round, 2) {  // over the line's four lanes
-        float other = shuffle_xor_float(new_top, 1 << round);
-        new_top = MAX(new_top, other);
-      }
-      float weights[MMA_LANE_SUMS];
-      UNROLLED (i, MMA_LANE_SUMS) {
+      new_top = line_max(new_top);
+      float weights[LANE_DEPTH];
+      UNROLLED (i, LANE_DEPTH) {
         weights[i] = quick_exp(scores[i] - new_top);
       }
-      rescale[half] = quick_exp(top[half] - new_top);
-      top[half] = new_top;
-      lane_total[half] = fmaf(lane_total[half], rescale[half], (weights[0] + weights[1]) + (weights[2] + weights[3]));
-      UNROLLED (n, 2) {
-        shares[half][n] = pack_halves(weights[2 * n], weights[2 * n + 1]);
-      }
+      rescale[r] = quick_exp(top[r] - new_top);
+      top[r] = new_top;
+      lane_total[r] = fmaf(lane_total[r], rescale[r], pairwise_sum<LANE_DEPTH>(weights));
+      shares[r] = half_piece(weights);
     }
     // After the first few tiles a top score seldom changes, so the sums seldom need rescaling.
-    bool has_new_top = rescale[0] != 1 || rescale[1] != 1;
+    bool has_new_top = false;
+    UNROLLED (r, LANE_ROWS) {
+      has_new_top = has_new_top || rescale[r] != 1;
+    }
     if (warp_max((u32)has_new_top)) {
       UNROLLED (j, LANE_VALUE_OCTETS) {
         UNROLLED (i, OCTET) {
-          UNROLLED (k, MMA_LANE_SUMS) {
-            sums[j][i][k] *= rescale[k / 2];
+          FOR_TILE (r, k) {
+            sums[j][i].at[r][k] *= rescale[r];
           }
         }
       }
     }
-    add_values(sums, shared, shares, lane_in_line);
+    add_values(sums, shared, shares);
     sync_warp();
   }
 
   undo_hadamard(sums, lane_in_line);
-  UNROLLED (half, 2) {
-    float factor = 1.f / lane_sum<LINE_LANES>(lane_total[half]);
+  UNROLLED (r, LANE_ROWS) {
+    float factor = 1.f / line_sum(lane_total[r]);
     UNROLLED (j, LANE_VALUE_OCTETS) {
-      UNROLLED (k, 2) {
-        int octet = MMA_COLUMNS * j + 2 * lane_in_line + k;
-        if (exists[half] && octet < HEAD_OCTETS) {
+      UNROLLED (k, ROW_SUMS) {
+        int octet = MMA_COLUMNS * j + ROW_SUMS * lane_in_line + k;
+        if (exists[r] && octet < HEAD_OCTETS) {
           UNROLLED (quad, 2) {
             int column = OCTET * octet + QUAD * quad;
-            float4 gates = GATED ? load_quad(a.q + heads[half] * Q_PITCH + HEAD_SIZE + column) : float4{};
+            float4 gates = GATED ? load_quad(a.q + heads[r] * Q_PITCH + HEAD_SIZE + column) : float4{};
             auto result = [&](int i, float gate) {
-              return sums[j][QUAD * quad + i][2 * half + k] * factor * (GATED ? quick_sigmoid(gate) : 1.f);
+              return sums[j][QUAD * quad + i].at[r][k] * factor * (GATED ? quick_sigmoid(gate) : 1.f);
             };
-            store_quad(a.out + heads[half] * HEAD_SIZE + column,
+            store_quad(a.out + heads[r] * HEAD_SIZE + column,
                        {result(0, gates.x), result(1, gates.y), result(2, gates.z), result(3, gates.w)});
           }
         }

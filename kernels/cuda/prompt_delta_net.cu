@@ -9,10 +9,10 @@
 //
 // delta_prepare and delta_output take all chunks at once, and are bound by VRAM. Between them delta_recur takes the
 // chunks in turn with S in fp32 registers, and is bound by shared memory or by the tensor cores.
-#include "collectives.cuh"
 #include "convolution.cuh"
 #include "delta_net.cuh"
 #include "prompt.h"
+#include "tile.cuh"
 
 // Matrices are cut into squares of SIDE by SIDE halves. Keys are padded with zeros to whole squares.
 constexpr int SIDE = DELTA_ROWS;
@@ -20,37 +20,56 @@ constexpr int SIDE_OCTETS = SIDE / OCTET;
 constexpr int KEY_SQUARES = CEIL_DIV(KEY_SIZE, SIDE);
 static_assert(SIDE == WARP_SIZE && SIDE * SIDE == DELTA_SQUARE);
 
-// A warp's matrix of 16 by SIDE in registers. A lane has octet LANE_IN_LINE of rows 2 * LINE and 2 * LINE + 1.
+// A warp's matrix of 16 by SIDE in registers. A line has the rows from LANE_ROWS * LINE on, and each of its lanes has
+// the columns from STRIP_VALUES * LANE_IN_LINE on.
+constexpr int STRIP_VALUES = SIDE / LINE_LANES;
+constexpr int STRIP_OCTETS = STRIP_VALUES / OCTET;
+
 struct Strip {
-  float at[2][OCTET];
+  float at[LANE_ROWS][STRIP_VALUES];
 };
 
 // The same in fp16, which is the left operand of a product.
 struct HalfStrip {
-  uint4 row[2];
+  uint4 octet[STRIP_OCTETS][LANE_ROWS];
 };
 
 // Loops over a lane's values of a strip.
-#define FOR_STRIP(row, i) \
-  UNROLLED (row, 2)       \
-    UNROLLED (i, OCTET)
+#define FOR_STRIP(row, i)   \
+  UNROLLED (row, LANE_ROWS) \
+    UNROLLED (i, STRIP_VALUES)
 
-INLINE HalfStrip as_halves(const Strip& x) { return {pack_octet(x.at[0]), pack_octet(x.at[1])}; }
+// Returns the strip whose lane's octets are octet_at(row, first_value).
+template <class OctetAt>
+INLINE HalfStrip half_strip(OctetAt octet_at) {
+  HalfStrip strip;
+  UNROLLED (row, LANE_ROWS) {
+    UNROLLED (i, STRIP_OCTETS) {
+      strip.octet[i][row] = octet_at(row, OCTET * i);
+    }
+  }
+  return strip;
+}
 
-// Computes sums += a square', for a square in shared memory.
-// In product n, line l gives the square's row 8 * (l / 2) + 2n + l % 2. That order leaves the results as a Strip.
+INLINE HalfStrip as_halves(const Strip& x) {
+  return half_strip([&](int row, int first) { return pack_octet(x.at[row] + first); });
+}
+
+// Computes sums += a square', for a square in shared memory. In product n, line l gives the square's row
+// STRIP_VALUES * (l / ROW_SUMS) + ROW_SUMS * n + l % ROW_SUMS. That order leaves the results as a Strip.
 INLINE void multiply_square(Strip& sums, HalfStrip a, const u16* square) {
-  constexpr int TWO_LINES = 2 * LINE_LANES;
   UNROLLED (n, SIDE / MMA_COLUMNS) {
-    float* top = sums.at[0] + 2 * n;
-    float* bottom = sums.at[1] + 2 * n;
-    float lane_sums[MMA_LANE_SUMS] = {top[0], top[1], bottom[0], bottom[1]};
-    u32 octet = LANE / TWO_LINES * (OCTET * SIDE_OCTETS) + 2 * SIDE_OCTETS * n + LANE % TWO_LINES;
-    multiply_octets(lane_sums, a.row[0], a.row[1], ((const uint4*)square)[octet]);
-    top[0] = lane_sums[0];
-    top[1] = lane_sums[1];
-    bottom[0] = lane_sums[2];
-    bottom[1] = lane_sums[3];
+    SumTile tile;
+    FOR_TILE (r, i) {
+      tile.at[r][i] = sums.at[r][ROW_SUMS * n + i];
+    }
+    u32 row = LINE / ROW_SUMS * STRIP_VALUES + ROW_SUMS * n + LINE % ROW_SUMS;
+    UNROLLED (i, STRIP_OCTETS) {
+      multiply_octets(tile, a.octet[i], ((const uint4*)square)[row * SIDE_OCTETS + LANE_IN_LINE * STRIP_OCTETS + i]);
+    }
+    FOR_TILE (r, i) {
+      sums.at[r][ROW_SUMS * n + i] = tile.at[r][i];
+    }
   }
 }
 
@@ -184,12 +203,12 @@ KERNEL void delta_prepare(const PromptDeltaNet& a) {
   __syncthreads();
 
   // The first two warps make a strip each of K K', and the last two of Q K'.
-
-  int at = (WARP % 2 * MMA_ROWS + LINE * 2) * SIDE + LANE_IN_LINE * OCTET;
+  int at = (WARP % 2 * MMA_ROWS + LINE * LANE_ROWS) * SIDE + LANE_IN_LINE * STRIP_VALUES;
   Strip sums = {};
   UNROLLED (s, KEY_SQUARES) {
     const u16* left = (WARP / 2 != 0 ? squares[s].q : squares[s].k) + at;
-    multiply_square(sums, {*(const uint4*)left, *(const uint4*)(left + SIDE)}, squares[s].k);
+    HalfStrip strip = half_strip([&](int row, int first) { return *(const uint4*)(left + SIDE * row + first); });
+    multiply_square(sums, strip, squares[s].k);
   }
   FOR_STRIP (row, i) {
     products[WARP / 2][at + SIDE * row + i] = sums.at[row][i];
@@ -218,7 +237,7 @@ struct Staged {
 static_assert(2 * sizeof(Staged) == SHARED_BYTES, "the launcher's sum is out of date");
 
 // Advances a warp's part of the state over one chunk, and returns its outputs. Everything is transposed, so a strip's
-// rows are value columns. v[i] holds the lane's two values of its i-th row of the chunk.
+// rows are value columns. v[i] holds the lane's values of its i-th row of the chunk, from the low half on.
 INLINE Strip advance(Strip* state, const Staged& staged, const u32* v, int lane_start) {
   const auto& [keys, chunk] = staged;
   Strip recalled = {};
@@ -249,17 +268,38 @@ INLINE Strip advance(Strip* state, const Staged& staged, const u32* v, int lane_
   return out;
 }
 
+// A lane has both columns of a patch, or only one. This leaves its first in the low half of each row's word.
+INLINE void read_patch(u32* rows, uint4 patch, int column) {
+  int shift = LANE_ROWS == 2 ? 0 : column % 2 * HALF_BITS;
+  rows[0] = patch.x >> shift;
+  rows[1] = patch.y >> shift;
+  rows[2] = patch.z >> shift;
+  rows[3] = patch.w >> shift;
+}
+
+INLINE void write_patch(uint4* patch, const u32* rows, int column) {
+  if constexpr (LANE_ROWS == 2) {
+    *patch = {rows[0], rows[1], rows[2], rows[3]};
+  } else {
+    UNROLLED (row, PATCH_ROWS) {
+      ((u16*)patch)[2 * row + column % 2] = rows[row];
+    }
+  }
+}
+
 // A warp takes 16 value columns of head blockIdx.z. It works on the transposes, so that each product's result is the
 // next one's left operand as it lies in the registers. Warps share only what they read.
 KERNEL void delta_recur(const PromptDeltaNet& a) {
-  constexpr int LANE_PATCHES = OCTET / PATCH_ROWS;
+  constexpr int LANE_PATCHES = STRIP_VALUES / PATCH_ROWS;
   Staged* staged = (Staged*)dynamic_shared();
   int head = blockIdx.z;
-  int column = (blockIdx.x * WARPS + WARP) * MMA_ROWS + LINE * 2;  // the first of the lane's two
-  int lane_start = LANE_IN_LINE * OCTET;  // of its octet, among a square's key channels or a chunk's rows
+  int column = (blockIdx.x * WARPS + WARP) * MMA_ROWS + LINE * LANE_ROWS;  // the first of the lane's
+  int lane_start = LANE_IN_LINE * STRIP_VALUES;  // of its values, among a square's key channels or a chunk's rows
   int chunks = CEIL_DIV(a.span.count, DELTA_ROWS);
   bool has_columns = column < VALUE_SIZE;
-  auto has_state = [&](int s) { return has_columns && (KEY_SIZE % SIDE == 0 || SIDE * s + lane_start < KEY_SIZE); };
+  auto has_state = [&](int s, int octet) {
+    return has_columns && (KEY_SIZE % SIDE == 0 || SIDE * s + lane_start + OCTET * octet < KEY_SIZE);
+  };
   auto lane_patch = [&](int chunk, int i) {
     return value_patch(a, chunk * DELTA_ROWS + PATCH_ROWS * i, 0) + lane_start / PATCH_ROWS * PATCHES_ACROSS +
            (head * VALUE_SIZE + column) / 2;
@@ -282,52 +322,52 @@ KERNEL void delta_recur(const PromptDeltaNet& a) {
       of_slot(a.step.state, a.span.slot, a.step.slot_bytes) + (head * KEY_SIZE + lane_start) * VALUE_SIZE + column;
   const float* update = of_slot(a.step.pending, a.span.slot, a.step.slot_bytes) + head * PENDING_ROWS * UPDATE_FLOATS;
   Strip state[KEY_SQUARES] = {};
-  UNROLLED (s, KEY_SQUARES) {
-    if (a.span.position != 0 && has_state(s)) {
-      FOR_STRIP (row, i) {
-        state[s].at[row][i] = stored[(SIDE * s + i) * VALUE_SIZE + row];
-      }
-    }
-  }
-  for (int replayed = 0; replayed < a.span.replay; replayed++, update += UPDATE_FLOATS) {
+  // Calls visit(x, channel, row) on each value of the state that exists. The channel counts from `lane_start`.
+  auto each_of_state = [&](auto visit) {
     UNROLLED (s, KEY_SQUARES) {
-      if (has_state(s)) {
-        FOR_STRIP (row, i) {
-          float& x = state[s].at[row][i];
-          x = fmaf(update[SIDE * s + lane_start + i], update[UPDATE_DELTA + column + row], update[UPDATE_DECAY] * x);
+      UNROLLED (octet, STRIP_OCTETS) {
+        if (has_state(s, octet)) {
+          UNROLLED (row, LANE_ROWS) {
+            UNROLLED (i, OCTET) {
+              visit(state[s].at[row][OCTET * octet + i], SIDE * s + OCTET * octet + i, row);
+            }
+          }
         }
       }
     }
+  };
+  if (a.span.position != 0) {
+    each_of_state([&](float& x, int channel, int row) { x = stored[channel * VALUE_SIZE + row]; });
+  }
+  for (int replayed = 0; replayed < a.span.replay; replayed++, update += UPDATE_FLOATS) {
+    each_of_state([&](float& x, int channel, int row) {
+      x = fmaf(update[lane_start + channel], update[UPDATE_DELTA + column + row], update[UPDATE_DECAY] * x);
+    });
   }
 
   // 2. Each chunk's outputs replace its values, while the next chunk is loaded.
   for (int chunk = 0; chunk < chunks; chunk++) {
-    u32 pairs[OCTET] = {next_values[0].x, next_values[0].y, next_values[0].z, next_values[0].w,
-                        next_values[1].x, next_values[1].y, next_values[1].z, next_values[1].w};
+    u32 values[STRIP_VALUES];
+    UNROLLED (i, LANE_PATCHES) {
+      read_patch(values + PATCH_ROWS * i, next_values[i], column);
+    }
     wait_for_copies();
     __syncthreads();
     if (chunk + 1 < chunks) {
       start_loading(chunk + 1);
     }
-    Strip out = advance(state, staged[chunk % 2], pairs, lane_start);
-    UNROLLED (i, OCTET) {
-      pairs[i] = pack_halves(out.at[0][i], out.at[1][i]);
+    Strip out = advance(state, staged[chunk % 2], values, lane_start);
+    UNROLLED (i, STRIP_VALUES) {
+      values[i] = pack_halves(out.at[0][i], out.at[LANE_ROWS - 1][i]);
     }
     UNROLLED (i, LANE_PATCHES) {
       if (has_columns) {
-        const u32* patch = pairs + PATCH_ROWS * i;
-        *lane_patch(chunk, i) = {patch[0], patch[1], patch[2], patch[3]};
+        write_patch(lane_patch(chunk, i), values + PATCH_ROWS * i, column);
       }
     }
   }
 
-  UNROLLED (s, KEY_SQUARES) {
-    if (has_state(s)) {
-      FOR_STRIP (row, i) {
-        stored[(SIDE * s + i) * VALUE_SIZE + row] = state[s].at[row][i];
-      }
-    }
-  }
+  each_of_state([&](float x, int channel, int row) { stored[channel * VALUE_SIZE + row] = x; });
 }
 #endif
 

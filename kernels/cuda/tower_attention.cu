@@ -1,37 +1,35 @@
 // TowerAttention (tower.h): tower_prepare and then tower_attend, which is FlashAttention without a mask.
 //
 // tower_prepare writes queries, keys and values as fragments: in the order in which the lanes of a warp give them to
-// the tensor cores (tensor_multiply). So tower_attend only copies and reads whole lines, and stores no score. The
+// the tensor cores (tile.cuh). So tower_attend only copies and reads whole lines, and stores no score. The
 // tensor cores and the exponentials bound its speed about equally.
 //
 // Patches go in groups of 16, and the groups in tiles of TILE_GROUPS. Zeros fill the last tile, and a head's channels
 // up to a multiple of 16.
-#include "collectives.cuh"
 #include "halves.cuh"
+#include "tile.cuh"
 #include "tower_formulas.h"
 
 constexpr int GROUP_PATCHES = MMA_ROWS;
 constexpr int TILE_PATCHES = TILE_GROUPS * GROUP_PATCHES;
-constexpr int MMA_DEPTH = 16;
 constexpr int DEPTH_STEPS = CEIL_DIV(HEAD_SIZE, MMA_DEPTH);
-constexpr int VALUE_STEPS = HEAD_SIZE / MMA_COLUMNS;
+constexpr int VALUE_STEPS = CEIL_DIV(HEAD_SIZE, MMA_COLUMNS);
 
-// The queries or the keys of a group. In quads[half][step], a lane has channels from 16 step + 4 LANE_IN_LINE on of
-// patch 8 half + LINE.
+// The queries or the keys of a group. In pieces[r][step], a lane has its share of the channels from 16 step on, of
+// patch tile_row(r).
 struct TurnedGroup {
-  uint2 quads[2][DEPTH_STEPS][WARP_SIZE];
+  HalfPiece pieces[LANE_ROWS][DEPTH_STEPS][WARP_SIZE];
 };
 
-// In values[step], a lane has channel 8 step + LINE of the four patches whose scores it holds.
+// In values[step], a lane has channel MMA_COLUMNS * step + LINE of the patches whose scores it holds.
 struct PairGroup {
   TurnedGroup keys;
-  uint2 values[VALUE_STEPS][WARP_SIZE];
+  HalfPiece values[VALUE_STEPS][WARP_SIZE];
 };
 static_assert(sizeof(TurnedGroup) == QUERY_GROUP_BYTES && sizeof(PairGroup) == PAIR_GROUP_BYTES,
               "the launcher's sums are out of date");
 
-// Returns the patch within its group of the i-th of a lane's four scores.
-INLINE int scored_patch(int i) { return i / 2 * MMA_COLUMNS + 2 * LANE_IN_LINE + i % 2; }
+INLINE bool is_in_head(int channel) { return HEAD_SIZE % MMA_COLUMNS == 0 || channel < HEAD_SIZE; }
 
 // Both buffers are [head][group], with whole tiles for each head.
 INLINE int first_group_of_head(const TowerAttention& a, int head) {
@@ -39,8 +37,12 @@ INLINE int first_group_of_head(const TowerAttention& a, int head) {
 }
 
 #ifdef BUILD_TOWER_PREPARE
-INLINE uint2 packed_quad(const float* x) {
-  return {pack_halves(saturated(x[0]), saturated(x[1])), pack_halves(saturated(x[2]), saturated(x[3]))};
+INLINE HalfPiece saturated_piece(const float* x) {
+  float limited[LANE_DEPTH];
+  UNROLLED (i, LANE_DEPTH) {
+    limited[i] = saturated(x[i]);
+  }
+  return half_piece(limited);
 }
 
 // A block takes tile blockIdx.y of head blockIdx.x, and each of its warps a group.
@@ -51,14 +53,14 @@ KERNEL void tower_prepare(const TowerAttention& a) {
   TurnedGroup& queries = ((TurnedGroup*)a.queries)[first_group_of_head(a, head) + group];
   PairGroup& pairs = ((PairGroup*)a.pairs)[first_group_of_head(a, head) + group];
 
-  for (int half = 0; half < 2; half++) {
-    int patch = group * GROUP_PATCHES + half * MMA_HALF_ROWS + LINE;
+  for (int r = 0; r < LANE_ROWS; r++) {
+    int patch = group * GROUP_PATCHES + r * LINES + LINE;
     PatchPlace place = place_of_patch(patch, a.across);
     for (int step = 0; step < DEPTH_STEPS; step++) {
-      float query[QUAD] = {};
-      float key[QUAD] = {};
-      UNROLLED (i, QUAD) {
-        int channel = MMA_DEPTH * step + QUAD * LANE_IN_LINE + i;
+      float query[LANE_DEPTH] = {};
+      float key[LANE_DEPTH] = {};
+      UNROLLED (i, LANE_DEPTH) {
+        int channel = MMA_DEPTH * step + LANE_DEPTH * LANE_IN_LINE + i;
         if (patch < a.span.count && channel < HEAD_SIZE) {
           float angle = patch_angle(place, channel % (HEAD_SIZE / 2), HEAD_SIZE);
           float cosine = cosf(angle);
@@ -67,20 +69,21 @@ KERNEL void tower_prepare(const TowerAttention& a) {
           key[i] = turned_channel(&a, patch, KEY_PART, head, channel, cosine, sine);
         }
       }
-      queries.quads[half][step][LANE] = packed_quad(query);
-      pairs.keys.quads[half][step][LANE] = packed_quad(key);
+      queries.pieces[r][step][LANE] = saturated_piece(query);
+      pairs.keys.pieces[r][step][LANE] = saturated_piece(key);
     }
   }
 
   UNROLLED (step, VALUE_STEPS) {
-    float values[QUAD] = {};
-    UNROLLED (i, QUAD) {
-      int patch = group * GROUP_PATCHES + scored_patch(i);
-      if (patch < a.span.count) {
-        values[i] = biased_channel(&a, patch, VALUE_PART, head, MMA_COLUMNS * step + LINE);
+    float values[LANE_DEPTH] = {};
+    UNROLLED (i, LANE_DEPTH) {
+      int patch = group * GROUP_PATCHES + (int)square_column(i);
+      int channel = MMA_COLUMNS * step + LINE;
+      if (patch < a.span.count && is_in_head(channel)) {
+        values[i] = biased_channel(&a, patch, VALUE_PART, head, channel);
       }
     }
-    pairs.values[step][LANE] = packed_quad(values);
+    pairs.values[step][LANE] = saturated_piece(values);
   }
 }
 #endif
@@ -89,13 +92,13 @@ KERNEL void tower_prepare(const TowerAttention& a) {
 using PairTile = PairGroup[TILE_GROUPS];
 static_assert(2 * sizeof(PairTile) <= SHARED_BYTES, "the launcher's sum is out of date");
 
-// A lane's part of one group of queries. Of each four sums, two are its top query's and two its bottom query's.
+// A lane's part of one group of queries.
 struct Attending {
-  uint2 quads[2][DEPTH_STEPS];
-  float scores[TILE_GROUPS][2][MMA_LANE_SUMS];  // with the first and the last eight keys of each group
-  float sums[VALUE_STEPS][MMA_LANE_SUMS];
-  float top[2];
-  float lane_total[2];
+  HalfPiece pieces[DEPTH_STEPS][LANE_ROWS];
+  SumTile scores[TILE_GROUPS][SQUARE_TILES];
+  SumTile sums[VALUE_STEPS];
+  float top[LANE_ROWS];
+  float lane_total[LANE_ROWS];
 };
 
 INLINE void stage_tile(PairTile& tile, const PairGroup* source) {
@@ -106,30 +109,26 @@ INLINE void stage_tile(PairTile& tile, const PairGroup* source) {
 
 INLINE void score_tile(Attending (&own)[WARP_GROUPS], const PairTile& tile) {
   UNROLLED (group, TILE_GROUPS) {
-    UNROLLED (half, 2) {
+    UNROLLED (part, SQUARE_TILES) {
       UNROLLED (n, WARP_GROUPS) {
-        UNROLLED (i, MMA_LANE_SUMS) {
-          own[n].scores[group][half][i] = 0;
-        }
+        own[n].scores[group][part] = {};
       }
       UNROLLED (step, DEPTH_STEPS) {
-        uint2 key = tile[group].keys.quads[half][step][LANE];
+        HalfPiece key = tile[group].keys.pieces[part][step][LANE];
         UNROLLED (n, WARP_GROUPS) {
-          uint2 top = own[n].quads[0][step];
-          uint2 bottom = own[n].quads[1][step];
-          tensor_multiply(own[n].scores[group][half], top.x, bottom.x, top.y, bottom.y, key.x, key.y);
+          multiply_pieces(own[n].scores[group][part], own[n].pieces[step], key);
         }
       }
     }
   }
 }
 
-// Calls visit(score, patch) on each of the lane's scores of its top (0) or bottom (1) query.
+// Calls visit(score, patch) on each of the lane's scores of one of its queries.
 template <class Visit>
 INLINE void each_score(Attending& own, int query, Visit visit) {
   UNROLLED (group, TILE_GROUPS) {
-    UNROLLED (i, MMA_LANE_SUMS) {
-      visit(own.scores[group][i / 2][2 * query + i % 2], GROUP_PATCHES * group + scored_patch(i));
+    UNROLLED (i, LANE_DEPTH) {
+      visit(own.scores[group][i / ROW_SUMS].at[query][i % ROW_SUMS], GROUP_PATCHES * group + (int)square_column(i));
     }
   }
 }
@@ -142,9 +141,7 @@ INLINE void advance_softmax(Attending& own, int query, int patches_left) {
   }
   float top = own.top[query];
   each_score(own, query, [&](float score, int) { top = fmaxf(top, score); });
-  UNROLLED (round, 2) {  // over the line's four lanes
-    top = fmaxf(top, shuffle_xor_float(top, 1 << round));
-  }
+  top = line_max(top);
 
   float rescale = quick_exp(scale * own.top[query] - scale * top);
   float total = own.lane_total[query] * rescale;
@@ -155,38 +152,48 @@ INLINE void advance_softmax(Attending& own, int query, int patches_left) {
   own.top[query] = top;
   own.lane_total[query] = total;
   UNROLLED (step, VALUE_STEPS) {
-    own.sums[step][2 * query] *= rescale;
-    own.sums[step][2 * query + 1] *= rescale;
+    UNROLLED (i, ROW_SUMS) {
+      own.sums[step].at[query][i] *= rescale;
+    }
   }
 }
 
 INLINE void add_values(Attending (&own)[WARP_GROUPS], const PairTile& tile) {
   UNROLLED (group, TILE_GROUPS) {
-    uint4 shares[WARP_GROUPS];
+    HalfPiece shares[WARP_GROUPS][LANE_ROWS];
     UNROLLED (n, WARP_GROUPS) {
-      const float* first = own[n].scores[group][0];
-      const float* last = own[n].scores[group][1];
-      shares[n] = {pack_halves(first[0], first[1]), pack_halves(first[2], first[3]), pack_halves(last[0], last[1]),
-                   pack_halves(last[2], last[3])};
+      UNROLLED (part, SQUARE_TILES) {
+        UNROLLED (query, LANE_ROWS) {
+          const float* scores = own[n].scores[group][part].at[query];
+          UNROLLED (pair, ROW_SUMS / 2) {
+            shares[n][query].pair[ROW_SUMS / 2 * part + pair] = pack_halves(scores[2 * pair], scores[2 * pair + 1]);
+          }
+        }
+      }
     }
     UNROLLED (step, VALUE_STEPS) {
-      uint2 values = tile[group].values[step][LANE];
+      HalfPiece values = tile[group].values[step][LANE];
       UNROLLED (n, WARP_GROUPS) {
-        tensor_multiply(own[n].sums[step], shares[n].x, shares[n].y, shares[n].z, shares[n].w, values.x, values.y);
+        multiply_pieces(own[n].sums[step], shares[n], values);
       }
     }
   }
 }
 
 INLINE void store_results(const TowerAttention& a, const Attending& own, int group) {
-  UNROLLED (query, 2) {
-    float factor = 1.f / lane_sum<LINE_LANES>(own.lane_total[query]);
-    int patch = group * GROUP_PATCHES + query * MMA_HALF_ROWS + LINE;
+  UNROLLED (query, LANE_ROWS) {
+    float factor = 1.f / line_sum(own.lane_total[query]);
+    int patch = group * GROUP_PATCHES + query * LINES + LINE;
     if (patch < a.span.count) {
-      u16* out = a.out + ((u64)patch * HEADS + blockIdx.z) * HEAD_SIZE + 2 * LANE_IN_LINE;
+      u16* out = a.out + ((u64)patch * HEADS + blockIdx.z) * HEAD_SIZE + tile_column(0);
       UNROLLED (step, VALUE_STEPS) {
-        const float* sums = own.sums[step] + 2 * query;
-        *(u32*)(out + MMA_COLUMNS * step) = pack_halves(sums[0] * factor, sums[1] * factor);
+        const float* sums = own.sums[step].at[query];
+        UNROLLED (pair, ROW_SUMS / 2) {
+          if (is_in_head(MMA_COLUMNS * step + tile_column(0))) {
+            ((u32*)(out + MMA_COLUMNS * step))[pair] =
+                pack_halves(sums[2 * pair] * factor, sums[2 * pair + 1] * factor);
+          }
+        }
       }
     }
   }
@@ -206,10 +213,10 @@ KERNEL void tower_attend(const TowerAttention& a) {
   UNROLLED (n, WARP_GROUPS) {
     // A group that does not exist repeats the last, and is not stored.
     const TurnedGroup& group = queries[MIN(first_group + n, tile_count * TILE_GROUPS - 1)];
-    UNROLLED (half, 2) {
-      own[n].top[half] = LOWEST_FLOAT;
+    UNROLLED (r, LANE_ROWS) {
+      own[n].top[r] = LOWEST_FLOAT;
       UNROLLED (step, DEPTH_STEPS) {
-        own[n].quads[half][step] = group.quads[half][step][LANE];
+        own[n].pieces[step][r] = group.pieces[r][step][LANE];
       }
     }
   }
@@ -223,7 +230,7 @@ KERNEL void tower_attend(const TowerAttention& a) {
     }
     score_tile(own, tiles[tile % 2]);
     UNROLLED (n, WARP_GROUPS) {
-      UNROLLED (query, 2) {
+      UNROLLED (query, LANE_ROWS) {
         advance_softmax(own[n], query, a.span.count - tile * TILE_PATCHES);
       }
     }

@@ -5,6 +5,7 @@ and the tests' emulator on the CPU. What one card can do and another cannot is a
 """
 
 import ctypes
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -35,18 +36,29 @@ class PageLockError(DeviceError):
     """The driver has no page-locked RAM left to give. Using less VRAM would not help."""
 
 
+class Vendor(enum.Enum):
+    NVIDIA = "NVIDIA"
+    AMD = "AMD"
+
+
 @attrs.frozen
 class Card:
     """What a GPU offers. Planning needs no more than this, so a start can be planned for a card that is not there."""
 
     name: str
-    architecture: int  # 86 for sm_86
+    architecture: int  # 86 for sm_86, and 1100 for gfx1100
     multiprocessors: int
     threads_per_multiprocessor: int
     shared_bytes: int  # the most shared memory that one thread block can have
     free_bytes: int  # of VRAM
     has_dependent_launch: bool = False  # whether a kernel can start while the one before it finishes
     has_watchdog: bool = False  # whether the system resets the card if a kernel runs for a few seconds
+    vendor: Vendor = Vendor.NVIDIA
+
+    @property
+    def target(self) -> str:
+        """The vendor's name for the card's instruction set."""
+        return f"gfx{self.architecture}" if self.vendor is Vendor.AMD else f"sm_{self.architecture}"
 
 
 @attrs.frozen(cache_hash=True)

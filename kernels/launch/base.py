@@ -6,7 +6,7 @@ from typing import Annotated
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.devices.base import Card, Kernel, Launch
+from strata.kernels.devices.base import Card, Kernel, Launch, Vendor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Ptr, Step
@@ -26,6 +26,11 @@ _MOST_ROW_THREADS = 384
 
 class ShapeError(Exception):
     """A step is too large for the card."""
+
+
+def tile_columns(card: Card) -> int:
+    """Returns tile.cuh's MMA_COLUMNS, which is also its LINES. The kernels assert the sizes that follow from it."""
+    return 16 if card.vendor is Vendor.AMD else 8
 
 
 def registers_each(block_registers: int, threads: int) -> int:

@@ -6,7 +6,7 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.c_types import I32, U32, Flag
-from strata.kernels.devices.base import Card
+from strata.kernels.devices.base import Card, Vendor
 from strata.kernels.formats import Format
 from strata.kernels.launch.base import (
     MAX_REGISTERS,
@@ -16,22 +16,24 @@ from strata.kernels.launch.base import (
     RowLaunch,
     launch,
     staged_bytes,
+    tile_columns,
 )
 from strata.kernels.sizes import KIB, WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, OptionalMat, Ptr
 
 # The layout of product.cu.
 _SET_ROWS = 16  # Each warp has two sets of weight rows: both of `matrix`, or one of `matrix` and one of `up`.
-_CHUNK_COLUMNS = 128  # A warp decodes this many columns at a time, or half as many of float weights.
-_LINE_LANES = 4  # An fp16 slab has some octets for each of these.
-_WARP_SCRATCH_BYTES = _SET_ROWS * _CHUNK_COLUMNS + VECTOR_BYTES  # in int8
+_LANE_COLUMNS = 32  # A lane decodes this many columns at a time, or half as many of float weights.
 
 # These data-centre cards add fp16 products into fp32 sums at the full rate, and a GeForce at half of it.
 _FULL_RATE_ARCHITECTURES = (80, 90, 100, 103)
+_FIRST_RDNA4 = 1200  # AMD rates int8 at twice fp16 from this one on, and at the same before it.
 
 
 def multiplies_in_int8(card: Card) -> bool:
     """Returns whether this card multiplies quantised weights faster in int8 than in fp16."""
+    if card.vendor is Vendor.AMD:
+        return card.architecture >= _FIRST_RDNA4
     return card.architecture not in _FULL_RATE_ARCHITECTURES
 
 
@@ -113,7 +115,7 @@ class Product(PrefillStep):
 
     def launches(self, card: Card) -> list[RowLaunch]:
         blocks = self._blocks_by_preference(card)
-        block = next((block for block in blocks if self._shared_bytes(block) <= card.shared_bytes), blocks[-1])
+        block = next((block for block in blocks if self._shared_bytes(block, card) <= card.shared_bytes), blocks[-1])
         return [self._launch(block, card)]
 
     def _launch(self, block: _Block, card: Card) -> RowLaunch:
@@ -124,7 +126,7 @@ class Product(PrefillStep):
             "product",
             grid=[ceil_div(self._warps_needed, block.warps), 1, self.splits],
             threads=WARP_SIZE * block.warps,
-            shared_bytes=self._shared_bytes(block),
+            shared_bytes=self._shared_bytes(block, card),
             registers=block.registers,
             TILE=block.tile_rows,
             STAGES=block.stages,
@@ -158,13 +160,16 @@ class Product(PrefillStep):
             return [_Block(warps_needed, tile_rows=64), *_LARGE_BLOCKS, *_SMALL_BLOCKS]
         return [*_LARGE_BLOCKS, *_SMALL_BLOCKS]
 
-    def _shared_bytes(self, block: _Block) -> int:
+    def _shared_bytes(self, block: _Block, card: Card) -> int:
         """Returns the size of the struct Shared, which the kernel asserts."""
         formats = [self.matrix.format, (self.up or self.matrix).format]
-        chunk_columns = _CHUNK_COLUMNS // 2 if all(format.is_float for format in formats) else _CHUNK_COLUMNS
+        line_lanes = WARP_SIZE // tile_columns(card)
+        chunk_columns = line_lanes * _LANE_COLUMNS
+        if all(format.is_float for format in formats):
+            chunk_columns //= 2
         warp_bytes = sum(_SET_ROWS * self._weights_pitch(format, chunk_columns) for format in formats)
-        warp_bytes += _WARP_SCRATCH_BYTES if self.in_int8 else VECTOR_BYTES
-        slab_bytes = sizeof(abi.QuantisedSlab) if self.in_int8 else _LINE_LANES * block.slab_octets * VECTOR_BYTES
+        warp_bytes += VECTOR_BYTES + (_SET_ROWS * chunk_columns if self.in_int8 else 0)  # its WarpScratch
+        slab_bytes = sizeof(abi.QuantisedSlab) if self.in_int8 else line_lanes * block.slab_octets * VECTOR_BYTES
         row_bytes = block.stages * slab_bytes + 2 * WORD_BYTES  # The words say where the row comes from and goes to.
         codebooks_bytes = sum(format.codebook_bytes for format in set(formats)) + 2 * VECTOR_BYTES
         return block.warps * warp_bytes + block.tile_rows * row_bytes + codebooks_bytes

@@ -8,7 +8,7 @@ import attrs
 from strata.kernels import abi
 from strata.kernels.c_types import F32, I32, U32
 from strata.kernels.devices.base import Card
-from strata.kernels.launch.base import MAX_REGISTERS, QUAD, WARP_SIZE, PrefillStep, RowLaunch, launch
+from strata.kernels.launch.base import MAX_REGISTERS, QUAD, WARP_SIZE, PrefillStep, RowLaunch, launch, tile_columns
 from strata.kernels.sizes import HALF_BYTES, round_up
 from strata.kernels.steps import Ptr
 
@@ -101,9 +101,9 @@ def query_bytes(head_size: int) -> int:
     return HALF_BYTES * round_up(head_size, _MMA_DEPTH)
 
 
-def pair_bytes(head_size: int) -> int:
-    """Returns what one patch takes of a TowerAttention's `pairs`, in one head."""
-    return query_bytes(head_size) + HALF_BYTES * head_size
+def pair_bytes(head_size: int, columns: int = _MMA_DEPTH) -> int:
+    """Returns what one patch takes of a TowerAttention's `pairs`, in one head, if a tile has this many columns."""
+    return query_bytes(head_size) + HALF_BYTES * round_up(head_size, columns)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -123,10 +123,11 @@ class TowerAttention(PrefillStep):
 
     def launches(self, card: Card) -> list[RowLaunch]:
         file = "tower_attention.cu"
+        patch_bytes = pair_bytes(self.head_size, tile_columns(card))
         layout = {
             "TILE_GROUPS": _TILE_GROUPS,
             "QUERY_GROUP_BYTES": _GROUP_PATCHES * query_bytes(self.head_size),
-            "PAIR_GROUP_BYTES": _GROUP_PATCHES * pair_bytes(self.head_size),
+            "PAIR_GROUP_BYTES": _GROUP_PATCHES * patch_bytes,
         }
         warp_groups = 2 if self.head_size <= _WIDEST_SMALL_HEAD else 1
         prepare = launch(
@@ -139,7 +140,7 @@ class TowerAttention(PrefillStep):
             "tower_attend",
             grid=[1, 1, self.heads],
             threads=WARP_SIZE * _ATTENDING_WARPS,
-            shared_bytes=2 * TILE_PATCHES * pair_bytes(self.head_size),
+            shared_bytes=2 * TILE_PATCHES * patch_bytes,
             registers=MAX_REGISTERS,
             WARP_GROUPS=warp_groups,
             **layout,

@@ -31,7 +31,7 @@ from strata.runtime.expert_copies import ExpertCopies
 from support import tiny_models
 from support.devices import opener_of, plan
 from support.direct import open_direct
-from support.emulator import DRIVERS_OWN_BYTES, EmulatedDevice, build, run_kernel
+from support.emulator import CARD, DRIVERS_OWN_BYTES, EmulatedDevice, build, run_kernel
 from support.engines import always_drafting, open_engine
 from support.expected import SEEDED
 
@@ -344,9 +344,9 @@ def test_a_block_waits_for_another_block(patience_s, counted_after_s, fault):
     counter = ctypes.c_uint32()
     mailbox = abi.Mailbox(patience_ns=int(patience_s * 1e9))
     arguments = (ctypes.c_void_p * 2)(ctypes.addressof(counter), ctypes.addressof(mailbox))
-    build.entry(kernel)
+    build.entry(kernel, CARD.target)
     counting = threading.Timer(counted_after_s, setattr, (counter, "value", 1))
     counting.start()
-    run_kernel(launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
+    run_kernel(CARD, launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
     counting.cancel()
     assert mailbox.fault == fault

@@ -88,8 +88,8 @@ def test_windows(device, size, key_type, value_type):
 
 
 @each_four_bit_format
-def test_a_pass(cuda, size, key_type, value_type):
-    assert error_of_first_rows(cuda, size, key_type, value_type, in_a_pass=True) < TOLERANCE
+def test_a_pass(tile_device, size, key_type, value_type):
+    assert error_of_first_rows(tile_device, size, key_type, value_type, in_a_pass=True) < TOLERANCE
 
 
 PAGES = [2, 0, 1]  # out of order, so that the page table matters

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
+from strata.kernels.devices.base import Vendor
 from strata.kernels.formats import FORMATS
 from strata.kernels.ops.product import Product, QuantiseRows, expert_tile_rows, has_int8_product, quantised_row_bytes
 from support.devices import CARDS
+from support.emulator import AMD_CARDS
 from support.single_steps import Arrays
 from support.weights import as_the_kernels_see, awkward_columns, each_format, relative_error, weights
 
@@ -29,7 +31,7 @@ def run_product(arrays, device, product, in_int8, card=None, **tiling):
 
 @each_format
 @each_arithmetic
-def test_dense_products(format, in_int8, cuda):
+def test_dense_products(format, in_int8, tile_device):
     """In int8, the only error beside that of a window's quantised inputs is the rounding of floats."""
     if in_int8 and not has_int8_product(format):
         pytest.skip("these weights always take fp16")
@@ -39,16 +41,18 @@ def test_dense_products(format, in_int8, cuda):
     x = inputs(37, columns)
     out = arrays.blank(37, 45)
     matrix = arrays.matrix(format, raw, 46, columns).slice(1, 45)  # In most formats, this starts out of line.
-    run_product(arrays, cuda, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1), in_int8)
+    run_product(
+        arrays, tile_device, Product(matrix=matrix, x=arrays.add(x), out=out, float_out=True, repeats=1), in_int8
+    )
     seen = as_the_kernels_see(x, format) if in_int8 else x.astype(np.float64)
     assert relative_error(arrays[out], seen @ values[1:].T) < (1e-3 if in_int8 else 2e-3)
 
 
 @each_arithmetic
 @pytest.mark.parametrize("architecture", [75, 86])
-def test_experts_in_full_and_partial_tiles(architecture, in_int8, cuda):
+def test_experts_in_full_and_partial_tiles(architecture, in_int8, tile_device):
     """Of three experts, the second is not in VRAM. Gate and up differ in type, and `down` ends inside a slab."""
-    card = CARDS[architecture]
+    card = attrs.evolve(CARDS[architecture], vendor=Vendor.AMD if tile_device in AMD_CARDS else Vendor.NVIDIA)
     rows, width, ff = 190, 256, 96
     arrays = Arrays(rows)
     shapes = {"IQ2_XS": (ff, width), "Q4_K": (ff, width), "IQ4_NL": (width, ff)}
@@ -76,8 +80,8 @@ def test_experts_in_full_and_partial_tiles(architecture, in_int8, cuda):
     arena = arrays.add(b"".join(raw.tobytes() for raw, _ in drawn.values()))
     first = Product(matrix=gate, up=up, x=arrays.add(x), out=hidden, order=arrays.add(order), arena=arena, **tiling)
     second = attrs.evolve(first, matrix=down, up=None, x=hidden, out=out, slot_offset=gate.size_bytes + up.size_bytes)
-    run_product(arrays, cuda, first, in_int8, card)
-    run_product(arrays, cuda, second, in_int8, card, **tiling)
+    run_product(arrays, tile_device, first, in_int8, card)
+    run_product(arrays, tile_device, second, in_int8, card, **tiling)
 
     def seen(values):
         return as_the_kernels_see(values, gate.format) if in_int8 else values.astype(np.float64)

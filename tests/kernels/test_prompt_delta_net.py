@@ -127,9 +127,9 @@ def check(device, heads, inputs, *, position, replay):
 
 
 @pytest.mark.parametrize("rows, position, replay", [(1, 0, 0), (2, 1, 1), (32, 13, 4), (33, 0, 0), (71, 1000, 0)])
-def test_a_span_may_start_and_end_anywhere(cuda, rows, position, replay):
+def test_a_span_may_start_and_end_anywhere(tile_device, rows, position, replay):
     heads = Heads(key_heads=2, value_heads=9, key_size=40, value_size=24)
-    check(cuda, heads, random_inputs(heads, rows), position=position, replay=replay)
+    check(tile_device, heads, random_inputs(heads, rows), position=position, replay=replay)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,6 @@ def test_a_span_may_start_and_end_anywhere(cuda, rows, position, replay):
     [{"rate": 40}, {"spread": 0, "beta": 9, "rate": 0}, {"spread": 0.2, "beta": 3, "rate": 0.001}, {"beta": -6}],
     ids=["strong decay", "one key", "correlated keys", "weak updates"],
 )
-def test_extreme_inputs_at_the_real_head_size(cuda, extreme):
+def test_extreme_inputs_at_the_real_head_size(tile_device, extreme):
     heads = Heads(key_heads=1, value_heads=2, key_size=128, value_size=128)
-    check(cuda, heads, random_inputs(heads, rows=100, **extreme), position=50, replay=2)
+    check(tile_device, heads, random_inputs(heads, rows=100, **extreme), position=50, replay=2)

@@ -1,6 +1,6 @@
 """The cards that tests stand in for, and the choice between the CPU, the emulator and a real GPU.
 
-A test names its device as "cpu", "emulator" or "gpu", or gives a function that opens one.
+A test names its device as "cpu", "emulator", "gpu" or an AMD card's target, or gives a function that opens one.
 """
 
 import functools
@@ -15,7 +15,7 @@ from strata.kernels.devices.cuda import CudaDevice
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import find_hardware
 from strata.settings.fields import Settings
-from support.emulator import EmulatedDevice, build
+from support.emulator import AMD_CARDS, EmulatedDevice, build
 
 AS_CARD = "TESTS_AS_CARD"  # the variable that carries pytest's --as-card
 
@@ -61,7 +61,7 @@ def open_real_gpu():
 
 def available(device):
     """Returns the device, or skips the test if this machine lacks it."""
-    if device == "emulator":
+    if device == "emulator" or device in AMD_CARDS:
         build.skip_on_windows()
     if device == "gpu" and not has_gpu():
         pytest.skip("no GPU")
@@ -71,6 +71,8 @@ def available(device):
 def opener_of(device):
     if callable(device):
         return device
+    if device in AMD_CARDS:
+        return functools.partial(EmulatedDevice, card=AMD_CARDS[device])
     return EmulatedDevice if device == "emulator" else open_real_gpu
 
 

@@ -13,6 +13,7 @@ from strata.kernels.steps import Buffer, Kind, Matrix
 from strata.kernels.threads import never_cancelled
 from strata.machine.folders import cache_folder
 from support.devices import opener_of
+from support.emulator import AMD_CARDS
 
 OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 
@@ -54,7 +55,7 @@ class Arrays:
         return Matrix(self.add(raw), codebook, format, rows, columns)
 
     def run(self, where, step, only=None, card=None):
-        """Runs a step for all the rows. `where` is "emulator", "gpu", "cpu" or an instruction set.
+        """Runs a step for all the rows. `where` is a device's name, or an instruction set of the CPU.
 
         On a device, `only` can name the one kernel of the step to run, and `card` another card whose launches to take.
         """
@@ -64,7 +65,7 @@ class Arrays:
             step = attrs.evolve(step, window=self.add(bytes(self.window)))
         if hasattr(step, "handovers"):
             step = attrs.evolve(step, handovers=self.add(np.zeros(abi.MAX_ROWS, np.uint32)), mailbox=self.mailbox)
-        if where in ("emulator", "gpu"):
+        if where in ("emulator", "gpu", *AMD_CARDS):
             with contextlib.closing(opener_of(where)()) as device:
                 self._run_on_device(device, step, only, card or device.card)
         else:

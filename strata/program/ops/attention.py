@@ -35,6 +35,7 @@ _KV_TYPES = {
 _MAX_HEAD_SIZE = 1024  # The splits of a head are joined by a thread for each channel.
 _MAX_SPLITS = 66  # A row's tokens are split among blocks. These many take a sparse row's 2,051 tokens in one round.
 _SPLIT_TOTALS_WORDS = 4  # A split's result comes with its largest score and its sum, padded to a float4.
+_SCORES_ALIGNMENT = 16  # A row of scores has whole tiles, as ROW_SCORES in heads.cuh says.
 _SCORES_BYTES = 128 * MIB  # In a prefill pass, the indexer takes as many rows at a time as have their scores in this.
 
 
@@ -271,7 +272,7 @@ class _Index:
         self._keys = model.reserve(
             Kind.INDEX, HALF_BYTES * ceil_div(abi.PAGE_TOKENS, indexer.ratio) * indexer.head_size
         )
-        self._scores_per_row = round_up(limits.pages * abi.PAGE_TOKENS // indexer.ratio, 8)
+        self._scores_per_row = round_up(limits.pages * abi.PAGE_TOKENS // indexer.ratio, _SCORES_ALIGNMENT)
 
     def projections(self, recorder: DecodeRecorder) -> dict[Pointer, Matrix]:
         """Returns the buffers of the queries and of the key, in that order, each with its matrix."""

@@ -19,7 +19,16 @@ from collections import deque
 
 import attrs
 
-from strata.kernels.devices.base import CLOCK_BYTES, Budget, Card, CardInUseError, PageLockError, SharedMemory, Vram
+from strata.kernels.devices.base import (
+    CLOCK_BYTES,
+    Budget,
+    Card,
+    CardInUseError,
+    PageLockError,
+    SharedMemory,
+    Vendor,
+    Vram,
+)
 from strata.kernels.sizes import GIB, MIB, round_up
 from strata.kernels.system import AnonymousMemory, allowed_cpus
 from strata.kernels.threads import map_in_threads, never_cancelled
@@ -33,6 +42,10 @@ CARD = Card(
     shared_bytes=64 << 10,
     free_bytes=8 * GIB,
 )
+AMD_CARDS = {
+    f"gfx{number}": attrs.evolve(CARD, vendor=Vendor.AMD, architecture=number, threads_per_multiprocessor=2048)
+    for number in (1100, 1201)
+}
 DRIVERS_OWN_BYTES = 16 * MIB  # of page-locked RAM, that must be left for any allocation to succeed
 SLOWEST_COPY_S = 1  # A copy is complete after this long, since building kernels can keep the engine from asking.
 BESIDE_CHANCE = 0.3  # that the kernel beside a graph gets a turn after one of the graph's launches
@@ -57,11 +70,12 @@ class Stream:
             self.done += 1
 
 
-def run_kernel(launch, grid, arguments, clock, *, must_await):
+def run_kernel(card, launch, grid, arguments, clock, *, must_await):
     """`must_await` makes it an error if the kernel does not wait for its inputs, as dependent launch needs."""
     kernel = launch.kernel
     shape = (*grid, launch.threads, launch.shared_bytes)
-    build.runtime().launch(build.entry(kernel), kernel.name.encode(), arguments, *shape, must_await)
+    must_await = must_await and card.vendor is Vendor.NVIDIA
+    build.runtime().launch(build.entry(kernel, card.target), kernel.name.encode(), arguments, *shape, must_await)
     if clock:
         ctypes.c_uint64.from_address(clock).value = time.monotonic_ns()
 
@@ -74,8 +88,10 @@ def snapshot(arguments):
 class EmulatedDevice:
     """See strata.kernels.devices.base.Device for the methods. Tests subclass it to make something fail."""
 
-    def __init__(self, seed=0, lockable_bytes=None, locks_files=True, vram_budget_bytes=None, has_watchdog=False):
-        self.card = attrs.evolve(CARD, has_watchdog=has_watchdog)
+    def __init__(
+        self, seed=0, lockable_bytes=None, locks_files=True, vram_budget_bytes=None, has_watchdog=False, card=CARD
+    ):
+        self.card = attrs.evolve(card, has_watchdog=has_watchdog)
         self.vram_budget_bytes = vram_budget_bytes
         self.allocated_bytes = 0
         self._random = random.Random(seed)
@@ -207,7 +223,7 @@ class EmulatedDevice:
     def _build(self, kernels):
         assert kernels <= self._loaded, "a kernel was not loaded"
         build.runtime()
-        map_in_threads(build.entry, kernels, len(allowed_cpus()), never_cancelled)
+        map_in_threads(lambda one: build.entry(one, self.card.target), kernels, len(allowed_cpus()), never_cancelled)
 
     def record_graph(self, launches, *, overlap, clock=None):
         self._check_drivers_room()
@@ -222,7 +238,7 @@ class EmulatedDevice:
             for index, (launch, arguments) in enumerate(launches):
                 if not launch.runs_beside:
                     own_clock = clock and clock + CLOCK_BYTES * index
-                    run_kernel(launch, launch.grid, ctypes.byref(arguments), own_clock, must_await=index > 0)
+                    run_kernel(self.card, launch, launch.grid, ctypes.byref(arguments), own_clock, must_await=index > 0)
                 if beside and (index == len(launches) - 1 or self._random.random() < BESIDE_CHANCE):
                     self.run_beside(*beside[0])
 
@@ -230,13 +246,13 @@ class EmulatedDevice:
 
     def run_beside(self, launch, arguments):
         """Gives a turn to the kernel that runs beside a graph. It starts anew, and ends when it would have to wait."""
-        run_kernel(launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
+        run_kernel(self.card, launch, launch.grid, ctypes.byref(arguments), clock=None, must_await=False)
 
     def launch_kernel(self, launch, grid, arguments, clock=None):
         assert launch.kernel in self._loaded, "a kernel was not loaded"
-        build.entry(launch.kernel)
+        build.entry(launch.kernel, self.card.target)
         arguments = ctypes.byref(snapshot(arguments))
-        self._compute.add(functools.partial(run_kernel, launch, grid, arguments, clock, must_await=False))
+        self._compute.add(functools.partial(run_kernel, self.card, launch, grid, arguments, clock, must_await=False))
 
     def copy_between_kernels(self, copy):
         self._compute.add(functools.partial(ctypes.memmove, *copy))

@@ -15,7 +15,7 @@ from support.processes import IS_WINDOWS
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build/emulator"
-OWN_SOURCES = ("intrinsics.cuh", "fibers.h", "fibers.cpp")
+OWN_SOURCES = ("intrinsics.cuh", "amd.h", "nvidia.h", "fibers.h", "fibers.cpp")
 FLAGS = ["-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
 INCLUDES = [f"-I{HERE}", f"-I{SOURCES / 'common'}", f"-I{SOURCES / 'cuda'}"]
 KERNEL_FLAGS = [
@@ -70,7 +70,14 @@ def runtime():
 
 
 @functools.cache
-def entry(kernel):
-    """Returns a kernel's entry point."""
+def library_of(source, target):
+    """Returns a kernel's library, built as for a card with this instruction set."""
     runtime()
-    return ctypes.CDLL(build(kernel.source(), KERNEL_FLAGS)).entry
+    generation = [f"-D__{target[:5].upper()}__"] if target.startswith("gfx") else []  # __GFX11__ for gfx1100
+    return ctypes.CDLL(build(source, [*KERNEL_FLAGS, *generation]))
+
+
+@functools.cache
+def entry(kernel, target):
+    """Returns a kernel's entry point."""
+    return library_of(kernel.source(), target).entry

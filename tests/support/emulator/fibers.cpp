@@ -15,6 +15,8 @@
 
 #include <vector>
 
+using namespace emulator;
+
 Index threadIdx;
 Index blockIdx;
 Index gridDim;
@@ -69,11 +71,6 @@ ResumePoint fibers[MAX_BLOCK_THREADS];
 bool is_finished[MAX_BLOCK_THREADS];
 std::vector<Copy> pending_copies[MAX_BLOCK_THREADS];
 u32 closed_batches[MAX_BLOCK_THREADS];
-
-[[noreturn]] void fail(const char* why) {
-  fprintf(stderr, "emulator: %s, in block (%u, %u, %u) of %s\n", why, blockIdx.x, blockIdx.y, blockIdx.z, kernel_name);
-  abort();
-}
 
 // The compiler's longjmp must not be in the same function as its setjmp.
 [[noreturn]] void resume(ResumePoint point) { __builtin_longjmp(point, 1); }
@@ -155,6 +152,13 @@ void run_block(u32 shared_bytes, bool must_await_inputs) {
 }  // namespace
 
 void __syncthreads() { wait_at(block_barrier, Scope::BLOCK); }
+
+namespace emulator {
+[[noreturn]] void fail(const char* why) {
+  fprintf(stderr, "emulator: %s, in block (%u, %u, %u) of %s\n", why, blockIdx.x, blockIdx.y, blockIdx.z, kernel_name);
+  abort();
+}
+
 u8* dynamic_shared() { return shared_memory; }
 void await_inputs() { has_awaited_inputs = true; }
 
@@ -195,6 +199,7 @@ u64 now_ns() {
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * NS_PER_S + now.tv_nsec + napped_ns;
 }
+}  // namespace emulator
 
 // Runs a whole grid, and returns when its last block has ended. Python calls this.
 extern "C" void launch(void (*entry)(const void*), const char* name, const void* arguments, u32 grid_x, u32 grid_y,
