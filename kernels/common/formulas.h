@@ -2,6 +2,7 @@
 #pragma once
 #include "exact.h"
 #include "pictures.h"
+#include "rope.h"
 #include "steps.h"
 
 // ---- A sequence's state ----
@@ -94,18 +95,6 @@ INLINE int attended_position(int i, const i32* selected, int position, int ratio
 }
 
 // ---- Layers ----
-
-// Applies RoPE to one pair among the first `rotated` values of a head.
-INLINE void rotate_pair(float* head, int pair, float angle, int rotated, int adjacent_pairs) {
-  float* first = head + (adjacent_pairs ? 2 * pair : pair);
-  float* second = first + (adjacent_pairs ? 1 : rotated / 2);
-  float cosine = cosf(angle);
-  float sine = sinf(angle);
-  float x = *first;
-  float y = *second;
-  *first = x * cosine - y * sine;
-  *second = y * cosine + x * sine;
-}
 
 // Returns the gate of an n-gram value: the sigmoid of the signed square root of its key's agreement with the residual.
 INLINE float ngram_gate(float agreement) {

@@ -3,6 +3,7 @@
 // A position is always a row's index in its sequence. KV pages, key blocks and masks go by that. Only RoPE goes by the
 // axes, on which a picture takes as many steps as its longer side has rows.
 #pragma once
+#include "rope.h"
 #include "steps.h"
 
 typedef struct {
@@ -45,9 +46,9 @@ INLINE Axes axes_of(const Attention* a, int slot, int position) {
 
 // Returns the angle by which RoPE turns a pair of channels. The pairs take the axes in turn, until height and width
 // have had their sections.
-INLINE float rope_angle(const Attention* a, Axes axes, u32 pair) {
+INLINE float pair_angle(const Attention* a, Axes axes, u32 pair) {
   int step = axes.time;
   if (pair % 3 == 1 && pair / 3 < a->height_pairs) step = axes.height;
   if (pair % 3 == 2 && pair / 3 < a->width_pairs) step = axes.width;
-  return step * a->frequencies[pair];
+  return rope_angle(a->frequencies[pair], step);
 }

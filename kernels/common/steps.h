@@ -155,7 +155,7 @@ typedef struct {
   float* q;  // [row][head][head_size, and as much again for the gate if `gated`]
   const float *k, *v;
   const float *q_norm, *k_norm;   // null if the model has none
-  const float* frequencies;       // of RoPE, one for each pair of channels
+  const u64* frequencies;         // of RoPE, one for each pair of channels (rope.h)
   const Pictures* pictures;       // [slot], or null if the model has no vision tower
   u32 height_pairs, width_pairs;  // M-RoPE's sections
   u8* kv;                         // [page][kv head][token][key record, value record]
@@ -178,7 +178,8 @@ typedef struct {
   u64 slot_bytes, page_bytes, index_bytes, far_bytes;
   u32 first_far;
   float eps;
-  float scale;  // of the scores
+  float scale;      // of the scores
+  float rope_gain;  // multiplies the rotated channels
   i32 heads, kv_heads, head_size;
   i32 gated;
   i32 key_type, value_type;  // KV_FP16, KV_INT8 or KV_Q4

@@ -21,7 +21,7 @@ INLINE int value_offset_bytes(const Attention* step) { return kv_record_bytes(st
 static void norm_and_rotate(float* head, const Attention* step, const float* norm, int size, Axes axes) {
   if (norm) normalise(head, head, norm, size, step->eps);
   for (int pair = 0; pair < step->rotated / 2; pair++)
-    rotate_pair(head, pair, rope_angle(step, axes, pair), step->rotated, step->adjacent_pairs);
+    rotate_pair(head, pair, pair_angle(step, axes, pair), step->rope_gain, step->rotated, step->adjacent_pairs);
 }
 
 // Applies the Hadamard transform that goes with this type of record, if it has one (kv_hadamard_length in formulas.h).

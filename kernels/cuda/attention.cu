@@ -21,7 +21,9 @@ INLINE int splits_used(int position) {
 
 #ifdef BUILD_ATTENTION_PREPARE
 INLINE void prefetch_weights(const Attention& a) {
-  prefetch(a.frequencies);
+  FOR_LANES (line, CEIL_DIV(ROTATED, CACHE_LINE_FLOATS)) {  // A pair's frequency is as long as two floats.
+    prefetch((const float*)a.frequencies + CACHE_LINE_FLOATS * line);
+  }
   if (a.q_norm) {
     FOR_LANES (line, CEIL_DIV(HEAD_SIZE, CACHE_LINE_FLOATS)) {
       prefetch(a.q_norm + CACHE_LINE_FLOATS * line);

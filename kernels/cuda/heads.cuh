@@ -29,7 +29,7 @@ INLINE void prepare_head(float* head, const Attention& a, const float* norm, int
   }
   sync_warp();
   FOR_LANES (pair, ROTATED / 2) {
-    rotate_pair(head, pair, rope_angle(&a, axes, pair), ROTATED, ADJACENT_PAIRS);
+    rotate_pair(head, pair, pair_angle(&a, axes, pair), a.rope_gain, ROTATED, ADJACENT_PAIRS);
   }
   sync_warp();
 }

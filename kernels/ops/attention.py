@@ -77,6 +77,7 @@ class Attention(DecodeStep):
     first_far: U32 = 0
     eps: F32 = 0
     scale: F32 = 0
+    rope_gain: F32 = 1
     heads: I32 = 0
     kv_heads: I32 = 0
     head_size: I32 = 0

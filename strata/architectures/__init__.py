@@ -31,12 +31,6 @@ def read_weights(files: ModelFiles) -> Weights:
     draft_layers = weights.count("nextn_predict_layers", default=0, least=0, most=_MAX_DRAFT_LAYERS)
     if draft_layers and not any(name.startswith("blk.0.") for name in files.tensors):
         raise SetupError(f"{files.path} holds only a draft (MTP) layer. Name the model's own GGUF.")
-    scaling = files.value(weights.full_key("rope.scaling.type"), str, "none")
-    if scaling != "none":
-        raise SetupError(
-            f"{files.path} stretches its context by RoPE scaling ({scaling!r}), which Strata does not do. "
-            "Use the model's file for its native context."
-        )
     return weights
 
 

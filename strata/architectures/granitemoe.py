@@ -4,12 +4,13 @@ from typing import Any
 
 from strata.program.forward import record_program
 from strata.program.model import Model
-from strata.program.ops.attention import AttentionOp, AttentionWeights, Rope
+from strata.program.ops.attention import AttentionOp, AttentionWeights
 from strata.program.ops.base import Operation
 from strata.program.ops.embed import EmbedOp
 from strata.program.ops.head import HeadOp
 from strata.program.ops.moe import MoeOp
 from strata.program.ops.norm import NormInput
+from strata.program.ops.rope import Rope, read_yarn
 from strata.program.program import Limits, Program
 from strata.program.weights import MAX_EXPERT_FF, Weights
 
@@ -53,6 +54,7 @@ def _attention(model: Model, prefix: str) -> AttentionOp:
         rotated=weights.count("rope.dimension_count", default=head_size),
         base=weights.number("rope.freq_base", default=_DEFAULT_ROPE_BASE),
         adjacent_pairs=True,
+        yarn=read_yarn(weights),
     )
     q, k, v = weights.stacked(prefix, "attn_qkv", width, attn_q=queries, attn_k=keys, attn_v=keys)
     attention = AttentionWeights(

@@ -7,11 +7,12 @@ so that head h uses key head h % key_heads.
 import attrs
 
 from strata.program.model import Model
-from strata.program.ops.attention import AttentionOp, AttentionWeights, Indexer, Rope
+from strata.program.ops.attention import AttentionOp, AttentionWeights, Indexer
 from strata.program.ops.base import BranchInput
 from strata.program.ops.delta_net import DeltaNetOp, DeltaNetWeights
 from strata.program.ops.moe import MoeOp, SharedExpert
 from strata.program.ops.norm import NormInput
+from strata.program.ops.rope import Rope, read_yarn
 from strata.program.program import Shape
 from strata.program.weights import MAX_EXPERT_FF, Weights
 
@@ -109,7 +110,9 @@ class QwenLayers:
         if any(sections[3:]):
             raise weights.unapplied(f"sets {weights.full_key('rope.dimension_sections')} to {sections[:4]}")
         return Rope(
-            rotated=weights.count("rope.dimension_count", default=head_size), base=weights.number("rope.freq_base")
+            rotated=weights.count("rope.dimension_count", default=head_size),
+            base=weights.number("rope.freq_base"),
+            yarn=read_yarn(weights),
         )
 
     def moe(self, prefix: str, source: BranchInput, *, has_shared_expert: bool) -> MoeOp:

@@ -41,12 +41,15 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "{}.attention.sliding_window": _NO_LIMIT,
     "{}.rope.scaling.attn_factor": (1,),
     "{}.rope.scaling.alpha": _NO_SCALE,
+    "{}.rope.scaling.yarn_attn_factor": (),  # replaces YaRN's gain
+    "{}.rope.scaling.yarn_ext_factor": (-1, 1),  # unset, or the whole ramp
+    "{}.rope.scaling.yarn_log_multiplier": (0,),
     "{}.rope.section_order": ("tyxz",),
     "{}.ssm.v_head_reordered": (True,),  # if False, Ollama pairs DeltaNet's value and key heads in another order
     "prism.hadamard.version": (),  # the weights are rotated, and each product's input would have to be
 }
 
-# Either key stretches the context linearly, unless rope.scaling.type says "none".
+# Either key stretches the context linearly, unless rope.scaling.type says "none". YaRN reads the first.
 _ROPE_FACTORS = ("rope.scaling.factor", "rope.scale_linear")
 
 

@@ -20,6 +20,7 @@ from strata.planning.fitting import Fit, Fitter
 from strata.planning.graphs import Graphs, plan_graphs
 from strata.planning.memory import MemoryPlan, vram_bytes
 from strata.planning.tower import choose_tower
+from strata.program.ops.rope import read_yarn
 from strata.program.prefill import PrefillProgram
 from strata.program.program import Program, Shape
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
@@ -124,6 +125,8 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         files = with_template_from(settings.chat_template_file, files)
     weights = architectures.read_weights(files)
     trained_context = weights.count("context_length", least=2)
+    if yarn := read_yarn(weights):  # Qwen's configs turn YaRN on and leave the context's length as it was.
+        trained_context = max(trained_context, yarn.context)
     context = settings.max_context or min(trained_context, SHORTEST_DEFAULT_CONTEXT)
     if context > trained_context:
         raise SetupError(

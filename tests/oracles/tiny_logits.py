@@ -1,6 +1,7 @@
 """Writes tests/data/ARCHITECTURE.npz: what transformers makes of a model in tiny_models.py, in float32.
 
-Needs torch and transformers 5.27. Run `python -m oracles.tiny_logits ARCHITECTURE` in tests/.
+Needs torch and transformers 5.27. Run `python -m oracles.tiny_logits ARCHITECTURE` in tests/. With `yarn` after
+the architecture, it writes ARCHITECTURE-yarn.npz for the same model under tiny_models.YARN.
 """
 
 import re
@@ -25,6 +26,13 @@ DRAFTS = 3
 WEIGHT_NOISE = 0.004
 CLEAR_ERROR = 0.025
 NOISE_TRIALS = 8
+
+UNSCALED = {"rope_type": "default"}
+YARN = {
+    "rope_type": "yarn",
+    "factor": tiny.YARN["rope.scaling.factor"],
+    "original_max_position_embeddings": tiny.YARN["rope.scaling.original_context_length"],
+}
 
 # Patterns that turn GGUF's tensor names into those of transformers, in order. "@" marks a mixer's parts on the way.
 GRANITE_NAMES = {
@@ -95,7 +103,7 @@ def load_model(model, tensors, names, head):
     return model.eval()
 
 
-def granite():
+def granite(scaling):
     config = transformers.GraniteMoeConfig(
         vocab_size=tiny.VOCABULARY,
         hidden_size=96,
@@ -110,7 +118,7 @@ def granite():
         attention_multiplier=0.25,
         embedding_multiplier=6.0,
         residual_multiplier=0.5,
-        rope_parameters={"rope_type": "default", "rope_theta": 5000.0},
+        rope_parameters={**scaling, "rope_theta": 5000.0},
     )
     tensors = tiny.granite_tensors()
     for name, values in tensors.items():
@@ -119,7 +127,7 @@ def granite():
     return load_model(transformers.GraniteMoeForCausalLM(config), tensors, GRANITE_NAMES, tensors["token_embd.weight"])
 
 
-def qwen3():
+def qwen3(scaling):
     config = transformers.Qwen3MoeConfig(
         vocab_size=tiny.VOCABULARY,
         hidden_size=96,
@@ -131,7 +139,7 @@ def qwen3():
         num_experts=12,
         num_experts_per_tok=3,
         norm_topk_prob=True,
-        rope_parameters={"rope_type": "default", "rope_theta": 5000.0},
+        rope_parameters={**scaling, "rope_theta": 5000.0},
     )
     tensors = tiny.qwen3_tensors()
     return load_model(transformers.Qwen3MoeForCausalLM(config), tensors, QWEN_NAMES, tensors.pop("output.weight"))
@@ -143,7 +151,7 @@ def grouped_heads(values, axis):
     return np.moveaxis(moved.reshape(3, 2, -1).swapaxes(0, 1).reshape(moved.shape), 0, axis)
 
 
-def hybrid_shapes():
+def hybrid_shapes(scaling):
     """Returns the part of the config that Qwen3.5 and Flash-Next have in common."""
     return dict(
         vocab_size=tiny.VOCABULARY,
@@ -164,7 +172,7 @@ def hybrid_shapes():
         linear_num_value_heads=6,
         eos_token_id=tiny.END_OF_TEXT,
         rope_parameters={
-            "rope_type": "default",
+            **scaling,
             "rope_theta": 1e4,
             "partial_rotary_factor": 0.25,
             "mrope_section": [2, 2, 2],
@@ -172,15 +180,15 @@ def hybrid_shapes():
     )
 
 
-def qwen35():
-    model = transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**hybrid_shapes()))
+def qwen35(scaling):
+    model = transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**hybrid_shapes(scaling)))
     tensors = as_published(tiny.qwen35_tensors())
     return load_model(model, tensors, QWEN_NAMES, tensors.pop("output.weight"))
 
 
-def qwen():
+def qwen(scaling):
     config = transformers.Qwen4ExpTextConfig(
-        **hybrid_shapes(),
+        **hybrid_shapes(scaling),
         hc_count=3,
         hc_lowrank=12,
         indexer_n_heads=6,
@@ -318,8 +326,12 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     name = sys.argv[1]
-    model = {"granitemoe": granite, "qwen3moe": qwen3, "qwen35moe": qwen35, "qwen4exp": qwen}[name]()
+    with_yarn = sys.argv[2:] == ["yarn"]
+    make_model = {"granitemoe": granite, "qwen3moe": qwen3, "qwen35moe": qwen35, "qwen4exp": qwen}[name]
+    model = make_model(YARN if with_yarn else UNSCALED)
     arrays = expected(model, least_lead=0.03 if name.startswith("qwen3") else 0)
-    if name in DRAFT_LAYERS:
+    if with_yarn:
+        name += "-yarn"
+    elif name in DRAFT_LAYERS:
         arrays |= draft_chains(model, DRAFT_LAYERS[name], arrays["tokens"])
     np.savez_compressed(Path(__file__).parents[1] / f"data/{name}.npz", **arrays)

@@ -70,6 +70,7 @@ QWEN = {
 QWEN3 = {key: value for key, value in GRANITE.items() if "scale" not in key}
 QWEN3 |= {"attention.key_length": 24, "expert_feed_forward_length": 96}
 QWEN35 = {key: value for key, value in QWEN.items() if not re.search("hyper|indexer|compress|ple|per_layer", key)}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0, "rope.scaling.original_context_length": 128}
 
 # The sizes that follow from those keys.
 WIDTH = 96

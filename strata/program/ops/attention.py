@@ -3,7 +3,6 @@
 import math
 
 import attrs
-import numpy as np
 
 from strata.kernels import abi
 from strata.kernels.ops.attention import (
@@ -22,6 +21,7 @@ from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
 from strata.program.model import Model
 from strata.program.ops.base import BranchInput, Operation, OutputProjection
+from strata.program.ops.rope import Rope
 from strata.program.prefill import PrefillRecorder
 from strata.program.recorder import DecodeRecorder
 
@@ -37,15 +37,6 @@ _MAX_SPLITS = 66  # A row's tokens are split among blocks. These many take a spa
 _SPLIT_TOTALS_WORDS = 4  # A split's result comes with its largest score and its sum, padded to a float4.
 _SCORES_ALIGNMENT = 16  # A row of scores has whole tiles, as ROW_SCORES in heads.cuh says.
 _SCORES_BYTES = 128 * MIB  # In a prefill pass, the indexer takes as many rows at a time as have their scores in this.
-
-
-@attrs.frozen(kw_only=True)
-class Rope:
-    """How positions rotate queries and keys."""
-
-    rotated: int  # how many of a head's channels
-    base: float
-    adjacent_pairs: bool = False  # whether channel 2i turns with 2i + 1, or else i with i + rotated / 2
 
 
 @attrs.frozen(kw_only=True)
@@ -100,7 +91,6 @@ def _check(model: Model, weights: AttentionWeights) -> None:
     require(head_size <= _MAX_HEAD_SIZE, f"attention heads of up to {_MAX_HEAD_SIZE}")
     narrowest = min(head_size, indexer.head_size) if indexer else head_size
     require(rope.rotated % 2 == 0 and rope.rotated <= narrowest, "RoPE on an even part of each head")
-    require(rope.base >= 1, "a rope.freq_base of 1 or more")
     if indexer:
         require(indexer.head_size % 8 == 0, "indexer heads whose size is a multiple of 8")
 
@@ -123,11 +113,7 @@ class AttentionOp(Operation[Attention]):
         self._page_part_bytes = abi.PAGE_TOKENS * weights.kv_heads * pair_bytes
         self._kv = model.reserve(Kind.KV, self._page_part_bytes)
 
-        rope = weights.rope
-        exponents = np.arange(0, rope.rotated, 2, dtype=np.float32) / rope.rotated
-        # The last bit of numpy's float32 power depends on the system and the CPU, and would change replies.
-        periods = (np.float64(np.float32(rope.base)) ** exponents.astype(np.float64)).astype(np.float32)
-        self._frequencies = model.weights.constant(exponents.nbytes, lambda: 1 / periods)
+        self._frequencies = weights.rope.table(model.weights)
         self._index = _Index(model, weights.indexer) if weights.indexer else None
 
     def decode(self, recorder: DecodeRecorder) -> Attention:
@@ -165,6 +151,7 @@ class AttentionOp(Operation[Attention]):
             index_bytes=model.record_bytes[Kind.INDEX],
             eps=model.eps,
             scale=weights.scale or 1 / math.sqrt(weights.head_size),
+            rope_gain=weights.rope.yarn.gain if weights.rope.yarn else 1.0,
             heads=weights.heads,
             kv_heads=weights.kv_heads,
             head_size=weights.head_size,
