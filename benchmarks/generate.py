@@ -13,11 +13,12 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 
-from strata.benchmarks import drift, flash_next, qwen36, qwen_tower
+from strata.benchmarks import deepseek_flash, drift, flash_next, qwen36, qwen_tower
 from strata.benchmarks.gguf_layout import Layout, lay_out
 from strata.benchmarks.random_tensors import RandomTensor
 from strata.benchmarks.random_weights import MASK_BLOCKS, MAX_DRAW_BYTES, BlockPool, draw_router, make_block_pool
@@ -26,14 +27,31 @@ from strata.files.shards import open_model
 from strata.kernels.formats import Format
 from strata.kernels.sizes import round_up
 from strata.kernels.system import allowed_cpus
+from strata.planning import deepseek_flash as real_deepseek
 from strata.planning.flash_next import EXPERTS, EXPERTS_USED, LAYERS, NGRAM_HEADS
 
 _FLASH_NEXT = "flash-next"
 _QWEN36 = "qwen3.6"
+_DEEPSEEK = "deepseek"
 _DEFAULT_TABLE_ROWS = 1 << 20
 _DEFAULT_SKEW = 1.8
-_LEAST_LAYERS = 4  # Layer 3 is the first with attention.
+_LEAST_QWEN_LAYERS = 4  # Layer 3 is the first with attention.
 _TABLE_ROWS_UNIT = 128  # The published n-gram table is padded to a multiple of this.
+
+
+class _Counts(NamedTuple):
+    """What the command line takes for one model by default, and what it allows."""
+
+    layers: int
+    experts: int
+    least_layers: int
+
+
+_COUNTS = {
+    _FLASH_NEXT: _Counts(LAYERS, EXPERTS, _LEAST_QWEN_LAYERS),
+    _QWEN36: _Counts(qwen36.LAYERS, qwen36.EXPERTS, _LEAST_QWEN_LAYERS),
+    _DEEPSEEK: _Counts(real_deepseek.LAYERS, real_deepseek.EXPERTS, real_deepseek.LEAST_LAYERS),
+}
 
 
 class _Purpose(enum.IntEnum):
@@ -162,10 +180,10 @@ def _is_prime(number: int) -> bool:
     return number > 1 and all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
 
 
-def _ngram_head_sizes(table_rows: int) -> list[int]:
+def _ngram_head_sizes(table_rows: int, heads: int) -> list[int]:
     """Returns the rows of each head of the n-gram table. They are consecutive primes, so no two heads hash alike."""
-    primes = filter(_is_prime, itertools.count(table_rows // NGRAM_HEADS))
-    return list(itertools.islice(primes, NGRAM_HEADS))
+    primes = filter(_is_prime, itertools.count(table_rows // heads))
+    return list(itertools.islice(primes, heads))
 
 
 def _split_evenly(entries: list[Entry], shards: int) -> list[list[Entry]]:
@@ -173,14 +191,10 @@ def _split_evenly(entries: list[Entry], shards: int) -> list[list[Entry]]:
     return [entries[start:end] for start, end in itertools.pairwise(cuts)]
 
 
-def generate_flash_next(path: Path, recipe: Recipe, table_rows: int) -> list[Layout]:
-    """Writes a Flash-Next whose n-gram table has a little more than `table_rows` rows, and returns its files.
-
-    As in the published files, the last of several shards holds that table alone, and the MTP layer is a further file.
-    """
-    head_sizes = _ngram_head_sizes(table_rows)
-    tensors = flash_next.model_tensors(recipe.layers, recipe.experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
-    metadata = flash_next.metadata(recipe.layers, recipe.experts, head_sizes)
+def _generate_with_table(
+    path: Path, tensors: list[RandomTensor], metadata: dict[str, object], recipe: Recipe, experts_used: int
+) -> list[Layout]:
+    """Writes a model that ends with an n-gram table. As published, the last of several shards holds that alone."""
     if recipe.drifts:
         tensors, metadata = drift.adapt_header(tensors, metadata)
     entries = [tensor.entry for tensor in tensors]
@@ -189,7 +203,27 @@ def generate_flash_next(path: Path, recipe: Recipe, table_rows: int) -> list[Lay
         *others, table = entries
         shards = [*_split_evenly(others, recipe.shards - 1), [table]]
     layouts = lay_out(path, metadata, shards)
-    _write_files(layouts, tensors, recipe, EXPERTS_USED)
+    _write_files(layouts, tensors, recipe, experts_used)
+    return layouts
+
+
+def generate_deepseek(path: Path, recipe: Recipe, table_rows: int) -> list[Layout]:
+    """Writes a DeepSeek-V4.1-Flash whose table has a little more than `table_rows` rows, and returns its files."""
+    head_sizes = _ngram_head_sizes(table_rows, real_deepseek.NGRAM_HEADS)
+    tensors = deepseek_flash.tensors(recipe.layers, recipe.experts, sum(head_sizes))
+    metadata = deepseek_flash.metadata(recipe.layers, recipe.experts, head_sizes)
+    return _generate_with_table(path, tensors, metadata, recipe, real_deepseek.EXPERTS_USED)
+
+
+def generate_flash_next(path: Path, recipe: Recipe, table_rows: int) -> list[Layout]:
+    """Writes a Flash-Next whose n-gram table has a little more than `table_rows` rows, and returns its files.
+
+    As published, the MTP layer is a further file.
+    """
+    head_sizes = _ngram_head_sizes(table_rows, NGRAM_HEADS)
+    tensors = flash_next.model_tensors(recipe.layers, recipe.experts, round_up(sum(head_sizes), _TABLE_ROWS_UNIT))
+    metadata = flash_next.metadata(recipe.layers, recipe.experts, head_sizes)
+    layouts = _generate_with_table(path, tensors, metadata, recipe, EXPERTS_USED)
     if recipe.draft:
         layouts += _generate_flash_next_draft(path.with_name(f"mtp-{path.name}"), recipe)
     return layouts
@@ -231,14 +265,15 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("out", type=Path)
     add(
         "--model",
-        choices=(_FLASH_NEXT, _QWEN36),
+        choices=_COUNTS,
         default=_FLASH_NEXT,
-        help="Qwen3.8-Flash-Next as IQ3_XXS (the default), or Qwen3.6-35B-A3B as UD-Q4_K_M",
+        help="Qwen3.8-Flash-Next as IQ3_XXS (the default), Qwen3.6-35B-A3B as UD-Q4_K_M, "
+        "or DeepSeek-V4.1-Flash as IQ2_XXS",
     )
-    add("--layers", type=int, help="4 or more, since layer 3 is the first with attention")
+    add("--layers", type=int, help="4 or more, and 6 or more for DeepSeek, so that it has every kind of layer")
     add("--experts", type=int)
-    add("--ple-rows", type=int, help="of Flash-Next's n-gram table; the real one has 320000000")
-    add("--shards", type=int, default=1, help="the last of Flash-Next's holds only the n-gram table")
+    add("--ple-rows", type=int, help="of the n-gram table; Flash-Next's has 320000000, and DeepSeek's 768000000")
+    add("--shards", type=int, default=1, help="the last holds only the n-gram table, if there is one")
     add("--mtp", action="store_true", help="add a draft layer: inside Qwen3.6, or as mtp-NAME beside Flash-Next")
     add("--mmproj", action="store_true", help="add a vision tower of the real size, as mmproj-NAME")
     add("--drift", action="store_true", help="give replies topics and runs of like tokens, which share experts")
@@ -246,17 +281,17 @@ def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--seed", type=int, default=0)
 
     given = parser.parse_args(argv)
-    if given.model == _FLASH_NEXT:
-        parser.set_defaults(layers=LAYERS, experts=EXPERTS)
-    elif given.ple_rows is None:
-        parser.set_defaults(layers=qwen36.LAYERS, experts=qwen36.EXPERTS)
-    else:
+    if given.model == _QWEN36 and given.ple_rows is not None:
         parser.error(f"{given.model} has no n-gram table, so leave out --ple-rows")
-    parser.set_defaults(ple_rows=_DEFAULT_TABLE_ROWS)
+    if given.model == _DEEPSEEK and (given.mtp or given.mmproj):
+        parser.error(f"Strata has no draft layer or vision tower for {given.model}, so leave out --mtp and --mmproj")
+    counts = _COUNTS[given.model]
+    parser.set_defaults(layers=counts.layers, experts=counts.experts, ple_rows=_DEFAULT_TABLE_ROWS)
 
     options = parser.parse_args(argv)
-    if options.layers < _LEAST_LAYERS or min(options.experts, options.ple_rows, options.shards) < 1 or options.seed < 0:
-        parser.error(f"--layers must be {_LEAST_LAYERS} or more, and the other counts positive")
+    least_count = min(options.experts, options.ple_rows, options.shards)
+    if options.layers < counts.least_layers or least_count < 1 or options.seed < 0:
+        parser.error(f"--layers must be {counts.least_layers} or more, and the other counts positive")
     return options
 
 
@@ -275,6 +310,8 @@ def main(argv: Sequence[str]) -> None:
     try:
         if options.model == _FLASH_NEXT:
             layouts = generate_flash_next(options.out, recipe, options.ple_rows)
+        elif options.model == _DEEPSEEK:
+            layouts = generate_deepseek(options.out, recipe, options.ple_rows)
         else:
             layouts = generate_qwen36(options.out, recipe)
         if options.mmproj:

@@ -13,7 +13,8 @@ from strata.benchmarks.qwen_tokenizer import CHATML, tokenizer_metadata
 from strata.benchmarks.random_tensors import RandomTensor, with_spreads
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
-from strata.planning.flash_next import VOCABULARY, weight_entry
+from strata.planning.flash_next import VOCABULARY
+from strata.planning.headers import weight_entry
 
 LAYERS = 40
 EXPERTS = 256  # in each layer

@@ -26,6 +26,7 @@ _FIXED_SPREADS = {
     "ssm_a": Spread(-2.0, -0.05),
     "ssm_dt.bias": Spread(-3.0, 0.0),
     "ssm_conv1d": Spread(-0.5, 0.5),
+    "hc_(attn|ffn)_scale|engram_gate": Spread(0.5, 1.0),
     "token_embd": Spread(0, 1.0),
 }
 

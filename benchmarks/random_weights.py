@@ -18,6 +18,8 @@ _UNIT_RMS = {
     "Q4_K": 258.6,
     "Q5_K": 526.3,
     "Q6_K": 1366,
+    "IQ1_S": 7.2,
+    "IQ1_M": 7.2,
     "IQ2_XXS": 53.3,
     "IQ2_XS": 56.0,
     "IQ2_S": 56.3,
@@ -69,6 +71,15 @@ def _pool_of_halves(rng: np.random.Generator, format: Format, rms: float, count:
     return BlockPool(blocks, free_bits=np.array(_SIGN_OF_A_HALF, np.uint8))
 
 
+def _scatter_scales(scales: NDArray[np.float64], words: NDArray[np.uint16], free_bits: NDArray[np.uint16]) -> None:
+    """Stores each block's FP16 scale as IQ1_M does: in the top four bits of its last four words, lowest bits first."""
+    bits = scales.astype(np.float16).view(np.uint16)
+    for part, word in enumerate(range(-4, 0)):
+        free_bits[word] = 0x0FFF
+        words[:, word] &= free_bits[word]
+        words[:, word] |= (bits >> 4 * part) << 12
+
+
 def _pool_of_quantised_blocks(rng: np.random.Generator, format: Format, rms: float, count: int) -> BlockPool:
     """Any bits make a valid block, except in its FP16 scales. So a block is treated as a row of 16-bit words."""
     words_per_block = format.block_bytes // 2
@@ -77,6 +88,9 @@ def _pool_of_quantised_blocks(rng: np.random.Generator, format: Format, rms: flo
     scales = rms / _UNIT_RMS[format.name] * rng.uniform(0.75, 1.25, count)
     if format.name in _OFF_CENTRE_FORMATS:
         scales *= rng.choice((-1, 1), count)
+    if format.name == "IQ1_M":
+        _scatter_scales(scales, words, free_bits)
+        return BlockPool(words.view(np.uint8), free_bits.view(np.uint8))
 
     scale_word = words_per_block - 1 if format.name == "Q6_K" else 0
     words.view(np.float16)[:, scale_word] = scales

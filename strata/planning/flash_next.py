@@ -12,6 +12,7 @@ import numpy as np
 
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
+from strata.planning.headers import weight_entry
 
 ARCHITECTURE = "qwen4exp"
 LAYERS = 48
@@ -48,12 +49,6 @@ NGRAM_HEADS = 16
 _NGRAM_LAYER = 1
 _NGRAM_ROW_WIDTH = 160
 _NGRAM_TABLE_ROWS = 320_001_536
-
-
-def mix(**counts: int) -> list[str]:
-    """Returns a list with the given count of each format's name, in which each format is spread evenly."""
-    by_position = sorted((index / count, name) for name, count in counts.items() for index in range(count))
-    return [name for _, name in by_position]
 
 
 @attrs.frozen
@@ -156,11 +151,6 @@ class Tensors:
         up_format = next(self._formats["up"])  # a layer's gate and up matrices always share a format
         for name in ("ffn_gate_exps", "ffn_up_exps"):
             yield weight_entry(prefix + name, up_format, WIDTH, EXPERT_WIDTH, self._experts)
-
-
-def weight_entry(name: str, format_name: str, *shape: int) -> Entry:
-    """Returns the header entry of the tensor `name`.weight."""
-    return f"{name}.weight", shape, FORMATS[format_name]
 
 
 def _attends(layer: int) -> bool:

@@ -6,16 +6,15 @@ be Q8_0.
 """
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import attrs
-import numpy as np
 
-from strata.files.gguf_header import Entry, Tensor
+from strata.files.gguf_header import Entry
 from strata.files.hub_name import LISTED
 from strata.files.shards import ModelFiles
 from strata.planning import flash_next
-from strata.planning.flash_next import Quant, mix
+from strata.planning.flash_next import Quant
+from strata.planning.headers import header_without_file, mix
 
 _ISTA_TABLE_BYTES = 28_800_138_432  # the second shard of each of ISTA's files, which holds the n-gram table
 _NGRAM_HEAD_SIZES = [20_000_000] * flash_next.NGRAM_HEADS  # rounded, since a plan depends only on the table's shape
@@ -49,14 +48,7 @@ def draft_header() -> ModelFiles:
 
 
 def _header(name: str, keys: dict[str, object], entries: Iterable[Entry]) -> ModelFiles:
-    metadata = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in keys.items()}
-    metadata["general.architecture"] = flash_next.ARCHITECTURE
-    metadata["tokenizer.ggml.tokens"] = [""] * flash_next.VOCABULARY
-    tensors = {
-        tensor_name: Tensor(name=tensor_name, shape=shape, format=format, path=Path(name), offset=0)
-        for tensor_name, shape, format in entries
-    }
-    return ModelFiles(path=Path(name), metadata=metadata, tensors=tensors)
+    return header_without_file(name, flash_next.ARCHITECTURE, flash_next.VOCABULARY, keys, entries)
 
 
 def _ista_quant(**formats: list[str]) -> Quant:

@@ -17,3 +17,11 @@ FUNCTION = "<function="
 FUNCTION_END = "</function>"
 PARAMETER = "<parameter="
 PARAMETER_END = "</parameter>"
+
+
+def with_wide_bars(text: str) -> str:
+    """Returns a text with each | replaced by the full-width bar of DeepSeek's tokens, which looks nearly the same."""
+    return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}")
+
+
+DSML = with_wide_bars("|DSML|")  # One token, which stands in each tag of DeepSeek's calls.

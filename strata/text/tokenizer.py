@@ -25,6 +25,12 @@ def _gpt4_words(*, letters: str, digits: str) -> str:
     )
 
 
+_DEEPSEEK_RULES = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",  # Chinese characters and Japanese kana
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+
 # For each value of tokenizer.ggml.pre, these patterns cut a text into words. Merges never cross a cut.
 SPLITTING_RULES = {
     "gpt-2": [_GPT2_WORDS],
@@ -33,6 +39,8 @@ SPLITTING_RULES = {
     "dbrx": [_gpt4_words(letters=r"\p{L}", digits=r"\p{N}{1,3}")],
     "qwen2": [_gpt4_words(letters=r"\p{L}", digits=r"\p{N}")],
     "qwen35": [_gpt4_words(letters=r"\p{L}\p{M}", digits=r"\p{N}")],
+    "deepseek-v3": _DEEPSEEK_RULES,
+    "joyai-llm": _DEEPSEEK_RULES,
 }
 # These control tokens end a reply even if the file's keys do not name them.
 _END_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>")

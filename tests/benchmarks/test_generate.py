@@ -4,11 +4,14 @@ import math
 from collections import Counter
 
 import attrs
+import gguf
 import numpy as np
 import pytest
 
-from strata.benchmarks import generate, qwen36
+from strata.benchmarks import deepseek_flash, generate, qwen36
 from strata.benchmarks.drift import has_drift
+from strata.benchmarks.random_weights import make_block_pool
+from strata.kernels.formats import FORMATS
 from strata.kernels.sizes import GIB
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import Hardware
@@ -36,6 +39,23 @@ def test_qwen36_has_the_tensors_of_the_published_file():
     assert len(tensors) == 753
     tensor_bytes = sum(tensor.format.bytes_for(math.prod(tensor.shape)) for tensor in tensors)
     assert tensor_bytes == PUBLISHED_BYTES - PUBLISHED_HEADER_BYTES
+
+
+def test_deepseek_has_the_tensors_of_the_published_file():
+    *backbone, table = deepseek_flash.tensors(layers=40, experts=384, table_rows=768_022_850)
+    sizes = {tensor.name: tensor.format.bytes_for(math.prod(tensor.shape)) for tensor in [*backbone, table]}
+    assert len(sizes) == 1043
+    assert sizes.pop(table.name) == 110_595_290_400
+    assert sum(sizes.values()) == pytest.approx(138_233_186_400, abs=100_000)  # its four shards, with their headers
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M"])
+def test_random_blocks_have_the_size_that_was_asked_for(name):
+    format = FORMATS[name]
+    rng = np.random.default_rng(0)
+    blocks = make_block_pool(rng, format, rms=0.01).draw(rng, 640 * format.block_bytes)
+    weights = gguf.dequantize(blocks.reshape(640, -1), gguf.GGMLQuantizationType[name])
+    assert weights.std() == pytest.approx(0.01, rel=0.05)
 
 
 def test_qwen36_runs_from_its_shards_with_skewed_routing(folder):
