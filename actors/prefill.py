@@ -9,11 +9,14 @@ A pass of several chunks leaves out those whose n-gram rows are still far off, s
 GPU works on the earlier ones.
 
 For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
+
+A layer with a Tail runs only the last rows before each checkpoint, and before the pass's end.
 """
 
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -26,8 +29,9 @@ from strata.actors.waiting import until_idle
 from strata.experts.costs import PoolSpeed
 from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
 from strata.kernels.abi import FAULT_READ, Span
+from strata.kernels.launch.base import PrefillStep
 from strata.planning.blueprint import Blueprint
-from strata.planning.passes import PassPlan, PassPlanner
+from strata.planning.passes import PassPlan, PassPlanner, tails
 from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
 from strata.program.program import Reservation
 from strata.runtime.backend import Backend
@@ -61,6 +65,12 @@ class Pass:
     awaits_drive: bool = False  # whether its last turn ended for lack of n-gram rows
     staged_ahead: Staging | None = None  # for the next layer
 
+    def last_rows(self, rows: int | None) -> list[range]:
+        """Returns the positions within so many rows before a checkpoint or the end. None stands for all rows."""
+        end = self.job.position + self.plan.rows
+        checkpoints = [position for position in self.job.checkpoint_frames if position < end]
+        return tails([*checkpoints, end], self.plan.rows if rows is None else rows)
+
 
 @attrs.frozen(eq=False)
 class _Misses:
@@ -83,7 +93,9 @@ class Prefiller:
         self._program = blueprint.program
         self._memory_plan = blueprint.plan
         self._layers = blueprint.prefill.layers
-        self._has_ngrams = blueprint.prefill.ngrams is not None
+        # A pass's end has a tail, whose rows change the experts' arithmetic. So the drive may not move that end.
+        has_tails = any(layer.tail for layer in self._layers)
+        self._may_shorten = blueprint.prefill.ngrams is not None and not has_tails
         self._backend = backend
         self._placements = placements
         self._planner = PassPlanner(blueprint.program, blueprint.prefill, blueprint.settings.pass_rows)
@@ -186,13 +198,13 @@ class Prefiller:
         chunks = self._launcher.begin(job, plan)
         pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, job.checkpoint_frames))
         spare_s = _FIRST_SPARE_S_PER_ROW * plan.rows
-        return Pass(job, plan, chunks, pieces, spare_s, may_be_shortened=self._has_ngrams and len(chunks) > 1)
+        return Pass(job, plan, chunks, pieces, spare_s, may_be_shortened=self._may_shorten and len(chunks) > 1)
 
-    def _mix(self, current: Pass, layer: PrefillLayer, piece: Span) -> None:
-        """Runs the steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
+    def _mix(self, current: Pass, layer: PrefillLayer, piece: Span, steps: Sequence[PrefillStep]) -> None:
+        """Runs steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
         if layer is self._layers[0]:
             self._launcher.set_picture_rows(current.job.sequence.pictures, piece)
-        self._launcher.run(layer.mixing, piece)
+        self._launcher.run(steps, piece)
         if frames := current.job.checkpoint_frames.get(piece.position + piece.count):
             self._launcher.save_state(layer.state, piece.slot, frames)
 
@@ -232,7 +244,7 @@ class Prefiller:
                 return
             await until_idle(self._backend)  # The last piece's rows are in the same buffer.
             self._launcher.set_ngram_rows(ngrams, batches)
-            self._mix(current, layer, pieces.popleft())
+            self._mix(current, layer, pieces.popleft(), layer.mixing)
 
     # The other layers
 
@@ -244,21 +256,31 @@ class Prefiller:
             staging = current.staged_ahead or Staging(self._program, layer.experts.layer, current.plan.staging)
             current.staged_ahead = None
             self._launcher.set_cached_places(staging.look_at(placement.table))
+        with_outputs = current.last_rows(layer.tail.output_rows if layer.tail else None)
         for chunk in current.chunks:
-            for piece in self._launcher.cut(chunk, current.job.checkpoint_frames):
-                self._mix(current, layer, piece)
-            self._launcher.run(layer.routing, chunk)
-            if layer.experts and staging:
-                await self._stage(staging, self._likeliest(current, staging))
-                await self._run_experts(current, layer.experts, staging, chunk)
+            self._mix_chunk(current, layer, chunk, with_outputs)
+            for span in self._launcher.within(chunk, with_outputs):
+                self._launcher.run(layer.routing, span)
+                if layer.experts and staging:
+                    await self._stage(staging, self._likeliest(current, staging))
+                    await self._run_experts(current, layer.experts, staging, span)
         if staging and self._memory_plan.has_little_ram:
             on_pool = staging.first_expert + np.flatnonzero(staging.was_on_pool)
             await self._ends.loader.send(ExpertsUsed(on_pool, placement.table, placement.expected))
 
+    def _mix_chunk(self, current: Pass, layer: PrefillLayer, chunk: Span, with_outputs: list[range]) -> None:
+        """Takes a chunk through a layer's token mixer. Rows whose outputs are not wanted only fill the caches."""
+        tail = layer.tail
+        cuts = [*current.job.checkpoint_frames, *(positions.start for positions in with_outputs)]
+        for span in self._launcher.within(chunk, current.last_rows(tail.stored_rows if tail else None)):
+            for piece in self._launcher.cut(span, cuts):
+                has_outputs = any(piece.position in positions for positions in with_outputs)
+                self._mix(current, layer, piece, tail.storing if tail and not has_outputs else layer.mixing)
+
     async def _run_experts(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
         """Computes a chunk's experts: those in the cache, those that are fetched, and those that the pool takes."""
         launcher = self._launcher
-        is_last_chunk = chunk is current.chunks[-1]
+        is_last_chunk = chunk.row + chunk.count == current.plan.rows
         backlog_until = current.pcie_free_since + staging.used_bytes * self._split.pcie.seconds_per_byte
         misses = await self._divide_misses(current, staging, chunk, backlog_until)
 

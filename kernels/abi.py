@@ -215,6 +215,11 @@ MAX_MATRICES: Final = 5  # of one projection step
 CHUNK_TOKENS: Final = 256  # the sampler sums the vocabulary in chunks of this size
 MAX_PICTURES: Final = 1024  # of one sequence
 
+SINKHORN_STREAMS: Final = 4
+SINKHORN_LOGITS: Final = 24
+SINKHORN_SLICE: Final = 64  # the columns that a block of the GPU sums
+SINKHORN_SUMS: Final = 26
+
 # The formats of a key or a value in a KV page.
 KV_FP16: Final = 0
 KV_INT8: Final = 1
@@ -272,6 +277,13 @@ class Chunk(Struct):
     adjusted_top: F32 = 0
 
 
+# latent.h
+
+# The values of Latent.candidate_role.
+CANDIDATES_IGNORED: Final = 0
+CANDIDATES_MADE: Final = 1
+CANDIDATES_USED: Final = 2
+
 # tower.h
 
 PATCH_SIDE: Final = 16  # in pixels
@@ -302,7 +314,7 @@ class Span(Struct):
     count: I32 = 0
     replay: I32 = 0
     done: I32 = 0
-    padding: I32 = 0
+    row: I32 = 0
 
 
 @c_struct

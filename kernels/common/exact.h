@@ -48,6 +48,13 @@ INLINE float exact_exp(float x) {
 INLINE float sigmoid(float x) { return 1.f / (1.f + exact_exp(-x)); }
 INLINE float silu(float x) { return x / (1.f + exact_exp(-x)); }
 
+// Returns silu(gate) * up, with the gate held below `limit` and up within it on both sides. A NaN passes through.
+INLINE float clamped_swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return silu(gate) * up;
+}
+
 // Above 20 the result rounds to x. Experts do not use this function, so it may call the target's own log1pf.
 INLINE float softplus(float x) { return x > 20.f ? x : log1pf(exact_exp(x)); }
 

@@ -103,6 +103,23 @@ INLINE float ngram_gate(float agreement) {
   return sigmoid(agreement > 0 ? root : agreement < 0 ? -root : 0.f);
 }
 
+// Does the same for an Engram layer, where an agreement of 0 counts as positive.
+INLINE float engram_gate(float agreement) {
+  const float least_magnitude = 1e-6f;
+  float root = sqrtf(MAX(least_magnitude, fabsf(agreement)));
+  return sigmoid(agreement < 0 ? -root : root);
+}
+
+// ---- The biased router (is_biased in Moe) ----
+
+INLINE float router_score(float logit) { return sqrtf(softplus(logit)); }
+
+// Returns a pick's weight, given the sum of the scores of all its row's picks.
+INLINE float biased_weight(float score, float total, float picks_scale) {
+  const float least_total = 1e-20f;  // as in the reference model
+  return picks_scale * score / (total + least_total);
+}
+
 // ---- Sampling ----
 
 #define LEFT_OUT -1e30f  // the logit of a token outside the draft vocabulary

@@ -16,7 +16,7 @@ typedef struct {
   i32 count;
   i32 replay;  // as in Run
   i32 done;    // for a step that takes a few rows at a time, how many came before
-  i32 padding;
+  i32 row;     // the first row's index in the pass
 } Span;
 
 // Sets each stream of `out` to scale * table[token], with the token that is `ahead` positions after the row.
@@ -104,6 +104,9 @@ typedef struct {
   i32 repeats;      // the inputs for each row of the span
   i32 used;         // the experts that a row picks, or 0 for a dense matrix
   i32 in_int8;
+  i32 is_grouped;  // whether the matrix is block-diagonal: the splits' weights then lie one whole split after another
+  i32 is_clamped;  // with `up`, as in Moe
+  float limit;
 } Product;
 
 // Quantises the rows of x, for ExactExperts.
@@ -126,6 +129,8 @@ typedef struct {
   const i32* order;  // as in Product
   const u8* arena;
   i32 used, width;
+  i32 is_clamped;  // as in Moe
+  float limit;
 } ExactExperts;
 
 // Does what lies between the products of a Mix, in two steps:
@@ -254,6 +259,9 @@ typedef struct {
   Tile* tiles;      // for the Products: each has as many picks as a block takes
   Tile* by_expert;  // [expert]: all its picks
   i32 experts, used;
+  const float* bias;  // as in Moe
+  float picks_scale;
+  i32 is_biased;
 } PromptRoute;
 
 // Decodes the rows of the n-gram table that the host has read for a span. `rows` is in RAM, and has all heads of a
@@ -273,3 +281,32 @@ typedef struct {
   i32 streams, width;
   i32 taps, dilation, ring_rows;
 } PromptNgramMix;
+
+// Moves the n-gram table's rows that the host has read for a span from RAM into the carried values (rows.h).
+typedef struct {
+  Span span;
+  const u8* host_rows;
+  u8* stored;
+  u32 carried_bytes;
+  i32 row_bytes;  // of all of a token's heads
+} CarryTableRows;
+
+// Decodes one Engram layer's part of those. `rows` is carried, and its row_bytes are those of that part.
+typedef struct {
+  Span span;
+  Matrix rows;
+  u16* out;
+  u32 carried_bytes;
+} PromptEngramRows;
+
+// These run a decode step's own kernels on a span (rows.h).
+
+typedef struct {
+  Span span;
+  Sinkhorn step;
+} PromptSinkhorn;
+
+typedef struct {
+  Span span;
+  EngramGate step;
+} PromptEngramGate;

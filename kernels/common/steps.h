@@ -105,6 +105,48 @@ typedef struct {
   i32 rank;  // the rows of `down`
 } Mix;
 
+enum {
+  SINKHORN_STREAMS = 4,
+  SINKHORN_LOGITS = 24,  // one for each stream's next_pre, one for its gate, and one for each pair of streams
+  SINKHORN_SLICE = 64,   // the columns that a block of the GPU sums
+  SINKHORN_SUMS = 26,    // of a slice: its part of the logits, of the residual's squares and of x's squares
+};
+
+// Mixes the streams of the residual by manifold-constrained hyper-connections. With m = weights rms(residual), over all
+// streams at once, and logits = scale * m + base, where each of the three kinds of logit has its own scale:
+//   x           = norm * rms(the sum over s of pre[s] * residual[s])
+//   next_pre    = sigmoid(logits) + mix_eps, which is the `pre` of the next mixer
+//   gates       = 2 sigmoid(logits)
+//   residual[d] = the sum over s of C[s][d] * residual[s]
+// C is a softmax of the logits over d, which `rounds` of Sinkhorn's iteration have made doubly stochastic.
+typedef struct {
+  const Window* window;
+  float* residual;
+  const float* weights;  // [SINKHORN_LOGITS][stream][width]
+  const float *base, *scale;
+  const float* norm;
+  const float* pre;  // carried (rows.h); null in the first mixer, which takes stream 0 alone
+  float* next_pre;   // carried
+  float* partial;    // [row][slice][SINKHORN_SUMS]
+  void* x;           // activations (rows.h)
+  float* gates;
+  u32 carried_bytes;
+  float eps, mix_eps;
+  i32 width;
+  i32 rounds;  // 0 before the head, where only x is made
+} Sinkhorn;
+
+// Multiplies by a block-diagonal matrix. Its rows are group_count equal parts, and part g takes the columns of x from
+// g * matrix.columns on.
+typedef struct {
+  const Window* window;
+  const float* x;
+  Matrix matrix;
+  float* out;
+  u32 x_pitch;  // the values from one row of x to the next
+  i32 group_count;
+} ProjectGroups;
+
 // Computes out[i] = scale * matrix[i] x, for each of a few matrices.
 typedef struct {
   const Window* window;
@@ -268,6 +310,16 @@ typedef struct {
   // expert not yet picked, if that is within `margin` logits. An uncached expert that no row ranks above skip_from is
   // then left out.
   i32 substitute_from, skip_from;
+
+  // Unless is_biased, a row picks the best logits, and weighs them by a softmax. Otherwise each expert has the score
+  // sqrt(softplus(logit)). The row then picks by score + bias, and shares picks_scale out by the scores alone.
+  const float *bias, *next_bias;
+  float picks_scale;
+  i32 is_biased;
+
+  float limit, shared_limit;  // with is_clamped, of clamped_swiglu() in the routed experts and in the shared one
+  i32 is_clamped;
+  i32 shared_is_ungated;  // whether the shared expert's weight is 1
 } Moe;
 
 // Looks up each row's n-grams. The CPU pool hashes the row's last `order` tokens, and reads and decodes those rows of
@@ -287,6 +339,10 @@ typedef struct {
   i32 order, heads;
   i32 width;  // of all heads together
   i32 pages;
+
+  // If this is not null, tokens are hashed as their entries here, and reset_token only stands in before the start.
+  const i32* host_token_map;
+  u32 layers;  // The heads are divided evenly among this many, each of which has its own `order` multipliers.
 } NgramRows;
 
 // Gates the n-gram value for each stream, convolves it over time, and adds it to the residual.
@@ -303,6 +359,16 @@ typedef struct {
   i32 dilation;  // the rows from one tap to the next
   i32 ring_rows;
 } NgramMix;
+
+// Adds an Engram layer's value to each stream of the residual, as far as that stream's key agrees with the stream.
+typedef struct {
+  const Window* window;
+  const void* keys_and_value;  // activations (rows.h): [row][a key for each stream, and then the value][width]
+  const float* weight;         // [stream][width], of each channel in the agreement
+  float* residual;
+  float eps;
+  i32 streams, width;
+} EngramGate;
 
 // The sampler's summary of CHUNK_TOKENS logits.
 typedef struct {

@@ -1,4 +1,5 @@
-// The steps that every row of a window takes alike: Begin, Embed, Norm, Project, Mix and Finish (steps.h).
+// The steps that every row of a window takes alike: Begin, Embed, Norm, Project, ProjectGroups, Mix and Finish
+// (steps.h).
 //
 // Activations are float[row][width], and the residual is float[row][stream][width]. Nearly all the time goes into
 // multiply_dense(), which reads each weight once for the whole window. The rest runs on the leader alone.
@@ -117,6 +118,23 @@ EXPORT void step_project(Pool* pool, const Project* step) {
   if (adds_to_residual) {
     for (int row = 0; row < rows; row++)
       add_to_streams(step->out[0], y + row * width, step->gates, row, step->streams, width);
+  }
+}
+
+EXPORT void step_project_groups(Pool* pool, const ProjectGroups* step) {
+  int rows = step->window->rows;
+  int columns = step->matrix.columns;
+  Matrix part = step->matrix;
+  part.rows /= step->group_count;
+  float* x = float_scratch(pool, rows * columns);
+  float* y = float_scratch(pool, rows * part.rows);
+  for (int group = 0; group < step->group_count; group++) {
+    for (int row = 0; row < rows; row++)
+      copy_floats(x + row * columns, step->x + row * step->x_pitch + group * columns, columns);
+    multiply_dense(pool, &y, &part, 1, x, rows);
+    for (int row = 0; row < rows; row++)
+      copy_floats(step->out + row * step->matrix.rows + group * part.rows, y + row * part.rows, part.rows);
+    part.data += (u64)part.rows * part.row_bytes;
   }
 }
 

@@ -97,7 +97,7 @@ static void multiply_up_tile(const void* context, int item) {
 
   for (int i = 0; i < job->count; i++) {
     float* hidden = work->hidden + (work->first_hidden_row[job_index] + i) * hidden_width + first_row;
-    for (int row = 0; row < rows; row++) hidden[row] = silu(gate[i][row]) * up[i][row];
+    for (int row = 0; row < rows; row++) hidden[row] = swiglu(step, gate[i][row], up[i][row], step->limit);
   }
 }
 

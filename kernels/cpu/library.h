@@ -3,9 +3,10 @@
 // give the same bits for a product of weights and inputs.
 //
 // Python sees the pool_* functions of pool.c, read_ngram_rows, and a function step_NAME(pool, arguments) for each step
-// of steps.h and tower.h. A file uses only the files above it in this list.
+// of steps.h, latent.h and tower.h. A file uses only the files above it in this list.
 #include "decode.h"
 #include "formulas.h"
+#include "latent_formulas.h"
 #include "prompt.h"
 #include "tower_formulas.h"
 
@@ -23,12 +24,16 @@
 #include "multiply.c"
 
 #include "dense.c"
+#include "sinkhorn.c"
 #include "delta_net.c"
 #include "ngram.c"
 
 #include "kv_records.c"
 #include "indexer.c"
 #include "attention.c"
+#include "latent_keys.c"
+#include "latent_indexer.c"
+#include "latent_attention.c"
 
 #include "route.c"
 #include "experts.c"

@@ -1,4 +1,5 @@
-// The n-gram embeddings: the NgramRows and NgramMix steps (steps.h), and the reading of rows for prefill passes.
+// The n-gram embeddings: the steps NgramRows, NgramMix and EngramGate (steps.h), and the reading of rows for prefill
+// passes.
 //
 // Each head hashes the last few tokens to a row of a table. The table is too large for RAM, so it stays in its file,
 // and the pool reads the rows for the GPU too. The result is float[row][head][table.columns]. An item is one token.
@@ -13,16 +14,21 @@ static i32* token_history(const NgramRows* step, int slot) {
 
 // Returns the offset in the file of one head's table row, for the n-gram that ends at `position`.
 static u64 table_row_offset(const NgramRows* step, const i32* tokens, int position, int head) {
-  int heads_per_length = step->heads / (step->order - SHORTEST_NGRAM + 1);
-  int length = SHORTEST_NGRAM + head / heads_per_length;
+  int layer_heads = step->heads / step->layers;
+  int heads_per_length = layer_heads / (step->order - SHORTEST_NGRAM + 1);
+  int length = SHORTEST_NGRAM + head % layer_heads / heads_per_length;
+  const u64* multipliers = step->host_multipliers + head / layer_heads * step->order;
   u64 hash = 0;
   // An n-gram does not reach back past the sequence's start, or past an earlier reset token. What lies beyond either
   // counts as reset tokens.
   bool is_cut_off = false;
   for (int back = 0; back < length; back++) {
     u32 token = is_cut_off || back > position ? step->reset_token : (u32)tokens[position - back];
-    is_cut_off = back > 0 && token == step->reset_token;
-    hash ^= token * step->host_multipliers[back];
+    if (step->host_token_map)
+      token = step->host_token_map[token];
+    else
+      is_cut_off = back > 0 && token == step->reset_token;
+    hash ^= token * multipliers[back];
   }
   u64 table_row = step->host_offsets[head] + hash % step->host_sizes[head];
   return step->file_offset + table_row * step->table.row_bytes;
@@ -156,3 +162,22 @@ static void mix_ngram_stream(const void* context, int stream) {
 }
 
 EXPORT void step_ngram_mix(Pool* pool, const NgramMix* step) { parallel(pool, step->streams, mix_ngram_stream, step); }
+
+// An item of EngramGate is one stream of one row.
+static void gate_engram_stream(const void* context, int item) {
+  const EngramGate* step = context;
+  int width = step->width;
+  int stream = item % step->streams;
+  const float* parts = (const float*)step->keys_and_value + item / step->streams * (step->streams + 1) * width;
+  const float* value = parts + step->streams * width;
+  float* residual = step->residual + item * width;
+  float key[width];
+  normalise(key, parts + stream * width, step->weight + stream * width, width, step->eps);
+  float residual_factor = inverse_rms(dot_floats(residual, residual, width), width, step->eps);
+  float gate = engram_gate(dot_floats(key, residual, width) * residual_factor / sqrtf(width));
+  for (int i = 0; i < width; i++) residual[i] += gate * value[i];
+}
+
+EXPORT void step_engram_gate(Pool* pool, const EngramGate* step) {
+  parallel(pool, step->window->rows * step->streams, gate_engram_stream, step);
+}

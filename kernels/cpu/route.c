@@ -12,6 +12,10 @@ static Pick* picks_of_row(const Moe* step, int row) { return step->picks + row *
 
 static bool is_in_vram(const Moe* step, int expert) { return step->table[expert] >= AT_VRAM; }
 
+INLINE float swiglu(const Moe* step, float gate, float up, float limit) {
+  return step->is_clamped ? clamped_swiglu(gate, up, limit) : silu(gate) * up;
+}
+
 static bool is_picked(const Pick* picks, int count, int expert) {
   for (int rank = 0; rank < count; rank++) {
     if (picks[rank].expert == expert) return true;
@@ -40,13 +44,31 @@ static void substitute_cached(const Moe* step, const float* logits, Pick* picks)
   }
 }
 
-// Picks one row's experts, and weighs them by a softmax over their logits.
-static void pick_experts(const Moe* step, const float* logits, Pick* picks) {
+// Picks the experts of one row that have the highest merits.
+static void pick_best(const Moe* step, const float* merits, Pick* picks) {
   for (int rank = 0; rank < step->used; rank++) {
-    int expert = ranked_index(best_unpicked(step, logits, picks, rank, AT_DRIVE));
+    int expert = ranked_index(best_unpicked(step, merits, picks, rank, AT_DRIVE));
     picks[rank] = (Pick){.expert = expert, .route = BY_CPU, .landed = AT_DRIVE};
   }
-  if (step->substitute_from > 0) substitute_cached(step, logits, picks);
+  if (step->substitute_from > 0) substitute_cached(step, merits, picks);
+}
+
+static void route_with_bias(const Moe* step, const float* logits, Pick* picks) {
+  float merits[step->experts];
+  for (int expert = 0; expert < step->experts; expert++)
+    merits[expert] = router_score(logits[expert]) + step->bias[expert];
+  pick_best(step, merits, picks);
+  float total = 0;
+  for (int rank = 0; rank < step->used; rank++) {
+    picks[rank].weight = router_score(logits[picks[rank].expert]);
+    total += picks[rank].weight;
+  }
+  for (int rank = 0; rank < step->used; rank++)
+    picks[rank].weight = biased_weight(picks[rank].weight, total, step->picks_scale);
+}
+
+static void route_by_softmax(const Moe* step, const float* logits, Pick* picks) {
+  pick_best(step, logits, picks);
   float top = logits[picks[0].expert];
   float total = 0;
   for (int rank = 0; rank < step->used; rank++) {
@@ -90,13 +112,19 @@ static void finish_shared_expert(Pool* pool, const Moe* step) {
   int rows = step->window->rows;
   int count = rows * step->shared_ff;
   float* hidden = float_scratch(pool, count);
-  for (int i = 0; i < count; i++) hidden[i] = silu(step->shared_x[i]) * step->shared_up[i];
+  for (int i = 0; i < count; i++) hidden[i] = swiglu(step, step->shared_x[i], step->shared_up[i], step->shared_limit);
   multiply_dense(pool, &step->shared, &step->shared_down, 1, hidden, rows);
 }
 
 EXPORT void step_route(Pool* pool, const Moe* step) {
   int rows = step->window->rows;
-  for (int row = 0; row < rows; row++) pick_experts(step, step->logits + row * step->experts, picks_of_row(step, row));
+  for (int row = 0; row < rows; row++) {
+    const float* logits = step->logits + row * step->experts;
+    if (step->is_biased)
+      route_with_bias(step, logits, picks_of_row(step, row));
+    else
+      route_by_softmax(step, logits, picks_of_row(step, row));
+  }
   plan_jobs(step);
   copy_floats(step->host_x, step->x, rows * step->width);
   if (step->shared_ff > 0) finish_shared_expert(pool, step);
@@ -108,7 +136,7 @@ static void combine(const Moe* step) {
   float y[width];
   for (int row = 0; row < step->window->rows; row++) {
     if (step->shared_ff > 0) {
-      float gate = sigmoid(step->shared_gate[row]);
+      float gate = step->shared_is_ungated ? 1.f : sigmoid(step->shared_gate[row]);
       for (int i = 0; i < width; i++) y[i] = gate * step->shared[row * width + i];
     } else {
       clear_floats(y, width);

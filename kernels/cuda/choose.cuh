@@ -2,18 +2,24 @@
 #pragma once
 #include "collectives.cuh"
 
-// One warp picks a row's USED best experts, and writes them by rank with their softmax weights.
+// Returns the value by which an expert is ranked. Moe (steps.h) describes the two kinds of router.
+INLINE float expert_merit(const float* logits, const float* bias, u32 expert) {
+  return IS_BIASED ? router_score(logits[expert]) + bias[expert] : logits[expert];
+}
+
+// One warp picks a row's USED best experts, and writes them by rank with their weights. `a` is the step.
 //
 // If SUBSTITUTES_FROM is not 0, then from that rank on a pick that is not in VRAM gives way to the best expert that is,
-// provided that its logit is within `margin`. `places` is the expert table, which is read only for that.
-template <int SUBSTITUTES_FROM>
-INLINE void choose_experts(const float* logits, const u32* places, float margin, int* experts, float* weights) {
+// provided that its merit is within `margin`. `places` is the expert table, which is read only for that.
+template <int SUBSTITUTES_FROM, class Step>
+INLINE void choose_experts(const Step& a, const float* logits, const u32* places, float margin, int* experts,
+                           float* weights) {
   // A lane holds the keys of every 32nd expert. A key of 0 means that the expert is taken, or does not exist.
   constexpr int LANE_EXPERTS = CEIL_DIV(EXPERTS, WARP_SIZE);
   u32 keys[LANE_EXPERTS];
   UNROLLED (i, LANE_EXPERTS) {
     u32 expert = WARP_SIZE * i + LANE;
-    keys[i] = expert < EXPERTS ? MAX(ordered(logits[expert]), 1u) : 0;
+    keys[i] = expert < EXPERTS ? MAX(ordered(expert_merit(logits, a.bias, expert)), 1u) : 0;
   }
 
   // Returns the best expert left among those whose place is at least this, as a ranked() key.
@@ -53,11 +59,16 @@ INLINE void choose_experts(const float* logits, const u32* places, float margin,
     }
   }
 
-  float top = ranked_value(warp_max(lane_pick));
-  float share = LANE < USED ? exact_exp(ranked_value(lane_pick) - top) : 0.f;
+  float share;
+  if constexpr (IS_BIASED) {
+    share = LANE < USED ? router_score(logits[ranked_index(lane_pick)]) : 0.f;
+  } else {
+    float top = ranked_value(warp_max(lane_pick));
+    share = LANE < USED ? exact_exp(ranked_value(lane_pick) - top) : 0.f;
+  }
   float total = lane_sum(share);
   if (LANE < USED) {
     experts[LANE] = ranked_index(lane_pick);
-    weights[LANE] = share / total;
+    weights[LANE] = IS_BIASED ? biased_weight(share, total, a.picks_scale) : share / total;
   }
 }

@@ -24,7 +24,9 @@ INLINE void combine(const Moe& a, int row, int block, Handover results_ready) {
     gates[stream] = a.gates ? a.gates[row * STREAMS + stream] : 1.f;
   }
   float sum = 0;
-  if (SHARED_FF != 0) {
+  if (SHARED_IS_UNGATED) {
+    sum = a.shared[row * WIDTH + column];
+  } else if (SHARED_FF != 0) {
     sum = sigmoid(a.shared_gate[row]) * a.shared[row * WIDTH + column];
   }
   results_ready.await();

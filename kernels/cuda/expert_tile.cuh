@@ -128,6 +128,9 @@ INLINE void down_tile(const Step& a, const Task& task, int tile, AwaitHidden awa
   auto fill = [&](auto& inputs, int first, int count) {
     auto input = [&](int n, int column) {
       const float* gate = task.hidden(first + n);
+      if constexpr (IS_CLAMPED) {
+        return clamped_quad(gate + column, gate + FF + column, a.limit);
+      }
       return gated_quad(gate + column, gate + FF + column);
     };
     inputs.fill(input, count);

@@ -3,20 +3,20 @@
 // The route step has applied the next layer's router to this layer's input. The higher an expert ranks by those logits
 // in any row, the likelier it is to be picked.
 #pragma once
-#include "collectives.cuh"
+#include "choose.cuh"
 #include "prefetch.cuh"
 
 // An expert that ranks lower than this in every row is hardly ever picked, and PCIe is better left to the swaps.
 constexpr u32 GUESSED_RANKS = 2 * USED;
 
 // One warp raises the merit of each of a row's best fetchable experts to the number of guessed ranks below it.
-INLINE void rate_row(const float* logits, const u32* places, u32* merits) {
+INLINE void rate_row(const float* logits, const float* bias, const u32* places, u32* merits) {
   constexpr int LANE_EXPERTS = CEIL_DIV(EXPERTS, WARP_SIZE);
   u64 keys[LANE_EXPERTS];
   u32 fetchable = 0;  // a bit for each of those
   UNROLLED (i, LANE_EXPERTS) {
     u32 expert = WARP_SIZE * i + LANE;
-    keys[i] = expert < EXPERTS ? ranked(logits[expert], expert) : 0;
+    keys[i] = expert < EXPERTS ? ranked(expert_merit(logits, bias, expert), expert) : 0;
     fetchable |= (expert < EXPERTS && places[expert] == AT_LOCKED ? 1 : 0) << i;
   }
   u64 last_best = ~0ull;
@@ -98,7 +98,7 @@ INLINE void guess_next_misses(const Moe& a, AwaitFetches await_fetches) {
   __syncthreads();
   int rows = *a.pcie_share > 0 ? a.window->rows : 0;
   for (int row = WARP; row < rows; row += WARPS) {
-    rate_row(a.next_logits + row * EXPERTS, a.next_table, merits);
+    rate_row(a.next_logits + row * EXPERTS, a.next_bias, a.next_table, merits);
   }
   __syncthreads();
   if (WARP == 0) {

@@ -54,6 +54,6 @@ KERNEL void indexer(const Attention& a) {
     handover.arrive();
   } else {
     handover.await();
-    select_blocks(a.scores + blockIdx.y * ROW_SCORES, key_blocks, a.selected + blockIdx.y * INDEX_BUDGET);
+    select_blocks<INDEX_BUDGET>(a.scores + blockIdx.y * ROW_SCORES, key_blocks, a.selected + blockIdx.y * INDEX_BUDGET);
   }
 }

@@ -65,14 +65,18 @@ INLINE void store_values(u16* out, const float* x) {
 }
 
 // Stores a lane's results of one output row, from matrix row `first` on. `sums` has set A's and then set B's.
-INLINE void store_results(u8* out, int rows, int output_row, int first, const float* sums) {
+INLINE void store_results(u8* out, int rows, int output_row, int first, const float* sums, float limit) {
   u64 at = ((u64)output_row * SPLITS + blockIdx.z) * rows + first;
   if (first >= rows) {
     return;
   }
   float results[LANE_RESULTS];
   UNROLLED (i, LANE_RESULTS) {
-    results[i] = GATED ? quick_silu(sums[i]) * sums[LANE_ROWS + i] : sums[i];
+    if constexpr (IS_CLAMPED) {
+      results[i] = clamped_swiglu(sums[i], sums[LANE_ROWS + i], limit);
+    } else {
+      results[i] = GATED ? quick_silu(sums[i]) * sums[LANE_ROWS + i] : sums[i];
+    }
   }
   if (!FLOAT_OUT) {
     UNROLLED (i, LANE_RESULTS) {
@@ -203,7 +207,8 @@ KERNEL void product(const Product& a) {
         UNROLLED (j, 2 * LANE_ROWS) {
           results[j] = sums[n][j / LANE_ROWS].at[j % LANE_ROWS][i];
         }
-        store_results(out, matrix_rows, shared.output_row[row], first_matrix_row + LINE * LANE_RESULTS, results);
+        store_results(out, matrix_rows, shared.output_row[row], first_matrix_row + LINE * LANE_RESULTS, results,
+                      a.limit);
       }
     }
   }

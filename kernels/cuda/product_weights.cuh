@@ -33,8 +33,8 @@ INLINE int columns_left(int chunk) {
 template <int TYPE>
 struct WeightSet {
   static constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
-  static constexpr int ROW_BYTES = weight_row_bytes(TYPE, DEPTH);
-  static constexpr int SPLIT_BYTES = ROW_BYTES / SPLITS;
+  static constexpr int SPLIT_BYTES = weight_row_bytes(TYPE, DEPTH) / SPLITS;
+  static constexpr int ROW_BYTES = IS_GROUPED ? SPLIT_BYTES : weight_row_bytes(TYPE, DEPTH);
   // Whole quant blocks are staged, so a stage may last for several chunks.
   static constexpr int STAGE_COLUMNS = MAX(BLOCK_WEIGHTS, CHUNK_COLUMNS);
   static constexpr u32 STAGE_CHUNKS = STAGE_COLUMNS / CHUNK_COLUMNS;
@@ -61,7 +61,8 @@ struct WeightSet {
 
   static METHOD Source source(const u8* matrix, int first_row, int matrix_rows) {
     u32 skew = IS_ALIGNED ? 0 : skew_of(matrix);
-    return {matrix - skew, skew + first_row * ROW_BYTES + blockIdx.z * SPLIT_BYTES, matrix_rows - first_row};
+    int split_pitch = IS_GROUPED ? matrix_rows * ROW_BYTES : SPLIT_BYTES;
+    return {matrix - skew, skew + first_row * ROW_BYTES + blockIdx.z * split_pitch, matrix_rows - first_row};
   }
 
   // The warp starts to copy a chunk, unless the last stage holds it. Rows past the matrix's end keep what was there,

@@ -165,7 +165,7 @@ KERNEL void prompt_select(const PromptAttention& a) {
   int position = a.span.position + row;
   if (is_sparse(position, INDEX_RATIO, INDEX_BUDGET)) {
     int key_blocks = (position + 1) / INDEX_RATIO;
-    select_blocks(a.scores + (u64)blockIdx.y * ROW_SCORES, key_blocks, a.selected + row * INDEX_BUDGET);
+    select_blocks<INDEX_BUDGET>(a.scores + (u64)blockIdx.y * ROW_SCORES, key_blocks, a.selected + row * INDEX_BUDGET);
   }
 }
 #endif

@@ -7,7 +7,7 @@
 KERNEL void prompt_choose(const PromptRoute& a) {
   int row = blockIdx.y * WARPS + WARP;
   if (row < a.span.count) {
-    choose_experts</*SUBSTITUTES_FROM=*/0>(a.logits + (u64)row * EXPERTS, /*places=*/nullptr, /*margin=*/0,
+    choose_experts</*SUBSTITUTES_FROM=*/0>(a, a.logits + (u64)row * EXPERTS, /*places=*/nullptr, /*margin=*/0,
                                            a.picks + row * USED, a.weights + row * USED);
   }
 }

@@ -40,6 +40,14 @@ INLINE float4 gated_quad(const float* gate, const float* up) {
   return {silu(g.x) * u.x, silu(g.y) * u.y, silu(g.z) * u.z, silu(g.w) * u.w};
 }
 
+// Does the same within a limit.
+INLINE float4 clamped_quad(const float* gate, const float* up, float limit) {
+  float4 g = quad_at(gate);
+  float4 u = quad_at(up);
+  return {clamped_swiglu(g.x, u.x, limit), clamped_swiglu(g.y, u.y, limit), clamped_swiglu(g.z, u.z, limit),
+          clamped_swiglu(g.w, u.w, limit)};
+}
+
 INLINE float pairwise_sum(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 
 // The two dot products round differently, so neither may replace the other.

@@ -132,7 +132,7 @@ INLINE void plan(const Moe& a, int rows) {
 
   // 1. A warp picks a row's experts, after which lane n has rank n.
   for (int r = WARP; r < rows; r += WARPS) {
-    choose_experts<SUBSTITUTE_FROM>(a.logits + r * EXPERTS, table, a.margin, experts + r * USED, weights + r * USED);
+    choose_experts<SUBSTITUTE_FROM>(a, a.logits + r * EXPERTS, table, a.margin, experts + r * USED, weights + r * USED);
     if (LANE < USED) {
       bool is_required = SKIP_FROM == 0 || LANE < SKIP_FROM;
       atomicOr(users + experts[r * USED + LANE], 1u << r | (is_required ? IS_REQUIRED : 0));
@@ -242,6 +242,9 @@ template <int TYPE, int COLUMNS, int LANES, int BATCH>
 INLINE void finish_shared_expert(const Moe& a, int rows, int block, int blocks) {
   auto input = [&](int row, int column) {
     int at = column + row * COLUMNS;
+    if constexpr (IS_CLAMPED) {
+      return clamped_quad(a.shared_x + at, a.shared_up + at, a.shared_limit);
+    }
     return gated_quad(a.shared_x + at, a.shared_up + at);
   };
   auto output = [&](int row, int item) {

@@ -6,8 +6,9 @@
 #include "quads.cuh"
 #include "radix_select.cuh"
 
-// The whole block lists the INDEX_BUDGET best of `count` scores by ascending index. Among equals the earlier is kept.
-// `count` must exceed INDEX_BUDGET.
+// The whole block lists the BUDGET best of `count` scores by ascending index. Among equals the earlier is kept.
+// `count` must exceed BUDGET.
+template <int BUDGET>
 INLINE void select_blocks(const float* scores, int count, i32* selected) {
   // A warp owns a range of the scores, and goes through it in passes of a quad for each lane.
   constexpr int PASS_SCORES = QUAD * WARP_SIZE;
@@ -34,12 +35,12 @@ INLINE void select_blocks(const float* scores, int count, i32* selected) {
     }
   };
 
-  // 1. If INDEX_BUDGET threads each have a score that reaches the bound, no score below the bound is selected.
+  // 1. If BUDGET threads each have a score that reaches the bound, no score below the bound is selected.
   u32 thread_best = 0;
   each_quad_best([&](u32 key, u32) { thread_best = MAX(thread_best, key); });
   u32 bound = 0;
-  if (THREADS > INDEX_BUDGET) {
-    bound = radix_select(INDEX_BUDGET, [&](auto visit) { visit(thread_best, 1); });
+  if (THREADS > BUDGET) {
+    bound = radix_select(BUDGET, [&](auto visit) { visit(thread_best, 1); });
   }
   u32 candidate_passes = 0;
   if (thread_best >= bound) {
@@ -61,14 +62,14 @@ INLINE void select_blocks(const float* scores, int count, i32* selected) {
       }
     }
   };
-  u32 cutoff = radix_select(INDEX_BUDGET, each_candidate);
+  u32 cutoff = radix_select(BUDGET, each_candidate);
   u32 thread_above = 0;
   u32 thread_equal = 0;
   each_candidate([&](u32 key, u32) {
     thread_above += key > cutoff ? 1 : 0;
     thread_equal += key == cutoff ? 1 : 0;
   });
-  u32 room_for_equal = INDEX_BUDGET - (u32)block_sum(thread_above);
+  u32 room_for_equal = BUDGET - (u32)block_sum(thread_above);
 
   // 3. A selected score's place in the list is the number of those before it. A tally counts the keys above the cut-off
   // in its low half and the equal ones in its high half, so that one prefix sum serves both.

@@ -18,7 +18,7 @@ REGISTER_FILE = 1 << 16  # the registers of a multiprocessor
 QUAD = 4  # Kernels read activations as float4.
 VECTOR_BYTES = 16  # the widest load, and so the alignment of everything in shared memory
 
-_DEFAULT_REGISTERS = 128
+DEFAULT_REGISTERS = 128
 _REGISTER_UNIT = 8  # A thread's registers are allotted in multiples of this.
 _SCHEDULERS = 4  # Each has a quarter of a multiprocessor's registers, and takes a quarter of a block's warps.
 _MOST_ROW_THREADS = 384
@@ -63,7 +63,7 @@ def launch(
     grid: Sequence[int],
     threads: int,
     shared_bytes: int = 0,
-    registers: int = _DEFAULT_REGISTERS,
+    registers: int = DEFAULT_REGISTERS,
     **constants: int | str,
 ) -> Launch:
     """Returns a launch of the kernel `name` in `file`. Raises ShapeError if the card cannot run it.

@@ -6,7 +6,7 @@ from typing import Annotated
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.c_types import F32, I32, U32, U64
+from strata.kernels.c_types import F32, I32, U32, U64, Flag
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import (
     MAX_THREADS,
@@ -99,6 +99,14 @@ class Moe(DecodeStep):
     prefetch_blocks: I32 = 0
     substitute_from: I32 = 0
     skip_from: I32 = 0
+    bias: Ptr = None
+    next_bias: Ptr = None
+    picks_scale: F32 = 0
+    is_biased: Flag = False
+    limit: F32 = 0
+    shared_limit: F32 = 0
+    is_clamped: Flag = False
+    shared_is_ungated: Flag = False
 
 
 class Route(Moe):
@@ -257,6 +265,9 @@ class PromptRoute(PrefillStep):
     by_expert: Ptr = None
     experts: I32 = 0
     used: I32 = 0
+    bias: Ptr = None
+    picks_scale: F32 = 0
+    is_biased: Flag = False
 
     def launches(self, card: Card) -> list[RowLaunch]:
         file = "prompt_route.cu"
@@ -315,6 +326,8 @@ class ExactExperts(PrefillStep):
     arena: Ptr = None
     used: I32 = 0
     width: I32 = 0
+    is_clamped: Flag = False
+    limit: F32 = 0
 
     def launches(self, card: Card) -> list[RowLaunch]:
         tiles = _ExpertTiles(self.gate, self.up, self.down)

@@ -40,6 +40,8 @@ class NgramRows(DecodeStep):
     heads: I32 = 0
     width: I32 = 0
     pages: I32 = 0
+    host_token_map: Ptr = None
+    layers: U32 = 1
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         return [launch(self, card, "ngram.cu", "ngram_rows", grid=[capacity], threads=256)]

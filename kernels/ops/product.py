@@ -5,7 +5,7 @@ from ctypes import sizeof
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.c_types import I32, U32, Flag
+from strata.kernels.c_types import F32, I32, U32, Flag
 from strata.kernels.devices.base import Card, Vendor
 from strata.kernels.formats import Format
 from strata.kernels.launch.base import (
@@ -110,6 +110,9 @@ class Product(PrefillStep):
     repeats: I32 = 0
     used: I32 = 0
     in_int8: Flag = False
+    is_grouped: Flag = False
+    is_clamped: Flag = False
+    limit: F32 = 0
 
     experts: int = 0  # if the matrices are experts', how many the layer has
 

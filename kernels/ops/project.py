@@ -6,11 +6,14 @@ from typing import Annotated
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.c_types import F32, I32, Flag
+from strata.kernels.c_types import F32, I32, U32, Flag
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import DecodeStep
 from strata.kernels.launch.matvec import Part, Stage, matvec_launch
-from strata.kernels.steps import Matrix, Pointer, Ptr
+from strata.kernels.steps import Mat, Matrix, Pointer, Ptr
+
+# Longer inputs of float weights would fill shared memory, and leave the launch's quantised matrices too few warps.
+_MOST_HELD_FLOATS = 4096
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -35,6 +38,8 @@ class Project(DecodeStep):
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         parts = [Part.of(matrix) for matrix in self.matrix]
+        if parts[0].columns > _MOST_HELD_FLOATS and not all(part.format.is_float for part in parts):
+            parts = [part.sliced() for part in parts]
         stages = {"MATRIX": Stage(parts=parts)}
         inputs = capacity * self.repeats
         return [
@@ -52,3 +57,25 @@ class Project(DecodeStep):
 
     def moved_bytes(self, launch: Launch) -> int:
         return sum(matrix.row_bytes * (self.common or matrix.rows) for matrix in self.matrix)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ProjectGroups(DecodeStep):
+    """Multiplies each group of an input's columns by its own rows of a matrix."""
+
+    name = "project_groups"
+
+    x: Ptr = None
+    matrix: Mat
+    out: Ptr = None
+    x_pitch: U32 = 0
+    group_count: I32 = 1
+
+    def launches(self, capacity: int, card: Card) -> list[Launch]:
+        part = Part.of(self.matrix.slice(0, self.matrix.rows // self.group_count))
+        stages = {"GROUP": Stage(parts=[part], repeats=self.group_count)}
+        file = "project_groups.cu"
+        return [matvec_launch(self, card, file, self.name, stages=stages, capacity=capacity, WIDTH=part.columns)]
+
+    def moved_bytes(self, launch: Launch) -> int:
+        return self.matrix.size_bytes

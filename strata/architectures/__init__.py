@@ -2,7 +2,7 @@
 
 import attrs
 
-from strata.architectures import granitemoe, qwen3moe, qwen4exp, qwen35moe, qwen_tower
+from strata.architectures import deepseek41, granitemoe, qwen3moe, qwen4exp, qwen35moe, qwen_tower
 from strata.architectures.unapplied import refuse_unapplied
 from strata.errors import SetupError
 from strata.files.shards import ModelFiles
@@ -11,6 +11,7 @@ from strata.program.weights import Weights
 
 _MAX_DRAFT_LAYERS = 8
 _FORWARD = {
+    "deepseek41": deepseek41.forward,
     "granitemoe": granitemoe.forward,
     "qwen3moe": qwen3moe.forward,
     "qwen35moe": qwen35moe.forward,

@@ -4,12 +4,14 @@ Where a prompt is cut into chunks changes how it rounds. So a chunk's size follo
 memory plan alone. How many chunks a pass takes changes no bit, and only the staging depends on what is cached.
 """
 
+from collections.abc import Iterable
+
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import abi
-from strata.kernels.sizes import ceil_div, round_up
+from strata.kernels.sizes import GIB, ceil_div, round_up
 from strata.program.prefill import MOST_CHUNK_ROWS, ROW_UNIT, PrefillProgram
 from strata.program.program import Program
 
@@ -21,17 +23,23 @@ _INNER_PASS_SHARE = 4  # A pass may interrupt one whose chunks are this many tim
 _PICKS_PER_STAGED_EXPERT = 8
 _LEAST_STAGED_EXPERTS = 16
 
+# If a layer's experts are larger than this, and than half of the room, staging them all would leave so short a pass
+# that they cross PCIe and leave the drive far more often. They come in waves instead, through this share of the room.
+_LARGE_LAYER_BYTES = 2 * GIB
+_WAVES_SHARE = 1 / 4
+
 
 @attrs.frozen
 class PassPlan:
     """The size of one pass, which takes all its rows through a layer before the next, a chunk at a time.
 
-    From the end of the sequences' part of the arena on, it borrows the working buffers for a chunk, then the residual
-    of every row, and then the staging for a layer's missing experts.
+    From the end of the sequences' part of the arena on, it borrows the working buffers for a chunk, then what
+    every row carries, then their residuals, and then the staging for a layer's missing experts.
     """
 
     chunks: tuple[int, ...]  # the rows of each
-    residual_at: int  # in the arena
+    working_end: int  # in the arena
+    residual_at: int
     staging: range
     why: str  # the reason for its size
 
@@ -102,13 +110,13 @@ class PassPlanner:
         """Returns the most rows of a pass that can run between two layers of this one, in its idle working buffers."""
         rows = outer.chunk_rows // _INNER_PASS_SHARE
         least_staging_bytes = min(_LEAST_STAGED_EXPERTS * self._largest_expert_bytes, self._layer_bytes)
-        fits = self._residual_end(rows, rows) + least_staging_bytes <= outer.residual_at
+        fits = self._residual_end(rows, rows) + least_staging_bytes <= outer.working_end
         return rows if fits else 0
 
     def plan_inside(self, unread: int, outer: PassPlan) -> PassPlan:
         """Returns the pass for no more tokens than `rows_inside` allows. It has the size that `plan` would give it."""
         plan = self._without_staging((unread,), "the whole prompt")
-        return attrs.evolve(plan, staging=range(plan.staging.start, outer.residual_at))
+        return attrs.evolve(plan, staging=range(plan.staging.start, outer.working_end))
 
     def _longest_pass(self, arena_bytes: int) -> tuple[int, str]:
         """Returns the most rows that any pass may have, and the reason."""
@@ -140,20 +148,30 @@ class PassPlanner:
     def _fits(self, rows: int, chunk_rows: int, arena_bytes: int) -> bool:
         """Returns whether the arena has room for such a pass, even if all the experts that it stages are missing."""
         staging_bytes = self._most_staged(rows) * self._largest_expert_bytes
+        room_bytes = arena_bytes - self._start
+        if self._layer_bytes > max(_LARGE_LAYER_BYTES, room_bytes // 2):
+            staging_bytes = min(staging_bytes, max(int(_WAVES_SHARE * room_bytes), self._largest_expert_bytes))
         return self._residual_end(rows, chunk_rows) + staging_bytes <= arena_bytes
 
-    def _residual_at(self, chunk_rows: int) -> int:
+    def _working_end(self, chunk_rows: int) -> int:
         capacity = round_up(chunk_rows, ROW_UNIT)
         if capacity not in self._working_bytes:
             _, self._working_bytes[capacity] = self._prefill.lay_out(capacity)
         return self._start + self._working_bytes[capacity]
 
+    def _residual_at(self, rows: int, chunk_rows: int) -> int:
+        return self._working_end(chunk_rows) + round_up(rows * self._prefill.carried_row_bytes, abi.SLOT_UNIT)
+
     def _residual_end(self, rows: int, chunk_rows: int) -> int:
-        return self._residual_at(chunk_rows) + round_up(rows * self._prefill.residual_row_bytes, abi.SLOT_UNIT)
+        return self._residual_at(rows, chunk_rows) + round_up(rows * self._prefill.residual_row_bytes, abi.SLOT_UNIT)
 
     def _without_staging(self, chunks: tuple[int, ...], why: str = "") -> PassPlan:
-        end = self._residual_end(sum(chunks), max(chunks))
-        return PassPlan(chunks, self._residual_at(max(chunks)), staging=range(end, end), why=why)
+        rows = sum(chunks)
+        chunk_rows = max(chunks)
+        end = self._residual_end(rows, chunk_rows)
+        return PassPlan(
+            chunks, self._working_end(chunk_rows), self._residual_at(rows, chunk_rows), staging=range(end, end), why=why
+        )
 
     def _places(self, table: NDArray[np.uint32]) -> NDArray[np.int64]:
         """Returns the expert table by layer, without the draft layer."""
@@ -171,3 +189,14 @@ class PassPlanner:
     def _most_staged(self, rows: int) -> int:
         """Returns how many experts the staging of a pass of so many rows has room for, if they are all missing."""
         return min(_LEAST_STAGED_EXPERTS + rows * self._shape.used // _PICKS_PER_STAGED_EXPERT, self._shape.experts)
+
+
+def tails(ends: Iterable[int], rows: int) -> list[range]:
+    """Returns the positions that lie within `rows` before any of `ends`, as ranges that do not touch."""
+    ranges: list[range] = []
+    for end in sorted(ends):
+        start = end - rows
+        if ranges and start <= ranges[-1].stop:
+            start = ranges.pop().start
+        ranges.append(range(start, end))
+    return ranges

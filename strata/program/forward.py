@@ -54,6 +54,7 @@ def record_program(
         history=recorder.history.buffer,
         page_table=recorder.page_table.buffer,
         far_pages=recorder.far_pages,
+        carried=recorder.carried.buffer if model.carried_bytes else None,
         pictures=model.pictures.buffer if model.pictures else None,
         record_bytes=model.record_bytes,
         layer_states=model.layer_states,

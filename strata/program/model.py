@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from strata.kernels import abi
+from strata.kernels.launch.base import VECTOR_BYTES
 from strata.kernels.sizes import round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.program import CACHES, ExpertLayer, ExpertMatrices, Limits, Shape
@@ -41,6 +42,7 @@ class Model:
 
         self.caches = {cache.kind: Buffer(cache.kind, 0) for cache in CACHES}
         self.record_bytes = dict.fromkeys(self.caches, 0)
+        self.carried_bytes = 0
         self.layer_states: list[range] = []
         self.expert_layers: list[ExpertLayer] = []
 
@@ -60,14 +62,20 @@ class Model:
         self.record_bytes[kind] += round_up(size_bytes, abi.SLOT_UNIT)
         return part
 
+    def carry(self, size_bytes: int) -> int:
+        """Adds a part to what each row carries from layer to layer (kernels/common/rows.h), and returns its offset."""
+        offset = self.carried_bytes
+        self.carried_bytes += round_up(size_bytes, VECTOR_BYTES)
+        return offset
+
     def end_layer(self) -> None:
         """Notes that the state reserved since the last call is one layer's. A prefill pass saves it layer by layer."""
         start = self.layer_states[-1].stop if self.layer_states else 0
         self.layer_states.append(range(start, self.record_bytes[Kind.STATE]))
 
-    def add_experts(self, router: Matrix, matrices: ExpertMatrices) -> int:
+    def add_experts(self, router: Matrix, matrices: ExpertMatrices, bias: Pointer | None) -> int:
         """Enters the next layer's experts, and returns that layer's number."""
-        layer = ExpertLayer(router, matrices)
+        layer = ExpertLayer(router, matrices, bias)
         self.expert_layers.append(attrs.evolve(layer, slot_class=self._slot_class_for(layer)))
         return len(self.expert_layers) - 1
 

@@ -48,6 +48,18 @@ class PrefillNgrams:
 
 
 @attrs.frozen(kw_only=True)
+class Tail:
+    """The rows that a layer has to run before a position, if the state there is all that is wanted of it.
+
+    A layer that looks back through a sliding window alone, like all layers above it, needs only the last rows.
+    """
+
+    output_rows: int  # These go through the whole layer.
+    stored_rows: int | None  # These include the former, and leave something in the caches. None stands for all rows.
+    storing: list[PrefillStep]  # the part of the layer's mixing that writes the caches
+
+
+@attrs.frozen(kw_only=True)
 class PrefillLayer:
     """One layer of a pass. The n-grams count as a layer, which has no routing and no experts."""
 
@@ -56,6 +68,7 @@ class PrefillLayer:
     routing: list[PrefillStep]  # the rest, up to the choice of experts
     experts: PrefillExperts | None
     state: range  # the layer's bytes of a slot's state
+    tail: Tail | None  # None if every row goes through the layer
 
 
 @attrs.frozen(kw_only=True)
@@ -79,6 +92,8 @@ class PrefillProgram:
     lasting: _RowBytes  # the working buffers that last for the whole of a layer
     overlays: list[_RowBytes]  # groups of working buffers, which take turns with the same bytes
     residual_row_bytes: int
+    carried: Buffer  # It follows the working buffers, and has `carried_row_bytes` for each row of the whole pass.
+    carried_row_bytes: int
 
     @property
     def ngrams(self) -> PrefillNgrams | None:
@@ -96,6 +111,7 @@ class PrefillProgram:
 
         lasting_end = place(self.lasting, 0)
         end = max(place(overlay, lasting_end) for overlay in self.overlays)
+        offsets[self.carried] = end
         return offsets, end
 
     def device_steps(self) -> list[PrefillStep]:
@@ -119,6 +135,9 @@ class PrefillRecorder:
         self._layer_states = program.layer_states
         self._layers: list[PrefillLayer] = []
         self._mixing: list[PrefillStep] = []
+        self._tail: Tail | None = None
+        self._carried_row_bytes = program.carried_bytes
+        self.carried = Buffer(Kind.SCRATCH, 0).at()  # as in a window
         self._steps: list[PrefillStep] = []
         self._operations: list[list[PrefillStep]] = []
         self._shared: list[Buffer] = []
@@ -176,14 +195,21 @@ class PrefillRecorder:
         self._steps.append(step)
         self._operations[-1].append(step)
 
-    def multiply(
-        self, label: str, matrix: Matrix, x: Pointer, *, up: Matrix | None = None, floats: bool = False, splits: int = 1
-    ) -> Pointer:
+    def multiply(self, label: str, matrix: Matrix, x: Pointer, *, floats: bool = False, splits: int = 1) -> Pointer:
         """Adds a Product, and returns the new buffer of its results. They are fp16 unless `floats` is set."""
         value_bytes = WORD_BYTES if floats else HALF_BYTES
         out = self.bytes_per_row(value_bytes * matrix.rows * splits)
-        product = Product(label=label, matrix=matrix, up=up, x=x, out=out, float_out=floats, splits=splits, repeats=1)
+        product = Product(label=label, matrix=matrix, x=x, out=out, float_out=floats, splits=splits, repeats=1)
         self.add_product(product)
+        return out
+
+    def multiply_groups(self, label: str, matrix: Matrix, x: Pointer, groups: int) -> Pointer:
+        """Does for a span what ProjectGroups does for a window, and returns the new buffer of fp16 results."""
+        out = self.bytes_per_row(HALF_BYTES * matrix.rows)
+        side_by_side = attrs.evolve(matrix, rows=matrix.rows // groups, columns=matrix.columns * groups)
+        self.add_product(
+            Product(label=label, matrix=side_by_side, x=x, out=out, splits=groups, repeats=1, is_grouped=True)
+        )
         return out
 
     def multiply_pair(
@@ -228,6 +254,10 @@ class PrefillRecorder:
         """Makes the steps so far part of the current layer's `mixing`."""
         self._mixing += self.take_steps()
 
+    def limit_to_tail(self, *, output_rows: int, stored_rows: int | None) -> None:
+        """Gives the current layer a Tail. Its steps so far must be all that write the caches."""
+        self._tail = Tail(output_rows=output_rows, stored_rows=stored_rows, storing=[*self._mixing, *self._steps])
+
     def end_layer(
         self,
         *,
@@ -237,9 +267,12 @@ class PrefillRecorder:
     ) -> None:
         """Ends the current layer, which has these parts beside its mixing."""
         state = self._layer_states[len(self._layers)]
-        layer = PrefillLayer(ngrams=ngrams, mixing=self._mixing, routing=list(routing), experts=experts, state=state)
+        layer = PrefillLayer(
+            ngrams=ngrams, mixing=self._mixing, routing=list(routing), experts=experts, state=state, tail=self._tail
+        )
         self._layers.append(layer)
         self._mixing = []
+        self._tail = None
 
     def finish(self) -> PrefillProgram:
         if self._mixing:  # The draft layer ends with its attention.
@@ -254,6 +287,8 @@ class PrefillRecorder:
             lasting=self._lasting,
             overlays=self._overlays,
             residual_row_bytes=WORD_BYTES * self._shape.streams * self._shape.width,
+            carried=self.carried.buffer,
+            carried_row_bytes=self._carried_row_bytes,
         )
 
 

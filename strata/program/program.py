@@ -182,6 +182,7 @@ class ExpertLayer:
 
     router: Matrix
     matrices: ExpertMatrices
+    bias: Pointer | None = None  # of the experts' scores, if the router is biased
     slot_class: int = 0  # Layers of one class share their expert slots.
     # This gets an address only if the loader makes page-locked copies of the layer's experts (host_copies in Moe).
     copies: Buffer = attrs.Factory(lambda: Buffer(Kind.EXPERTS, 0))
@@ -246,6 +247,7 @@ class Program:
     history: Buffer
     page_table: Buffer
     far_pages: Buffer
+    carried: Buffer | None  # the values that a window's rows carry from layer to layer, if there are any
     pictures: Buffer | None  # each slot's Pictures, if there is a vision tower
     tower: TowerProgram | None = None
 
@@ -256,6 +258,11 @@ class Program:
     def slot_bytes(self) -> int:
         """Returns the size of one sequence's state."""
         return self.record_bytes[Kind.STATE]
+
+    @property
+    def carried_bytes(self) -> int:
+        """Returns the size of what one row carries from layer to layer beside its residual."""
+        return self.carried.size_bytes // self.limits.rows if self.carried else 0
 
     @property
     def page_bytes(self) -> int:

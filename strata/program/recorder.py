@@ -45,6 +45,7 @@ class DecodeRecorder:
     def __init__(self, model: Model) -> None:
         shape = self._shape = model.shape
         limits = self._limits = model.limits
+        self._carried_bytes = model.carried_bytes
         self.buffers = list(model.caches.values())
         self.first_values: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self.tickets: dict[DecodeStep, int] = {}
@@ -128,6 +129,11 @@ class DecodeRecorder:
     def words_per_row(self, name: str, words: int, kind: Kind = Kind.SCRATCH) -> Pointer:
         """Returns a reused buffer that has `words` 32-bit words for each row of a window."""
         return self.reused(name, WORD_BYTES * self._limits.rows * words, kind)
+
+    @property
+    def carried(self) -> Pointer:
+        """Returns the start of what the first row carries. `Model.carry` gives the offsets from there."""
+        return self.reused("carried", self._limits.rows * self._carried_bytes)
 
     # Steps
 

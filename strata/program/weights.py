@@ -103,6 +103,9 @@ class Weights:
         self._read_keys.add(full_key)
         return full_key
 
+    def has_key(self, key: str) -> bool:
+        return self.full_key(key) in self.files.metadata
+
     def is_per_layer(self, key: str) -> bool:
         return isinstance(self.files.metadata.get(self.full_key(key)), list)
 
@@ -121,6 +124,17 @@ class Weights:
         value = self.files.value(self._read_key(key), float, default)
         self.require(0 <= value < math.inf, f"{key} to be finite and not negative, and it is {value}")
         return value
+
+    def numbers_by_layer(self, key: str, layers: int, default: list[float]) -> list[float]:
+        """Returns a number for each layer, from a key that has either those or one for all."""
+        if not self.has_key(key):
+            return default
+        if not self.is_per_layer(key):
+            return [self.number(key)] * layers
+        values = self.files.items(self._read_key(key), float)
+        is_sound = len(values) >= layers and all(0 <= value < math.inf for value in values)
+        self.require(is_sound, f"{key} to be finite and not negative for each layer")
+        return values[:layers]
 
     def shape(self, streams: int = 1) -> Shape:
         blocks = self.count("block_count", most=_MAX_LAYERS)
@@ -150,6 +164,10 @@ class Weights:
         self._read_tensors.add(tensor.name)
         return tensor
 
+    def ignore(self, name: str) -> None:
+        """Notes that a tensor, if the file has it, has no part in a text's logits."""
+        self._read_tensors.add(name)
+
     def constant(self, size_bytes: int, values: Callable[[], NDArray[Any]]) -> Pointer:
         """Returns a new buffer, which will be filled with `values()` when the model is loaded."""
         buffer = Buffer(Kind.CONSTANT, size_bytes)
@@ -164,6 +182,14 @@ class Weights:
 
     def matrix(self, name: str, columns: int, rows: int) -> Matrix:
         return self._matrix(self.tensor(name, columns, rows), Kind.WEIGHTS, columns, rows)
+
+    def grouped_matrix(self, name: str, columns: int, group_rows: int, groups: int) -> Matrix:
+        """Returns a matrix whose rows come in groups, which some converters give an axis of their own."""
+        rows = groups * group_rows
+        found = self.files.tensors.get(f"{name}.weight")
+        has_axis = found is not None and _has_shape(found, (columns, group_rows, groups))
+        tensor = self.tensor(name, columns, group_rows, groups) if has_axis else self.tensor(name, columns, rows)
+        return self._matrix(tensor, Kind.WEIGHTS, columns, rows)
 
     def tower_matrix(self, name: str, columns: int, *shape: int) -> Matrix:
         """Returns a vision tower's tensor of this shape, taken as rows of `columns`."""

@@ -121,9 +121,15 @@ class PassLauncher:
                 position=span.position + first,
                 count=end - first,
                 replay=span.replay if first == 0 else 0,
+                row=span.row + first,
             )
             for first, end in itertools.pairwise(bounds)
         ]
+
+    def within(self, span: Span, ranges: Sequence[range]) -> list[Span]:
+        """Returns the pieces of a span that lie in these ranges of positions, which do not touch."""
+        pieces = self.cut(span, [bound for positions in ranges for bound in (positions.start, positions.stop)])
+        return [piece for piece in pieces if any(piece.position in positions for positions in ranges)]
 
     def run(self, steps: Sequence[PrefillStep], span: Span) -> None:
         """Queues the kernels of these steps for a span."""

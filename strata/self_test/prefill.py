@@ -19,6 +19,7 @@ from strata.kernels.devices.ngram_table import NgramTable
 from strata.kernels.launch.base import DecodeStep, PrefillStep
 from strata.kernels.ops.attention import Attention
 from strata.kernels.ops.moe import Route
+from strata.kernels.sizes import WORD_BYTES
 from strata.kernels.steps import Pointer
 from strata.planning.passes import PassPlanner
 from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
@@ -130,6 +131,8 @@ class PrefillCheck:
         )
         all_cached = np.full(len(table), abi.AT_VRAM, np.uint32)  # Lossy routing then changes nothing.
         self._window = rig.backend.write([run], rig.placement(all_cached, pcie_share=0))
+        # What the rows carry beside the residual, as the CPU's latest operation has left it.
+        self._carried = np.zeros((self._rows, program.carried_bytes // WORD_BYTES), np.float32)
 
     def run(self) -> None:
         shape = self._rig.program.shape
@@ -180,11 +183,17 @@ class PrefillCheck:
         # The draft layer's input reads the model's residual and writes its own. A pass has one for both.
         for residual in (self._rig.program.operations[0].residual, operation.result):
             self._rows_on_cpu(residual)[:] = before
+        carried = self._rig.program.carried
+        if carried:
+            self._rows_on_cpu(carried.at(), self._carried.shape[1])[:] = self._carried
+            self._upload_carried()
         if operation.experts:
             on_gpu = self._run_experts(operation, operation.experts, before)
         else:
             on_gpu = self._run_mixer(operation, before)
         on_cpu = self._rows_on_cpu(operation.result).copy()
+        if carried:
+            self._carried[:] = self._rows_on_cpu(carried.at(), self._carried.shape[1])
 
         errors = [_error_of(before, on_cpu, on_gpu[: self._rows])]
         if len(repeats := on_gpu[self._rows :]):
@@ -220,7 +229,7 @@ class PrefillCheck:
         layer = rig.program.layers[experts.layer]
         staging = self._plan.staging
         count = min(MOST_STAND_INS, len(staging) // layer.slot_bytes, rig.program.shape.experts)
-        span = self._upload(np.concatenate([before, before[:1].repeat(self._whole.count - self._rows, axis=0)]))
+        span = self._upload(self._with_repeats(before))
         with rig.stand_ins(experts.layer, count, rig.backend.memory.arena + staging.start) as copies:
             launcher.run(operation.layer.routing, span)
             rig.await_idle()
@@ -248,11 +257,11 @@ class PrefillCheck:
         return self._download(span)
 
     def _settle_ties(self, route: Route, picks: NDArray[np.int32]) -> None:
-        """Raises the CPU's logits of the GPU's picks alike. That decides near ties, and changes no weight."""
+        """Lowers the CPU's logits of all but the GPU's picks. That decides near ties, and changes no weight."""
         assert route.logits
         logits = self._rows_on_cpu(route.logits, route.experts)
         for row, picked in zip(logits, picks, strict=False):
-            row[picked] += _TIE_MARGIN * row.std()
+            row[np.setdiff1d(np.arange(len(row)), picked)] -= _TIE_MARGIN * row.std()
 
     def _rows_on_cpu(self, pointer: Pointer, width: int | None = None) -> Rows:
         """Returns a view of the window's rows in one of the CPU's buffers, by default of the residual's width."""
@@ -260,6 +269,15 @@ class PrefillCheck:
         width = width or shape.streams * shape.width
         values = self._reference.words(pointer.buffer, range(pointer.buffer.size_bytes)).view(np.float32)
         return values[: self._rows * width].reshape(self._rows, width)
+
+    def _with_repeats(self, rows: Rows) -> Rows:
+        """Returns the window's rows, and then the first of them again for each further row of the pass."""
+        return np.concatenate([rows, rows[:1].repeat(self._whole.count - self._rows, axis=0)])
+
+    def _upload_carried(self) -> None:
+        carried = self._with_repeats(self._carried)
+        address = self._rig.backend.memory.arena + self._plan.working_end
+        self._rig.upload([Copy(address, carried.ctypes.data, carried.nbytes)])
 
     def _upload(self, residual: Rows) -> Span:
         """Makes these the first rows of the pass, and returns their span."""

@@ -17,7 +17,7 @@ from strata.self_test.rig import Rig
 Words = NDArray[np.uint32]
 
 # No step reads in these fields' buffers what was there before it. They are large, so they are not copied.
-_UNREAD_FIELDS = ("staging", "partial", "adjusted")
+_UNREAD_FIELDS = ("staging", "partial", "adjusted", "scores")
 
 
 def pointers_of(step: Step) -> list[tuple[str, Pointer]]:

@@ -65,6 +65,12 @@ def of_residual(outcome: Outcome) -> float:
     return max(relative_error(on_gpu, on_cpu, scale) for scale in (on_cpu, on_cpu - before))
 
 
+def _of_halves(outcome: Outcome) -> float:
+    is_written = outcome.on_cpu != outcome.before
+    _, on_cpu, on_gpu = (words[is_written].view(np.float16).astype(np.float32) for words in outcome)
+    return relative_error(on_gpu, on_cpu, scale=on_cpu)
+
+
 def of_some_floats(outcome: Outcome) -> float:
     """Is for a result of which the GPU needs to write only a part, as with the logits of the draft vocabulary."""
     is_written = outcome.on_gpu != outcome.before
@@ -112,6 +118,9 @@ def _of_choices(outcome: Outcome) -> float:
 ERROR_OF_FIELD: dict[str, Callable[[Outcome], float]] = {
     **dict.fromkeys(("x", "out", "gates", "shared", "state", "pending", "ring", "index_ring"), of_floats),
     **dict.fromkeys(("window", "next", "placement", "history", "page_table", "host_picks"), _of_integers),
+    **dict.fromkeys(("next_pre", "low_query", "pooled"), of_floats),
+    **dict.fromkeys(("recent_keys", "compressed", "compressed_keys", "index_queries"), _of_halves),
+    **dict.fromkeys(("chosen", "candidates"), _of_integers),
     "residual": of_residual,
     "picks": _of_picks,
     "host_choices": _of_choices,

@@ -14,7 +14,7 @@ from strata.kernels.ops.norm import Norm
 from strata.kernels.steps import Step
 from support.processes import IS_WINDOWS
 
-HEADERS = ("window.h", "steps.h", "prompt.h", "tower.h")
+HEADERS = ("window.h", "steps.h", "prompt.h", "latent.h", "tower.h")
 SCALARS = {
     ctypes.c_uint16: "u16",
     ctypes.c_int32: "i32",

@@ -25,7 +25,7 @@ from support import tiny_models
 from support.devices import opener_of
 from support.emulator import EmulatedDevice, build
 from support.engines import open_engine
-from support.expected import SEEDED
+from support.expected import DEEPSEEK, SEEDED
 
 SMALL = {"max_context": 256, "spec": 0, "prefill": "0"}  # Other tests have had these kernels built.
 
@@ -48,12 +48,14 @@ def loaded_model(path, device, **settings):
 
 
 def write_model(folder, architecture):
+    if architecture == "deepseek41":
+        return DEEPSEEK
     if architecture in ("qwen4exp", "qwen35moe"):
         return tiny_models.write_with_draft_layer(folder, architecture)
     return tiny_models.write(folder / "m.gguf", architecture)[0]
 
 
-@pytest.mark.parametrize("architecture", tiny_models.MODELS)
+@pytest.mark.parametrize("architecture", [*tiny_models.MODELS, "deepseek41"])
 @pytest.mark.slow
 def test_every_kernel_is_compared_and_passes(tmp_path, architecture, cuda):
     """A new step fails here if it has no result under a name that results.py knows."""

@@ -8,6 +8,7 @@ from support import tiny_models
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
+DEEPSEEK = DATA / "deepseek41/deepseek41-00001-of-00003.gguf"
 HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"seed": 3, "temperature": 1.5, "ignore_eos": True, "presence_penalty": 0.3}
 

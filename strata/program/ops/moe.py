@@ -1,5 +1,6 @@
-"""A mixture of experts. Each row takes the experts with the best router logits, weighted by a softmax over those."""
+"""A mixture of experts. Each row takes the experts that its router ranks best, and adds their weighted results."""
 
+import math
 from ctypes import sizeof
 
 import attrs
@@ -27,7 +28,33 @@ class SharedExpert:
     gate: Matrix
     up: Matrix
     down: Matrix
-    weight: Matrix  # one row, which gives the logit of its share
+    weight: Matrix | None  # one row, which gives the logit of its share; without it, the share is 1
+    limit: float = math.inf  # as for the routed experts
+
+
+@attrs.frozen(kw_only=True)
+class RouterBias:
+    """What a biased router has in place of a softmax. steps.h has the formula, at Moe."""
+
+    values: Pointer
+    picks_scale: float  # the sum of a row's weights
+
+
+def _add_shared_products(recorder: PrefillRecorder, shared: SharedExpert, x: Pointer) -> Pointer:
+    """Adds the shared expert's two products to a pass, and returns the buffer of its result."""
+    hidden = recorder.bytes_per_row(HALF_BYTES * shared.gate.rows)
+    up = Product(
+        label="shared up",
+        matrix=shared.gate,
+        up=shared.up,
+        x=x,
+        out=hidden,
+        repeats=1,
+        is_clamped=shared.limit < math.inf,
+        limit=shared.limit,
+    )
+    recorder.add_product(up)
+    return recorder.multiply("shared down", shared.down, hidden, floats=True)
 
 
 class MoeOp(Operation[RunExperts]):
@@ -41,13 +68,18 @@ class MoeOp(Operation[RunExperts]):
         router: Matrix,
         experts: ExpertMatrices,
         shared: SharedExpert | None = None,
+        bias: RouterBias | None = None,
+        limit: float = math.inf,
     ) -> None:
+        """The routed experts' gate and up are clamped to `limit`."""
         self._model = model
         self._source = source
         self._router = router
         self._experts = experts
         self._shared = shared
-        self._layer = model.add_experts(router, experts)
+        self._bias = bias
+        self._limit = limit
+        self._layer = model.add_experts(router, experts, bias.values if bias else None)
         model.end_layer()
 
     def decode(self, recorder: DecodeRecorder) -> RunExperts:
@@ -57,8 +89,11 @@ class MoeOp(Operation[RunExperts]):
         if shared := self._shared:
             gate = recorder.words_per_row("gate", shared.gate.rows)
             up = recorder.words_per_row("up", shared.up.rows)
-            share = recorder.words_per_row("share", shared.weight.rows)
-            projections = {logits: self._router, gate: shared.gate, up: shared.up, share: shared.weight}
+            projections = {logits: self._router, gate: shared.gate, up: shared.up}
+            share = None
+            if shared.weight:
+                share = recorder.words_per_row("share", shared.weight.rows)
+                projections[share] = shared.weight
             recorder.project("router/gate/up", branch.x, projections)
             route = attrs.evolve(
                 route,
@@ -68,6 +103,9 @@ class MoeOp(Operation[RunExperts]):
                 shared_down=shared.down,
                 shared=recorder.words_per_row("shared", shared.down.rows),
                 shared_ff=shared.up.rows,
+                shared_limit=shared.limit,
+                is_clamped=route.is_clamped or shared.limit < math.inf,
+                shared_is_ungated=share is None,
             )
         else:
             recorder.project("router", branch.x, {logits: self._router})
@@ -85,8 +123,10 @@ class MoeOp(Operation[RunExperts]):
         gate, up, down = self._experts
         layer = model.expert_layers[self._layer]
         slot_bytes = layer.slot_bytes
-        least_fetches = abi.MAX_GUESSES if recorder.prefetch else 1  # A prefetched expert is always fetched.
-        staging_bytes = max(least_fetches * slot_bytes, min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes))
+        staging_bytes = min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes)
+        # A prefetched expert is always fetched, and all of one row's picks may be. Layers share a buffer of one size.
+        least_bytes = max(abi.MAX_GUESSES, shape.used) * max(other.slot_bytes for other in model.expert_layers)
+        staging_bytes = max(staging_bytes, least_bytes)
         job_words = (shape.used + 1) * sizeof(abi.Job) // WORD_BYTES  # An empty job ends the list.
 
         # Each depth of the draft chain has a trace of its own, with only the draft layer in it.
@@ -127,7 +167,7 @@ class MoeOp(Operation[RunExperts]):
             scale=model.residual_scale,
             margin=limits.route_resident,
             ticket=recorder.new_ticket(),
-            most_fetches=staging_bytes // slot_bytes,
+            most_fetches=min(staging_bytes // slot_bytes, abi.MAX_FETCHES),
             experts=self._router.rows,
             used=shape.used,
             width=shape.width,
@@ -135,6 +175,11 @@ class MoeOp(Operation[RunExperts]):
             streams=shape.streams,
             substitute_from=substitute_from,
             skip_from=limits.route_tail_skip,
+            bias=layer.bias,
+            picks_scale=self._bias.picks_scale if self._bias else 1.0,
+            is_biased=self._bias is not None,
+            limit=self._limit,
+            is_clamped=self._limit < math.inf,
         )
 
     def _with_prefetching(self, route: Route, recorder: DecodeRecorder, prefetch: PrefetchBuffers) -> Route:
@@ -154,6 +199,7 @@ class MoeOp(Operation[RunExperts]):
         return attrs.evolve(
             route,
             next_router=following.router,
+            next_bias=following.bias,
             next_logits=recorder.words_per_row("next router", shape.experts),
             next_table=recorder.placement + WORD_BYTES * (shape.table_at + (self._layer + 1) * shape.experts),
             next_copies=following.copies.at(),
@@ -181,6 +227,9 @@ class MoeOp(Operation[RunExperts]):
             by_expert=recorder.fixed(decoded.experts * sizeof(abi.Tile)),
             experts=decoded.experts,
             used=used,
+            bias=decoded.bias,
+            picks_scale=decoded.picks_scale,
+            is_biased=decoded.is_biased,
         )
         recorder.add(route)
         routing = recorder.take_steps()
@@ -196,10 +245,9 @@ class MoeOp(Operation[RunExperts]):
             used=used,
         )
         if shared := self._shared:
-            hidden = recorder.multiply("shared up", shared.gate, branch.x, up=shared.up)
-            y = recorder.multiply("shared down", shared.down, hidden, floats=True)
-            y_gate = recorder.multiply("shared_gate", shared.weight, branch.x, floats=True)
-            add = attrs.evolve(add, y=y, y_gate=y_gate)
+            add = attrs.evolve(add, y=_add_shared_products(recorder, shared, branch.x))
+            if shared.weight:
+                add = attrs.evolve(add, y_gate=recorder.multiply("shared_gate", shared.weight, branch.x, floats=True))
         shared_products = recorder.take_steps()
 
         # A quantised value takes a byte, and each 32 of them have 8 bytes of scale and sums.
@@ -258,6 +306,8 @@ class MoeOp(Operation[RunExperts]):
             arena=decoded.arena,
             used=decoded.used,
             width=decoded.width,
+            is_clamped=decoded.is_clamped,
+            limit=decoded.limit,
         )
 
     def _add_expert_products(
@@ -282,5 +332,5 @@ class MoeOp(Operation[RunExperts]):
         down = attrs.evolve(
             up, label="experts down", matrix=decoded.down, up=None, x=hidden, out=out, slot_offset=down_offset
         )
-        recorder.add_product(up)
+        recorder.add_product(attrs.evolve(up, is_clamped=decoded.is_clamped, limit=decoded.limit))
         recorder.add_product(down)

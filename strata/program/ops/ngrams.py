@@ -51,23 +51,48 @@ def _u64_constant(model: Model, values: Sequence[int]) -> Pointer:
     return model.weights.constant(array.nbytes, lambda: array)
 
 
+def check_heads(model: Model, table: Matrix, hash: NgramHash) -> None:
+    """Refuses a file in which a head would read outside the table."""
+    heads = zip(hash.offsets, hash.sizes, strict=True)
+    model.weights.require(
+        all(0 <= first < first + size <= table.rows for first, size in heads), "n-gram heads inside their table"
+    )
+
+
+def look_up(model: Model, recorder: DecodeRecorder, table: Matrix, hash: NgramHash, *, out: Pointer) -> NgramRows:
+    """Returns the step that leaves the rows of all heads in `out`. It is to be added with the opening ticket."""
+    exchange = recorder.exchange
+    width = len(hash.sizes) * table.columns
+    return NgramRows(
+        window=recorder.window,
+        host_window=exchange.window.at(),
+        host_earlier=exchange.earlier_choices.at(),
+        table=table,
+        file_offset=model.weights.tensors[table.data.buffer].offset,
+        host_multipliers=_u64_constant(model, hash.multipliers),
+        host_sizes=_u64_constant(model, hash.sizes),
+        host_offsets=_u64_constant(model, hash.offsets),
+        host_history=exchange.history.at(),
+        host_out=recorder.words_per_row("host_ngrams", width, Kind.SHARED),
+        out=out,
+        mailbox=recorder.mailbox,
+        file=table.data,
+        reset_token=hash.reset_token,
+        order=len(hash.multipliers),
+        heads=len(hash.sizes),
+        width=width,
+        pages=model.limits.pages,
+    )
+
+
 class NgramOp(Operation[_Steps]):
     """Adds the n-gram embedding to the residual. It takes the opening ticket, so a model can have only one."""
 
     def __init__(self, model: Model, weights: NgramWeights) -> None:
-        hash = weights.hash
-        heads = zip(hash.offsets, hash.sizes, strict=True)
-        model.weights.require(
-            all(0 <= first < first + size <= weights.table.rows for first, size in heads),
-            "n-gram heads inside their table",
-        )
+        check_heads(model, weights.table, weights.hash)
         self._model = model
         self._weights = weights
-        self._multipliers = _u64_constant(model, hash.multipliers)
-        self._sizes = _u64_constant(model, hash.sizes)
-        self._offsets = _u64_constant(model, hash.offsets)
-
-        self._order = len(hash.multipliers)
+        self._order = len(weights.hash.multipliers)
         self._reach_rows = (weights.taps - 1) * self._order  # The convolution's taps are `order` rows apart.
         self._ring_rows = model.limits.rows + self._reach_rows
         self._ring = model.reserve(Kind.STATE, WORD_BYTES * self._ring_rows * weights.key.rows)
@@ -76,30 +101,8 @@ class NgramOp(Operation[_Steps]):
     def decode(self, recorder: DecodeRecorder) -> _Steps:
         model = self._model
         weights = self._weights
-        exchange = recorder.exchange
-        table = weights.table
-        width = weights.key.columns
-        embedding = recorder.words_per_row("ngrams", width)
-        rows = NgramRows(
-            window=recorder.window,
-            host_window=exchange.window.at(),
-            host_earlier=exchange.earlier_choices.at(),
-            table=table,
-            file_offset=model.weights.tensors[table.data.buffer].offset,
-            host_multipliers=self._multipliers,
-            host_sizes=self._sizes,
-            host_offsets=self._offsets,
-            host_history=exchange.history.at(),
-            host_out=recorder.words_per_row("host_ngrams", width, Kind.SHARED),
-            out=embedding,
-            mailbox=recorder.mailbox,
-            file=table.data,
-            reset_token=weights.hash.reset_token,
-            order=self._order,
-            heads=len(weights.hash.sizes),
-            width=width,
-            pages=model.limits.pages,
-        )
+        embedding = recorder.words_per_row("ngrams", weights.key.columns)
+        rows = look_up(model, recorder, weights.table, weights.hash, out=embedding)
         rows = recorder.add(rows, ticket=OPENING_TICKET)
 
         key = recorder.words_per_row("ngram key", weights.key.rows)

@@ -1,0 +1,186 @@
+"""The steps of DeepSeek's attention at its real shapes and far positions, which the tiny model cannot reach."""
+
+import attrs
+import numpy as np
+import pytest
+
+from strata.kernels import abi
+from strata.kernels.ops.latent import IndexChoose, LatentAttend, PromptLatent, partial_words
+from strata.kernels.ops.sinkhorn import Sinkhorn
+from strata.program.ops.rope import Rope, Yarn
+from support.devices import CARDS, available
+from support.single_steps import Arrays
+
+HEADS = 64
+SIZE = 512
+ROTATED = 64
+WINDOW = 128
+BUDGET = 512
+ROPE = Rope(rotated=ROTATED, base=160_000, yarn=Yarn(factor=16, original_context=65536))
+RADIANS = 160_000.0 ** (-np.arange(0, ROTATED, 2) / ROTATED) * (1 - np.clip((np.arange(32) - 15) / 10, 0, 1) * 15 / 16)
+
+each_way = pytest.mark.parametrize(
+    "where, in_pass",
+    [("cpu", False), ("emulator", False), ("emulator", True), ("gpu", False), ("gpu", True)],
+    ids=["cpu", "emulator-window", "emulator-pass", "gpu-window", "gpu-pass"],
+)
+
+
+def rotated(vectors, position):
+    pairs = np.ascontiguousarray(vectors[..., -ROTATED:], np.float64).view(np.complex128)
+    return np.concatenate([vectors[..., :-ROTATED], (pairs * np.exp(1j * position * RADIANS)).view(np.float64)], -1)
+
+
+def run(arrays, where, step, position, *, in_pass, card=None):
+    """Runs a step for consecutive rows of slot 0."""
+    for row in range(arrays.rows):
+        arrays.window.row[row] = abi.Row(position=position + row, earlier=row)
+    if in_pass:
+        step = PromptLatent(step=step, span=abi.Span(position=position, count=arrays.rows))
+    arrays.run(available(where), step, card=card)
+
+
+@each_way
+@pytest.mark.parametrize("card", [CARDS[75], CARDS[86]], ids=["64 KiB", "99 KiB"])
+@pytest.mark.slow_on_emulator
+def test_attention_at_position_one_million(where, in_pass, card):
+    position = 1_000_001
+    random = np.random.default_rng(0)
+    arrays = Arrays(rows=1)
+    page_table = random.integers(20, size=position // abi.PAGE_TOKENS + 1, dtype=np.int32)
+    pages = random.normal(size=(20, abi.PAGE_TOKENS // 2, SIZE)).astype(np.float16)
+    recent = random.normal(size=(WINDOW, SIZE)).astype(np.float16)  # the oldest first
+    recent[:, :-ROTATED] /= 4  # The rotated channels then decide the scores.
+    chosen = np.sort(random.choice(position // 2, BUDGET, replace=False)).astype(np.int32)
+    q = (3 * random.normal(size=(HEADS, SIZE))).astype(np.float16 if in_pass else np.float32)
+    sinks = random.uniform(0, 12, HEADS).astype(np.float32)
+    ring = np.zeros((WINDOW + 16, SIZE), np.float16)
+    ring[np.arange(position - WINDOW + 1, position + 1) % len(ring)] = recent
+    step = LatentAttend(
+        page_table=arrays.add(page_table),
+        frequencies=arrays.add(ROPE.frequencies()),
+        recent_keys=arrays.add(ring),
+        span_keys=arrays.add(recent),
+        compressed=arrays.add(pages),
+        chosen=arrays.add(chosen),
+        q=arrays.add(q),
+        sinks=arrays.add(sinks),
+        partial=arrays.blank(partial_words(HEADS, SIZE, WINDOW + BUDGET)),
+        out=arrays.add(np.full_like(q, np.nan)),
+        page_bytes=pages[0].nbytes,
+        heads=HEADS,
+        head_size=SIZE,
+        rotated=ROTATED,
+        sliding_window=WINDOW,
+        ring_rows=len(ring),
+        ratio=2,
+        pages=len(page_table),
+        index_budget=BUDGET,
+    )
+    run(arrays, where, step, position, in_pass=in_pass, card=card)
+
+    records = np.concatenate([recent, pages[page_table[chosen // 32], chosen % 32]]).astype(np.float64)
+    weights = np.exp(rotated(q, position) @ records.T / np.sqrt(SIZE))
+    expected = rotated(weights @ records / (np.exp(sinks) + weights.sum(axis=1))[:, None], -position)
+    error = np.linalg.norm(arrays[step.out] - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert error.max() < 0.003
+
+
+def best(scores, count):
+    return np.sort(np.argsort(-scores, kind="stable")[:count])
+
+
+@each_way
+@pytest.mark.slow_on_emulator
+def test_the_indexer_chooses_rows_then_candidates_then_rows_among_those(where, in_pass):
+    """All values are small integers, so the scores are exact, and there are ties."""
+    position = 17_006  # The second row completes a block.
+    heads, size, block, blocks = 32, 128, 8, 2048
+    random = np.random.default_rng(0)
+    arrays = Arrays(rows=2)
+    page_table = random.permutation(position // abi.PAGE_TOKENS + 1).astype(np.int32)
+    pages = random.integers(-1, 2, (len(page_table), abi.PAGE_TOKENS, size)).astype(np.float16)
+    queries = random.integers(-1, 2, (2, 2, heads, size)).astype(np.float16)  # [layer][row]
+    weights = random.integers(-2, 3, (2, 2, heads)).astype(np.float32)
+    carried = arrays.add(np.full((2, BUDGET + blocks), -1, np.int32))
+    most_scores = len(page_table) * abi.PAGE_TOKENS
+    step = IndexChoose(
+        page_table=arrays.add(page_table),
+        compressed_keys=arrays.add(pages),
+        scores=arrays.blank(2, 2 * most_scores),
+        chosen=carried,
+        candidates=carried + 4 * BUDGET,
+        index_bytes=pages[0].nbytes,
+        carried_bytes=4 * (BUDGET + blocks),
+        rotated=ROTATED,
+        ratio=1,
+        pages=len(page_table),
+        index_heads=heads,
+        index_size=size,
+        index_budget=BUDGET,
+        candidate_size=block,
+        candidate_budget=blocks,
+        most_scores=most_scores,
+        row_scores=2 * most_scores,
+    )
+    keys = pages[page_table].reshape(-1, size).astype(np.float32)
+    for layer, role in enumerate([abi.CANDIDATES_MADE, abi.CANDIDATES_USED]):
+        own = {"index_queries": arrays.add(queries[layer]), "index_weights": arrays.add(weights[layer])}
+        run(arrays, where, attrs.evolve(step, candidate_role=role, **own), position, in_pass=in_pass)
+        for row, (chosen, candidates) in enumerate(np.split(values, [BUDGET]) for values in arrays[carried]):
+            visible = position + row + 1
+            scores = weights[layer, row] @ np.maximum(queries[layer, row].astype(np.float32) @ keys[:visible].T, 0)
+            if role == abi.CANDIDATES_MADE:
+                newest = (visible - 1) // block
+                block_scores = scores[: newest * block].reshape(-1, block).max(axis=1)
+                assert candidates.tolist() == [*best(block_scores, blocks - 1), newest]
+            else:
+                unlimited = best(scores, BUDGET)
+                scores[~np.isin(np.arange(visible) // block, candidates)] = -np.inf
+                assert not np.array_equal(best(scores, BUDGET), unlimited)
+            assert chosen.tolist() == best(scores, BUDGET).tolist()
+
+
+@pytest.mark.slow_on_emulator
+def test_mixing_a_residual_that_is_too_small_for_16_bits(device):
+    """Its squares are near the norms' epsilon of 1e-20, which is therefore kept as a float."""
+    width = 5120
+    random = np.random.default_rng(0)
+    arrays = Arrays(rows=2)
+    residual = (1e-10 * random.normal(size=(2, 4, width))).astype(np.float32)
+    weights = (random.normal(size=(24, 4 * width)) / 100).astype(np.float32)
+    base = random.normal(size=24).astype(np.float32)
+    scale = np.array([0.5, 1, 2], np.float32)
+    pre = random.uniform(size=(2, 4)).astype(np.float32)
+    step = Sinkhorn(
+        residual=arrays.add(residual),
+        weights=arrays.add(weights),
+        base=arrays.add(base),
+        scale=arrays.add(scale),
+        norm=arrays.add(np.ones(width, np.float32)),
+        pre=arrays.add(pre),
+        next_pre=arrays.blank(2, 4),
+        partial=arrays.blank(2, width // abi.SINKHORN_SLICE, abi.SINKHORN_SUMS),
+        x=arrays.blank(2, width),
+        gates=arrays.blank(2, 4),
+        carried_bytes=pre[0].nbytes,
+        eps=1e-20,
+        mix_eps=1e-6,
+        width=width,
+        rounds=20,
+    )
+    arrays.run(device, step)
+
+    def rms(x):
+        return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), axis=-1, keepdims=True) + 1e-20)
+
+    logits = rms(residual.reshape(2, -1)) @ weights.T * np.repeat(scale, [4, 4, 16]) + base
+    square = np.exp(logits[:, 8:].reshape(2, 4, 4))
+    square = square / square.sum(axis=2, keepdims=True) + 1e-6
+    for axis in [1] + [2, 1] * 19:
+        square /= square.sum(axis=axis, keepdims=True) + 1e-6
+    sigmoids = 1 / (1 + np.exp(-logits))
+    assert arrays[step.x] == pytest.approx(rms(np.einsum("rs,rsi->ri", pre, residual)), abs=1e-4)
+    assert arrays[step.next_pre] == pytest.approx(sigmoids[:, :4] + 1e-6, abs=1e-4)
+    assert arrays[step.gates] == pytest.approx(2 * sigmoids[:, 4:8], abs=1e-4)
+    assert arrays[step.residual] == pytest.approx(np.einsum("rsd,rsi->rdi", square, residual), abs=1e-14)
