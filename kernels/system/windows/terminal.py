@@ -23,7 +23,6 @@ _INTERRUPT_WAIT_S = 1
 _CLOSING_S = 5  # Windows ends the process this long after its console was closed.
 
 
-@_ConsoleHandler
 def _on_close(event: int) -> bool:
     """Makes the closing of the console a Ctrl-C. Windows ends the process when this returns, so it takes its time."""
     if event != _CTRL_CLOSE_EVENT:
@@ -33,14 +32,17 @@ def _on_close(event: int) -> bool:
     return True
 
 
+_CLOSE_HANDLER = _ConsoleHandler(_on_close)  # It must live for as long as Windows may call it.
+
+
 @contextlib.contextmanager
 def stop_signals() -> Iterator[tuple[signal.Signals, ...]]:
     """Yields the signals that ask a server to stop: Ctrl-C and Ctrl-Break. Closing its window sends one meanwhile."""
-    checked(SetConsoleCtrlHandler(_on_close, True))
+    checked(SetConsoleCtrlHandler(_CLOSE_HANDLER, True))
     try:
         yield (signal.SIGINT, signal.SIGBREAK)
     finally:
-        SetConsoleCtrlHandler(_on_close, False)
+        SetConsoleCtrlHandler(_CLOSE_HANDLER, False)
 
 
 def _main_threads_place() -> object:
@@ -53,7 +55,6 @@ def _exit_if_main_thread_is_at(place: object) -> None:
         os._exit(_EXIT_INTERRUPTED)
 
 
-@_ConsoleHandler
 def _on_ctrl_c(event: int) -> bool:
     """Ends the process if its main thread cannot raise KeyboardInterrupt, as Windows interrupts no wait for a socket.
 
@@ -66,9 +67,12 @@ def _on_ctrl_c(event: int) -> bool:
     return False  # Python's own handler comes next.
 
 
+_CTRL_C_HANDLER = _ConsoleHandler(_on_ctrl_c)
+
+
 def prepare_terminal() -> None:
     """Makes Ctrl-C end a command that waits for the network, and the standard streams carry UTF-8."""
-    checked(SetConsoleCtrlHandler(_on_ctrl_c, True))
+    checked(SetConsoleCtrlHandler(_CTRL_C_HANDLER, True))
     _use_utf8()
 
 
