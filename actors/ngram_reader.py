@@ -13,7 +13,7 @@ from strata.actors.channels import NgramReaderEnds
 from strata.actors.messages import ExpectPrompt, ForgetPrompt, NgramRowsTaken, TakeNgramRows
 from strata.actors.verifier import STALL_S
 from strata.errors import EngineError
-from strata.kernels.devices.ngram_table import NgramTable
+from strata.kernels.ops.ngram_table import NgramTable
 from strata.kernels.ops.ngrams import NgramRows
 from strata.machine.topology import PoolCpus, cpus_beside
 from strata.runtime.memory import AddressBook

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from strata.kernels import abi
 from strata.kernels.abi import Span
 from strata.kernels.devices.base import Copy, DeviceError, Kernel
-from strata.kernels.devices.ngram_table import NgramTable
 from strata.kernels.launch.base import DecodeStep, PrefillStep
 from strata.kernels.ops.attention import Attention
 from strata.kernels.ops.moe import Route
+from strata.kernels.ops.ngram_table import NgramTable
 from strata.kernels.steps import Pointer
 from strata.planning.passes import PassPlanner
 from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams

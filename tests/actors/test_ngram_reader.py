@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from strata.actors import prefill
-from strata.kernels.devices.ngram_table import NgramTable
+from strata.kernels.ops.ngram_table import NgramTable
 from strata.planning import passes
 from strata.scheduling import batch, ngram_queue
 from strata.scheduling.ngram_queue import NgramQueue
