@@ -159,7 +159,8 @@ static void parallel(Pool* pool, int items, Work work, const void* context) {
 
 static bool is_idle(Pool* pool) { return pool->tasks_in_flight == 0 && !pool->closing; }
 
-// Returns true once a task is in flight, or false when the pool closes.
+// Returns true once a task is in flight, or false when the pool closes with none. The leader must run even a task that
+// it first sees after the closing, since a follower that saw it earlier spins until it has ended.
 static bool await_task(Pool* pool) {
   u64 since_ns = os_now_ns();
   while (is_idle(pool) && os_now_ns() - since_ns < LINGER_NS) os_yield();
@@ -167,7 +168,7 @@ static bool await_task(Pool* pool) {
   os_lock(&pool->sleepers);
   while (is_idle(pool)) os_sleep(&pool->sleepers);
   os_unlock(&pool->sleepers);
-  return !pool->closing;
+  return !pool->closing || pool->tasks_in_flight > 0;
 }
 
 static void run_call(Pool* pool, const Call* call) {
