@@ -124,13 +124,11 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     serve = add_command("serve", "a server for OpenAI's and Anthropic's APIs")
-    _add_settings(serve)
-    _add_sampling(serve)
-    serve.add_argument("--check-model", action="store_true", help=argparse.SUPPRESS)  # Straydog's `check`
-
     check = add_command("check", "whether the model will load, and where each byte goes")
-    _add_settings(check)
-    _add_sampling(check)
+    for command in (serve, check):
+        _add_settings(command)
+        _add_sampling(command)
+        command.add_argument("--check-model", action="store_true", help=argparse.SUPPRESS)  # Straydog's `check`
 
     models = add_command("models", "the published Flash-Next files, and how each fits this machine")
     _add_settings(models, left_out=_SERVER_SETTINGS)

@@ -42,6 +42,13 @@ def check(models, tmp_path, capsys, caplog):
     return run
 
 
+@pytest.mark.parametrize("command", ["serve", "check"])
+def test_straydogs_flag_for_a_check_is_taken(check, command):
+    status, said = check("--check-model", command=command)
+    assert status == 0
+    assert "It will load" in said
+
+
 def test_a_flag_beats_a_variable_and_a_variable_beats_the_file(check, monkeypatch):
     monkeypatch.setenv("STRATA_MAX_CONTEXT", "150")
     monkeypatch.setenv("STRATA_KV", "fp16")
