@@ -41,7 +41,7 @@ class FileIdentity:
         if status.st_size < self.size_bytes:
             return "truncated"
         if (status.st_size, status.st_mtime_ns) != (self.size_bytes, self.mtime_ns):
-            return "overwritten"
+            return "overwritten or touched"  # Only reading the whole file could tell the two apart.
         return None
 
     def open(self) -> BinaryIO:

@@ -97,7 +97,7 @@ class HostWeights:
         """
         for identity, file in self._files.items():
             if cause := identity.change_in(file.descriptor):
-                raise EngineError(f"{identity.path} was {cause} while it was in use. Restore it, and start again.")
+                raise EngineError(f"{identity.path} was {cause} while it was in use. Check it, and start again.")
             if file.has_faulted:
                 raise EngineError(f"{identity.path} could not be read. Check its drive, and start again.")
 

@@ -248,7 +248,7 @@ except strata.EngineError as error:
 """
 
 
-@pytest.mark.parametrize("change", ["overwritten", "truncated"])
+@pytest.mark.parametrize("change", ["overwritten or touched", "truncated"])
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
 @linux_only("Windows lets nobody change a model in use")
 def test_a_file_that_is_overwritten_or_truncated_stops_the_engine(tmp_path, device, architecture, change):
