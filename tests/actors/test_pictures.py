@@ -1,5 +1,6 @@
 """Pictures in a running engine: the prefix cache, the tower's turns, and the memory that it borrows."""
 
+import functools
 import io
 
 import pytest
@@ -121,34 +122,47 @@ async def test_the_embedded_api_takes_bytes_an_image_or_a_data_url(model):
 
 @pytest.mark.slow_on_emulator
 async def test_other_streams_go_on_and_keep_their_replies(model, device, monkeypatch):
-    """The plan leaves the tower no room of its own, so its buffers lie over experts that the stream needs."""
+    """The plan leaves the tower too little room of its own, so its buffers lie over experts that the stream needs."""
+
+    def too_little_room(program):
+        half_of_experts_bytes = program.layers[0].slot_bytes * program.shape.all_experts // 2
+        return max(0, tower_bytes(program) - half_of_experts_bytes)
+
     monkeypatch.setattr(tower, "_TURN_S", 0)
     monkeypatch.setattr("strata.actors.scheduler._WINDOWS_SHARE", 1e-9)
-    monkeypatch.setattr("strata.planning.memory.tower_bytes", lambda program: 0)
+    monkeypatch.setattr("strata.planning.memory.tower_bytes", too_little_room)
     events = []
-    start = TowerRunner.start
-    monkeypatch.setattr(TowerRunner, "start", lambda runner, stage: [events.append(stage), start(runner, stage)])
+    streamed = []
+    has_begun = trio.Event()
+    is_accepted = trio.Event()
+    run_turn = tower.PictureEncoder.run_turn
     chats = [[showing(noise(seed))] for seed in (1, 2)]
     options = dict(temperature=0, max_tokens=24, ignore_eos=True)
 
+    async def turn_after_the_stream_is_accepted(encoder, *arguments):
+        has_begun.set()
+        await is_accepted.wait()
+        events.append("turn")
+        return await run_turn(encoder, *arguments)
+
     async def stream():
+        await has_begun.wait()
         async with engine.stream_completion([5, 6, 7], **options) as reply:
+            is_accepted.set()
             async for event in reply:
                 if isinstance(event, Text):
                     events.append("token")
                     streamed.append(event.token.id)
 
-    streamed = []
     async with open_engine(model, device, max_context=512, kv="fp16", prefill=0, image_max_tokens=64) as engine:
         alone = await engine.complete([5, 6, 7], **options)
-        await engine.chat([showing(noise(9))], **GREEDY)
-        events.clear()
-        async with trio.open_nursery() as nursery, engine.stream(chats[0], **GREEDY):
+        monkeypatch.setattr(tower.PictureEncoder, "run_turn", turn_after_the_stream_is_accepted)
+        async with trio.open_nursery() as nursery:
             nursery.start_soon(stream)
-            await engine.chat(chats[1], **GREEDY)
+            for chat in chats:
+                nursery.start_soon(functools.partial(engine.chat, chat, **GREEDY))
     assert streamed == [token.id for token in alone.tokens]
-    stages = [index for index, event in enumerate(events) if event != "token"]
-    assert "token" in events[stages[0] : stages[-1]]
+    assert "turn" in events[events.index("token") :]
 
 
 @pytest.mark.slow_on_emulator
