@@ -161,27 +161,14 @@ INLINE u8* dynamic_shared() {
   return bytes;
 }
 
-// Starts a copy of WIDE_BYTES aligned bytes into shared memory.
+// Starts a copy of WIDE_BYTES aligned bytes into shared memory. It must not be given an L2 eviction policy, for which
+// NVRTC 13.0 emits an illegal instruction on sm_90.
 INLINE void copy_async(u8* shared, const u8* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)), "l"(global)
                : "memory");
 #else
   *(uint4*)shared = *(const uint4*)global;
-#endif
-}
-
-// Does the same for bytes that are needed once, and which the L2 cache is therefore to evict first.
-INLINE void copy_async_once(u8* shared, const u8* global) {
-#if __CUDA_ARCH__ >= 800
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(shared)),
-      "l"(global), "l"(policy)
-      : "memory");
-#else
-  *(uint4*)shared = __ldcs((const uint4*)global);
 #endif
 }
 

@@ -24,8 +24,7 @@ INLINE void stage_by_block(u8* shared, const u8* global, int bytes) {
   }
 }
 
-// Does the same for up to MOST_BYTES of weights that a window reads once, with WORKERS neighbouring threads: a warp or
-// the block. Gigabytes of those pass through the L2 cache, and must not push out the code, codebooks and activations.
+// Does the same in unrolled code for up to MOST_BYTES, with WORKERS neighbouring threads: a warp or the block.
 template <int WORKERS, int MOST_BYTES>
 INLINE void stage_weights(u8* shared, const u8* global, int bytes) {
   constexpr int PASS_BYTES = WIDE_BYTES * WORKERS;
@@ -35,7 +34,7 @@ INLINE void stage_weights(u8* shared, const u8* global, int bytes) {
   const u8* from = global - skew + first;
   UNROLLED (pass, CEIL_DIV(MOST_BYTES + WIDE_BYTES - 1, PASS_BYTES)) {
     if (PASS_BYTES * pass < bytes_left) {
-      copy_async_once(shared + first + PASS_BYTES * pass, from + PASS_BYTES * pass);
+      copy_async(shared + first + PASS_BYTES * pass, from + PASS_BYTES * pass);
     }
   }
 }

@@ -158,7 +158,6 @@ INLINE uint4 load_once(const uint4* p) { return *p; }
 INLINE u64 load_from_host(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 INLINE u32 load_from_block(const u32* flag) { return *flag; }
 INLINE u64 load_from_block(const u64* flag) { return *flag; }
-INLINE void copy_async_once(u8* shared, const u8* global) { copy_async(shared, global); }
 INLINE void prefetch(const void*) {}
 INLINE void fence() {}
 INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
