@@ -108,7 +108,6 @@ INLINE uint4 load_once(const uint4* p) { return __builtin_bit_cast(uint4, __buil
 
 // A copy goes through registers, so there is nothing to wait for.
 INLINE void copy_async(u8* shared, const u8* global) { *(Int4*)shared = *(const Int4*)global; }
-INLINE void copy_async_once(u8* shared, const u8* global) { *(uint4*)shared = load_once((const uint4*)global); }
 INLINE void wait_for_copies() {}
 INLINE void close_batch() {}
 
