@@ -34,6 +34,7 @@ _MOST_FLOAT_ROWS = 4  # whose inputs it holds at once, if the weights are floats
 # In multiply_slices, a warp takes one slice of the columns, of each row in a batch.
 _SLICE_COLUMNS = 256
 _MOST_SLICED_ROW_BYTES = 24_000
+_MOST_UNSLICED_COLUMNS = 4096  # of float weights beside other matrices, which longer rows would leave too few warps
 _MOST_BATCH_BYTES = 60_000
 _MOST_BATCH_ROWS = 11
 
@@ -133,6 +134,14 @@ class Part:
         tiles_bytes = warps * self._items_per_warp * self.streams * self._pitch
         held_rows = min(rows, _MOST_FLOAT_ROWS) if self.format.is_float else rows
         return tiles_bytes + input_bytes(self.format, self.columns, held_rows)
+
+
+def parts_of(matrices: Sequence[Matrix]) -> list[Part]:
+    """Returns the parts of matrices that are to share a launch."""
+    parts = [Part.of(matrix) for matrix in matrices]
+    if len(parts) == 1:
+        return parts
+    return [part.sliced() if part.columns > _MOST_UNSLICED_COLUMNS else part for part in parts]
 
 
 @attrs.frozen(kw_only=True)

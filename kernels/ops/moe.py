@@ -19,7 +19,7 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, Stage, matvec_launch
+from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Stage, matvec_launch, parts_of
 from strata.kernels.ops.product import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
@@ -136,7 +136,7 @@ class Route(Moe):
             ]
         static_bytes = 2 * WORD_BYTES * self.experts + _ROUTE_PICKS_BYTES
         rest_of_card = attrs.evolve(card, shared_bytes=card.shared_bytes - static_bytes)
-        parts = [Part.of(matrix) for matrix in self._side_matrices]
+        parts = parts_of(self._side_matrices)
         return [
             matvec_launch(
                 self,

@@ -9,11 +9,8 @@ from strata.kernels import abi
 from strata.kernels.c_types import F32, I32, U32, Flag
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import DecodeStep
-from strata.kernels.launch.matvec import Part, Stage, matvec_launch
+from strata.kernels.launch.matvec import Part, Stage, matvec_launch, parts_of
 from strata.kernels.steps import Mat, Matrix, Pointer, Ptr
-
-# Longer inputs of float weights would fill shared memory, and leave the launch's quantised matrices too few warps.
-_MOST_HELD_FLOATS = 4096
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -37,9 +34,7 @@ class Project(DecodeStep):
     common: I32 = 0
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
-        parts = [Part.of(matrix) for matrix in self.matrix]
-        if parts[0].columns > _MOST_HELD_FLOATS and not all(part.format.is_float for part in parts):
-            parts = [part.sliced() for part in parts]
+        parts = parts_of(self.matrix)
         stages = {"MATRIX": Stage(parts=parts)}
         inputs = capacity * self.repeats
         return [

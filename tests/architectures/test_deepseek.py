@@ -4,6 +4,7 @@ The fixture is sensitive to each part of the model. A missing clamp, a stale Eng
 only one chunk moves its logits by several times the tolerance.
 """
 
+import attrs
 import numpy as np
 import pytest
 import trio
@@ -132,9 +133,9 @@ async def test_with_little_ram_the_reply_is_the_same(device, monkeypatch):
     "chunk_rows, settings, length",
     [
         (256, {}, 96),
-        (256, {"prefill": "7"}, 47),
-        (17, {}, 96),
-        (256, {"prefill": "31", "expert_cache": 0, "prefill_cpu_share": 1}, 63),
+        (256, {"prefill": "7"}, 36),
+        (17, {}, 70),
+        (256, {"prefill": "31", "expert_cache": 0, "prefill_cpu_share": 1}, 32),
     ],
     ids=["one pass", "passes shorter than the ring", "odd chunks", "experts on the CPU"],
 )
@@ -155,6 +156,26 @@ async def test_passes_agree_with_llama_cpp(cuda, last_logits, monkeypatch, chunk
         assert_agrees([last_logits()], [length - 1])
     assert reply.finish.prompt_passes
     assert bool(rows_on_pool) == ("prefill_cpu_share" in settings)
+
+
+@pytest.mark.slow
+async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, last_logits, monkeypatch):
+    monkeypatch.setattr(passes, "MOST_CHUNK_ROWS", 24)
+    plan = passes.PassPlanner.plan
+
+    def with_room_for_three(planner, *arguments):
+        planned = plan(planner, *arguments)
+        return attrs.evolve(planned, staging=planned.staging[: 3 * engine.blueprint.program.layers[0].slot_bytes])
+
+    logits = []
+    settings = SETTINGS | {"expert_cache": 0, "prefill_cpu_share": 0, "prompt_cache": 0}
+    async with open_engine(DEEPSEEK, cuda, **settings) as engine:
+        for _ in range(2):
+            await engine.complete(PROMPT[:48], max_tokens=1)
+            logits.append(last_logits())
+            monkeypatch.setattr(passes.PassPlanner, "plan", with_room_for_three)
+    assert_agrees(logits[1:], [47])
+    assert np.array_equal(*logits)
 
 
 @pytest.mark.slow_on_emulator

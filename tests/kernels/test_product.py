@@ -49,6 +49,25 @@ def test_dense_products(format, in_int8, tile_device):
 
 
 @each_arithmetic
+@pytest.mark.slow_on_emulator
+def test_a_block_diagonal_matrix(in_int8, cuda):
+    format = FORMATS["Q5_K"]
+    groups, group_rows, columns = 3, 40, 512
+    arrays = Arrays(5)
+    raw, values = weights(format, groups * group_rows, columns)
+    x = inputs(5, groups * columns)
+    out = arrays.blank(5, groups, group_rows)
+    matrix = arrays.matrix(format, raw, group_rows, groups * columns)
+    product = Product(
+        matrix=matrix, x=arrays.add(x), out=out, float_out=True, splits=groups, repeats=1, is_grouped=True
+    )
+    run_product(arrays, cuda, product, in_int8)
+    seen = as_the_kernels_see(x, format) if in_int8 else x.astype(np.float64)
+    expected = np.einsum("rgc,gic->rgi", seen.reshape(5, groups, -1), values.reshape(groups, group_rows, -1))
+    assert relative_error(arrays[out], expected) < 2e-3
+
+
+@each_arithmetic
 @pytest.mark.parametrize("architecture", [75, 86])
 def test_experts_in_full_and_partial_tiles(architecture, in_int8, tile_device):
     """Of three experts, the second is not in VRAM. Gate and up differ in type, and `down` ends inside a slab."""

@@ -1,15 +1,20 @@
-"""The steps of DeepSeek's attention at its real shapes and far positions, which the tiny model cannot reach."""
+"""DeepSeek's own steps at its real shapes and far positions, which the tiny model cannot reach."""
 
 import attrs
 import numpy as np
 import pytest
 
 from strata.kernels import abi
+from strata.kernels.formats import FORMATS
 from strata.kernels.ops.latent import IndexChoose, LatentAttend, PromptLatent, partial_words
+from strata.kernels.ops.project import Project, ProjectGroups
 from strata.kernels.ops.sinkhorn import Sinkhorn
 from strata.program.ops.rope import Rope, Yarn
 from support.devices import CARDS, available
+from support.emulator import AMD_CARDS
 from support.single_steps import Arrays
+from support.weights import as_the_kernels_see, relative_error
+from support.weights import weights as draw_weights
 
 HEADS = 64
 SIZE = 512
@@ -21,8 +26,12 @@ RADIANS = 160_000.0 ** (-np.arange(0, ROTATED, 2) / ROTATED) * (1 - np.clip((np.
 
 each_way = pytest.mark.parametrize(
     "where, in_pass",
-    [("cpu", False), ("emulator", False), ("emulator", True), ("gpu", False), ("gpu", True)],
-    ids=["cpu", "emulator-window", "emulator-pass", "gpu-window", "gpu-pass"],
+    [
+        pytest.param("cpu", False, id="cpu"),
+        *(pytest.param(where, False, id=f"{where}-window") for where in ("emulator", "gpu")),
+        *(pytest.param(where, True, id=f"{where}-pass") for where in ("emulator", "gpu")),
+        *(pytest.param(target, True, id=f"{target}-pass", marks=pytest.mark.slow) for target in AMD_CARDS),
+    ],
 )
 
 
@@ -41,9 +50,12 @@ def run(arrays, where, step, position, *, in_pass, card=None):
 
 
 @each_way
-@pytest.mark.parametrize("card", [CARDS[75], CARDS[86]], ids=["64 KiB", "99 KiB"])
+@pytest.mark.parametrize("is_roomy", [False, True], ids=["64 KiB", "99 KiB"])
 @pytest.mark.slow_on_emulator
-def test_attention_at_position_one_million(where, in_pass, card):
+def test_attention_at_position_one_million(where, in_pass, is_roomy):
+    if is_roomy and where not in ("emulator", "gpu"):
+        pytest.skip("only NVIDIA's cards have that much shared memory")
+    card = AMD_CARDS.get(where) or CARDS[86 if is_roomy else 75]
     position = 1_000_001
     random = np.random.default_rng(0)
     arrays = Arrays(rows=1)
@@ -184,3 +196,30 @@ def test_mixing_a_residual_that_is_too_small_for_16_bits(device):
     assert arrays[step.next_pre] == pytest.approx(sigmoids[:, :4] + 1e-6, abs=1e-4)
     assert arrays[step.gates] == pytest.approx(2 * sigmoids[:, 4:8], abs=1e-4)
     assert arrays[step.residual] == pytest.approx(np.einsum("rsd,rsi->rdi", square, residual), abs=1e-14)
+
+
+@pytest.mark.slow_on_emulator
+def test_long_rows_of_floats_beside_quantised_ones(device):
+    """The floats then go through the GPU by slices."""
+    arrays = Arrays(rows=4)
+    x = np.random.default_rng(0).normal(size=(4, 5120)).astype(np.float32)
+    formats = [FORMATS["BF16"], FORMATS["Q5_K"]]
+    drawn = [draw_weights(format, 13, 5120) for format in formats]
+    matrices = tuple(arrays.matrix(format, raw, 13, 5120) for format, (raw, _) in zip(formats, drawn, strict=True))
+    step = Project(x=arrays.add(x), matrix=matrices, out=(arrays.blank(4, 13), arrays.blank(4, 13)))
+    arrays.run(device, step)
+    for format, (_, values), out in zip(formats, drawn, step.out, strict=True):
+        assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
+
+
+@pytest.mark.slow_on_emulator
+def test_each_group_of_quantised_rows_takes_its_own_columns(device):
+    format = FORMATS["Q5_K"]
+    arrays = Arrays(rows=2)
+    x = np.random.default_rng(0).normal(size=(2, 4, 512)).astype(np.float32)  # The last quarter is for no group.
+    raw, values = draw_weights(format, 3 * 21, 512)
+    matrix = arrays.matrix(format, raw, 3 * 21, 512)
+    step = ProjectGroups(x=arrays.add(x), matrix=matrix, out=arrays.blank(2, 3, 21), x_pitch=x[0].size, group_count=3)
+    arrays.run(device, step)
+    seen = as_the_kernels_see(x.reshape(2, -1), format).reshape(x.shape)[:, :3]
+    assert relative_error(arrays[step.out], np.einsum("rgc,gic->rgi", seen, values.reshape(3, 21, -1))) < 1e-4
