@@ -12,8 +12,10 @@
                          ExpectPrompt                    TakeNgramRows
               scheduler --------------> n-gram reader <-----------------> verifier
 
-The swapper answers the sender of each copy. A capacity is either the most that the protocol can have under way, so
-that `send_nowait` is safe, or it holds a sender back whose receiver never waits for that sender.
+Each card has a swapper, which answers the sender of each copy. KV transfers reach the swappers through a relay.
+
+A capacity is either the most that the protocol can have under way, so that `send_nowait` is safe, or it holds a sender
+back whose receiver never waits for that sender.
 """
 
 from typing import TypeVar
@@ -69,7 +71,7 @@ ToSwapper = messages.Swaps | messages.TransferCopies
 ToPool = messages.ComputeExperts | messages.MeasureDecoding
 ToNgramReader = messages.ExpectPrompt | messages.ForgetPrompt | messages.TakeNgramRows
 
-_MOST_TRANSFERS = 256  # This is more than can be in flight, so the swapper never waits for the scheduler.
+_MOST_TRANSFERS = 256  # This is more than can be in flight, so the relay never waits for the scheduler.
 _MOST_STAGED_BATCHES = 4  # A pass has at most two in flight for its layer, and one for the next.
 _MOST_SWAP_MESSAGES = 2 * MAX_REFILLS
 
@@ -115,10 +117,10 @@ class VerifierEnds:
     router: Sender[ToRouter]
     placements: Receiver[Placement]
     loader: Sender[ToLoader]
-    swapper: Sender[ToSwapper]
-    staged: Receiver[messages.Swapped]
+    relay: Sender[messages.TransferCopies]
+    staged: tuple[Receiver[messages.Swapped], ...]  # by stage, as are all such tuples
     pool: Sender[ToPool]
-    pool_done: Receiver[messages.PoolDone]
+    pool_done: tuple[Receiver[messages.PoolDone], ...]
     ngram_reader: Sender[ToNgramReader]
     ngram_rows: Receiver[messages.NgramRowsTaken]
 
@@ -141,7 +143,7 @@ class RouterEnds:
 @attrs.frozen(kw_only=True)
 class LoaderEnds:
     inbox: Receiver[ToLoader]
-    swapper: Sender[ToSwapper]
+    swappers: tuple[Sender[ToSwapper], ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -149,13 +151,21 @@ class SwapperEnds:
     inbox: Receiver[ToSwapper]
     router: Sender[ToRouter]
     verifier: Sender[messages.Swapped]
+    relay: Sender[messages.Transferred]
+
+
+@attrs.frozen(kw_only=True)
+class RelayEnds:
+    inbox: Receiver[messages.TransferCopies]
+    swappers: tuple[Sender[ToSwapper], ...]
+    from_swappers: Receiver[messages.Transferred]
     scheduler: Sender[messages.Transferred]
 
 
 @attrs.frozen(kw_only=True)
 class PoolEnds:
     inbox: Receiver[ToPool]
-    verifier: Sender[messages.PoolDone]
+    verifier: tuple[Sender[messages.PoolDone], ...]
     router: Sender[ToRouter]
 
 
@@ -175,12 +185,14 @@ class Wiring:
     sampler: SamplerEnds
     router: RouterEnds
     loader: LoaderEnds
-    swapper: SwapperEnds
+    swappers: tuple[SwapperEnds, ...]
+    relay: RelayEnds
     pool: PoolEnds
     ngram_reader: NgramReaderEnds
 
 
-def connect() -> Wiring:
+def connect(stages: int) -> Wiring:
+    """Opens the channels for a model that runs on so many cards, or without any on the CPU."""
     to_scheduler, scheduler_inbox = trio.open_memory_channel[ToScheduler](256)
     send_orders, orders = trio.open_memory_channel[Order](1)
     send_renewals, renewals = trio.open_memory_channel[messages.Renew](1)
@@ -192,10 +204,13 @@ def connect() -> Wiring:
     to_router, router_inbox = trio.open_memory_channel[ToRouter](16)
     send_placements, placements = trio.open_memory_channel[Placement](PLACEMENTS)
     to_loader, loader_inbox = trio.open_memory_channel[ToLoader](_MOST_SWAP_MESSAGES)
-    to_swapper, swapper_inbox = trio.open_memory_channel[ToSwapper](_MOST_SWAP_MESSAGES + _MOST_TRANSFERS)
-    send_staged, staged = trio.open_memory_channel[messages.Swapped](_MOST_STAGED_BATCHES)
+    to_relay, relay_inbox = trio.open_memory_channel[messages.TransferCopies](_MOST_TRANSFERS)
+    send_copied, copied = trio.open_memory_channel[messages.Transferred](stages)
+    swapping = [trio.open_memory_channel[ToSwapper](_MOST_SWAP_MESSAGES + 1) for _ in range(stages)]
+    to_swappers = tuple(sender for sender, _ in swapping)
+    staging = [trio.open_memory_channel[messages.Swapped](_MOST_STAGED_BATCHES) for _ in range(stages)]
     to_pool, pool_inbox = trio.open_memory_channel[ToPool](2)
-    send_pool_done, pool_done = trio.open_memory_channel[messages.PoolDone](1)
+    pool_answers = [trio.open_memory_channel[messages.PoolDone](1) for _ in range(stages)]
     to_ngram_reader, ngram_reader_inbox = trio.open_memory_channel[ToNgramReader](16)
     send_ngram_rows, ngram_rows = trio.open_memory_channel[messages.NgramRowsTaken](1)
     return Wiring(
@@ -222,17 +237,21 @@ def connect() -> Wiring:
             router=to_router,
             placements=placements,
             loader=to_loader,
-            swapper=to_swapper,
-            staged=staged,
+            relay=to_relay,
+            staged=tuple(receiver for _, receiver in staging),
             pool=to_pool,
-            pool_done=pool_done,
+            pool_done=tuple(receiver for _, receiver in pool_answers),
             ngram_reader=to_ngram_reader,
             ngram_rows=ngram_rows,
         ),
         sampler=SamplerEnds(inbox=sampler_inbox, scheduler=send_samplers_answers, verifier=send_masked_runs),
         router=RouterEnds(inbox=router_inbox, placements=send_placements, loader=to_loader, pool=to_pool),
-        loader=LoaderEnds(inbox=loader_inbox, swapper=to_swapper),
-        swapper=SwapperEnds(inbox=swapper_inbox, router=to_router, verifier=send_staged, scheduler=send_transferred),
-        pool=PoolEnds(inbox=pool_inbox, verifier=send_pool_done, router=to_router),
+        loader=LoaderEnds(inbox=loader_inbox, swappers=to_swappers),
+        swappers=tuple(
+            SwapperEnds(inbox=inbox, router=to_router, verifier=send_staged, relay=send_copied)
+            for (_, inbox), (send_staged, _) in zip(swapping, staging, strict=True)
+        ),
+        relay=RelayEnds(inbox=relay_inbox, swappers=to_swappers, from_swappers=copied, scheduler=send_transferred),
+        pool=PoolEnds(inbox=pool_inbox, verifier=tuple(sender for sender, _ in pool_answers), router=to_router),
         ngram_reader=NgramReaderEnds(inbox=ngram_reader_inbox, verifier=send_ngram_rows),
     )

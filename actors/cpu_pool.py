@@ -38,10 +38,10 @@ class CpuPool:
         """`mailbox` is the address of window.h's Mailbox, where the threads report a failed read."""
         async for message in self._ends.inbox:
             match message:
-                case ComputeExperts(calls, rows, expert_bytes):
+                case ComputeExperts(stage, calls, rows, expert_bytes):
                     seconds = await self._run_calls(calls, mailbox)
                     self._speed = self._speed.after_prefill(rows, expert_bytes, seconds)
-                    self._ends.verifier.send_nowait(PoolDone(self._speed))
+                    self._ends.verifier[stage].send_nowait(PoolDone(self._speed))
                 case MeasureDecoding():
                     await self._measure_decoding()
 

@@ -4,7 +4,7 @@ It loads and unloads the model. If RAM cannot hold all the experts, it also has 
 swapper copies it, and decides which stay in the file cache.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
@@ -28,13 +28,13 @@ _TRIMS_PER_SWEEP = 32  # The n-gram rows that were read are dropped at every so 
 class Loader:
     """Call `load`, then `run`, and in the end `unload`, whatever became of the other two."""
 
-    def __init__(self, ends: LoaderEnds, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
+    def __init__(self, ends: LoaderEnds, blueprint: Blueprint, devices: Sequence[Device], frames: FrameMemory) -> None:
         self._ends = ends
         self._blueprint = blueprint
-        self._device = device
+        self._devices = devices
         self._program = blueprint.program
         self._cpus = system.allowed_cpus()
-        self._memory = ModelMemory(blueprint, device, frames)
+        self._memory = ModelMemory(blueprint, devices, frames)
         budget_bytes = blueprint.plan.expert_ram_bytes
         self._ram_tier = None if budget_bytes is None else RamTier(blueprint.program, budget_bytes)
         self._trims = 0
@@ -46,10 +46,10 @@ class Loader:
     def _load_on_all_cpus(self, pool: Pool) -> Loaded:
         """Trio reuses its threads, and one that began while an earlier load was pinned has only a few CPUs."""
         with system.thread_pinned_to(self._cpus):
-            return load_and_prove(self._memory, self._blueprint, self._device, pool, trio.from_thread.check_cancelled)
+            return load_and_prove(self._memory, self._blueprint, self._devices, pool, trio.from_thread.check_cancelled)
 
     def unload(self) -> None:
-        """Closes the device, and frees the memory. It blocks, and nothing may be reading the model any more."""
+        """Closes the devices, and frees the memory. It blocks, and nothing may be reading the model any more."""
         self._memory.close()
 
     async def run(self, weights: HostWeights) -> None:
@@ -58,7 +58,7 @@ class Loader:
                 match message:
                     case Swaps():
                         await self._read_ahead(weights, message)
-                        await self._ends.swapper.send(message)
+                        await self._ends.swappers[message.stage].send(message)
                     case ExpertsUsed():
                         await self._trim(weights, message)
         except OSError as error:

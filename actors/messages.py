@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from strata.errors import EngineError, StrataError
 from strata.events import Event
 from strata.experts.costs import PcieSpeed, PoolSpeed
-from strata.experts.placement import Placement, Trace
+from strata.experts.placement import LentRanges, Placement, Trace
 from strata.kernels import abi
 from strata.kernels.devices.base import Copy
 from strata.kernels.devices.pool import Calls
@@ -223,7 +223,7 @@ class Failed:
 
 @attrs.frozen
 class Transferred:
-    """Tells the scheduler that a KV transfer is complete."""
+    """Says that a KV transfer is complete: to the relay on one card, and to the scheduler on all."""
 
     transfer_id: int
 
@@ -312,9 +312,9 @@ class Traced:
 
 @attrs.frozen
 class Borrow:
-    """Tells the router which ranges of the arena the sequences and the pass need from now on."""
+    """Tells the router which ranges of the arenas the sequences and the pass need from now on."""
 
-    ranges: tuple[range, ...]
+    ranges: LentRanges
 
 
 @attrs.frozen
@@ -326,8 +326,9 @@ class AwaitSwaps:
 
 @attrs.frozen(eq=False)
 class Swaps:
-    """Asks for experts to be copied to VRAM. It goes through the loader to the swapper, which answers with Swapped."""
+    """Asks for experts to be copied to one card. It goes through the loader to its swapper, which answers Swapped."""
 
+    stage: int
     swaps: NDArray[np.int64]  # rows of a Swap's fields
     for_pass: bool = False  # If so, it comes from the verifier, and otherwise from the router.
     holds_up_decoding: bool = False
@@ -337,6 +338,7 @@ class Swaps:
 class Swapped:
     """Tells the sender of Swaps that their copies are complete."""
 
+    stage: int
     swaps: NDArray[np.int64]
     ended_at: float
     pcie: PcieSpeed
@@ -353,10 +355,10 @@ class ExpertsUsed:
 
 @attrs.frozen
 class TransferCopies:
-    """Gives the swapper the copies of a KV transfer. It tells the scheduler when they are complete."""
+    """Has the copies of a KV transfer. The relay gives it to every swapper, and each answers with Transferred."""
 
     transfer_id: int
-    copies: tuple[Copy, ...]
+    copies: tuple[tuple[Copy, ...], ...]  # of each stage
     may_block: bool  # whether queueing them can take as long as they do
 
 
@@ -367,6 +369,7 @@ class TransferCopies:
 class ComputeExperts:
     """Has the pool compute its share of one layer of a pass. No window is in flight. The answer is PoolDone."""
 
+    stage: int
     calls: Calls
     rows: NDArray[np.intp]  # of each expert
     expert_bytes: int

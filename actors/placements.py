@@ -1,12 +1,14 @@
 """The verifier's dealings with the router: it takes placements, hands them back with traces, and borrows the arena."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import trio
 from numpy.typing import NDArray
 
 from strata.actors.channels import VerifierEnds, poll
 from strata.actors.messages import AwaitSwaps, Borrow, Traced
-from strata.experts.placement import Placement, Trace
+from strata.experts.placement import LentRanges, Placement, Trace
 from strata.planning.blueprint import Blueprint
 from strata.program.program import Reservation
 
@@ -21,10 +23,10 @@ class Placements:
         program = blueprint.program
         self._ends = ends
         self._program = program
-        self._has_gpu = blueprint.card is not None
+        self._has_gpu = blueprint.has_gpu
         self._latest: Placement | None = None
         self._unsent: list[Traced | Borrow] = []
-        self._borrowed = program.reserved_ranges(program.limits.reservation((), ()))
+        self._borrowed = self._ranges_of(program.limits.reservation((), ()), {})
 
     @property
     def latest(self) -> Placement:
@@ -59,11 +61,18 @@ class Placements:
         await self._ends.router.send(awaited)
         await awaited.are_complete.wait()
 
-    async def borrow(self, reservation: Reservation, for_pass: range | None) -> None:
-        """Returns once the expert cache has left what the sequences and a pass need. No window may be in flight."""
-        ranges = self._program.reserved_ranges(reservation)
-        if for_pass is not None:
-            ranges += (for_pass,)
+    def _ranges_of(self, reservation: Reservation, for_pass: Mapping[int, range]) -> LentRanges:
+        ranges = [stage.reserved_ranges(reservation) for stage in self._program.stages]
+        for stage, borrowed in for_pass.items():
+            ranges[stage] += (borrowed,)
+        return tuple(ranges)
+
+    async def borrow(self, reservation: Reservation, for_pass: Mapping[int, range]) -> None:
+        """Returns once the expert cache has left what the sequences and a pass need. No window may be in flight.
+
+        `for_pass` has the range of each stage's arena that a pass or a picture needs, if it needs any.
+        """
+        ranges = self._ranges_of(reservation, for_pass)
         if not self._has_gpu or ranges == self._borrowed:
             return
         self._unsent.append(Borrow(ranges))

@@ -1,12 +1,11 @@
-"""The verifier's prefill passes. A pass goes through one layer at a time, and brings that layer's missing experts.
+"""One stage's part of a prefill pass. It goes through one layer at a time, and brings that layer's missing experts.
 
 While a layer's dense steps run, PCIe carries the missing experts that are likeliest to be picked, or all of them in a
 pass of several chunks. Once the routing is known, the other picked ones are fetched too, or computed by the CPU pool.
-No window is in flight during a layer, but windows may run between two layers. So may a whole pass for a far shorter
-prompt, which then has the longer pass's working buffers for all its memory.
+To a stage of a split model, each micro-batch (passes.py) is a pass of its own.
 
 A pass of several chunks leaves out those whose n-gram rows are still far off, so that the drive reads them while the
-GPU works on the earlier ones.
+GPU works on the earlier ones. In a split model, the micro-batches have that effect.
 
 For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
 
@@ -28,14 +27,14 @@ from strata.actors.placements import Placements
 from strata.actors.waiting import until_idle
 from strata.experts.costs import PoolSpeed
 from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
-from strata.kernels.abi import FAULT_READ, Span
+from strata.kernels.abi import DEADLINE_S, FAULT_READ, Span
 from strata.kernels.launch.base import PrefillStep
-from strata.planning.blueprint import Blueprint
+from strata.planning.blueprint import Blueprint, Stage
 from strata.planning.passes import PassPlan, PassPlanner, tails
 from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
-from strata.program.program import Reservation
 from strata.runtime.backend import Backend
 from strata.runtime.prefill import PassLauncher
+from strata.runtime.timing import on_card
 from strata.scheduling.runs import PrefillJob
 from strata.settings.fields import Settings
 
@@ -52,13 +51,14 @@ _UNHIDDEN_FETCH_SHARE = 0.5
 
 @attrs.define
 class Pass:
-    """A pass under way."""
+    """A pass, or a micro-batch, in one stage."""
 
     job: PrefillJob
     plan: PassPlan
     chunks: list[Span]
     pieces_without_ngrams: deque[Span]
     spare_s: float  # the time that PCIe has for a layer's likeliest experts, until the layer's routing is known
+    has_arrived: bool  # whether the stage before has handed its residual over, or there is none
     pcie_free_since: float = attrs.Factory(time.perf_counter)  # when it began on those
     may_be_shortened: bool = False  # No layer runs until that is decided.
     layer: int = 0  # the next to run
@@ -67,9 +67,10 @@ class Pass:
 
     def last_rows(self, rows: int | None) -> list[range]:
         """Returns the positions within so many rows before a checkpoint or the end. None stands for all rows."""
-        end = self.job.position + self.plan.rows
+        all_rows = self.plan.rows + self.plan.later_rows
+        end = self.job.position + all_rows
         checkpoints = [position for position in self.job.checkpoint_frames if position < end]
-        return tails([*checkpoints, end], self.plan.rows if rows is None else rows)
+        return tails([*checkpoints, end], all_rows if rows is None else rows)
 
 
 @attrs.frozen(eq=False)
@@ -82,74 +83,82 @@ class _Misses:
     rows: NDArray[np.intp] = attrs.Factory(lambda: np.zeros(0, np.intp))  # the number of picks of each expert
 
 
-class Prefiller:
-    """The part of the verifier that runs passes. One runs at a time, and at most one more is paused for it."""
+class StagePrefiller:
+    """Runs the layers of one card. The Prefiller owns it, and the passes that it begins."""
 
     def __init__(
-        self, ends: VerifierEnds, blueprint: Blueprint, backend: Backend, instruction_set: str, placements: Placements
+        self,
+        ends: VerifierEnds,
+        blueprint: Blueprint,
+        stage: Stage,
+        backend: Backend,
+        instruction_set: str,
+        placements: Placements,
     ) -> None:
-        assert blueprint.prefill
+        assert stage.prefill
         self._ends = ends
-        self._program = blueprint.program
+        self._stage_plan = stage
+        self._number = stage.number
+        self._program = stage.program
         self._memory_plan = blueprint.plan
-        self._layers = blueprint.prefill.layers
+        self._layers = stage.prefill.layers
         # A pass's end has a tail, whose rows change the experts' arithmetic. So the drive may not move that end.
         has_tails = any(layer.tail for layer in self._layers)
-        self._may_shorten = blueprint.prefill.ngrams is not None and not has_tails
+        self._may_shorten = stage.prefill.ngrams is not None and not has_tails and len(blueprint.stages) == 1
         self._backend = backend
+        self._device = backend.devices[stage.number]
         self._placements = placements
-        self._planner = PassPlanner(blueprint.program, blueprint.prefill, blueprint.settings.pass_rows)
-        self._launcher = PassLauncher(blueprint, backend, instruction_set)
+        self.planner = PassPlanner(stage.program, stage.prefill, blueprint.settings.pass_rows)
+        self.launcher = PassLauncher(blueprint, stage, backend, instruction_set)
         self._split = MissSplit(PoolSpeed.guess(len(blueprint.pool.cpus)))
-        self._routed_layers = sum(layer.experts is not None for layer in self._layers)
-        self._pass: Pass | None = None
-        self._paused: Pass | None = None
+        self._routed_layers = {layer.experts.layer: layer for layer in self._layers if layer.experts}
+        self._last_run: Pass | None = None  # The launcher's working buffers are laid out for this one.
+        self.last_layer_s = 0.0
         self.tune(blueprint.settings)
 
     def tune(self, settings: Settings) -> None:
         self._split.fixed_cpu_share = settings.prefill_cpu_share
         self._most_rows_for_pool = settings.prefill_cpu_share_max
 
-    @property
-    def borrowed(self) -> range | None:
-        """Returns the range of the arena that the passes need, until they are dropped."""
-        outer = self._paused or self._pass
-        return self._range_of(outer.plan) if outer else None
+    def begin(self, job: PrefillJob, plan: PassPlan) -> Pass:
+        """Returns the pass of this plan's rows from the job's position on. Nothing runs yet."""
+        chunks = self.launcher.chunks_of(job, plan)
+        pieces = deque(piece for chunk in chunks for piece in self.launcher.cut(chunk, job.checkpoint_frames))
+        return Pass(
+            job,
+            plan,
+            chunks,
+            pieces,
+            spare_s=_FIRST_SPARE_S_PER_ROW * plan.rows,
+            has_arrived=self._number == 0,
+            may_be_shortened=self._may_shorten and len(chunks) > 1,
+        )
 
-    @property
-    def rows_inside(self) -> int:
-        """Returns the most rows of a pass that may interrupt the one under way."""
-        return self._planner.rows_inside(self._pass.plan) if self._pass and not self._paused else 0
+    def has_finished(self, current: Pass) -> bool:
+        return current.layer == len(self._layers)
 
-    @property
-    def awaits_drive(self) -> bool:
-        """Returns whether the last `run_layer` has stopped short, since n-gram rows were still to be read."""
-        return bool(self._pass and self._pass.awaits_drive)
+    async def await_copies(self, current: Pass) -> None:
+        """Returns once a pass has no copy in flight. No layer of it may be running."""
+        if current.staged_ahead:
+            await self._await_staged(current, current.staged_ahead)
 
-    def _range_of(self, plan: PassPlan) -> range:
-        return range(self._program.sequences_bytes, plan.staging.stop)
-
-    async def drop_passes(self) -> None:
-        """Forgets the passes, complete or not, and returns once no copy and no kernel uses their memory."""
-        await self._let_settle()
-        self._pass = None
-        self._paused = None
-
-    async def _let_settle(self) -> None:
-        """Returns once the running pass has no copy and no kernel in flight."""
-        if not self._pass:
+    async def stage_first_layer(self, current: Pass) -> None:
+        """Starts on the first layer's likely experts, once, while the pass is still on the card before."""
+        first = self._program.own_layers.start
+        if current.staged_ahead or first not in self._routed_layers or self._routed_layers[first].tail:
             return
-        if self._pass.staged_ahead:
-            await self._await_staged(self._pass, self._pass.staged_ahead)
-        await until_idle(self._backend)
+        ahead = Staging(self._program, first, current.plan.staging)
+        ahead.look_at(self._placements.latest.table)
+        current.staged_ahead = ahead
+        await self._stage(ahead, self._likeliest(attrs.evolve(current, spare_s=DEADLINE_S), ahead))
 
-    async def run_layer(self, job: PrefillJob, reservation: Reservation) -> PassPlan | None:
-        """Runs the next layer of this job's pass, as far as the drive allows. Returns the plan if that completes it.
-
-        The layer's last kernels may still be running. A failed read sets the back end's fault.
-        """
-        current = await self._switch_to(job)
-        await self._placements.borrow(reservation, self.borrowed)
+    async def run_layer(self, current: Pass) -> None:
+        """Runs a pass's next layer, as far as the drive allows. Its last kernels may still be running afterwards."""
+        began_at = time.perf_counter()
+        if current is not self._last_run:
+            self._last_run = current
+            self.launcher.make_room(current.plan)
+            current.pcie_free_since = began_at
 
         layer = self._layers[current.layer]
         if current.may_be_shortened:
@@ -162,51 +171,24 @@ class Prefiller:
         else:
             await self._run_branches(current, layer)
             current.awaits_drive = False
+        self.last_layer_s = time.perf_counter() - began_at
         if current.awaits_drive:
-            return None
+            return
         current.layer += 1
 
-        is_complete = current.layer == len(self._layers)
-        if timing := self._launcher.timing:
-            await until_idle(self._backend)
+        if timing := self.launcher.timing:
+            await until_idle(self._device)
             timing.read()
-            if is_complete:
-                log.info("prompt timing: %s, %s", current.plan, timing.take_report())
-        return current.plan if is_complete else None
-
-    async def _switch_to(self, job: PrefillJob) -> Pass:
-        """Makes this job's pass the running one: it goes on, resumes, interrupts another or takes the place of all."""
-        if self._pass and self._pass.job is job:
-            return self._pass
-        await self._let_settle()
-        if self._paused and self._paused.job is job:
-            self._pass = self._paused
-            self._paused = None
-            self._pass.pcie_free_since = time.perf_counter()
-            self._launcher.make_room(self._pass.plan)
-        elif job.interrupts:
-            assert self._pass and not self._paused
-            self._paused = self._pass
-            self._pass = self._begin(job, self._planner.plan_inside(job.unread, self._paused.plan))
-        else:
-            self._paused = None
-            plan = self._planner.plan(job.unread, self._placements.latest.table, self._memory_plan.arena_bytes)
-            self._pass = self._begin(job, plan)
-        return self._pass
-
-    def _begin(self, job: PrefillJob, plan: PassPlan) -> Pass:
-        chunks = self._launcher.begin(job, plan)
-        pieces = deque(piece for chunk in chunks for piece in self._launcher.cut(chunk, job.checkpoint_frames))
-        spare_s = _FIRST_SPARE_S_PER_ROW * plan.rows
-        return Pass(job, plan, chunks, pieces, spare_s, may_be_shortened=self._may_shorten and len(chunks) > 1)
+            if self.has_finished(current):
+                log.info("prompt timing%s: %s, %s", on_card(self._stage_plan), current.plan, timing.take_report())
 
     def _mix(self, current: Pass, layer: PrefillLayer, piece: Span, steps: Sequence[PrefillStep]) -> None:
         """Runs steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""
-        if layer is self._layers[0]:
-            self._launcher.set_picture_rows(current.job.sequence.pictures, piece)
-        self._launcher.run(steps, piece)
+        if layer is self._layers[0] and self._number == 0:
+            self.launcher.set_picture_rows(current.job.sequence.pictures, piece)
+        self.launcher.run(steps, piece)
         if frames := current.job.checkpoint_frames.get(piece.position + piece.count):
-            self._launcher.save_state(layer.state, piece.slot, frames)
+            self.launcher.save_state(layer.state, piece.slot, frames)
 
     # N-gram rows
 
@@ -224,7 +206,7 @@ class Prefiller:
         if progress.arrived_until < job.position + current.chunks[0].count:
             return
         current.may_be_shortened = False
-        fetch_s = self._planner.missing_bytes(self._placements.latest.table) * self._split.pcie.seconds_per_byte
+        fetch_s = self.planner.missing_bytes(self._placements.latest.table) * self._split.pcie.seconds_per_byte
         end = progress.expected_until(wait_s=_UNHIDDEN_FETCH_SHARE * fetch_s)
         kept = sum(chunk.position + chunk.count <= end for chunk in current.chunks)
         if kept < len(current.chunks):
@@ -242,8 +224,8 @@ class Prefiller:
             batches = (await self._take_ngram_rows(current.job, positions)).batches
             if not batches:
                 return
-            await until_idle(self._backend)  # The last piece's rows are in the same buffer.
-            self._launcher.set_ngram_rows(ngrams, batches)
+            await until_idle(self._device)  # The last piece's rows are in the same buffer.
+            self.launcher.set_ngram_rows(ngrams, batches)
             self._mix(current, layer, pieces.popleft(), layer.mixing)
 
     # The other layers
@@ -255,15 +237,19 @@ class Prefiller:
         if layer.experts:
             staging = current.staged_ahead or Staging(self._program, layer.experts.layer, current.plan.staging)
             current.staged_ahead = None
-            self._launcher.set_cached_places(staging.look_at(placement.table))
+            self.launcher.set_cached_places(staging.look_at(placement.table))
         with_outputs = current.last_rows(layer.tail.output_rows if layer.tail else None)
+        spans_left = sum(len(self.launcher.within(chunk, with_outputs)) for chunk in current.chunks)
+        if staging and not spans_left:  # The tail lies in a later micro-batch.
+            await self._await_staged(current, staging)
         for chunk in current.chunks:
             self._mix_chunk(current, layer, chunk, with_outputs)
-            for span in self._launcher.within(chunk, with_outputs):
-                self._launcher.run(layer.routing, span)
+            for span in self.launcher.within(chunk, with_outputs):
+                spans_left -= 1
+                self.launcher.run(layer.routing, span)
                 if layer.experts and staging:
                     await self._stage(staging, self._likeliest(current, staging))
-                    await self._run_experts(current, layer.experts, staging, span)
+                    await self._run_experts(current, layer.experts, staging, span, is_last_chunk=not spans_left)
         if staging and self._memory_plan.has_little_ram:
             on_pool = staging.first_expert + np.flatnonzero(staging.was_on_pool)
             await self._ends.loader.send(ExpertsUsed(on_pool, placement.table, placement.expected))
@@ -272,15 +258,16 @@ class Prefiller:
         """Takes a chunk through a layer's token mixer. Rows whose outputs are not wanted only fill the caches."""
         tail = layer.tail
         cuts = [*current.job.checkpoint_frames, *(positions.start for positions in with_outputs)]
-        for span in self._launcher.within(chunk, current.last_rows(tail.stored_rows if tail else None)):
-            for piece in self._launcher.cut(span, cuts):
+        for span in self.launcher.within(chunk, current.last_rows(tail.stored_rows if tail else None)):
+            for piece in self.launcher.cut(span, cuts):
                 has_outputs = any(piece.position in positions for positions in with_outputs)
                 self._mix(current, layer, piece, tail.storing if tail and not has_outputs else layer.mixing)
 
-    async def _run_experts(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
+    async def _run_experts(
+        self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span, *, is_last_chunk: bool
+    ) -> None:
         """Computes a chunk's experts: those in the cache, those that are fetched, and those that the pool takes."""
-        launcher = self._launcher
-        is_last_chunk = chunk.row + chunk.count == current.plan.rows
+        launcher = self.launcher
         backlog_until = current.pcie_free_since + staging.used_bytes * self._split.pcie.seconds_per_byte
         misses = await self._divide_misses(current, staging, chunk, backlog_until)
 
@@ -297,7 +284,7 @@ class Prefiller:
 
         while len(without_room):  # If the staging is too small, the experts come in waves.
             await self._multiply_staged(current, experts, staging, chunk)
-            await until_idle(self._backend)  # The next wave overwrites this one.
+            await until_idle(self._device)  # The next wave overwrites this one.
             staging.clear()
             without_room = await self._stage(staging, without_room)
         if is_last_chunk or not len(staging.unstaged):
@@ -307,10 +294,10 @@ class Prefiller:
 
         # After the last chunk, the next layer overwrites the places and the staging, and swaps may change the cache.
         if pool_span or is_last_chunk:
-            await until_idle(self._backend)
+            await until_idle(self._device)
         if pool_span:
             self._split.gpu_took(len(misses.to_fetch) * staging.slot_bytes, time.perf_counter() - fetches_begin_at)
-            self._split.pool = (await self._ends.pool_done.receive()).speed
+            self._split.pool = (await self._ends.pool_done[self._number].receive()).speed
             launcher.run([experts.from_host], pool_span)
         launcher.run([experts.add], chunk)
 
@@ -321,8 +308,8 @@ class Prefiller:
         times_spare = len(current.chunks) == 1 and staging.used_slots > 0
         if not len(unstaged) and not times_spare:
             return _Misses(to_fetch=unstaged)
-        await until_idle(self._backend)  # The routing's last kernel writes the picks to RAM.
-        picks = self._launcher.picks(chunk.count * self._program.shape.used)
+        await until_idle(self._device)  # The routing's last kernel writes the picks to RAM.
+        picks = self.launcher.picks(chunk.count * self._program.shape.used)
         rows = np.bincount(picks, minlength=len(staging.places))
         picked = unstaged[rows[unstaged] > 0]
         if chunk.count > self._most_rows_for_pool:
@@ -333,10 +320,10 @@ class Prefiller:
 
     async def _start_pool(self, experts: PrefillExperts, staging: Staging, misses: _Misses) -> Span:
         """Sends the pool its share, and returns the span of those picks."""
-        span = self._launcher.send_to_pool(experts, misses.picks, misses.rows, misses.on_pool)
-        await until_idle(self._backend)  # A kernel copies the pool's inputs to RAM.
-        calls = self._launcher.pool_calls(experts.on_pool)
-        await self._ends.pool.send(ComputeExperts(calls, misses.rows[misses.on_pool], staging.slot_bytes))
+        span = self.launcher.send_to_pool(experts, misses.picks, misses.rows, misses.on_pool)
+        await until_idle(self._device)  # A kernel copies the pool's inputs to RAM.
+        calls = self.launcher.pool_calls(experts.on_pool)
+        await self._ends.pool.send(ComputeExperts(self._number, calls, misses.rows[misses.on_pool], staging.slot_bytes))
         staging.was_on_pool[misses.on_pool] = True
         return span
 
@@ -358,13 +345,13 @@ class Prefiller:
         """Starts to fetch as many of these experts as there is room for, and returns the others."""
         swaps = staging.take(experts)
         if len(swaps):
-            await self._ends.loader.send(Swaps(swaps, for_pass=True))
+            await self._ends.loader.send(Swaps(self._number, swaps, for_pass=True))
             staging.batches_in_flight += 1
         return experts[len(swaps) :]
 
     async def _stage_next_layer(self, current: Pass, staging: Staging) -> None:
         """Starts on the next layer's likeliest experts, in the room that this layer leaves."""
-        if current.staged_ahead or staging.layer + 1 == self._routed_layers:
+        if current.staged_ahead or staging.layer + 1 not in self._routed_layers:
             return
         ahead = Staging(self._program, staging.layer + 1, current.plan.staging)
         ahead.look_at(self._placements.latest.table)
@@ -375,13 +362,13 @@ class Prefiller:
     async def _multiply_staged(self, current: Pass, experts: PrefillExperts, staging: Staging, chunk: Span) -> None:
         await self._await_staged(current, staging)
         if staging.used_slots:
-            self._launcher.set_staged_places(staging.places)
-            self._launcher.run(experts.staged_products, chunk)
+            self.launcher.set_staged_places(staging.places)
+            self.launcher.run(experts.staged_products, chunk)
 
     async def _await_staged(self, current: Pass, staging: Staging) -> None:
         """Waits for a layer's copies, which are the oldest in flight."""
         while staging.batches_in_flight:
-            swapped = await self._ends.staged.receive()
+            swapped = await self._ends.staged[self._number].receive()
             staging.batches_in_flight -= 1
             self._split.pcie = swapped.pcie
             current.pcie_free_since = max(current.pcie_free_since, swapped.ended_at)

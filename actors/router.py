@@ -6,6 +6,7 @@ token's experts: the model does that, on the GPU.
 
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from strata.actors.messages import (
 )
 from strata.experts.cache import ExpertCache
 from strata.experts.costs import PcieSpeed, PoolSpeed, SwapCost, pcie_share
-from strata.experts.placement import Trace
+from strata.experts.placement import Swap, Trace
 from strata.experts.profile import learned_path, write_profile
 from strata.experts.slots import PLACEMENTS
 from strata.kernels import abi
@@ -34,7 +35,8 @@ from strata.kernels.devices.base import Device
 from strata.kernels.sizes import ceil_div
 from strata.planning.blueprint import Blueprint
 from strata.planning.card import ReserveWatch
-from strata.scheduling.statistics import RouterStatistics
+from strata.runtime.timing import on_card
+from strata.scheduling.statistics import RouterStatistics, StageStatistics
 
 log = logging.getLogger(__name__)
 
@@ -45,37 +47,48 @@ _WINDOWS_PER_SWAP_LIMIT = 4  # --adapt-swaps counts as the C++ Strata does, whic
 _ROUTES = abi.BY_SKIP + 1
 
 
+def _by_stage(cache: ExpertCache, swaps: list[Swap]) -> defaultdict[int, list[Swap]]:
+    swaps_by_stage = defaultdict(list)
+    for swap in swaps:
+        swaps_by_stage[int(cache.stage_of[swap.expert])].append(swap)
+    return swaps_by_stage
+
+
 class Router:
     """Without a GPU there is no cache, and the router only answers for its statistics."""
 
-    def __init__(self, ends: RouterEnds, blueprint: Blueprint, homes: Sequence[int], device: Device | None) -> None:
+    def __init__(self, ends: RouterEnds, blueprint: Blueprint, homes: Sequence[int], devices: Sequence[Device]) -> None:
         program = blueprint.program
         self._ends = ends
         self._blueprint = blueprint
         self._cache: ExpertCache | None = None
-        self._reserve_watch: ReserveWatch | None = None
-        if device:
-            for_the_first_request = program.reserved_ranges(program.limits.reservation((), ()))
+        if devices:
+            reservation = program.limits.reservation((), ())
+            for_the_first_request = tuple(stage.reserved_ranges(reservation) for stage in program.stages)
             layout = blueprint.plan.expert_cache
             most_swaps = ceil_div(blueprint.settings.adapt_swaps, _WINDOWS_PER_SWAP_LIMIT)
             self._cache = ExpertCache(
                 program.shape, layout, homes, blueprint.profile, for_the_first_request, most_swaps
             )
-            self._reserve_watch = ReserveWatch(device, blueprint.settings.vram_reserve_mib)
+        self._reserve_watches = [ReserveWatch(device, blueprint.settings.vram_reserve_mib) for device in devices]
+        self._layers_of_stages = [
+            slice(stage.program.own_layers.start, stage.program.own_layers.stop) for stage in blueprint.stages
+        ]
         self._fixed_pcie_share = blueprint.settings.pcie_frac
-        self._pcie = PcieSpeed()  # the swapper's latest estimate
+        self._pcie = [PcieSpeed() for _ in devices]  # each swapper's latest estimate
         self._pool = PoolSpeed.guess(len(blueprint.pool.cpus))  # the CPU pool's latest estimate
         self._swap_cost = SwapCost()
-        self._picks_by_route = np.zeros(_ROUTES, np.int64)
+        self._picks_by_route = np.zeros((len(devices), _ROUTES), np.int64)  # of each stage
         self._windows = 0
         self._swaps_awaited: AwaitSwaps | None = None
         self._last_swaps = 0  # These were ordered after the last trace, so they ran beside the next window.
 
     @property
-    def _pcie_share(self) -> float:
+    def _pcie_shares(self) -> list[float]:
+        """The stages take turns, so each has the whole pool beside its own link."""
         if self._fixed_pcie_share is not None:
-            return self._fixed_pcie_share
-        return pcie_share(self._pcie, self._pool)
+            return [self._fixed_pcie_share] * len(self._pcie)
+        return [pcie_share(pcie, self._pool) for pcie in self._pcie]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Counts as started once the cache is full. When it is cancelled, it saves what it has learned."""
@@ -92,37 +105,43 @@ class Router:
             self._save_profile()
 
     async def _fill(self, cache: ExpertCache) -> None:
-        """Fills the cache. With little RAM, each batch of experts leaves RAM before the next comes."""
+        """Fills the cache, one card after another, so that each link is timed alone as windows will use it."""
+        swaps_by_stage = _by_stage(cache, cache.first_fill())
+        for stage in self._blueprint.stages:
+            await self._fill_stage(cache, stage.number, swaps_by_stage[stage.number])
+            log.info(
+                "expert cache filled%s; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
+                on_card(stage),
+                self._pcie[stage.number].fetch_bytes_per_s / 1e9,
+                100 * self._pcie_shares[stage.number],
+            )
+        for _ in range(PLACEMENTS):
+            self._ends.placements.send_nowait(cache.publish(self._pcie_shares))
+
+    async def _fill_stage(self, cache: ExpertCache, stage: int, swaps: list[Swap]) -> None:
+        """With little RAM, each batch of experts leaves RAM before the next comes."""
         has_little_ram = self._blueprint.plan.has_little_ram
-        swaps = cache.first_fill()
         batch_size = self._blueprint.program.shape.experts if has_little_ram else max(len(swaps), 1)
         for first in range(0, len(swaps), batch_size):
-            await self._ends.loader.send(Swaps(np.array(swaps[first : first + batch_size])))
+            await self._ends.loader.send(Swaps(stage, np.array(swaps[first : first + batch_size])))
             await self._take(cache, await self._ends.inbox.receive())
             if has_little_ram:
                 await self._ends.loader.send(
                     ExpertsUsed(np.zeros(0, np.intp), cache.table.copy(), cache.usage.expected())
                 )
-        log.info(
-            "expert cache filled; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
-            self._pcie.fetch_bytes_per_s / 1e9,
-            100 * self._pcie_share,
-        )
-        for _ in range(PLACEMENTS):
-            self._ends.placements.send_nowait(cache.publish(self._pcie_share))
 
     async def _take(self, cache: ExpertCache, message: ToRouter) -> None:
         match message:
             case Traced(trace=None, placement=placement) if placement:
                 cache.take_back(placement, landed={})
-                self._ends.placements.send_nowait(cache.publish(self._pcie_share))
+                self._ends.placements.send_nowait(cache.publish(self._pcie_shares))
             case Traced(trace=Trace() as trace):
                 await self._learn_from_window(cache, trace, message)
             case Borrow(ranges):
                 cache.lend(ranges)
             case Swapped():
                 cache.swapped(message.swaps.tolist())
-                self._pcie = message.pcie
+                self._pcie[message.stage] = message.pcie
             case PoolSpeed():
                 self._pool = message
             case Tune(settings):
@@ -134,19 +153,22 @@ class Router:
             self._swaps_awaited = None
 
     async def _learn_from_window(self, cache: ExpertCache, trace: Trace, window: Traced) -> None:
-        routes = np.bincount(trace.picks["route"].ravel(), minlength=_ROUTES)
-        self._picks_by_route += routes
+        routes = np.zeros(_ROUTES, np.int64)
+        for stage, layers in enumerate(self._layers_of_stages):
+            own_routes = np.bincount(trace.picks["route"][:, layers].ravel(), minlength=_ROUTES)
+            self._picks_by_route[stage] += own_routes
+            routes += own_routes
         self._swap_cost.add(
             len(trace.picks), routes[abi.BY_FETCH], routes[abi.BY_CPU], self._last_swaps, window.seconds
         )
         swaps = cache.observe(trace, window.placement, self._swap_cost.in_misses)
         self._last_swaps = len(swaps)
         if window.placement:
-            self._ends.placements.send_nowait(cache.publish(self._pcie_share))
+            self._ends.placements.send_nowait(cache.publish(self._pcie_shares))
 
-        if swaps:
+        for stage, own_swaps in _by_stage(cache, swaps).items():
             overlaps = self._blueprint.settings.adapt_overlap
-            await self._ends.loader.send(Swaps(np.array(swaps), holds_up_decoding=not overlaps))
+            await self._ends.loader.send(Swaps(stage, np.array(own_swaps), holds_up_decoding=not overlaps))
         if self._blueprint.plan.has_little_ram:
             on_cpu = trace.experts(self._blueprint.program.shape)[trace.flat("route") == abi.BY_CPU]
             await self._ends.loader.send(ExpertsUsed(on_cpu, cache.table.copy(), cache.usage.expected()))
@@ -158,21 +180,23 @@ class Router:
             self._check_the_machine()
 
     def _check_the_machine(self) -> None:
-        if self._reserve_watch and (warning := self._reserve_watch.check(trio.current_time())):
-            log.warning("%s", warning)
+        for stage, watch in zip(self._blueprint.stages, self._reserve_watches, strict=True):
+            if warning := watch.check(trio.current_time()):
+                log.warning("%s", f"GPU {stage.card.number}: {warning}" if stage.program.limits.split else warning)
         with contextlib.suppress(trio.WouldBlock):  # The pool may be waiting for the router, so do not wait for it.
             self._ends.pool.send_nowait(MeasureDecoding())
         if self._blueprint.settings.decode_timing:
             log.info(
-                "tuning: pool %.1f GB/s, PCIe share %.2f, a swap costs %.2f misses",
+                "tuning: pool %.1f GB/s, PCIe share %s, a swap costs %.2f misses",
                 self._pool.decode_bytes_per_s / 1e9,
-                self._pcie_share,
+                " and ".join(f"{share:.2f}" for share in self._pcie_shares),
                 self._swap_cost.in_misses,
             )
 
     def _statistics(self) -> RouterStatistics:
         table = self._cache.table.copy() if self._cache else None
-        return RouterStatistics(table, tuple(self._picks_by_route.tolist()), self._pcie_share)
+        stages = map(StageStatistics, map(tuple, self._picks_by_route.tolist()), self._pcie_shares)
+        return RouterStatistics(table, tuple(stages))
 
     def _save_profile(self) -> None:
         blueprint = self._blueprint

@@ -69,7 +69,7 @@ class Scheduler:
         self._disk = DiskTier(store, store.folder, self._batch, nursery, ends.itself) if store.folder else None
         self._frame_bytes = blueprint.program.frame_bytes
         self._turn_starts = blueprint.chat.dialect.turn_start_tokens(blueprint.tokenizer)
-        self._has_ngram_reader = bool(blueprint.prefill and blueprint.prefill.ngrams)
+        self._has_ngram_reader = blueprint.ngrams_of_passes is not None
         self._request_ids = itertools.count()
         self._requests: dict[Sequence, Request] = {}  # those that have not ended
         self._pictures = PictureFeed(self._batch, self._requests, nursery, ends.itself)

@@ -1,4 +1,4 @@
-"""The overlap swapper, which owns the GPU's copy stream and the estimate of PCIe's speed.
+"""The overlap swapper, which owns one GPU's copy stream and the estimate of its link's speed. Each card has one.
 
 It carries out swaps of experts and KV transfers while windows run, in the order in which they came, and reports each
 when it is complete. It keeps a few queued, so that PCIe does not stand idle between them.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import trio
 
-from strata.actors.channels import SwapperEnds, ToSwapper, poll
+from strata.actors.channels import RelayEnds, SwapperEnds, ToSwapper, poll
 from strata.actors.messages import Swapped, Swaps, TransferCopies, Transferred
 from strata.errors import EngineError
 from strata.experts.cache import MAX_REFILLS
@@ -42,8 +42,9 @@ class _Queued(NamedTuple):
 class Swapper:
     """Copies that are in flight when it is cancelled end when the device is closed."""
 
-    def __init__(self, ends: SwapperEnds, device: Device, weights: HostWeights, arena: int) -> None:
+    def __init__(self, ends: SwapperEnds, stage: int, device: Device, weights: HostWeights, arena: int) -> None:
         self._ends = ends
+        self._stage = stage
         self._device = device
         self._weights = weights
         self._arena = arena
@@ -74,9 +75,9 @@ class Swapper:
 
         if isinstance(message, TransferCopies):
             if may_block:
-                event = await trio.to_thread.run_sync(self._device.queue_copies, message.copies)
+                event = await trio.to_thread.run_sync(self._device.queue_copies, message.copies[self._stage])
             else:
-                event = self._device.queue_copies(message.copies)
+                event = self._device.queue_copies(message.copies[self._stage])
             self._queued.append(_Queued(message, event, time.perf_counter()))
             return
         copies = self._weights.copies_for(message.swaps, self._arena)
@@ -111,14 +112,27 @@ class Swapper:
         self._oldest_began_at = now
         match oldest.message:
             case TransferCopies(transfer_id):
-                await self._ends.scheduler.send(Transferred(transfer_id))
-            case Swaps(swaps, for_pass):
+                await self._ends.relay.send(Transferred(transfer_id))
+            case Swaps(swaps=swaps, for_pass=for_pass):
                 if for_pass or oldest.size_bytes >= _LEAST_TIMED_BYTES:
                     experts, _places = swaps.T
                     are_locked = self._weights.are_locked(experts)
                     self._pcie = self._pcie.after(oldest.size_bytes, oldest.copies, seconds, are_locked=are_locked)
-                swapped = Swapped(swaps, now, self._pcie)
+                swapped = Swapped(self._stage, swaps, now, self._pcie)
                 if for_pass:
                     await self._ends.verifier.send(swapped)
                 else:
                     await self._ends.router.send(swapped)
+
+
+async def relay_transfers(ends: RelayEnds) -> None:
+    """Gives each KV transfer to all swappers, and reports it when all have done their share.
+
+    The next one waits until then, since on one card it may write a frame that another card is still reading.
+    """
+    async for transfer in ends.inbox:
+        for swapper in ends.swappers:
+            await swapper.send(transfer)
+        for _ in ends.swappers:
+            await ends.from_swappers.receive()
+        await ends.scheduler.send(Transferred(transfer.transfer_id))

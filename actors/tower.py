@@ -1,7 +1,7 @@
 """The verifier's part that takes pictures through the vision tower, a few stages at a time.
 
-On a GPU the tower has no VRAM of its own. It borrows the range of the arena that a prefill pass would, so the two never
-run at once. Windows may run between two of its turns.
+On a GPU the tower has no VRAM of its own. It borrows the range of the first stage's arena that a prefill pass would, so
+the two never run at once. Windows may run between two of its turns.
 """
 
 import time
@@ -23,8 +23,8 @@ class PictureEncoder:
 
     def __init__(self, blueprint: Blueprint, backend: Backend, placements: Placements) -> None:
         assert backend.tower
-        start = blueprint.program.sequences_bytes
-        self._range = range(start, start + tower_bytes(blueprint.program))
+        start = blueprint.program.stages[0].sequences_bytes
+        self._ranges = {0: range(start, start + tower_bytes(blueprint.program))}
         self._backend = backend
         self._runner = backend.tower
         self._placements = placements
@@ -32,16 +32,16 @@ class PictureEncoder:
         self._stage = 0  # the next to run
 
     @property
-    def borrowed(self) -> range | None:
-        """Returns the range of the arena that the picture needs, until it is done or dropped."""
-        return self._range if self._job else None
+    def borrowed(self) -> dict[int, range]:
+        """Returns, by stage, the range of the arena that the picture needs, until it is done or dropped."""
+        return self._ranges if self._job else {}
 
     def drop_picture(self) -> None:
         self._job = None
 
     async def run_turn(self, job: TowerJob, reservation: Reservation) -> Rows | None:
         """Goes on with this job's picture, or begins it. Returns the rows if that completes it."""
-        await self._placements.borrow(reservation, self._range)
+        await self._placements.borrow(reservation, self._ranges)
         if job is not self._job:
             self._job = job
             self._stage = 0
@@ -60,7 +60,7 @@ class PictureEncoder:
 
     async def _until_stage_ends(self) -> None:
         backend = self._backend
-        if backend.device:
+        if backend.devices:
             await until_idle(backend)
             return
         while not backend.window_ended.take():  # The pool signals the end of any work so.

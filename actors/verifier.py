@@ -1,7 +1,7 @@
-"""The verifier, which owns the back end: the compute stream, the graphs, and the sequences' state and drafts.
+"""The verifier, which owns the back end: the compute streams, the graphs, and the sequences' state and drafts.
 
 It carries out the scheduler's orders one at a time. It is named for its main work, the decode windows that verify
-drafts, which are in windows.py. Prefill passes are in prefill.py, and pictures in tower.py.
+drafts, which are in windows.py. Prefill passes are in passes.py and prefill.py, and pictures in tower.py.
 """
 
 import math
@@ -21,8 +21,8 @@ from strata.actors.messages import (
     Transferred,
     Tune,
 )
+from strata.actors.passes import Prefiller
 from strata.actors.placements import Placements
-from strata.actors.prefill import Prefiller
 from strata.actors.tower import PictureEncoder
 from strata.actors.waiting import recover_from_fault
 from strata.actors.windows import WindowLoop
@@ -55,7 +55,7 @@ class Verifier:
         self._placements = Placements(ends, blueprint)
         self._windows = WindowLoop(ends, blueprint, loaded.backend, drafting, self._placements)
         self._prefiller = None
-        if blueprint.prefill:
+        if blueprint.has_passes:
             self._prefiller = Prefiller(ends, blueprint, loaded.backend, instruction_set, self._placements)
         self._encoder = PictureEncoder(blueprint, loaded.backend, self._placements) if loaded.backend.tower else None
         self._stall_timer = trio.CancelScope()
@@ -74,7 +74,8 @@ class Verifier:
                     self._stall_timer.relative_deadline = STALL_S
                     await self._carry_out(order)
                     self._stall_timer.deadline = math.inf
-        except DeviceError as error:
+        except* DeviceError as errors:  # The stages of a pass run side by side, and each may fail.
+            error = errors.exceptions[0]
             self._check_model_files()
             raise EngineError(f"The GPU failed with {error}. Start the engine again.") from error
         raise EngineError(f"A thread, the drive or the GPU has stalled for {STALL_S} s. Start the engine again.")
@@ -106,8 +107,8 @@ class Verifier:
             await self._prefiller.drop_passes()
         if self._encoder and not keeps_pass:
             self._encoder.drop_picture()
-        for_pass = self._prefiller.borrowed if self._prefiller else None
-        for_picture = self._encoder.borrowed if self._encoder else None
+        for_pass = self._prefiller.borrowed if self._prefiller else {}
+        for_picture = self._encoder.borrowed if self._encoder else {}
         await self._placements.borrow(reservation, for_pass or for_picture)
 
     async def _run_tower(self, order: RunTower) -> None:
@@ -134,11 +135,11 @@ class Verifier:
 
     async def _transfer(self, transfer: KvTransfer) -> None:
         prefix_cache = self._backend.prefix_cache
-        copies = prefix_cache.copies_for(transfer)
-        if self._backend.device:
-            await self._ends.swapper.send(TransferCopies(transfer.id, copies, prefix_cache.copies_block))
+        copies = tuple(prefix_cache.copies_for(transfer, stage) for stage in range(1 + len(self._limits.split)))
+        if self._backend.devices:
+            await self._ends.relay.send(TransferCopies(transfer.id, copies, prefix_cache.copies_block))
         else:
-            await trio.to_thread.run_sync(copy_in_ram, copies)
+            await trio.to_thread.run_sync(copy_in_ram, copies[0])
             await self._ends.transferred.send(Transferred(transfer.id))
         if resumed := transfer.resumed:
             self._backend.fill_slot(resumed, range(len(resumed.tokens)))

@@ -5,7 +5,7 @@ import trio
 from strata.actors.messages import Failed
 from strata.errors import EngineError
 from strata.kernels import abi
-from strata.kernels.devices.base import DeviceError
+from strata.kernels.devices.base import Device, DeviceError
 from strata.runtime.backend import Backend
 
 _FAULTS = {
@@ -14,10 +14,10 @@ _FAULTS = {
 }
 
 
-async def until_idle(backend: Backend) -> None:
-    """Returns once the compute stream is empty. It polls, and the other actors run in between."""
+async def until_idle(gpus: Backend | Device) -> None:
+    """Returns once all compute streams are empty, or one device's. It polls, and the other actors run in between."""
     deadline = trio.current_time() + abi.DEADLINE_S
-    while not backend.is_idle():
+    while not gpus.is_idle():
         if trio.current_time() > deadline:
             raise DeviceError("a kernel that does not end")
         await trio.lowlevel.checkpoint()

@@ -51,8 +51,8 @@ class WindowLoop:
         self._drafting = drafting
         self._placements = placements
         self._end_tokens = blueprint.tokenizer.end_tokens
-        self._timing = WindowTiming(blueprint.graphs) if blueprint.settings.decode_timing and blueprint.card else None
-        self._waits_for_swaps = blueprint.card is not None and not blueprint.settings.adapt_overlap
+        self._timings = list(map(WindowTiming, blueprint.stages)) if blueprint.settings.decode_timing else []
+        self._waits_for_swaps = blueprint.has_gpu and not blueprint.settings.adapt_overlap
         self._last_end = 0.0
 
     async def run(self, runs: Sequence[Run], report: Results) -> None:
@@ -75,7 +75,7 @@ class WindowLoop:
             if allowances and drafting.is_idle(buffers.runs):
                 following = await self._launch_if_any(runs_ahead_of(buffers.runs, allowances))
             await self._placements.send_traces()
-            is_gpu_waiting = self._backend.device is not None and following is None
+            is_gpu_waiting = bool(self._backend.devices) and following is None
 
             # 2. Wait for this window's tokens, which are known when its draft chain begins, and accept drafts by them.
             await self._wait(window, polls=is_gpu_waiting, until_depth=0 if buffers.depth else None)
@@ -148,7 +148,7 @@ class WindowLoop:
                 return
             if polls:
                 await trio.lowlevel.checkpoint()
-            elif backend.device:
+            elif backend.devices:
                 with trio.move_on_at(flush_at):
                     await backend.window_ended.wait()
             else:
@@ -166,8 +166,9 @@ class WindowLoop:
         self._drafting.time(window.buffers.runs, seconds)
         trace = window.buffers.trace()
         self._placements.window_ended(window.placement, trace, seconds)
-        if self._timing and (report := self._timing.add(window.buffers, trace.picks, now)):
-            log.info("%s", report)
+        for timing in self._timings:
+            if report := timing.add(window.buffers, trace.picks, now):
+                log.info("%s", report)
         return now
 
     async def _fail(self, in_flight: Sequence[_Window]) -> Failed:

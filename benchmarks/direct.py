@@ -40,20 +40,20 @@ class Direct:
         self.backend = loaded.backend
         self.pool = pool
         self._cache = None
-        if blueprint.card:
+        if blueprint.has_gpu:
             program = blueprint.program
             layout = blueprint.plan.expert_cache
-            self._cache = ExpertCache(
-                program.shape, layout, loaded.homes, blueprint.profile, tuple(program.sequence_ranges.values())
-            )
+            lent = tuple(tuple(stage.sequence_ranges.values()) for stage in program.stages)
+            self._cache = ExpertCache(program.shape, layout, loaded.homes, blueprint.profile, lent)
             self._swap(self._cache, self._cache.first_fill())
 
     def _swap(self, cache: ExpertCache, swaps: list[Swap]) -> None:
-        device = self.backend.device
-        assert device
         rows = np.array(swaps, np.int64).reshape(-1, len(Swap._fields))
-        device.queue_copies(self.loaded.weights.copies_for(rows, self.backend.memory.arena).tolist())
-        device.finish_copies()
+        experts, _places = rows.T
+        for stage, device in enumerate(self.backend.devices):
+            own_rows = rows[cache.stage_of[experts] == stage]
+            device.queue_copies(self.loaded.weights.copies_for(own_rows, self.backend.memory.arenas[stage]).tolist())
+            device.finish_copies()
         cache.swapped(swaps)
 
     def placed_window(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None) -> WindowBuffers:
@@ -70,8 +70,8 @@ class Direct:
         backend.tower.begin(pixels)
         for stage in range(backend.tower.stages):
             backend.tower.start(stage)
-            while not (backend.is_idle() if backend.device else backend.window_ended.take()):
-                backend.window_ended.wait_blocking(timeout_s=0 if backend.device else 1)
+            while not (backend.is_idle() if backend.devices else backend.window_ended.take()):
+                backend.window_ended.wait_blocking(timeout_s=0 if backend.devices else 1)
         return backend.tower.take_rows()
 
     def window(self, runs: Sequence[Run]) -> WindowBuffers:
@@ -79,18 +79,20 @@ class Direct:
         if not self._cache:
             return self.placed_window(runs, None)
         share = self.blueprint.settings.pcie_frac
-        placement = self._cache.publish(_DEFAULT_PCIE_SHARE if share is None else share)
+        placement = self._cache.publish([_DEFAULT_PCIE_SHARE if share is None else share] * len(self.backend.devices))
         window = self.placed_window(runs, placement.words)
         self._swap(self._cache, self._cache.observe(window.trace(), placement, swap_cost=1))
         return window
 
 
 @contextlib.contextmanager
-def open_direct(blueprint: Blueprint, device: Device | None, instruction_set: str | None = None) -> Iterator[Direct]:
-    """Loads a model. Leaving closes the device."""
+def open_direct(
+    blueprint: Blueprint, devices: Sequence[Device], instruction_set: str | None = None
+) -> Iterator[Direct]:
+    """Loads a model. Leaving closes the devices."""
     with (
         contextlib.closing(FrameMemory(blueprint.program, blueprint.plan.prefix_cache.frames)) as frames,
-        contextlib.closing(ModelMemory(blueprint, device, frames)) as memory,
+        contextlib.closing(ModelMemory(blueprint, devices, frames)) as memory,
         contextlib.closing(Pool(instruction_set or instruction_sets()[0], blueprint.pool.cpus)) as pool,
     ):
         yield Direct(blueprint, memory.load(pool, never_cancelled), pool)

@@ -57,7 +57,7 @@ class _Replay:
     def __init__(self, model: Direct, device: Device) -> None:
         self._pool = model.pool
         self._device = device
-        self._gpu_addresses = model.backend.memory.on_device
+        self._gpu_addresses = model.backend.memory.on_devices[0]
         program = model.blueprint.program
         state_bytes = {kind: len(byte_range) for kind, byte_range in program.sequence_ranges.items()}
         self._copies: dict[Buffer, NDArray[np.float32]] = {}
@@ -123,14 +123,15 @@ class _Replay:
 
 def check_window(model: Direct, window: WindowBuffers) -> dict[DecodeStep, float]:
     """Returns the worst error of each step of the window that ran last. Exits at the first that is too large."""
-    assert model.backend.device
-    replay = _Replay(model, model.backend.device)
+    (stage,) = window.stages
+    graphs = stage.stage.graphs
+    replay = _Replay(model, stage.device)
     worst_errors = {}
     for key in window.graph_keys[:-1]:  # The last graph only ends the window.
         # A step appears in a graph once for each of its launches.
-        steps = dict.fromkeys(step for _, step in model.blueprint.graphs[key] if not isinstance(step, Begin))
+        steps = dict.fromkeys(step for _, step in graphs[key] if not isinstance(step, Begin))
         for step in steps:
-            errors = replay.errors(step, [launch for launch, owner in model.blueprint.graphs[key] if owner is step])
+            errors = replay.errors(step, [launch for launch, owner in graphs[key] if owner is step])
             if not errors:
                 continue
             worst = float(np.max(errors))

@@ -22,7 +22,7 @@ from strata.kernels.ops.moe import RunExperts
 from strata.kernels.ops.project import Project
 from strata.kernels.steps import Matrix
 from strata.planning.blueprint import make_blueprint
-from strata.planning.card import open_hardware
+from strata.planning.card import Gpus, open_hardware
 from strata.planning.graphs import CAPACITIES
 from strata.runtime.timing import stage_name
 from strata.runtime.window_buffers import WindowBuffers
@@ -89,8 +89,8 @@ def _time_launches(model: Direct, rows: int, context: int, windows: int) -> _Tim
     for _ in range(windows):
         window = sequence.run_window(rows)
         # A launch that overlaps the one before may also end before it, and then counts as taking no time.
-        ends_ns.append(np.maximum.accumulate(window.launch_ends()))
-    in_order = [launch for key in window.graph_keys for launch in model.blueprint.graphs[key]]
+        ends_ns.append(np.maximum.accumulate(window.stages[0].launch_ends(window.graph_keys)))
+    in_order = [launch for key in window.graph_keys for launch in model.blueprint.stages[0].graphs[key]]
     return _Timing(in_order[1:], np.median(np.diff(ends_ns), axis=0) / 1000, window)
 
 
@@ -149,8 +149,8 @@ def main(
     context = options.context + windows * max(options.rows) + abi.PAGE_TOKENS
     settings = Settings(device="cuda", decode_timing=True, max_context=context, parallel=1, spec_min_p=0, prefill="0")
     with (
-        open_hardware(settings, open_gpu) as (hardware, device),
-        open_direct(make_blueprint(options.model, settings, hardware), device) as model,
+        open_hardware(settings, Gpus(open_gpu)) as (hardware, devices),
+        open_direct(make_blueprint(options.model, settings, hardware), devices) as model,
     ):
         for rows in options.rows:
             timing = _time_launches(model, rows, options.context, windows)

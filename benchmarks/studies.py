@@ -56,7 +56,7 @@ class SimulatedCache:
         self._cache = ExpertCache(shape, layout, [abi.AT_LOCKED] * shape.all_experts)
         self._cache.swapped(self._cache.first_fill())
         # As in the engine, a placement is published some windows before it is used.
-        self._placements = collections.deque(self._cache.publish(pcie_share=1) for _ in range(PLACEMENTS))
+        self._placements = collections.deque(self._cache.publish(pcie_shares=[1]) for _ in range(PLACEMENTS))
 
     @property
     def placement(self) -> Placement:
@@ -79,7 +79,7 @@ class SimulatedCache:
         no_draft_picks = fetched[:0, 0]
         swaps = self._cache.observe(Trace(fetched, no_draft_picks), placement, swap_cost=1)
         self._cache.swapped(swaps)
-        self._placements.append(self._cache.publish(pcie_share=1))
+        self._placements.append(self._cache.publish(pcie_shares=[1]))
         return len(missed)
 
 
@@ -97,7 +97,7 @@ def _run_windows(
     """Reads each topic as a new sequence, in windows of that many rows. The caller ends each window in `cache`."""
     sampling = blueprint.sampling.for_device(prompt_tokens=0, vocabulary=blueprint.tokenizer.size, end_tokens=())
     limits = blueprint.program.limits
-    with open_direct(blueprint, device=None) as model:
+    with open_direct(blueprint, devices=()) as model:
         for topic in topics:
             for position in range(0, len(topic), rows):
                 tokens = tuple(topic[position : position + rows])
@@ -258,7 +258,7 @@ def main() -> None:
     options = parser.parse_args()
     kv_format = "fp16" if options.study == "kv" else "int8"
     settings = Settings(device="cpu", spec=0, kv=kv_format, max_context=options.tokens + 1)
-    blueprint = make_blueprint(hub.locate(options.model), settings, Hardware(card=None, description="the CPU"))
+    blueprint = make_blueprint(hub.locate(options.model), settings, Hardware(cards=(), description="the CPU"))
     topics = [blueprint.tokenizer.encode(file.read_text("utf-8-sig"))[: options.tokens] for file in options.files]
     _STUDIES[options.study](blueprint, topics)
 

@@ -142,6 +142,17 @@ class Step:
             for item in value if isinstance(value, tuple) else (value,):
                 yield field, item
 
+    def pointers(self) -> Iterator[Pointer]:
+        """Yields every pointer among the arguments, also those inside matrices and other steps."""
+        for _, value in self.arguments():
+            match value:
+                case Pointer():
+                    yield value
+                case Matrix():
+                    yield from filter(None, (value.data, value.codebook))
+                case Step():
+                    yield from value.pointers()
+
     def as_step(self, kind: type[_StepT]) -> _StepT:
         """Returns a step of another kind that takes the same struct, with the same arguments."""
         return kind(**{field.name: getattr(self, field.name) for field in attrs.fields(type(self))})

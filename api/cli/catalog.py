@@ -6,18 +6,17 @@ from collections.abc import Sequence
 
 from strata.api.cli.configure import configure
 from strata.api.embedded.start import NO_HOOKS, Hooks
-from strata.kernels.devices.base import DeviceOpener
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog
-from strata.planning.card import ANY_GPU, find_hardware
+from strata.planning.card import Gpus, Hardware, find_hardware, imagined_hardware
 from strata.planning.catalog import Fit, Placement
 from strata.planning.published import PUBLISHED, Published
 from strata.settings.fields import Settings
 
 _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
 _NOTES = """\
-Cached is the share of the experts that VRAM can hold. The drive holds the n-gram table and what RAM cannot.
+Cached is the share of the experts that all VRAM can hold. The drive holds the n-gram table and what RAM cannot.
 The longest context is the model's, halved until it fits. KL is the published divergence from Q8_0; lower is better.
 These are estimates, made from each file's published weight types. A size with ~ is one too.
 All figures include the draft layer, unless it is turned off. The files share it, so it is downloaded only once.
@@ -25,19 +24,15 @@ All figures include the draft layer, unless it is turned off. The files share it
 
 
 def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
-    show(configure(arguments).settings, (hooks or NO_HOOKS).open_gpu)
+    show(configure(arguments).settings, (hooks or NO_HOOKS).gpus)
 
 
-def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] = PUBLISHED) -> None:
+def show(settings: Settings, gpus: Gpus, files: Sequence[Published] = PUBLISHED) -> None:
     """Prints the table and a recommendation. It needs no network. With --vram and --ram, it plans for any machine."""
     ram_bytes = int(settings.ram * GIB) if settings.ram else ram.available_ram_bytes()
-    hardware = find_hardware(settings, open_gpu)
-    within = ""
-    if settings.vram is not None:
-        within = f" within --vram {settings.vram:g}"
-        if hardware.card is None:
-            hardware = ANY_GPU
-    fits = [catalog.fit(file, settings, hardware.card, ram_bytes) for file in files]
+    hardware = _hardware_for(settings, gpus)
+    within = "" if settings.vram is None else f" within --vram {settings.spelled_vram}"
+    fits = [catalog.fit(file, settings, hardware.cards, ram_bytes) for file in files]
 
     context = f"context {settings.max_context:,}" if settings.max_context else "the default context"
     print(f"Qwen3.8-Flash-Next on {hardware.description}{within}, with {ram_bytes / GIB:.1f} GiB of RAM")
@@ -50,6 +45,14 @@ def show(settings: Settings, open_gpu: DeviceOpener, files: Sequence[Published] 
             print(_line_for(fit, wants_draft_layer=settings.wants_draft_layer))
     print(f"\n{_NOTES}\n")
     print(catalog.recommend(fits))
+
+
+def _hardware_for(settings: Settings, gpus: Gpus) -> Hardware:
+    """Returns this machine's hardware, or imagined cards for caps of --vram that it has no cards for."""
+    if len(settings.vram_caps_gib) > 1 and not settings.gpus:
+        return imagined_hardware(settings)
+    hardware = find_hardware(settings, gpus)
+    return imagined_hardware(settings) if settings.vram is not None and not hardware.cards else hardware
 
 
 def _line_for(fit: Fit, *, wants_draft_layer: bool) -> str:
@@ -72,7 +75,7 @@ def _line_for(fit: Fit, *, wants_draft_layer: bool) -> str:
         name=fit.file.name,
         size=size,
         longest=longest,
-        vram=f"{placement.bytes_in('VRAM') / GIB:.1f}",
+        vram="+".join(f"{size_bytes / GIB:.1f}" for size_bytes in placement.vram_bytes_by_card or [0]),
         cached=f"{placement.cached_share:.0%}",
         ram=f"{placement.bytes_in('RAM') / GIB:.1f}",
         drive=f"{placement.bytes_in('drive') / GIB:.1f}",
@@ -92,4 +95,4 @@ def _line(
     remark: str = "",
 ) -> str:
     """Aligns the cells of one line of the table."""
-    return f"  {name:<12}{size:>9}{longest:>9}{vram:>8}{cached:>9}{ram:>8}{drive:>8}  {remark}".rstrip()
+    return f"  {name:<12}{size:>9}{longest:>9} {vram:>9}{cached:>9}{ram:>8}{drive:>8}  {remark}".rstrip()

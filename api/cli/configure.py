@@ -16,8 +16,8 @@ def configure(arguments: argparse.Namespace) -> Configuration:
     configuration = Configuration.load(read_flags(arguments.flags), config_path)
 
     service = configuration.service
-    if service.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = service.gpu
+    if service.cuda_visible_devices is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = service.cuda_visible_devices
     if service.cache is not None:
         os.environ["STRATA_CACHE"] = service.cache
     return configuration

@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
 
         configuration = configure(arguments)
         _access_of(configuration.service)
-        check(configuration, hooks.open_gpu)
+        check(configuration, hooks.gpus)
         return
     with ServerLog() as server_log:
         configuration = configure(arguments)

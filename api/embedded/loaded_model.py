@@ -6,7 +6,7 @@ The engine reaches the actors only through this file.
 import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -31,7 +31,7 @@ from strata.errors import EngineError, StrataError
 from strata.events import Event
 from strata.kernels.devices.base import Device
 from strata.planning import memory as memory_plan
-from strata.planning.blueprint import Blueprint
+from strata.planning.blueprint import Blueprint, Stage
 from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter
@@ -50,6 +50,17 @@ class PlannedBytes:
     tier: str  # VRAM, RAM or the drive
     use: str
     bytes: int
+    stage: int | None  # for VRAM, the index of its card in `ModelInfo.cards`
+
+
+@attrs.frozen
+class CardInfo:
+    """One card, and its part of the model."""
+
+    number: int
+    name: str
+    layers: range
+    experts: range  # by their numbers in the expert table, with any draft layer's
 
 
 @attrs.frozen
@@ -65,11 +76,18 @@ class ModelInfo:
     sequence_slots: int
     has_drafts: bool
     picture_tokens: int  # the most of one picture, or 0 if the model takes no pictures
-    gpu_name: str | None
+    cards: tuple[CardInfo, ...]  # one for each stage, or none without a GPU
     layers: int
     experts_per_layer: int
     expert_slot_bytes: tuple[int, ...]  # for each layer
     memory_plan: tuple[PlannedBytes, ...]
+
+
+def _describe_card(stage: Stage) -> CardInfo:
+    program = stage.program
+    layers = program.cached_layers
+    experts = range(program.shape.numbers(layers[0]).start, program.shape.numbers(layers[-1]).stop)
+    return CardInfo(stage.card.number, stage.card.name, program.own_layers, experts)
 
 
 def describe_model(blueprint: Blueprint) -> ModelInfo:
@@ -86,11 +104,11 @@ def describe_model(blueprint: Blueprint) -> ModelInfo:
         sequence_slots=program.limits.slots,
         has_drafts=program.limits.drafts > 0,
         picture_tokens=program.limits.picture_tokens,
-        gpu_name=blueprint.card.name if blueprint.card else None,
+        cards=tuple(map(_describe_card, blueprint.stages)),
         layers=program.shape.layers,
         experts_per_layer=program.shape.experts,
         expert_slot_bytes=tuple(layer.slot_bytes for layer in program.layers),
-        memory_plan=tuple(PlannedBytes(tier=tier, use=use, bytes=size) for tier, use, size in rows),
+        memory_plan=tuple(PlannedBytes(*row) for row in rows),
     )
 
 
@@ -209,10 +227,14 @@ class LoadedModel:
 
 @contextlib.asynccontextmanager
 async def load_model(
-    blueprint: Blueprint, device: Device | None, store: ConversationStore, drafter: Drafter | None, tuner: DepthTuner
+    blueprint: Blueprint,
+    devices: Sequence[Device],
+    store: ConversationStore,
+    drafter: Drafter | None,
+    tuner: DepthTuner,
 ) -> AsyncIterator[LoadedModel]:
     """Loads the weights and runs the actors. An actor's failure cancels the block. Leaving frees the memory."""
-    async with run_actors(blueprint, device, store, drafter, tuner) as actors, trio.open_nursery() as nursery:
+    async with run_actors(blueprint, devices, store, drafter, tuner) as actors, trio.open_nursery() as nursery:
         model = LoadedModel(actors)
         nursery.start_soon(model.send_messages)
         yield model

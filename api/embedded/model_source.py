@@ -1,10 +1,10 @@
-"""Makes each load of a model: opens the GPU, fits the plan to the memory that is free, and runs the actors."""
+"""Makes each load of a model: opens the GPUs, fits the plan to the memory that is free, and runs the actors."""
 
 import contextlib
 import functools
 import gc
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import attrs
 import trio
@@ -13,13 +13,14 @@ from strata.api.embedded.constraints import ConstraintHook
 from strata.api.embedded.loaded_model import LoadedModel, describe_model, load_model
 from strata.errors import SetupError, ungrouped
 from strata.kernels import system
-from strata.kernels.devices.base import CardInUseError, Device, DeviceOpener
+from strata.kernels.devices.base import CardInUseError, CardLister, Device, DeviceOpener
 from strata.kernels.devices.cuda import CudaDevice
+from strata.kernels.devices.cuda_cards import list_cuda_cards
 from strata.kernels.sizes import GIB
 from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import Blueprint, replan
-from strata.planning.card import START_WAIT_S, OpenHardware, open_hardware
-from strata.planning.memory import vram_bytes
+from strata.planning.card import START_WAIT_S, Gpus, OpenHardware, open_hardware
+from strata.planning.memory import stage_vram_bytes
 from strata.runtime.conversation_store import ConversationStore
 from strata.scheduling.depth_tuner import DepthTuner
 from strata.scheduling.drafting import Drafter
@@ -35,8 +36,13 @@ class Hooks:
 
     drafter: Drafter | None = None  # see `open_engine`
     constrain: ConstraintHook | None = None
-    open_gpu: DeviceOpener = CudaDevice
+    open_gpu: DeviceOpener = CudaDevice  # opens the default card
+    list_cards: CardLister = list_cuda_cards
     new_depth_tuner: Callable[[int], DepthTuner] = DepthTuner  # takes the most drafts that a run may carry
+
+    @property
+    def gpus(self) -> Gpus:
+        return Gpus(self.open_gpu, self.list_cards)
 
 
 @attrs.frozen
@@ -49,17 +55,20 @@ class Host:
 
 
 async def enter_hardware(owned: contextlib.AsyncExitStack, settings: Settings, hooks: Hooks) -> OpenHardware:
-    """Opens the GPU that the settings ask for, if there is one. Closing `owned` closes it."""
-    opening = open_hardware(settings, hooks.open_gpu, START_WAIT_S, trio.from_thread.check_cancelled)
+    """Opens the GPUs that the settings ask for, if there are any. Closing `owned` closes them."""
+    opening = open_hardware(settings, hooks.gpus, START_WAIT_S, trio.from_thread.check_cancelled)
     return await trio.to_thread.run_sync(owned.enter_context, opening)
 
 
-def _smaller_vram_cap_bytes(blueprint: Blueprint, cut: float | None) -> float | None:
-    """Returns the VRAM cap that takes the share `cut` from the expert cache, or None if there is nothing to take."""
-    cache_bytes = blueprint.plan.arena_bytes - blueprint.program.sequences_bytes
-    if not cut or not cache_bytes:
+def _smaller_vram_caps(blueprint: Blueprint, cut: float | None) -> float | str | None:
+    """Returns the --vram that takes the share `cut` from each expert cache, or None if there is nothing to take."""
+    if not cut or blueprint.plan.arena_bytes == blueprint.program.sequences_bytes:
         return None
-    return vram_bytes(blueprint.program, blueprint.plan) - cut * cache_bytes
+    caps_gib = []
+    for stage in blueprint.stages:
+        cache_bytes = stage.plan.arena_bytes - stage.program.sequences_bytes
+        caps_gib.append((stage_vram_bytes(stage.program, stage.plan) - cut * cache_bytes) / GIB)
+    return ",".join(map(str, caps_gib)) if len(caps_gib) > 1 else caps_gib[0]
 
 
 class ModelSource:
@@ -80,7 +89,7 @@ class ModelSource:
         self.blueprint = blueprint
         self.info = describe_model(blueprint)
         self.store = store
-        self._settings = attrs.evolve(settings, device="cuda" if blueprint.card else "cpu")
+        self._settings = attrs.evolve(settings, device="cuda" if blueprint.has_gpu else "cpu")
         self._host = host
         self._opened = opened
 
@@ -108,28 +117,28 @@ class ModelSource:
         cuts = iter(_CACHE_CUTS)
         while True:
             async with contextlib.AsyncExitStack() as attempt:
-                blueprint, device = await self._plan(attempt, settings)
+                blueprint, devices = await self._plan(attempt, settings)
                 tuner = hooks.new_depth_tuner(blueprint.program.limits.drafts)
                 try:
-                    loading = load_model(blueprint, device, self.store, hooks.drafter, tuner)
+                    loading = load_model(blueprint, devices, self.store, hooks.drafter, tuner)
                     model = await attempt.enter_async_context(loading)
                 except SetupError as error:
-                    cap_bytes = _smaller_vram_cap_bytes(blueprint, next(cuts, None))
-                    if cap_bytes is None or not isinstance(error.__cause__, CardInUseError):
+                    caps = _smaller_vram_caps(blueprint, next(cuts, None))
+                    if caps is None or not isinstance(error.__cause__, CardInUseError):
                         raise
                     log.warning("the card has less VRAM than it reported; trying a smaller expert cache")
-                    settings = attrs.evolve(settings, vram=cap_bytes / GIB)
+                    settings = attrs.evolve(settings, vram=caps)
                 else:
                     owned.push_async_exit(attempt.pop_all())
                     self.blueprint = blueprint
                     self.info = describe_model(blueprint)
                     return model
 
-    async def _plan(self, owned: contextlib.AsyncExitStack, settings: Settings) -> tuple[Blueprint, Device | None]:
-        """Returns an open device, and a plan for the memory that is free now."""
+    async def _plan(self, owned: contextlib.AsyncExitStack, settings: Settings) -> tuple[Blueprint, Sequence[Device]]:
+        """Returns the open devices, and a plan for the memory that is free now."""
         if opened := self._opened:
             self._opened = None
-            return self.blueprint, opened.device
-        hardware, device = await enter_hardware(owned, settings, self._host.hooks)
+            return self.blueprint, opened.devices
+        hardware, devices = await enter_hardware(owned, settings, self._host.hooks)
         planning = functools.partial(replan, self.blueprint, settings, hardware, self.store.used_bytes)
-        return await trio.to_thread.run_sync(planning, abandon_on_cancel=True), device
+        return await trio.to_thread.run_sync(planning, abandon_on_cancel=True), devices

@@ -1,6 +1,6 @@
 """Writes the body of /stats as Prometheus metrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -92,6 +92,25 @@ def _expert_cache_metrics(cache: State) -> Iterator[Metric]:
     yield _single("strata_pcie_share", "Share of the missed experts that the GPU fetches.", cache["pcie_share"])
 
 
+def _card_metrics(cards: Sequence[State]) -> Iterator[Metric]:
+    """The label `stage` is a card's place in --gpu, which may name one card twice."""
+    layers = _empty_metric("strata_card_layers", "Layers that a card runs.")
+    planned = _empty_metric("strata_card_planned_bytes", "VRAM that the memory plan takes of a card.")
+    experts = _empty_metric("strata_card_experts", "Experts in a card's cache.")
+    picks = _empty_metric("strata_card_expert_picks_total", "Experts that a card's layers chose.")
+    pcie_share = _empty_metric("strata_card_pcie_share", "Share of its missed experts that a card fetches.")
+    for stage, card in enumerate(cards):
+        labels = {"stage": str(stage), "gpu": str(card["gpu"]), "name": card["name"]}
+        layers.add_sample(layers.name, labels, card["layers"])
+        planned.add_sample(planned.name, labels, card["planned_bytes"])
+        if cache := card["cache"]:
+            experts.add_sample(experts.name, labels, cache["experts"])
+            pcie_share.add_sample(pcie_share.name, labels, cache["pcie_share"])
+            for route, count in cache["picks"].items():
+                picks.add_sample(f"{picks.name}_total", labels | {"route": route}, count)
+    yield from (metric for metric in (layers, planned, experts, picks, pcie_share) if metric.samples)
+
+
 @attrs.frozen
 class _Snapshot(Collector):
     """The metrics of one moment, in the form that prometheus_client writes from."""
@@ -104,6 +123,7 @@ class _Snapshot(Collector):
         yield from _model_metrics(self.state)
         yield from _request_metrics(self.state["totals"])
         yield from _memory_metrics(self.state)
+        yield from _card_metrics(self.state["cards"])
         if cache := self.state["cache"]:
             yield from _expert_cache_metrics(cache)
 

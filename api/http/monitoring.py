@@ -1,6 +1,7 @@
 """The routes that show the server's state: the page at `/`, /stats, /slots and /metrics."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,36 @@ def _sequence_slots(info: ModelInfo, scheduler: SchedulerStatistics) -> list[dic
     return slots
 
 
+def _named_picks(picks: Sequence[int]) -> dict[str, int]:
+    return {name: sum(picks[route] for route in routes) for name, routes in _ROUTES_OF_PICKS.items()}
+
+
+def _cards(info: ModelInfo, router: RouterStatistics | None) -> list[dict[str, Any]]:
+    """Describes each card, and its part of the expert cache if the model is loaded."""
+    cards: list[dict[str, Any]] = []
+    for stage, card in enumerate(info.cards):
+        cache = None
+        if router is not None and router.table is not None:
+            places = router.table[card.experts.start : card.experts.stop]
+            cache = {
+                "experts": int(np.count_nonzero(places >= abi.AT_VRAM)),
+                "picks": _named_picks(router.stages[stage].picks),
+                "pcie_share": router.stages[stage].pcie_share,
+            }
+        cards.append(
+            {
+                "gpu": card.number,
+                "name": card.name,
+                "first_layer": card.layers.start,
+                "layers": len(card.layers),
+                "experts": len(card.experts),
+                "planned_bytes": sum(row.bytes for row in info.memory_plan if row.stage == stage),
+                "cache": cache,
+            }
+        )
+    return cards
+
+
 def _expert_cache(info: ModelInfo, router: RouterStatistics | None) -> dict[str, Any] | None:
     """Describes where the experts are and how they were reached, or returns None if no GPU has the model."""
     if router is None or router.table is None:
@@ -71,7 +102,7 @@ def _expert_cache(info: ModelInfo, router: RouterStatistics | None) -> dict[str,
         "places": (places + ord("0")).tobytes().decode(),  # one digit for each expert
         "counts": {name: int(np.count_nonzero(places == place)) for name, place in _PLACES.items()},
         "vram_bytes": sum(count * size for count, size in zip(in_vram_by_layer, info.expert_slot_bytes, strict=False)),
-        "picks": {name: sum(router.picks[route] for route in routes) for name, routes in _ROUTES_OF_PICKS.items()},
+        "picks": _named_picks(router.picks),
         "pcie_share": router.pcie_share,
     }
 
@@ -86,7 +117,8 @@ async def _state(engine: Engine) -> dict[str, Any]:
         "model": engine.name,
         "state": statistics.state,
         "loads": statistics.loads,
-        "gpu": info.gpu_name,
+        "gpu": " and ".join(card.name for card in info.cards) or None,
+        "cards": _cards(info, statistics.router),
         "layers": info.layers,
         "experts": info.experts_per_layer,
         "slots": _sequence_slots(info, scheduler),

@@ -422,6 +422,14 @@ typedef struct {
   i32 vocabulary, common;
 } DraftInput;
 
+// Copies the window's rows of a buffer between VRAM and RAM, where one stage hands them to the next (window.h).
+typedef struct {
+  const Window* window;
+  const u32* source;
+  u32* copy;
+  u32 row_words;
+} CopyRows;
+
 // Sends the trace to the host and ends the window. The draft layer's picks, as Pick[depth][row][rank], come first.
 typedef struct {
   const Window* window;

@@ -16,11 +16,19 @@
 // Beside all this, the prefetcher copies experts that the next layer is likely to miss (cuda/prefetch.cuh). Nothing
 // waits for it, and the host has no part in it.
 //
+// Stages
+// A model that is split over several cards has a stage of consecutive layers on each. The stages of a window run one
+// after another, and the next window's first stage after them all: each card's stream waits for an event of the card
+// before it, so no kernel spins for that. Every stage begins by copying the same Window and placement, and all use one
+// Mailbox, whose tickets count on through the stages. A stage ends by copying its rows' residuals, picks and carried
+// values to RAM, from where the next takes them. Only the last stage samples, drafts and rings TICKET_END.
+//
 // Time-outs
 // A display driver resets a card that stays busy for 2 s, and a pool that reads from a slow drive can take longer.
 // 1. Once a window has run for `patience_ns`, its spin for `answer` (await_answer in cuda/signals.cuh) stores the
 //    window's serial in `timed_out`, and ends. The window runs on with stale data, and waits for nothing more.
-// 2. A window that begins while `timed_out` is set has no rows. So the one queued behind changes nothing.
+// 2. Any other window that begins while `timed_out` is set has no rows. So the one queued behind changes nothing.
+//    The later stages of the window itself do run, each with the whole patience, so that all have replayed their rows.
 // 3. Once both have ended, the host clears `timed_out` and runs them again. The first has no rows to replay any more,
 //    since those have entered the state. It overwrites all else that it wrote. This time the host launches a step that
 //    has a ticket only when the answer is there, so no kernel may both ring the bell and wait for its answer.
@@ -209,7 +217,7 @@ typedef struct {
   u64 progress;
   u64 progress_line[15];
   u64 patience_ns;  // how long a window may run and still wait for the pool
-  u64 began_ns;     // when the latest window began, by the GPU's clock
+  u64 began_ns;     // when the latest stage began, by its card's clock
   u64 timed_out;    // the serial of a window that has given up waiting, or 0
   u32 fault;
 } Mailbox;

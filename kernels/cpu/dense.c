@@ -169,6 +169,10 @@ EXPORT void step_mix(Pool* pool, const Mix* step) {
   }
 }
 
+EXPORT void step_copy_rows(Pool* pool, const CopyRows* step) {
+  memcpy(step->copy, step->source, (u64)step->window->rows * step->row_words * sizeof(u32));
+}
+
 EXPORT void step_finish(Pool* pool, const Finish* step) {
   int picks = step->draft_picks + step->window->rows * step->row_picks;
   memcpy(step->host_picks, step->picks, picks * sizeof(Pick));

@@ -17,7 +17,7 @@ constexpr int BLOCK_POLLS_PER_CHECK = 1024;
 
 INLINE u32 read_fault(Mailbox* mailbox) { return *(volatile u32*)&mailbox->fault; }
 INLINE void report_fault(Mailbox* mailbox, u32 fault) { *(volatile u32*)&mailbox->fault = fault; }
-INLINE bool has_timed_out(Mailbox* mailbox) { return *(volatile u64*)&mailbox->timed_out != 0; }
+INLINE u64 timed_out_serial(Mailbox* mailbox) { return *(volatile u64*)&mailbox->timed_out; }
 INLINE void note_window_begun(Mailbox* mailbox) { *(volatile u64*)&mailbox->began_ns = now_ns(); }
 
 INLINE bool is_out_of_patience(Mailbox* mailbox) {

@@ -1,4 +1,4 @@
-// Begin, Embed, Norm and Finish (steps.h): the small steps around the layers of a window. All are bound by latency.
+// Begin, Embed, Norm, CopyRows and Finish (steps.h): the small steps around a window's layers, all bound by latency.
 //
 // A grid is sized for the most rows that its graph can take, so the blocks past the window's last row do nothing.
 #include "collectives.cuh"
@@ -43,16 +43,16 @@ KERNEL void begin(const Begin& a) {
     return;
   }
 
-  __shared__ bool follows_time_out;
+  __shared__ u64 timed_out;
   if (threadIdx.x == THREADS - 1) {  // It has no part of the window to copy.
     note_window_begun(a.mailbox);
-    follows_time_out = has_timed_out(a.mailbox);
+    timed_out = timed_out_serial(a.mailbox);
   }
   FOR_THREADS (i, sizeof(Window) / sizeof(u64)) {
     ((u64*)a.window)[i] = load_fresh((const u64*)a.host_window + i);
   }
   __syncthreads();
-  if (follows_time_out) {  // The window before has left rows to replay that are wrong.
+  if (timed_out != 0 && timed_out != a.window->serial) {  // The window before has left rows to replay that are wrong.
     a.window->rows = 0;
     a.window->runs = 0;
     a.window->outputs = 0;
@@ -97,6 +97,17 @@ KERNEL void rms_norm(const Norm& a) {
     return;
   }
   normalise<WIDTH>(a.x + row * WIDTH, a.residual + row * WIDTH, a.weight, a.eps);
+}
+#endif
+
+#ifdef BUILD_COPY_ROWS
+// The rows lie together, and a thread copies four words of them. It may copy up to three words past the last row.
+KERNEL void copy_rows(const CopyRows& a) {
+  await_inputs();
+  u32 quad = blockIdx.x * THREADS + threadIdx.x;
+  if (quad * QUAD < a.window->rows * a.row_words) {
+    ((uint4*)a.copy)[quad] = load_fresh((const uint4*)a.source + quad);
+  }
 }
 #endif
 

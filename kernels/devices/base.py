@@ -22,6 +22,7 @@ CLOCK_BYTES = 8  # a launch that is timed leaves the nanosecond of its end in on
 Grid = tuple[int, int, int]
 Graph = object  # recorded launches, which mean something only to the device that recorded them
 CopyEvent = object  # a point in a device's copy stream
+ComputeEvent = object  # a point in a device's compute stream
 
 
 class DeviceError(Exception):
@@ -54,11 +55,18 @@ class Card:
     has_dependent_launch: bool = False  # whether a kernel can start while the one before it finishes
     has_watchdog: bool = False  # whether the system resets the card if a kernel runs for a few seconds
     vendor: Vendor = Vendor.NVIDIA
+    vram_bytes_per_s: float = 0  # the memory's nominal speed, or 0 if that is unknown
+    number: int = 0  # as --gpu names it
 
     @property
     def target(self) -> str:
         """The vendor's name for the card's instruction set."""
         return f"gfx{self.architecture}" if self.vendor is Vendor.AMD else f"sm_{self.architecture}"
+
+    @property
+    def label(self) -> str:
+        """The words that tell this card from others in a message."""
+        return f"GPU {self.number} ({self.name})"
 
 
 @attrs.frozen(cache_hash=True)
@@ -134,6 +142,9 @@ class Device(Protocol):
 
     While a graph is in flight, do not allocate, lock, load or record: those may wait for the graph, which may itself be
     waiting for the host.
+
+    Several devices of one vendor may be open at once, also on one card. RAM that one of them has locked or allocated
+    serves them all, at the same device address, so that one must be closed last. They share nothing else but events.
     """
 
     card: Card
@@ -201,6 +212,15 @@ class Device(Protocol):
     def copy_between_kernels(self, copy: Copy) -> None:
         """Queues a copy on the compute stream. Its source is read only when its turn comes."""
 
+    def record_event(self) -> ComputeEvent:
+        """Returns the point that follows all that is queued on the compute stream. The next call may move it on."""
+
+    def wait_for_event(self, event: ComputeEvent) -> None:
+        """Makes what is queued next on the compute stream wait for another device's event. The host does not wait.
+
+        That device must be flushed, or its event may never come.
+        """
+
     def flush(self) -> None:
         """Makes the driver start whatever it has held back from the compute stream, and does not wait."""
 
@@ -208,5 +228,24 @@ class Device(Protocol):
         """Returns whether the compute stream has finished. Raises DeviceError if a kernel has failed."""
 
 
+def are_idle(devices: Iterable[Device]) -> bool:
+    """Asks every device, even after one that is busy: that one may be waiting for another, which may have failed."""
+    answers = [device.is_idle() for device in devices]
+    return all(answers)
+
+
 # Opens a GPU, or raises DeviceError with the reason why there is none to use.
 DeviceOpener = Callable[[], Device]
+
+
+class ListedCard(NamedTuple):
+    """A card that could be opened. It has not been, so all of its VRAM counts as free."""
+
+    card: Card
+    uuid: str  # in lower-case hexadecimal digits
+    open: DeviceOpener
+    is_supported: bool = True  # If not, `open` says why.
+
+
+# Returns the cards that this process may use, the default first. Raises DeviceError if there is no driver to ask.
+CardLister = Callable[[], Sequence[ListedCard]]

@@ -5,7 +5,7 @@ import ctypes
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -18,6 +18,7 @@ from strata.kernels.devices.base import (
     Budget,
     Card,
     CardInUseError,
+    ComputeEvent,
     Copy,
     CopyEvent,
     DeviceError,
@@ -44,6 +45,15 @@ _IN_USE = (cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, cu.CUresult.CUDA_ERROR_DEVICE_U
 _Returned = tuple[Any, ...]  # Each function of the bindings returns its status, and then its outputs.
 
 
+class VisibleCard(NamedTuple):
+    """A card as CUDA knows it. cuda_cards.py finds its number."""
+
+    card: Card
+    uuid: str
+    bus_id: str
+    is_supported: bool
+
+
 def _checked(returned: _Returned) -> Any:
     """Returns a driver call's output, or a tuple of them if it has several. Raises DeviceError if the call failed."""
     status = returned[0]
@@ -62,19 +72,53 @@ def _is_ready(returned: _Returned) -> bool:
     return True
 
 
-def _first_gpu() -> Any:
+def _start_driver() -> None:
     try:
         _checked(cu.cuInit(0))
     except RuntimeError as error:
         raise DeviceError("no NVIDIA driver is installed") from error
     if _checked(cu.cuDriverGetVersion()) < _OLDEST_DRIVER:
         raise DeviceError("the NVIDIA driver is older than 580")
-    return _checked(cu.cuDeviceGet(0))
 
 
 def _attribute(gpu: Any, name: str) -> int:
     attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(_checked(cu.cuDeviceGetAttribute(attribute, gpu)))
+
+
+def _card_of(gpu: Any, free_bytes: int, *, has_watchdog: bool = False) -> Card:
+    """Describes a card. That needs no context, and so takes none of its VRAM."""
+    architecture = _architecture_of(gpu)
+    # The clock is in kHz, and each of its two edges moves a bit on every line of the bus.
+    bits_per_s = 2e3 * _attribute(gpu, "MEMORY_CLOCK_RATE") * _attribute(gpu, "GLOBAL_MEMORY_BUS_WIDTH")
+    return Card(
+        name=_checked(cu.cuDeviceGetName(_NAME_BYTES, gpu)).split(b"\0")[0].decode(),
+        architecture=architecture,
+        multiprocessors=_attribute(gpu, "MULTIPROCESSOR_COUNT"),
+        threads_per_multiprocessor=_attribute(gpu, "MAX_THREADS_PER_MULTIPROCESSOR"),
+        shared_bytes=_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        free_bytes=free_bytes,
+        has_dependent_launch=architecture >= _DEPENDENT_LAUNCH_ARCHITECTURE,
+        has_watchdog=has_watchdog or bool(_attribute(gpu, "KERNEL_EXEC_TIMEOUT")),
+        vram_bytes_per_s=bits_per_s / 8,
+    )
+
+
+def _architecture_of(gpu: Any) -> int:
+    return 10 * _attribute(gpu, "COMPUTE_CAPABILITY_MAJOR") + _attribute(gpu, "COMPUTE_CAPABILITY_MINOR")
+
+
+def visible_cards() -> list[VisibleCard]:
+    """Returns the cards that CUDA shows this process, in its own order. Raises DeviceError if there are none."""
+    _start_driver()
+    cards = []
+    for ordinal in range(_checked(cu.cuDeviceGetCount())):
+        gpu = _checked(cu.cuDeviceGet(ordinal))
+        card = _card_of(gpu, free_bytes=_checked(cu.cuDeviceTotalMem(gpu)))
+        uuid = bytes(_checked(cu.cuDeviceGetUuid(gpu)).bytes).hex()
+        bus_id = _checked(cu.cuDeviceGetPCIBusId(_NAME_BYTES, gpu)).split(b"\0")[0].decode()
+        cards.append(VisibleCard(card, uuid, bus_id, is_supported=card.architecture >= _OLDEST_ARCHITECTURE))
+    return cards
 
 
 def _driver_function(name: str) -> Callable[..., int]:
@@ -103,15 +147,19 @@ def _kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> c
 
 
 class CudaDevice:
-    """The first visible NVIDIA GPU. The loader owns it, and closes it with the model."""
+    """One NVIDIA GPU. The loader owns it, and closes it with the model.
 
-    def __init__(self, *, compiles_to_ptx: bool = False) -> None:
-        """Raises DeviceError, with the reason, if there is no usable GPU.
+    It uses the card's primary context, so two objects on one card share that, and their kernels can run side by side.
+    """
+
+    def __init__(self, ordinal: int = 0, *, compiles_to_ptx: bool = False) -> None:
+        """Raises DeviceError, with the reason, if CUDA has no usable GPU of this ordinal.
 
         With `compiles_to_ptx`, `card` may be replaced by an older one, and this GPU then runs that card's code.
         """
-        gpu = _first_gpu()
-        architecture = 10 * _attribute(gpu, "COMPUTE_CAPABILITY_MAJOR") + _attribute(gpu, "COMPUTE_CAPABILITY_MINOR")
+        _start_driver()
+        gpu = _checked(cu.cuDeviceGet(ordinal))
+        architecture = _architecture_of(gpu)
         if architecture < _OLDEST_ARCHITECTURE:
             raise DeviceError(f"the card is sm_{architecture}, and sm_{_OLDEST_ARCHITECTURE} is the oldest that works")
 
@@ -124,6 +172,7 @@ class CudaDevice:
         self._copy_stream = self._new_stream()
         self._branch_stream = self._new_stream()  # It only serves to record a graph's second branch.
         self._branch_event = self._new_event()
+        self._compute_event = self._new_event()
         self._copy_events = itertools.cycle([self._new_event() for _ in range(_COPY_EVENTS)])
         # Without this attribute, as under WSL2, a batch of copies faults on locked pages.
         self._takes_batches = bool(_attribute(gpu, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"))
@@ -136,16 +185,7 @@ class CudaDevice:
         self._functions: dict[Kernel, Any] = {}
         self._locked_addresses: set[int] = set()
         self._is_open = True
-        self.card = Card(
-            name=_checked(cu.cuDeviceGetName(_NAME_BYTES, gpu)).split(b"\0")[0].decode(),
-            architecture=architecture,
-            multiprocessors=_attribute(gpu, "MULTIPROCESSOR_COUNT"),
-            threads_per_multiprocessor=_attribute(gpu, "MAX_THREADS_PER_MULTIPROCESSOR"),
-            shared_bytes=_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            free_bytes=self.vram().free_bytes,
-            has_dependent_launch=architecture >= _DEPENDENT_LAUNCH_ARCHITECTURE,
-            has_watchdog=self._adapter is not None or bool(_attribute(gpu, "KERNEL_EXEC_TIMEOUT")),
-        )
+        self.card = _card_of(gpu, self.vram().free_bytes, has_watchdog=self._adapter is not None)
 
     def _make_current(self) -> None:
         """The driver keeps a current context for each thread, and any thread may call, so each method begins here."""
@@ -205,15 +245,16 @@ class CudaDevice:
 
     def allocate_shared(self, size_bytes: int) -> SharedMemory:
         self._make_current()
+        flags = cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE
         try:
-            host_address = self._own(cu.cuMemHostAlloc(size_bytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost)
+            host_address = self._own(cu.cuMemHostAlloc(size_bytes, flags), cu.cuMemFreeHost)
         except CardInUseError as error:
             raise PageLockError(str(error)) from None
         return SharedMemory(int(host_address), self._device_address_of(host_address))
 
     def lock(self, host_address: int, size_bytes: int, *, read_only: bool) -> int | None:
         self._make_current()
-        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_PORTABLE
         if read_only:
             flags |= cu.CU_MEMHOSTREGISTER_READ_ONLY
         (status,) = cu.cuMemHostRegister(host_address, size_bytes, flags)
@@ -228,6 +269,7 @@ class CudaDevice:
         _checked(cu.cuMemHostUnregister(host_address))
 
     def _device_address_of(self, host_address: int) -> int:
+        """With unified addressing, which every 64-bit system has, this address suits all cards for portable RAM."""
         return int(_checked(cu.cuMemHostGetDevicePointer(host_address, 0)))
 
     def read(self, address: int, size_bytes: int) -> bytearray:
@@ -361,6 +403,16 @@ class CudaDevice:
     def copy_between_kernels(self, copy: Copy) -> None:
         self._make_current()
         _checked(cu.cuMemcpyAsync(copy.target, copy.source, copy.size_bytes, self._compute_stream))
+
+    def record_event(self) -> ComputeEvent:
+        self._make_current()
+        _checked(cu.cuEventRecord(self._compute_event, self._compute_stream))
+        return self._compute_event
+
+    def wait_for_event(self, event: ComputeEvent) -> None:
+        """The event may be another context's. Recording it again later does not change what this waits for."""
+        self._make_current()
+        _checked(cu.cuStreamWaitEvent(self._compute_stream, event, 0))
 
     def flush(self) -> None:
         self.is_idle()  # CUDA has no call for this, but a query makes WDDM submit what it has batched.

@@ -1,12 +1,14 @@
-"""The first and the last step of every decode window."""
+"""The first and the last step of every decode window, and the step that takes it from one card to the next."""
 
 import attrs
 
-from strata.kernels.c_types import I32
+from strata.kernels.c_types import I32, U32
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import MAX_THREADS, QUAD, DecodeStep, launch
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Ptr
+
+_COPYING_THREADS = 256
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -49,6 +51,21 @@ class Begin(DecodeStep):
             shared_bytes=card.shared_bytes,
         )
         return attrs.evolve(prefetcher, runs_beside=True)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class CopyRows(DecodeStep):
+    """Copies the window's rows of a buffer to RAM for the next stage, or from there."""
+
+    name = "copy_rows"
+
+    source: Ptr = None
+    copy: Ptr = None
+    row_words: U32 = 0
+
+    def launches(self, capacity: int, card: Card) -> list[Launch]:
+        blocks = ceil_div(capacity * self.row_words, QUAD * _COPYING_THREADS)
+        return [launch(self, card, "window.cu", "copy_rows", grid=[blocks], threads=_COPYING_THREADS)]
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -42,4 +42,7 @@ def trace(weights: Weights, limits: Limits) -> Program:
     if weights.draft and len(program.layers) == program.shape.layers:
         raise SetupError(f"Strata does not draft from the MTP layer of {weights.architecture}, only by prompt lookup.")
     refuse_unapplied(weights)
-    return attrs.evolve(program, tower=tower)
+    if not program.split_stages:
+        return attrs.evolve(program, tower=tower)
+    first, *later = program.split_stages
+    return attrs.evolve(program, tower=tower, split_stages=(attrs.evolve(first, tower=tower), *later))

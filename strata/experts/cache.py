@@ -5,6 +5,8 @@ background. Either way it stays only if it scores higher than the worst resident
 
 The cache shares the arena. It lends the sequences and the prefill passes what they need at the moment, and the draft
 layer has its slots only while drafts are in use. At other times those bytes hold the model's own experts.
+
+If the model is split, each class of slots lies in one stage's arena, and a place counts from the start of that arena.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata.experts.placement import Placement, Swap, Trace
+from strata.experts.placement import LentRanges, Placement, Swap, Trace
 from strata.experts.profile import Ranking
 from strata.experts.slots import CacheLayout, Slots
 from strata.experts.usage import Usage
@@ -49,7 +51,7 @@ class ExpertCache:
         layout: CacheLayout,
         homes: Sequence[int],
         profile: Ranking | None = None,
-        lent: tuple[range, ...] = (),
+        lent: LentRanges = (),
         most_swaps: int = MAX_SWAPS,
     ) -> None:
         """`homes` has window.h's place of each expert while it is not in VRAM.
@@ -68,6 +70,9 @@ class ExpertCache:
             for slots, slot_class in zip(self._classes, layout.classes, strict=True)
             for layer in slot_class.layers
         }
+        self.stage_of = np.zeros(shape.all_experts, np.intp)  # each expert
+        for slots in self._classes:
+            self.stage_of[slots.members] = slots.stage
         self._victims: dict[Slots, list[_Victim]] = {}  # each class's worst few, the very worst last, once sought
         self._inbound: set[int] = set()  # the experts of the swaps in flight
         self._version = 0
@@ -82,13 +87,13 @@ class ExpertCache:
 
     # Windows
 
-    def publish(self, pcie_share: float) -> Placement:
-        """Returns the placement for the next window, which is to fetch this share of its misses."""
+    def publish(self, pcie_shares: Sequence[float]) -> Placement:
+        """Returns the placement for the next window, in which each stage is to fetch its share of its misses."""
         self._version += 1
         offers = [slots.offer() for slots in self._classes]
         vacated = self._lent if all(slots.has_let_go for slots in self._classes) else ()
         return Placement.pack(
-            self._shape, self._version, pcie_share, self.table, offers, self.usage.expected(), vacated
+            self._shape, self._version, pcie_shares, self.table, offers, self.usage.expected(), vacated
         )
 
     def observe(self, trace: Trace, placement: Placement | None, swap_cost: float) -> list[Swap]:
@@ -102,7 +107,9 @@ class ExpertCache:
         if placement:
             places = trace.flat("landed")
             has_landed = places >= abi.AT_VRAM
-            self.take_back(placement, dict(zip(places[has_landed].tolist(), experts[has_landed].tolist(), strict=True)))
+            landed = experts[has_landed]
+            slots_used = zip(self.stage_of[landed].tolist(), places[has_landed].tolist(), strict=True)
+            self.take_back(placement, dict(zip(slots_used, landed.tolist(), strict=True)))
         self._follow_drafting(has_drafted=len(trace.draft_picks) > 0)
 
         swaps = []
@@ -119,13 +126,16 @@ class ExpertCache:
                 swaps.append(self._start_swap(expert))
         return swaps
 
-    def take_back(self, placement: Placement, landed: dict[int, int]) -> None:
-        """Settles a placement's offers, once all earlier windows have ended. `landed` has each used one's expert."""
+    def take_back(self, placement: Placement, landed: dict[tuple[int, int], int]) -> None:
+        """Settles a placement's offers, once all earlier windows have ended.
+
+        `landed` has the expert in each offer that was used, by its stage and place.
+        """
         for slots, offers in zip(self._classes, placement.offers, strict=True):
             slots.release_retired(placement.version)
             clear_gains = 0
             for place in offers:
-                expert = landed.get(place) if self._most_swaps else None
+                expert = landed.get((slots.stage, place)) if self._most_swaps else None
                 if expert is None or expert in self._inbound or self.table[expert] >= abi.AT_VRAM:
                     slots.release(place)
                     continue
@@ -215,8 +225,8 @@ class ExpertCache:
 
     # Sharing the arena
 
-    def lend(self, ranges: tuple[range, ...]) -> None:
-        """Begins to empty these ranges of the arena, and takes back all others. See `Placement.vacated`."""
+    def lend(self, ranges: LentRanges) -> None:
+        """Begins to empty these ranges of the arenas, and takes back all others. See `Placement.vacated`."""
         self._lent = ranges
         self._close_slots()
 
@@ -230,15 +240,21 @@ class ExpertCache:
         """Closes what is lent. The shared range opens to one side only when the other side has let go of it."""
         if not self._shared_range:
             for slots in self._classes:
-                self._close(slots, self._lent)
+                self._close(slots, self._lent_by(slots))
             return
         *own_classes, draft_class = self._classes
+        rivals = [slots for slots in own_classes if slots.stage == draft_class.stage]
         drafts_claim_it = self._drafts_want_shared_range or self._drafts_have_shared_range or not draft_class.has_let_go
         for slots in own_classes:
-            self._close(slots, (*self._lent, self._shared_range) if drafts_claim_it else self._lent)
-        is_free_for_drafts = self._drafts_have_shared_range or all(slots.has_let_go for slots in own_classes)
+            lent = self._lent_by(slots)
+            self._close(slots, (*lent, self._shared_range) if drafts_claim_it and slots in rivals else lent)
+        is_free_for_drafts = self._drafts_have_shared_range or all(slots.has_let_go for slots in rivals)
         self._drafts_have_shared_range = self._drafts_want_shared_range and is_free_for_drafts
-        self._close(draft_class, self._lent if self._drafts_have_shared_range else (self._shared_range,))
+        lent = self._lent_by(draft_class)
+        self._close(draft_class, lent if self._drafts_have_shared_range else (self._shared_range,))
+
+    def _lent_by(self, slots: Slots) -> tuple[range, ...]:
+        return self._lent[slots.stage] if self._lent else ()
 
     def _close(self, slots: Slots, ranges: tuple[range, ...]) -> None:
         if ranges == slots.closed_ranges:

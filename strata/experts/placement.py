@@ -15,6 +15,8 @@ from strata.program.program import LANDINGS_AT, LANDINGS_WORDS, Shape
 
 PICK = np.dtype(abi.Pick)
 
+LentRanges = tuple[tuple[range, ...], ...]  # of each stage's arena; it may be empty if nothing is lent
+
 
 class Swap(NamedTuple):
     """A copy of an expert from RAM into a slot. Many together travel as the rows of an array."""
@@ -49,26 +51,26 @@ class Placement:
     """
 
     version: int
-    words: NDArray[np.uint32]  # as the kernels read it: the PCIe share, a Landings for each class, then the table
+    words: NDArray[np.uint32]  # as the kernels read it: the PCIe shares, each class's Landings, then the table
     table: NDArray[np.uint32]  # that last part of the words
     offers: tuple[tuple[int, ...], ...]  # by class
     expected: NDArray[np.float32]  # each expert's picks for each row
-    vacated: tuple[range, ...]  # the lent ranges of the arena, once no window, table or swap uses them any more
+    vacated: LentRanges  # the lent ranges, once no window, table or swap uses them any more
 
     @classmethod
     def pack(
         cls,
         shape: Shape,
         version: int,
-        pcie_share: float,
+        pcie_shares: Sequence[float],
         table: NDArray[np.uint32],
         offers: Sequence[tuple[int, ...]],
         expected: NDArray[np.float32],
-        vacated: tuple[range, ...],
+        vacated: LentRanges,
     ) -> Self:
-        """Makes a placement with its own copy of the table."""
+        """Makes a placement with its own copy of the table. There is a PCIe share for each stage."""
         words = np.zeros(shape.placement_words, np.uint32)
-        words.view(np.float32)[0] = pcie_share
+        words.view(np.float32)[: len(pcie_shares)] = pcie_shares
         for slot_class, places in enumerate(offers):
             start = LANDINGS_AT + slot_class * LANDINGS_WORDS
             words[start : start + 1 + len(places)] = (len(places), *places)

@@ -25,13 +25,14 @@ class SlotClass:
     slot_bytes: int
     layers: tuple[int, ...]
     offsets: tuple[int, ...]  # in the arena
+    stage: int = 0  # whose arena that is
 
 
 @attrs.frozen
 class CacheLayout:
-    """Where the expert cache lies in the arena. Without a GPU it has no classes.
+    """Where the expert cache lies in each stage's arena. Without a GPU it has no classes.
 
-    A draft layer's class comes last. If VRAM is short, its slots lie over those of other classes in `shared_range`.
+    A draft layer's class comes last. If VRAM is short, its slots lie over its stage's others in `shared_range`.
     """
 
     classes: tuple[SlotClass, ...] = ()
@@ -61,6 +62,7 @@ class Slots:
 
     def __init__(self, slot_class: SlotClass, shape: Shape) -> None:
         self._class = slot_class
+        self.stage = slot_class.stage
         self._offsets = np.array(slot_class.offsets, np.int64)
         # The numbers of the experts that belong here. The layers take turns, so that ties favour none of them.
         self.members = np.array([shape.numbers(layer) for layer in slot_class.layers]).T.ravel()

@@ -28,6 +28,14 @@ def use_by_rank(ranks: NDArray[np.float64], experts: int) -> NDArray[np.float64]
     return use
 
 
+def share_of_picks(share_of_experts: float) -> float:
+    """Guesses the share of the picks that go to this share of the most used experts. It integrates `use_by_rank`."""
+    if not 0 < share_of_experts < 1:
+        return float(share_of_experts > 0)
+    log = math.log(share_of_experts)
+    return share_of_experts * (log**2 / 2 - log + 1)
+
+
 class Usage:
     """The picks of every expert, with older ones counting less. The router's ExpertCache owns it."""
 

@@ -18,10 +18,10 @@ from strata.planning.card import Hardware
 from strata.planning.draft_layer import choose_draft_layer
 from strata.planning.fitting import Fit, Fitter
 from strata.planning.graphs import Graphs, plan_graphs
-from strata.planning.memory import MemoryPlan, vram_bytes
+from strata.planning.memory import MemoryPlan, StagePlan, describe_layers, vram_bytes
 from strata.planning.tower import choose_tower
 from strata.program.ops.rope import read_yarn
-from strata.program.prefill import PrefillProgram
+from strata.program.prefill import PrefillNgrams, PrefillProgram
 from strata.program.program import Program, Shape
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
 from strata.text.sampling import Sampling, model_sampling
@@ -39,6 +39,30 @@ class Reasons:
     prefill: str
     profile: str
     pictures: str
+    cards: tuple[str, ...]  # which layers are where, and whether more or fewer cards would be faster
+
+
+@attrs.frozen(kw_only=True)
+class Stage:
+    """What one card does. A model that is not split has one stage, with all its layers."""
+
+    card: Card
+    program: Program
+    plan: StagePlan
+    graphs: Graphs
+    prefill: PrefillProgram | None  # None if prompts are read through windows
+    prefill_launches: dict[PrefillStep, list[RowLaunch]]  # also those of the vision tower, which the first stage has
+
+    @property
+    def number(self) -> int:
+        return self.program.stage
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Returns every launch whose kernel has to be loaded."""
+        of_windows = [launch for graph in self.graphs.values() for launch, _ in graph]
+        of_passes = [one.launch for launches in self.prefill_launches.values() for one in launches]
+        return of_windows + of_passes
 
 
 @attrs.frozen
@@ -58,24 +82,25 @@ class Blueprint:
     pool: PoolCpus
     profile: Ranking | None  # to fill the expert cache by
     reasons: Reasons
-
-    # Without a GPU, these are None or empty.
-    card: Card | None
-    graphs: Graphs
-    prefill: PrefillProgram | None  # None also if prompts are read through windows
-    prefill_launches: dict[PrefillStep, list[RowLaunch]]  # also those of the vision tower
+    stages: tuple[Stage, ...]  # none without a GPU
 
     @property
-    def launches(self) -> list[Launch]:
-        """Returns every launch whose kernel has to be loaded."""
-        of_windows = [launch for graph in self.graphs.values() for launch, _ in graph]
-        of_passes = [one.launch for launches in self.prefill_launches.values() for one in launches]
-        return of_windows + of_passes
+    def has_gpu(self) -> bool:
+        return bool(self.stages)
 
     @property
-    def overlaps_kernels(self) -> bool:
+    def has_passes(self) -> bool:
+        """Returns whether long prompts are read through prefill passes."""
+        return self.program.limits.pass_rows > 0
+
+    @property
+    def ngrams_of_passes(self) -> PrefillNgrams | None:
+        """Returns what the host does for the n-gram layer of a pass, if there is such a layer."""
+        return next(filter(None, (stage.prefill.ngrams for stage in self.stages if stage.prefill)), None)
+
+    def overlaps_kernels(self, stage: Stage) -> bool:
         """Returns whether a window's kernels start early, by programmatic dependent launch."""
-        return self.card is not None and self.card.has_dependent_launch and self.settings.dependent_launch
+        return stage.card.has_dependent_launch and self.settings.dependent_launch
 
 
 def _choose_profile(files: ModelFiles, shape: Shape, wanted: str) -> tuple[Ranking | None, str]:
@@ -99,23 +124,49 @@ def _ram_bytes(files: ModelFiles, settings: Settings, held_bytes: int = 0) -> in
     return min(ram_bytes, int(settings.ram * GIB)) if settings.ram else ram_bytes
 
 
-def _committed_bytes(fit: Fit, card: Card | None) -> int:
+def _committed_bytes(fit: Fit, *, has_gpu: bool) -> int:
     """Returns what a start allocates beside the mapped files. WDDM keeps room in RAM or the page file for all VRAM."""
-    back_end_bytes = vram_bytes(fit.program, fit.plan) if card else fit.plan.arena_bytes
+    back_end_bytes = vram_bytes(fit.program, fit.plan) if has_gpu else fit.plan.arena_bytes
     return back_end_bytes + fit.plan.prefix_cache.frames * fit.program.frame_bytes
 
 
-def _plan_launches(fit: Fit, card: Card | None, files: ModelFiles) -> tuple[Graphs, dict[PrefillStep, list[RowLaunch]]]:
-    """Returns the launches of decode windows, and those of prefill passes and of the vision tower."""
-    if not card:
-        return {}, {}
+def _plan_stage(fit: Fit, number: int, card: Card, files: ModelFiles) -> Stage:
+    """Finds the launches of a stage's decode windows, of its prefill passes and of the vision tower."""
+    program = fit.program.stages[number]
+    prefill = fit.prefills[number] if fit.prefills else None
+    steps_of_passes = prefill.device_steps() if prefill else []
+    if program.tower:
+        steps_of_passes += [step for stage in program.tower.stages for step in stage.steps]
     try:
-        steps_of_passes = fit.prefill.device_steps() if fit.prefill else []
-        if tower := fit.program.tower:
-            steps_of_passes += [step for stage in tower.stages for step in stage.steps]
-        return plan_graphs(fit.program, card), {step: step.launches(card) for step in steps_of_passes}
+        return Stage(
+            card=card,
+            program=program,
+            plan=fit.plan.stages[number],
+            graphs=plan_graphs(program, card),
+            prefill=prefill,
+            prefill_launches={step: step.launches(card) for step in steps_of_passes},
+        )
     except ShapeError as error:
         raise SetupError(f"{files.path} does not suit {card.name}: {error}. Pass --device cpu.") from None
+
+
+def _plan_stages(fit: Fit, hardware: Hardware, files: ModelFiles) -> tuple[Stage, ...]:
+    return tuple(_plan_stage(fit, number, card, files) for number, card in enumerate(hardware.cards))
+
+
+def _remarks_on_cards(fitter: Fitter, fit: Fit, draft: ModelFiles | None, hardware: Hardware) -> tuple[str, ...]:
+    limits = fit.program.limits
+    cards = hardware.cards
+    remarks: list[str | None] = []
+    if limits.split:
+        stages = zip(fit.program.stages, cards, strict=True)
+        remarks.append(", ".join(f"{describe_layers(stage)} on GPU {card.number}" for stage, card in stages))
+        remarks.append(fitter.split_planner(limits.context, draft).verdict(cards, limits.split))
+    elif cards and fitter.settings.first_layers:
+        remarks.append("--layer-split has no effect, since one card is used")
+    if hardware.unused:
+        remarks.append(fitter.split_planner(limits.context, draft).advice(cards[0], hardware.unused))
+    return tuple(filter(None, remarks))
 
 
 def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Blueprint:
@@ -134,8 +185,8 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         )
     ram_bytes = _ram_bytes(files, settings)
 
-    card = hardware.card
-    fitter_with = functools.partial(Fitter, files, settings, card, ram_bytes)
+    has_gpu = bool(hardware.cards)
+    fitter_with = functools.partial(Fitter, files, settings, hardware.cards, ram_bytes)
     tower = choose_tower(files.path, settings, lambda found: fitter_with(found).fit(context, None))
     fitter = fitter_with(tower.files)
     drafts = choose_draft_layer(weights, settings, functools.partial(fitter.fit, context))
@@ -143,8 +194,8 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
     if not settings.max_context:
         fit = fitter.with_longest_context(fit, trained_context, drafts.files)
     program = fit.program
-    graphs, launches_of_passes = _plan_launches(fit, card, files)
-    ram.warn_if_commit_is_short(_committed_bytes(fit, card))
+    stages = _plan_stages(fit, hardware, files)
+    ram.warn_if_commit_is_short(_committed_bytes(fit, has_gpu=has_gpu))
 
     profile, profile_source = _choose_profile(files, program.shape, settings.expert_profile)
     tokenizer = Tokenizer(files)
@@ -159,13 +210,17 @@ def make_blueprint(model: Path, settings: Settings, hardware: Hardware) -> Bluep
         program=program,
         plan=fit.plan,
         ram_bytes=ram_bytes,
-        pool=pool_cpus(settings.pool_workers, settings.pool_affinity, beside_gpu=card is not None),
+        pool=pool_cpus(settings.pool_workers, settings.pool_affinity, beside_gpu=has_gpu),
         profile=profile,
-        reasons=Reasons(hardware.description, drafts.summary, fit.prefill_summary, profile_source, tower.summary),
-        card=card,
-        graphs=graphs,
-        prefill=fit.prefill,
-        prefill_launches=launches_of_passes,
+        reasons=Reasons(
+            hardware=hardware.description,
+            drafts=drafts.summary,
+            prefill=fit.prefill_summary,
+            profile=profile_source,
+            pictures=tower.summary,
+            cards=_remarks_on_cards(fitter, fit, drafts.files, hardware),
+        ),
+        stages=stages,
     )
 
 
@@ -173,16 +228,17 @@ def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_by
     """Plans the same model for the memory that is free now. Raises SetupError if it does not fit.
 
     The context, the draft layer and the prefix cache stay as they are, so that clients' limits and the stored
-    conversations, which take `held_ram_bytes`, stay valid. The expert cache and the passes take up the difference.
+    conversations, which take `held_ram_bytes`, stay valid. The expert cache, the passes and the split take up the
+    difference.
     """
     files = first.files
     prefix_cache = first.plan.prefix_cache
     prefix_cache_mib = ceil_div(prefix_cache.frames * first.program.frame_bytes, MIB)
     ram_bytes = max(_ram_bytes(files, settings, held_ram_bytes), prefix_cache_mib * MIB)
     with_same_cache = attrs.evolve(settings, conversation_cache_mib=prefix_cache_mib)
-    fitter = Fitter(files, with_same_cache, hardware.card, ram_bytes, first.tower_files)
+    fitter = Fitter(files, with_same_cache, hardware.cards, ram_bytes, first.tower_files)
     fit = fitter.fit(first.program.limits.context, first.draft_files)
-    graphs, launches_of_passes = _plan_launches(fit, hardware.card, files)
+    remarks = _remarks_on_cards(fitter, fit, first.draft_files, hardware)
     profile, profile_source = _choose_profile(files, fit.program.shape, settings.expert_profile)
     return attrs.evolve(
         first,
@@ -190,9 +246,6 @@ def replan(first: Blueprint, settings: Settings, hardware: Hardware, held_ram_by
         plan=attrs.evolve(fit.plan, prefix_cache=prefix_cache),
         ram_bytes=ram_bytes,
         profile=profile,
-        reasons=attrs.evolve(first.reasons, prefill=fit.prefill_summary, profile=profile_source),
-        card=hardware.card,
-        graphs=graphs,
-        prefill=fit.prefill,
-        prefill_launches=launches_of_passes,
+        reasons=attrs.evolve(first.reasons, prefill=fit.prefill_summary, profile=profile_source, cards=remarks),
+        stages=_plan_stages(fit, hardware, files),
     )

@@ -94,9 +94,9 @@ def _reason_to_skip(name: str, work: Work, blueprint: Blueprint, configuration: 
         return f"it is set by {given.source}"
     if name in configuration.pending:
         return "it waits for a restart"
-    if name != "spec" and not blueprint.card:
+    if name != "spec" and not blueprint.has_gpu:
         return "no GPU is used"
-    if work != _DECODING and not blueprint.prefill:
+    if work != _DECODING and not blueprint.has_passes:
         return "prompts are read through windows"
     if work.prompt_tokens + work.reply_tokens > blueprint.program.limits.context:
         return "the context is too short"
@@ -140,10 +140,10 @@ def t_tail(t: float, freedom: int) -> float:
 
 
 def stored_path(blueprint: Blueprint, settings: Settings) -> Path:
-    """Returns the file for the calibration of this model on this card and CPU, within the user's caps on memory."""
-    card = blueprint.card.name if blueprint.card else None
+    """Returns the file for the calibration of this model on these cards and CPU, within the user's caps on memory."""
+    card = " + ".join(stage.card.name for stage in blueprint.stages) or None
     cpu = cpu_name()
-    caps = [float(cap or 0) for cap in (settings.vram, settings.ram, settings.expert_cache)]
+    caps = [float(cap or 0) for cap in (*(settings.vram_caps_gib or [0]), settings.ram, settings.expert_cache)]
     # The names of stored files contain the hash of this text, so its form must not change.
     conditions = repr((card, [] if cpu is None else [cpu], len(blueprint.pool.cpus), caps))
     key = hashlib.sha256(conditions.encode()).hexdigest()[:_KEY_DIGITS]

@@ -1,15 +1,26 @@
-"""Opens the GPU, and shares it with other processes: waits for one that is leaving, and notices one that comes."""
+"""Opens the GPUs, and shares them with other processes: waits for one that is leaving, and notices one that comes."""
 
 import contextlib
 import logging
+import math
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from strata.errors import SetupError
-from strata.kernels.devices.base import Card, CardInUseError, Device, DeviceError, DeviceOpener, Vram
+from strata.kernels.devices.base import (
+    Card,
+    CardInUseError,
+    CardLister,
+    Device,
+    DeviceError,
+    DeviceOpener,
+    ListedCard,
+    Vram,
+)
 from strata.kernels.sizes import GIB, MIB, ceil_div
 from strata.kernels.threads import CancellationCheck, never_cancelled
 from strata.settings.fields import Settings
@@ -27,27 +38,81 @@ _PLAN_ERROR_BYTES = 64 * MIB  # The memory plan may be off by this much.
 class Hardware:
     """What a model is to run on, as plain data."""
 
-    card: Card | None
-    description: str  # the card's name, or why the CPU runs alone
+    cards: tuple[Card, ...]  # one for each stage, or none if the CPU runs alone
+    description: str  # the cards' names, or why the CPU runs alone
+    unused: tuple[Card, ...] = ()  # the machine's other cards, if the user has chosen none
 
 
-# Stands in for the card when --vram is planned for on a machine without one.
-ANY_GPU = Hardware(
-    Card(
-        name="a card",
-        architecture=89,
-        multiprocessors=128,
-        threads_per_multiprocessor=1536,
-        shared_bytes=99 << 10,
-        free_bytes=1 << 50,
-    ),
-    description="a GPU",
+# Stands in for a card when --vram is planned for on a machine without it.
+ANY_CARD = Card(
+    name="a card",
+    architecture=89,
+    multiprocessors=128,
+    threads_per_multiprocessor=1536,
+    shared_bytes=99 << 10,
+    free_bytes=1 << 50,
 )
+
+
+def _check_caps(settings: Settings, cards: int) -> None:
+    caps = len(settings.vram_caps_gib)
+    if caps > 1 and caps != cards:
+        raise SetupError(f"--vram is {settings.spelled_vram}, so --gpu must name {caps} cards. One cap applies to all.")
+
+
+def imagined_hardware(settings: Settings) -> Hardware:
+    """Returns as many cards as --gpu names or --vram has caps, each with more VRAM than any cap."""
+    count = max(len(settings.gpus), len(settings.vram_caps_gib))
+    _check_caps(settings, count)
+    cards = tuple(attrs.evolve(ANY_CARD, number=number) for number in range(count))
+    return Hardware(cards, "a GPU" if count == 1 else f"{count} GPUs")
+
+
+class Gpus(NamedTuple):
+    """The ways to a machine's cards."""
+
+    open_default: DeviceOpener
+    list_cards: CardLister = tuple
 
 
 class OpenHardware(NamedTuple):
     hardware: Hardware
-    device: Device | None
+    devices: tuple[Device, ...]  # one for each card
+
+
+def _named_card(name: str, listed: Sequence[ListedCard]) -> ListedCard:
+    """Finds a card by its number, or by the start of its UUID. Raises SetupError unless there is exactly one."""
+    if name.isdecimal():
+        found = [one for one in listed if one.card.number == int(name)]
+    else:
+        _prefix, *digits = name.lower().split("-")
+        found = [one for one in listed if one.uuid.startswith("".join(digits))]
+    if len(found) == 1:
+        return found[0]
+    cards = ", ".join(one.card.label for one in sorted(listed, key=lambda one: one.card.number))
+    hint = " CUDA_VISIBLE_DEVICES may hide others." if "CUDA_VISIBLE_DEVICES" in os.environ else ""
+    raise SetupError(f"--gpu names {name}, which is not one of the cards: {cards or 'there are none'}.{hint}")
+
+
+def _chosen_cards(settings: Settings, gpus: Gpus) -> tuple[list[tuple[int, DeviceOpener]], tuple[Card, ...]]:
+    """Returns the number and the opener of each stage's card, and the cards that only the default leaves unused."""
+    if settings.gpu == "":
+        raise DeviceError("--gpu is empty")
+    if settings.gpus:
+        listed = gpus.list_cards()
+        named = [_named_card(name, listed) for name in settings.gpus]
+        if len({one.card.vendor for one in named}) > 1:
+            raise SetupError(f"--gpu {settings.gpu} names cards of two vendors, which cannot share a model.")
+        return [(one.card.number, one.open) for one in named], ()
+    try:
+        listed = gpus.list_cards()
+    except DeviceError:  # Opening the default card gives the reason, if that fails too.
+        listed = []
+    if not listed:
+        return [(0, gpus.open_default)], ()
+    default, *others = listed
+    unused = tuple(one.card for one in others if one.is_supported and one.card.vendor is default.card.vendor)
+    return [(default.card.number, gpus.open_default)], unused
 
 
 def _open_when_free(open_gpu: DeviceOpener, deadline: float, check_cancelled: CancellationCheck) -> Device:
@@ -68,12 +133,10 @@ def _usable_vram(device: Device) -> Vram:
     return vram._replace(free_bytes=min(vram.free_bytes, budget.vram_bytes)) if budget else vram
 
 
-def _await_vram(device: Device, settings: Settings, deadline: float, check_cancelled: CancellationCheck) -> int:
+def _await_vram(device: Device, wanted_bytes: float, deadline: float, check_cancelled: CancellationCheck) -> int:
     """Waits while much of the VRAM is in use, and returns the free bytes."""
     free_bytes, total_bytes = _usable_vram(device)
-    enough_bytes = (1 - _DESKTOPS_SHARE) * total_bytes
-    if settings.vram:
-        enough_bytes = min(enough_bytes, settings.vram * GIB + settings.vram_reserve_mib * MIB)
+    enough_bytes = min((1 - _DESKTOPS_SHARE) * total_bytes, wanted_bytes)
     if free_bytes < enough_bytes and time.monotonic() < deadline:
         log.info(
             "%.1f GiB of VRAM are in use; waiting up to %g s for them", (total_bytes - free_bytes) / GIB, START_WAIT_S
@@ -85,35 +148,66 @@ def _await_vram(device: Device, settings: Settings, deadline: float, check_cance
     return free_bytes
 
 
+def _card_of_stage(
+    stage: int,
+    numbers: Sequence[int],
+    device: Device,
+    settings: Settings,
+    deadline: float,
+    check_cancelled: CancellationCheck,
+) -> Card:
+    """Returns a stage's card with the VRAM that is free for it. Stages on one card divide that as their caps say."""
+    caps_gib = {other: settings.vram_cap_gib(other) for other, number in enumerate(numbers) if number == numbers[stage]}
+    wanted_bytes = sum((cap or math.inf) * GIB + settings.vram_reserve_mib * MIB for cap in caps_gib.values())
+    free_bytes = _await_vram(device, wanted_bytes, deadline, check_cancelled)
+    share = (caps_gib[stage] or 1) / sum(cap or 1 for cap in caps_gib.values())
+    return attrs.evolve(device.card, number=numbers[stage], free_bytes=int(share * free_bytes))
+
+
 @contextlib.contextmanager
 def open_hardware(
-    settings: Settings, open_gpu: DeviceOpener, wait_s: float = 0, check_cancelled: CancellationCheck = never_cancelled
+    settings: Settings, gpus: Gpus, wait_s: float = 0, check_cancelled: CancellationCheck = never_cancelled
 ) -> Iterator[OpenHardware]:
-    """Opens the GPU unless the settings ask for the CPU or there is none, and waits up to `wait_s` if it is in use.
+    """Opens the GPUs unless the settings ask for the CPU or there is none, and waits up to `wait_s` if one is in use.
 
-    Leaving closes the device.
+    Leaving closes the devices, the first one last.
     """
     deadline = time.monotonic() + wait_s
-    device = None
+    devices: list[Device] = []
     why_not = "--device cpu"
-    if settings.device != "cpu":
-        try:
-            device = _open_when_free(open_gpu, deadline, check_cancelled)
-        except DeviceError as error:
-            if settings.device == "cuda":
-                raise SetupError(f"--device is cuda, but there is no usable GPU: {error}. Pass --device cpu.") from None
-            why_not = f"no usable GPU: {error}"
-    if device is None:
-        yield OpenHardware(Hardware(None, f"the CPU ({why_not})"), None)
-        return
-    with contextlib.closing(device):
-        card = attrs.evolve(device.card, free_bytes=_await_vram(device, settings, deadline, check_cancelled))
-        yield OpenHardware(Hardware(card, card.name), device)
+    with contextlib.ExitStack() as owned:
+        if settings.device != "cpu":
+            chosen: list[tuple[int, DeviceOpener]] = []
+            try:
+                chosen, unused = _chosen_cards(settings, gpus)
+                for _, open_gpu in chosen:
+                    device = _open_when_free(open_gpu, deadline, check_cancelled)
+                    devices.append(owned.enter_context(contextlib.closing(device)))
+            except DeviceError as error:
+                if len(chosen) > 1:
+                    number, _ = chosen[len(devices)]
+                    raise SetupError(f"GPU {number} cannot be used: {error}. Leave it out of --gpu.") from None
+                if settings.device == "cuda":
+                    raise SetupError(
+                        f"--device is cuda, but there is no usable GPU: {error}. Pass --device cpu."
+                    ) from None
+                why_not = f"no usable GPU: {error}"
+        if not devices:
+            yield OpenHardware(Hardware((), f"the CPU ({why_not})"), ())
+            return
+        _check_caps(settings, len(devices))
+        numbers = [number for number, _ in chosen]
+        cards = tuple(
+            _card_of_stage(stage, numbers, device, settings, deadline, check_cancelled)
+            for stage, device in enumerate(devices)
+        )
+        description = cards[0].name if len(cards) == 1 else " and ".join(card.label for card in cards)
+        yield OpenHardware(Hardware(cards, description, unused), tuple(devices))
 
 
-def find_hardware(settings: Settings, open_gpu: DeviceOpener) -> Hardware:
+def find_hardware(settings: Settings, gpus: Gpus) -> Hardware:
     """Returns what a start would run on now, and keeps nothing open."""
-    with open_hardware(settings, open_gpu) as opened:
+    with open_hardware(settings, gpus) as opened:
         return opened.hardware
 
 

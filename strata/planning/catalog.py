@@ -25,14 +25,19 @@ class Placement:
     """Where a file's bytes would go, at one length of the context."""
 
     uses: list[memory.MemoryUse]
-    cached_share: float  # the share of the experts that VRAM can hold
+    cached_share: float  # the share of the experts that the VRAM of all cards can hold
     fits_ram: bool
     has_draft_layer: bool
     lacks_room_for_prefill: bool  # prompts would go through decode windows, which is slow
 
     def bytes_in(self, place: str) -> int:
         """Returns the total for "VRAM", "RAM" or "drive"."""
-        return sum(size_bytes for where, _, size_bytes in self.uses if where == place)
+        return sum(use.size_bytes for use in self.uses if use.where == place)
+
+    @property
+    def vram_bytes_by_card(self) -> list[int]:
+        stages = sorted({use.stage for use in self.uses if use.stage is not None})
+        return [sum(use.size_bytes for use in self.uses if use.stage == stage) for stage in stages]
 
 
 @attrs.frozen(kw_only=True)
@@ -45,14 +50,14 @@ class Fit:
     placement: Placement | SetupError  # at the context that the settings ask for; the error is that of a start
 
 
-def fit(file: Published, settings: Settings, card: Card | None, ram_bytes: int) -> Fit:
-    """Plans a file for `card`, or for the CPU if that is None. Raises SetupError if the context exceeds the model's."""
+def fit(file: Published, settings: Settings, cards: tuple[Card, ...], ram_bytes: int) -> Fit:
+    """Plans a file for the cards, or without any for the CPU. Raises SetupError if the context exceeds the model's."""
     context = settings.max_context or SHORTEST_DEFAULT_CONTEXT
     if context > flash_next.CONTEXT:
         raise SetupError(
             f"Flash-Next has a context of {flash_next.CONTEXT:,} tokens, but --max-context is {context:,}. Lower it."
         )
-    fitter = Fitter(header(file.name, file.quant), settings, card, ram_bytes)
+    fitter = Fitter(header(file.name, file.quant), settings, cards, ram_bytes)
     draft = draft_header() if settings.wants_draft_layer else None
     try:
         placement: Placement | SetupError = _plan(fitter, context, draft)
@@ -99,13 +104,13 @@ def _placement(fitter: Fitter, planned: fitting.Fit) -> Placement:
     plan = planned.plan
     uses = memory.describe(program, plan, fitter.ram_bytes)
     # The n-gram table stays on the drive by design. Anything else there is what RAM could not hold.
-    overflows_ram = any(place == "drive" and purpose != Kind.FILE.value for place, purpose, _ in uses)
+    overflows_ram = any(use.where == "drive" and use.what != Kind.FILE.value for use in uses)
     return Placement(
         uses=uses,
         cached_share=plan.expert_cache.slots / program.shape.all_experts,
         fits_ram=not plan.has_little_ram and not overflows_ram,
         has_draft_layer=program.shape.draft_experts > 0,
-        lacks_room_for_prefill=fitter.card is not None and fitter.settings.pass_rows > 0 and not planned.prefill,
+        lacks_room_for_prefill=bool(fitter.cards) and fitter.settings.pass_rows > 0 and not planned.prefills,
     )
 
 

@@ -4,6 +4,7 @@ The default context is found here, by trying.
 """
 
 import bisect
+import operator
 
 import attrs
 
@@ -16,7 +17,8 @@ from strata.kernels.sizes import MIB, ceil_div
 from strata.planning import memory
 from strata.planning.graphs import CAPACITIES
 from strata.planning.memory import MemoryPlan
-from strata.planning.passes import PassPlanner
+from strata.planning.passes import SPLIT_PASS_ROWS, PassPlanner
+from strata.planning.split import SplitPlanner
 from strata.program.prefill import PrefillProgram, record_prefill
 from strata.program.program import Limits, Program
 from strata.settings.fields import (
@@ -37,40 +39,53 @@ class Fit:
 
     program: Program
     plan: MemoryPlan
-    prefill: PrefillProgram | None  # None if prompts are read through windows
+    prefills: tuple[PrefillProgram, ...]  # of each stage, or none if prompts are read through windows
     prefill_summary: str  # how prompts are read, and why
-    full_pass_bytes: int = 0  # what the longest pass borrows
+    full_pass_bytes: tuple[int, ...]  # what the longest pass borrows of each stage
 
 
 @attrs.frozen
 class Fitter:
-    """One model, its settings, and a machine with a card or without."""
+    """One model, its settings, and the cards that it is to run on, if any."""
 
     files: ModelFiles
     settings: Settings
-    card: Card | None
+    cards: tuple[Card, ...]
     ram_bytes: int
     tower: ModelFiles | None = None
 
     def fit(self, context: int, draft: ModelFiles | None) -> Fit:
         """Raises SetupError if the files cannot be used, or the memory is too small."""
         limits = self._limits(context)
+        if len(self.cards) > 1:
+            limits = attrs.evolve(limits, split=self.split_planner(context, draft).choose(self.cards))
         fit = self._fit_within(limits, draft)
         if limits.prefetch_blocks and not _fetches_often(fit):
             return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft)
         return fit
 
-    def _fit_within(self, limits: Limits, draft: ModelFiles | None) -> Fit:
+    def split_planner(self, context: int, draft: ModelFiles | None) -> SplitPlanner:
+        """Returns what judges the splits of this model, over these cards or others."""
+        program = self._trace(self._limits(context), draft)
+        least_pass_bytes = 0
+        if rows := self.settings.pass_rows:
+            least_pass_bytes = PassPlanner(program, record_prefill(program, self.cards[0]), rows).least_bytes
+        return SplitPlanner(program, self.settings, self.ram_bytes, least_pass_bytes)
+
+    def _trace(self, limits: Limits, draft: ModelFiles | None) -> Program:
         weights = architectures.read_weights(self.files)
         if draft:
             weights.add_draft(draft)
         if self.tower:
             weights.add_tower(self.tower)
-        program = architectures.trace(weights, limits)
-        if self.card:
-            return self._fit_to_gpu(program, self.card)
+        return architectures.trace(weights, limits)
+
+    def _fit_within(self, limits: Limits, draft: ModelFiles | None) -> Fit:
+        program = self._trace(limits, draft)
+        if self.cards:
+            return self._fit_to_gpus(program)
         plan = memory.plan_cpu(program, self.settings, self.ram_bytes, str(self.files.path))
-        return Fit(program, plan, prefill=None, prefill_summary="through windows")
+        return Fit(program, plan, prefills=(), prefill_summary="through windows", full_pass_bytes=(0,))
 
     def _limits(self, context: int) -> Limits:
         settings = self.settings
@@ -83,7 +98,7 @@ class Fitter:
             draft_min_p=settings.spec_min_p,
             picture_tokens=self._picture_tokens(),
         )
-        if not self.card:
+        if not self.cards:
             return limits
         return attrs.evolve(
             limits,
@@ -92,31 +107,37 @@ class Fitter:
             cache_per_layer=settings.expert_cache_per_layer,
             route_tail_skip=settings.route_tail_skip,
             route_resident=settings.route_resident,
-            prefetch_blocks=_prefetch_blocks(self.card),
+            prefetch_blocks=min(map(_prefetch_blocks, self.cards)),
         )
 
     def _picture_tokens(self) -> int:
         if not self.tower:
             return 0
-        default = DEFAULT_PICTURE_TOKENS_ON_GPU if self.card else DEFAULT_PICTURE_TOKENS_ON_CPU
+        default = DEFAULT_PICTURE_TOKENS_ON_GPU if self.cards else DEFAULT_PICTURE_TOKENS_ON_CPU
         return self.settings.image_max_tokens or default
 
-    def _fit_to_gpu(self, program: Program, card: Card) -> Fit:
+    def _fit_to_gpus(self, program: Program) -> Fit:
         settings = self.settings
         name = str(self.files.path)
         why_no_passes = "--prefill 0"
-        if settings.pass_rows:
-            prefill = record_prefill(program, card)
-            planner = PassPlanner(program, prefill, settings.pass_rows)
-            limits = attrs.evolve(program.limits, pass_rows=settings.pass_rows)
-            with_passes = attrs.evolve(program, buffers=[*program.buffers, *prefill.shared], limits=limits)
-            plan = memory.plan_gpu(with_passes, settings, card, self.ram_bytes, name, planner.most_bytes)
-            if plan.arena_bytes - program.sequences_bytes >= planner.least_bytes:
-                summary = f"in passes of up to {settings.pass_rows:,} rows"
-                return Fit(with_passes, plan, prefill, summary, planner.most_bytes)
-            why_no_passes = f"a pass needs {ceil_div(planner.least_bytes, MIB)} MiB beside the longest context"
-        plan = memory.plan_gpu(program, settings, card, self.ram_bytes, name, pass_bytes=0)
-        return Fit(program, plan, prefill=None, prefill_summary=f"through windows, which is slow ({why_no_passes})")
+        if rows := settings.pass_rows:
+            prefills = tuple(map(record_prefill, program.stages, self.cards))
+            planners = [PassPlanner(*both, rows) for both in zip(program.stages, prefills, strict=True)]
+            full_pass_bytes = tuple(planner.most_bytes for planner in planners)
+            # The rows of --prefill are those that one card takes at a time.
+            limits = attrs.evolve(program.limits, pass_rows=max(rows, SPLIT_PASS_ROWS) if len(prefills) > 1 else rows)
+            shared = [buffer for prefill in prefills for buffer in prefill.shared]
+            with_passes = attrs.evolve(program, buffers=[*program.buffers, *shared], limits=limits)
+            plan = memory.plan_gpus(with_passes, settings, self.cards, self.ram_bytes, name, full_pass_bytes)
+            needs = zip(planners, _borrowable_bytes(program, plan), strict=True)
+            unmet_bytes = [planner.least_bytes for planner, room_bytes in needs if room_bytes < planner.least_bytes]
+            if not unmet_bytes:
+                return Fit(with_passes, plan, prefills, f"in passes of up to {rows:,} rows", full_pass_bytes)
+            why_no_passes = f"a pass needs {ceil_div(unmet_bytes[0], MIB)} MiB beside the longest context"
+        no_bytes = (0,) * len(self.cards)
+        plan = memory.plan_gpus(program, settings, self.cards, self.ram_bytes, name, pass_bytes=no_bytes)
+        summary = f"through windows, which is slow ({why_no_passes})"
+        return Fit(program, plan, prefills=(), prefill_summary=summary, full_pass_bytes=no_bytes)
 
     def with_longest_context(self, shortest: Fit, trained_context: int, draft: ModelFiles | None) -> Fit:
         """Returns the fit with the longest context that costs nothing beside `shortest`, until that context is used.
@@ -143,16 +164,21 @@ class Fitter:
 
     def _leaves_room(self, fit: Fit, shortest: Fit) -> bool:
         program = fit.program
-        if not self.card:  # The prefix cache is to have room for a whole context too.
+        if not self.cards:  # The prefix cache is to have room for a whole context too.
             return memory.spare_ram_without_gpu(program, self.ram_bytes) >= program.sequences_bytes
-        if self.settings.pass_rows and not fit.prefill:
+        if self.settings.pass_rows and not fit.prefills:
             return False
-        draft_bytes = 0
+        wanted_bytes = list(fit.full_pass_bytes)
         if program.shape.draft_experts:
             draft_class = shortest.plan.expert_cache.classes[-1]
-            draft_bytes = draft_class.slot_bytes * len(draft_class.offsets)
-        has_vram = fit.plan.arena_bytes - program.sequences_bytes >= max(fit.full_pass_bytes, draft_bytes)
+            wanted_bytes[-1] = max(wanted_bytes[-1], draft_class.slot_bytes * len(draft_class.offsets))
+        has_vram = all(map(operator.le, wanted_bytes, _borrowable_bytes(program, fit.plan)))
         return has_vram and not _takes_the_experts_ram(fit.plan, shortest.plan)
+
+
+def _borrowable_bytes(program: Program, plan: MemoryPlan) -> list[int]:
+    """Returns what each stage's arena has beside the longest context."""
+    return [own.arena_bytes - stage.sequences_bytes for stage, own in zip(program.stages, plan.stages, strict=True)]
 
 
 def _prefetch_blocks(card: Card) -> int:

@@ -2,6 +2,7 @@
 
 A graph has fixed launches, so there is one for each of a few capacities of rows, and a window takes the smallest that
 holds it. It runs the model's graph, then one for each depth of its draft chain, and then the graph that finishes it.
+If the model is split, the last stage runs all of those, and each earlier one only its own part of the model.
 """
 
 import functools
@@ -39,10 +40,11 @@ def graphs_for_window(rows: int, sequences: int, draft_depth: int) -> tuple[Grap
 
 
 def plan_graphs(program: Program, card: Card) -> Graphs:
-    """Returns the launches of every graph that a window can need. Raises ShapeError if the card is too small."""
+    """Returns the launches of every graph that a stage can need. Raises ShapeError if the card is too small."""
     card = attrs.evolve(card, multiprocessors=card.multiprocessors - program.limits.prefetch_blocks)
     steps_of = {GraphKey(capacity, _MODEL): program.steps for capacity in CAPACITIES}
-    steps_of[GraphKey(1, _FINISH)] = [program.finish]
+    if program.has_head:
+        steps_of[GraphKey(1, _FINISH)] = [program.finish]
     for sequences in range(1, program.limits.slots + 1):
         for depth, steps in enumerate(program.draft_chain, 1):
             steps_of[GraphKey(_capacity_for(sequences), depth)] = steps

@@ -1,6 +1,6 @@
 """Decides what goes into VRAM, RAM or stays on the drive. `strata check` prints this plan, and a start follows it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -34,8 +34,8 @@ _PREFIX_CACHE_SHARE_OF_LITTLE_RAM = 1 / 16  # of all the RAM, if the experts do 
 
 
 @attrs.frozen
-class MemoryPlan:
-    """The sizes of everything that the program itself does not fix.
+class StagePlan:
+    """The sizes of what one stage has on its card, or in RAM without one, as far as its program does not fix them.
 
     The arena is one allocation. The sequences' state and KV take it from its start on as they grow, a prefill pass
     borrows what follows their largest size, and expert slots lie over all of it.
@@ -44,12 +44,39 @@ class MemoryPlan:
     driver_bytes: int  # VRAM that no buffer accounts for
     arena_bytes: int
     expert_cache: CacheLayout
+
+
+class RamPlan(NamedTuple):
+    """What RAM holds beside GPUs. It does not depend on them."""
+
+    expert_bytes: int | None  # how much of the experts, or None for them all
+    prefix_cache: PrefixCacheLimits
+
+
+@attrs.frozen
+class MemoryPlan:
+    """The plans of all stages, and that of the RAM. The properties are of the stages together."""
+
+    stages: tuple[StagePlan, ...]
     expert_ram_bytes: int | None  # how much of the experts RAM is to hold, or None if it holds them all
     prefix_cache: PrefixCacheLimits
 
     @property
     def has_little_ram(self) -> bool:
         return self.expert_ram_bytes is not None
+
+    @property
+    def driver_bytes(self) -> int:
+        return sum(stage.driver_bytes for stage in self.stages)
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(stage.arena_bytes for stage in self.stages)
+
+    @property
+    def expert_cache(self) -> CacheLayout:
+        classes = tuple(slot_class for stage in self.stages for slot_class in stage.expert_cache.classes)
+        return CacheLayout(classes, self.stages[-1].expert_cache.shared_range)
 
 
 class MemoryUse(NamedTuple):
@@ -58,6 +85,7 @@ class MemoryUse(NamedTuple):
     where: str
     what: str
     size_bytes: int
+    stage: int | None = None  # whose VRAM it is
 
 
 def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -84,8 +112,13 @@ def tower_bytes(program: Program) -> int:
     return working_bytes + max(lay_out(stage.weights)[1] for stage in program.tower.stages)
 
 
+def stage_vram_bytes(stage: Program, plan: StagePlan) -> int:
+    return plan.driver_bytes + bytes_of(stage, *VRAM_KINDS) + plan.arena_bytes
+
+
 def vram_bytes(program: Program, plan: MemoryPlan) -> int:
-    return plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + plan.arena_bytes
+    """Returns the VRAM of all stages together."""
+    return sum(map(stage_vram_bytes, program.stages, plan.stages))
 
 
 def _context_bytes(card: Card) -> int:
@@ -94,16 +127,16 @@ def _context_bytes(card: Card) -> int:
 
 
 def _lay_out_expert_cache(program: Program, room: range) -> CacheLayout:
-    """Fills a range of the arena with slots, so that each layer has room for the same share of its experts.
+    """Fills a range of a stage's arena with slots, so that each layer has room for the same share of its experts.
 
     The classes are mixed evenly, so that lending any part of the arena costs each the same.
     """
     shape = program.shape
-    own_layers = program.layers[: shape.layers]
-    one_expert_of_each_layer = sum(layer.slot_bytes for layer in own_layers)
-    slot_bytes = {layer.slot_class: layer.slot_bytes for layer in own_layers}
+    own_layers = {number: program.layers[number] for number in program.own_layers}
+    one_expert_of_each_layer = sum(layer.slot_bytes for layer in own_layers.values())
+    slot_bytes = {layer.slot_class: layer.slot_bytes for layer in own_layers.values()}
     layers = {
-        slot_class: tuple(number for number, layer in enumerate(own_layers) if layer.slot_class == slot_class)
+        slot_class: tuple(number for number, layer in own_layers.items() if layer.slot_class == slot_class)
         for slot_class in slot_bytes
     }
     turns = []  # For each slot, how far through its class it comes, and that class.
@@ -115,8 +148,8 @@ def _lay_out_expert_cache(program: Program, room: range) -> CacheLayout:
     for _, slot_class in sorted(turns):
         offsets[slot_class].append(end)
         end += slot_bytes[slot_class]
-    classes = tuple(SlotClass(slot_bytes[key], layers[key], tuple(offsets[key])) for key in slot_bytes)
-    if not shape.draft_experts:
+    classes = tuple(SlotClass(slot_bytes[key], layers[key], tuple(offsets[key]), program.stage) for key in slot_bytes)
+    if not program.draft_chain:
         return CacheLayout(classes)
 
     # The draft layer gets the same share of its experts, at the end of the arena, where no sequence reaches.
@@ -125,7 +158,7 @@ def _lay_out_expert_cache(program: Program, room: range) -> CacheLayout:
     fair_count = shape.draft_experts * len(room) // all_experts_bytes
     count = min(fair_count, (room.stop - program.sequences_bytes) // draft_slot_bytes)
     draft_range = range(room.stop - count * draft_slot_bytes, room.stop)
-    draft_class = SlotClass(draft_slot_bytes, (shape.layers,), tuple(draft_range[::draft_slot_bytes]))
+    draft_class = SlotClass(draft_slot_bytes, (shape.layers,), tuple(draft_range[::draft_slot_bytes]), program.stage)
     return CacheLayout((*classes, draft_class), draft_range if draft_range.start < end else range(0))
 
 
@@ -159,54 +192,87 @@ def _expert_ram_bytes(program: Program, room_bytes: int) -> int | None:
     return max(room_bytes - program.shape.experts * largest_expert_bytes, 0)
 
 
-def _vram_budget(program: Program, settings: Settings, card: Card, needed_bytes: int, name: str) -> int:
-    """Returns the VRAM that may be used. Raises SetupError if that is less than is needed."""
-    on_card = card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
-    budget = on_card if settings.vram is None else min(on_card, int(settings.vram * GIB))
-    if needed_bytes <= budget:
-        return budget
-    if budget == on_card:
+def plan_ram(program: Program, settings: Settings, ram_bytes: int) -> RamPlan:
+    """Divides the RAM between the experts and the prefix cache, for a model that runs on GPUs."""
+    ram_room = ram_bytes - SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED)
+    prefix_cache = _plan_prefix_cache(program, settings, ram_bytes, ram_room - bytes_of(program, Kind.EXPERTS))
+    return RamPlan(_expert_ram_bytes(program, ram_room - prefix_cache.frames * program.frame_bytes), prefix_cache)
+
+
+def driver_bytes(program: Program, card: Card, ram: RamPlan) -> int:
+    """Returns the VRAM that the driver takes on a card. Each card maps all the RAM that is locked for the model."""
+    locked_bytes = ram.prefix_cache.frames * program.frame_bytes
+    if ram.expert_bytes is None:
+        locked_bytes += bytes_of(program, Kind.EXPERTS)
+    return _context_bytes(card) + _CODE_BYTES + locked_bytes // _LOCKED_BYTES_PER_TABLE_BYTE
+
+
+def _spare_vram_bytes(settings: Settings, card: Card) -> int:
+    return card.free_bytes + _context_bytes(card) - settings.vram_reserve_mib * MIB
+
+
+def vram_budget(settings: Settings, stage: int, card: Card) -> int:
+    """Returns the VRAM that a stage may use on this card."""
+    cap_gib = settings.vram_cap_gib(stage)
+    on_card = _spare_vram_bytes(settings, card)
+    return on_card if cap_gib is None else min(on_card, int(cap_gib * GIB))
+
+
+def _too_little_vram(stage: Program, settings: Settings, card: Card, needed_bytes: int, name: str) -> SetupError:
+    on_card = _spare_vram_bytes(settings, card)
+    if vram_budget(settings, stage.stage, card) == on_card:
         cause = f"{card.name} has {max(on_card, 0) / GIB:.2f} GiB to spare"
         remedy = "Close what else uses the card, pass --device cpu"
     else:
-        cause = f"--vram is {settings.vram:g}"
+        cause = f"--vram is {settings.vram_cap_gib(stage.stage):g}"
         remedy = "Raise --vram"
+    where = f" on GPU {card.number}, for {describe_layers(stage)}," if stage.limits.split else ""
     needed_gib = ceil_div(100 * needed_bytes, GIB) / 100  # This is rounded up, so that passing it is enough.
-    raise SetupError(
-        f"{name} needs {needed_gib} GiB of VRAM before any expert, but {cause}. {remedy}, or lower --max-context and "
-        f"--parallel, which take {program.sequences_bytes / GIB:.2f} GiB of it."
+    return SetupError(
+        f"{name} needs {needed_gib} GiB of VRAM{where} before any expert, but {cause}. {remedy}, or lower "
+        f"--max-context and --parallel, which take {stage.sequences_bytes / GIB:.2f} GiB of it."
     )
 
 
-def plan_gpu(
-    program: Program, settings: Settings, card: Card, ram_bytes: int, name: str, pass_bytes: int
+def describe_layers(stage: Program) -> str:
+    layers = stage.own_layers
+    return f"layers {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
+
+
+def plan_gpus(
+    program: Program, settings: Settings, cards: Sequence[Card], ram_bytes: int, name: str, pass_bytes: Sequence[int]
 ) -> MemoryPlan:
-    """Gives the expert cache the VRAM that the rest leaves. Raises SetupError if the rest does not fit.
+    """Gives each stage's expert cache the VRAM that the rest leaves. Raises SetupError if the rest does not fit.
 
-    Only if every expert fits do the sequences and the `pass_bytes` of a prefill pass get room of their own.
+    Only if every expert of a stage fits do its sequences and its `pass_bytes` for a prefill pass get room of their own.
     """
-    expert_bytes = bytes_of(program, Kind.EXPERTS)
-    ram_room = ram_bytes - SPARE_RAM_BYTES - bytes_of(program, Kind.SHARED)
-    prefix_cache = _plan_prefix_cache(program, settings, ram_bytes, ram_room - expert_bytes)
-    prefix_cache_bytes = prefix_cache.frames * program.frame_bytes
-    expert_ram_bytes = _expert_ram_bytes(program, ram_room - prefix_cache_bytes)
+    ram = plan_ram(program, settings, ram_bytes)
+    plans = []
+    for stage, card, own_pass_bytes in zip(program.stages, cards, pass_bytes, strict=True):
+        own_driver_bytes = driver_bytes(program, card, ram)
+        fixed_bytes = own_driver_bytes + bytes_of(stage, *VRAM_KINDS)
+        needed_bytes = fixed_bytes + stage.sequences_bytes + tower_bytes(stage)
+        budget = vram_budget(settings, stage.stage, card)
+        if needed_bytes > budget:
+            raise _too_little_vram(stage, settings, card, needed_bytes, name)
 
-    locked_bytes = prefix_cache_bytes + (expert_bytes if expert_ram_bytes is None else 0)
-    driver_bytes = _context_bytes(card) + _CODE_BYTES + locked_bytes // _LOCKED_BYTES_PER_TABLE_BYTE
-    fixed_bytes = driver_bytes + bytes_of(program, *VRAM_KINDS)
-    needed_bytes = fixed_bytes + program.sequences_bytes + tower_bytes(program)
-    budget = _vram_budget(program, settings, card, needed_bytes, name)
+        wanted_bytes = _wanted_cache_bytes(stage, settings)
+        most_arena_bytes = (budget - fixed_bytes) // abi.SLOT_UNIT * abi.SLOT_UNIT
+        borrowed_bytes = max(own_pass_bytes, tower_bytes(stage))  # The two never run at once.
+        arena_bytes = min(stage.sequences_bytes + borrowed_bytes + wanted_bytes, most_arena_bytes)
+        expert_cache = _lay_out_expert_cache(stage, range(max(arena_bytes - wanted_bytes, 0), arena_bytes))
+        plans.append(StagePlan(own_driver_bytes, arena_bytes, expert_cache))
+    return MemoryPlan(tuple(plans), ram.expert_bytes, ram.prefix_cache)
 
-    shape = program.shape
-    slot_bytes = [layer.slot_bytes for layer in program.layers]
-    wanted_bytes = sum(size * len(shape.numbers(layer)) for layer, size in enumerate(slot_bytes))
-    if settings.expert_cache is not None:
-        wanted_bytes = min(wanted_bytes, settings.expert_cache * max(slot_bytes[: shape.layers]))
-    most_arena_bytes = (budget - fixed_bytes) // abi.SLOT_UNIT * abi.SLOT_UNIT
-    borrowed_bytes = max(pass_bytes, tower_bytes(program))  # The two never run at once.
-    arena_bytes = min(program.sequences_bytes + borrowed_bytes + wanted_bytes, most_arena_bytes)
-    expert_cache = _lay_out_expert_cache(program, range(max(arena_bytes - wanted_bytes, 0), arena_bytes))
-    return MemoryPlan(driver_bytes, arena_bytes, expert_cache, expert_ram_bytes, prefix_cache)
+
+def _wanted_cache_bytes(stage: Program, settings: Settings) -> int:
+    """Returns the size of all of a stage's experts, or its layers' share of --expert-cache."""
+    all_bytes = stage.expert_bytes(stage.cached_layers)
+    if settings.expert_cache is None:
+        return all_bytes
+    layers = stage.shape.layers
+    slots = settings.expert_cache * len(stage.own_layers) // layers
+    return min(all_bytes, slots * max(layer.slot_bytes for layer in stage.layers[:layers]))
 
 
 def _working_ram_bytes(program: Program) -> int:
@@ -227,26 +293,28 @@ def plan_cpu(program: Program, settings: Settings, ram_bytes: int, name: str) ->
             "available. Lower --max-context or --parallel."
         )
     return MemoryPlan(
-        driver_bytes=0,
-        arena_bytes=program.sequences_bytes,
-        expert_cache=CacheLayout(),
+        stages=(StagePlan(driver_bytes=0, arena_bytes=program.sequences_bytes, expert_cache=CacheLayout()),),
         expert_ram_bytes=None,
         prefix_cache=_plan_prefix_cache(program, settings, ram_bytes, spare_ram_without_gpu(program, ram_bytes)),
     )
 
 
+def _describe_stage(stage: Program, plan: StagePlan) -> list[MemoryUse]:
+    sizes = {kind.value: bytes_of(stage, kind) for kind in VRAM_KINDS}
+    sizes |= {f"{kind.value}, at most": len(part) for kind, part in stage.sequence_ranges.items()}
+    if not plan.expert_cache.classes:
+        return [MemoryUse("RAM", what, size_bytes) for what, size_bytes in sizes.items()]
+    experts = sum(len(stage.shape.numbers(layer)) for layer in stage.cached_layers)
+    slots = f"up to {plan.expert_cache.slots:,} of {experts:,} experts"
+    sizes[f"expert cache ({slots})"] = plan.arena_bytes - stage.sequences_bytes
+    sizes["driver, kernels and graphs (estimated)"] = plan.driver_bytes
+    return [MemoryUse("VRAM", what, size_bytes, stage.stage) for what, size_bytes in sizes.items()]
+
+
 def describe(program: Program, plan: MemoryPlan, ram_bytes: int) -> list[MemoryUse]:
     """Returns a line for everything that takes any memory."""
-    has_gpu = bool(plan.expert_cache.classes)
-    beside_kernels = "VRAM" if has_gpu else "RAM"
-    uses = [MemoryUse(beside_kernels, kind.value, bytes_of(program, kind)) for kind in VRAM_KINDS]
-    for kind, part in program.sequence_ranges.items():
-        uses.append(MemoryUse(beside_kernels, f"{kind.value}, at most", len(part)))
+    uses = [use for stage_uses in map(_describe_stage, program.stages, plan.stages) for use in stage_uses]
     expert_cache_bytes = plan.arena_bytes - program.sequences_bytes
-    if has_gpu:
-        slots = f"up to {plan.expert_cache.slots:,} of {program.shape.all_experts:,} experts"
-        uses.append(MemoryUse("VRAM", f"expert cache ({slots})", expert_cache_bytes))
-        uses.append(MemoryUse("VRAM", "driver, kernels and graphs (estimated)", plan.driver_bytes))
 
     far_bytes = program.far_pages.size_bytes
     uses.append(MemoryUse("RAM", Kind.SHARED.value, bytes_of(program, Kind.SHARED) - far_bytes))

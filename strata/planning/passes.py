@@ -2,9 +2,13 @@
 
 Where a prompt is cut into chunks changes how it rounds. So a chunk's size follows from the tokens that remain and the
 memory plan alone. How many chunks a pass takes changes no bit, and only the staging depends on what is cached.
+
+If the model is split, a pass is cut into micro-batches of whole chunks. Each stage takes them one after another, and
+plans each as a pass of its own. So a card works on one micro-batch while the next card works on the one before it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -14,6 +18,9 @@ from strata.kernels import abi
 from strata.kernels.sizes import GIB, ceil_div, round_up
 from strata.program.prefill import MOST_CHUNK_ROWS, ROW_UNIT, PrefillProgram
 from strata.program.program import Program
+
+SPLIT_PASS_ROWS = 65536  # A split model's pass may be this long whatever --prefill is, to keep all cards busy.
+_MICRO_BATCH_CHUNKS = 2  # Each micro-batch fetches the missing experts anew, which the work of two chunks hides.
 
 _LEAST_ROWS = 256  # A pass is never cut shorter than this for lack of VRAM.
 _ROWS_TO_STAGE_AHEAD = 1024  # A longer pass gets staging for two layers. A shorter one leaves enough of its own unused.
@@ -42,6 +49,7 @@ class PassPlan:
     residual_at: int
     staging: range
     why: str  # the reason for its size
+    later_rows: int = 0  # in a micro-batch, those after its own up to where one card's pass would end
 
     @property
     def rows(self) -> int:
@@ -62,20 +70,19 @@ def _even_share(total: int, most: int) -> int:
 
 
 class PassPlanner:
-    """Plans the passes of one model. A longer pass is faster, since each missing expert crosses PCIe once a pass."""
+    """Plans the passes of one stage. A longer pass is faster, since each missing expert crosses PCIe once a pass."""
 
     def __init__(self, program: Program, prefill: PrefillProgram, most_rows: int) -> None:
         self._shape = program.shape
+        self._layers = program.own_layers
         self._prefill = prefill
         self._start = program.sequences_bytes
         self._most_rows = most_rows
         self._context = program.limits.context
-        self._slot_bytes = np.array([layer.slot_bytes for layer in program.layers[: program.shape.layers]])
+        self._slot_bytes = np.array([program.layers[layer].slot_bytes for layer in program.own_layers])
         self._largest_expert_bytes = int(self._slot_bytes.max())
         self._layer_bytes = program.shape.experts * self._largest_expert_bytes
-        self._all_experts_bytes = sum(
-            layer.slot_bytes * len(program.shape.numbers(number)) for number, layer in enumerate(program.layers)
-        )
+        self._all_experts_bytes = program.expert_bytes(program.cached_layers)
         self._working_bytes: dict[int, int] = {}  # by a chunk's capacity, since laying the buffers out is slow
 
     @property
@@ -92,10 +99,13 @@ class PassPlanner:
         return max(end - self._start + self._layer_bytes, self.least_bytes)
 
     def plan(self, unread: int, table: NDArray[np.uint32], arena_bytes: int) -> PassPlan:
-        """Returns the next pass for so many unread tokens. The arena must have room for `least_bytes`."""
-        most_rows, why = self._longest_pass(arena_bytes)
-        chunks = self._chunks(unread, most_rows, arena_bytes)
-        plan = self._without_staging(chunks, "the whole prompt" if sum(chunks) == unread else why)
+        """Returns the next pass as if this were the only stage. The arena must have room for `least_bytes`."""
+        ((plan,),) = plan_micro_batches([Room(self, arena_bytes)], unread, table, self._most_rows)
+        return plan
+
+    def plan_chunks(self, chunks: tuple[int, ...], why: str, table: NDArray[np.uint32], arena_bytes: int) -> PassPlan:
+        """Returns the pass of these chunks, which must fit, with the staging that it needs as the cache is now."""
+        plan = self._without_staging(chunks, why)
         start = plan.staging.start
         needed = max(self._staging_bytes(table, start + self._layer_bytes, plan.rows), self._largest_expert_bytes)
         staged_layers = 2 if plan.rows > _ROWS_TO_STAGE_AHEAD else 1
@@ -118,34 +128,25 @@ class PassPlanner:
         plan = self._without_staging((unread,), "the whole prompt")
         return attrs.evolve(plan, staging=range(plan.staging.start, outer.working_end))
 
-    def _longest_pass(self, arena_bytes: int) -> tuple[int, str]:
+    def holds_every_expert(self, arena_bytes: int) -> bool:
+        """Returns whether no expert has to make way even for the longest context and the longest pass."""
+        return self._start + self.most_bytes + self._all_experts_bytes <= arena_bytes
+
+    def longest_pass(self, arena_bytes: int, *, lacks_experts: bool) -> tuple[int, str]:
         """Returns the most rows that any pass may have, and the reason."""
         rows = self._most_rows
-        if rows > MOST_CHUNK_ROWS and self._start + self.most_bytes + self._all_experts_bytes <= arena_bytes:
+        if rows > MOST_CHUNK_ROWS and not lacks_experts:
             return MOST_CHUNK_ROWS, "no expert is missing, so longer passes gain nothing"
         why = "the most that --prefill allows"
         while rows > _LEAST_ROWS:
             in_context = min(rows, self._context)
-            if self._fits(in_context, min(in_context, _even_share(rows, MOST_CHUNK_ROWS)), arena_bytes):
+            if self.fits(in_context, min(in_context, _even_share(rows, MOST_CHUNK_ROWS)), arena_bytes):
                 break
             rows = max(round_up(in_context, ROW_UNIT) - ROW_UNIT, _LEAST_ROWS)
             why = "the most that VRAM has room for"
         return rows, why
 
-    def _chunks(self, unread: int, most_rows: int, arena_bytes: int) -> tuple[int, ...]:
-        """Returns the chunks of the next pass. A prompt's chunks are about equal, and so are its passes."""
-        most_chunk_rows = _even_share(most_rows, MOST_CHUNK_ROWS)
-        count = _even_share(ceil_div(unread, most_chunk_rows), ceil_div(most_rows, most_chunk_rows))
-        chunks: list[int] = []
-        while unread and len(chunks) < count:
-            is_last = unread <= min(most_rows, MOST_CHUNK_ROWS) and self._fits(unread, unread, arena_bytes)
-            chunks.append(unread if is_last else _even_share(unread, most_chunk_rows))
-            unread -= chunks[-1]
-        while len(chunks) > 1 and (sum(chunks) > most_rows or not self._fits(sum(chunks), max(chunks), arena_bytes)):
-            chunks.pop()
-        return tuple(chunks)
-
-    def _fits(self, rows: int, chunk_rows: int, arena_bytes: int) -> bool:
+    def fits(self, rows: int, chunk_rows: int, arena_bytes: int) -> bool:
         """Returns whether the arena has room for such a pass, even if all the experts that it stages are missing."""
         staging_bytes = self._most_staged(rows) * self._largest_expert_bytes
         room_bytes = arena_bytes - self._start
@@ -174,9 +175,9 @@ class PassPlanner:
         )
 
     def _places(self, table: NDArray[np.uint32]) -> NDArray[np.int64]:
-        """Returns the expert table by layer, without the draft layer."""
-        shape = self._shape
-        return table[: shape.layers * shape.experts].reshape(shape.layers, -1).astype(np.int64)
+        """Returns the stage's part of the expert table by layer, without the draft layer."""
+        experts = self._shape.experts
+        return table[self._layers.start * experts : self._layers.stop * experts].reshape(-1, experts).astype(np.int64)
 
     def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, rows: int) -> int:
         """Returns the staging for the layer that lacks the most, once the pass has evicted what lies in its way."""
@@ -200,3 +201,61 @@ def tails(ends: Iterable[int], rows: int) -> list[range]:
             start = ranges.pop().start
         ranges.append(range(start, end))
     return ranges
+
+
+class Room(NamedTuple):
+    """A stage's planner, and the size of its arena."""
+
+    planner: PassPlanner
+    arena_bytes: int
+
+
+def plan_micro_batches(
+    rooms: Sequence[Room], unread: int, table: NDArray[np.uint32], most_pass_rows: int
+) -> list[list[PassPlan]]:
+    """Returns the next pass for so many unread tokens: for each stage, its plan of each micro-batch.
+
+    The chunks are those that one card would have in its next few passes. With one stage, there is one micro-batch.
+    """
+    lacks_experts = not all(planner.holds_every_expert(arena_bytes) for planner, arena_bytes in rooms)
+    most_rows, why = min(planner.longest_pass(size, lacks_experts=lacks_experts) for planner, size in rooms)
+    passes = [_chunks(rooms, unread, most_rows)]
+    left = unread - sum(passes[0])
+    batch_chunks = len(passes[0])
+    if len(rooms) > 1:
+        while left >= _LEAST_ROWS:  # For fewer, the scheduler may choose windows, as it would with one card.
+            chunks = _chunks(rooms, left, most_rows)
+            if unread - left + sum(chunks) > most_pass_rows:
+                break
+            passes.append(chunks)
+            left -= sum(chunks)
+        batch_chunks = min(max(sum(map(len, passes)) // len(rooms), 1), _MICRO_BATCH_CHUNKS)
+    if not left:
+        why = "the whole prompt"
+
+    plans: list[list[PassPlan]] = [[] for _ in rooms]
+    for chunks in passes:
+        for first in range(0, len(chunks), batch_chunks):
+            end = first + batch_chunks
+            for own_plans, (planner, arena_bytes) in zip(plans, rooms, strict=True):
+                plan = planner.plan_chunks(chunks[first:end], why, table, arena_bytes)
+                own_plans.append(attrs.evolve(plan, later_rows=sum(chunks[end:])))
+    return plans
+
+
+def _chunks(rooms: Sequence[Room], unread: int, most_rows: int) -> tuple[int, ...]:
+    """Returns the next chunks that all stages have room for. A prompt's chunks are about equal, as are its passes."""
+
+    def fits(rows: int, chunk_rows: int) -> bool:
+        return all(planner.fits(rows, chunk_rows, arena_bytes) for planner, arena_bytes in rooms)
+
+    most_chunk_rows = _even_share(most_rows, MOST_CHUNK_ROWS)
+    count = _even_share(ceil_div(unread, most_chunk_rows), ceil_div(most_rows, most_chunk_rows))
+    chunks: list[int] = []
+    while unread and len(chunks) < count:
+        is_last = unread <= min(most_rows, MOST_CHUNK_ROWS) and fits(unread, unread)
+        chunks.append(unread if is_last else _even_share(unread, most_chunk_rows))
+        unread -= chunks[-1]
+    while len(chunks) > 1 and (sum(chunks) > most_rows or not fits(sum(chunks), max(chunks))):
+        chunks.pop()
+    return tuple(chunks)

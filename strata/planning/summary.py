@@ -18,8 +18,9 @@ def _prefix_cache(blueprint: Blueprint) -> str:
 
 
 def _dependent_launch(blueprint: Blueprint) -> str:
-    if blueprint.overlaps_kernels:
-        return "on"
+    overlapping = [f"GPU {stage.card.number}" for stage in blueprint.stages if blueprint.overlaps_kernels(stage)]
+    if overlapping:
+        return "on" if len(overlapping) == len(blueprint.stages) else f"on for {' and '.join(overlapping)}"
     return "off (it needs sm_90)" if blueprint.settings.dependent_launch else "off (--dependent-launch 0)"
 
 
@@ -37,12 +38,13 @@ def describe_choices(blueprint: Blueprint) -> list[str]:
     lines = [
         f"{blueprint.files.name}: {shape.layers} layers of {shape.experts} experts, context {limits.context:,}, "
         f"{limits.kv} KV, {limits.slots} at once; on {reasons.hardware}",
+        *(f"cards: {remark}" for remark in reasons.cards),
         f"drafts: {reasons.drafts}",
         f"prompts: {reasons.prefill}",
         f"pictures: {reasons.pictures}",
         f"conversation store: {_prefix_cache(blueprint)}",
     ]
-    if not blueprint.card:
+    if not blueprint.has_gpu:
         return lines
     sharing = "by layer" if settings.expert_cache_per_layer else "shared by size"
     share = "follows the measured speeds" if settings.pcie_frac is None else f"{settings.pcie_frac:g} (--pcie-frac)"

@@ -17,11 +17,19 @@ _MAX_WIDTH = 8192
 _MAX_USED = 32  # A row's picks lie across the lanes of one warp.
 
 
+@attrs.define
+class RecordLayout:
+    """What the layers of one stage, or of the whole model, keep in a record of each cache."""
+
+    record_bytes: dict[Kind, int] = attrs.Factory(lambda: {cache.kind: 0 for cache in CACHES})
+    layer_states: list[range] = attrs.Factory(list)
+
+
 class Model:
     """A model's sizes, and the layout of its caches. The architecture's `forward` owns it.
 
     Each operation reserves its parts of the caches as it is built, so the size of a record is known before any step is
-    recorded.
+    recorded. Each stage has records of its own, and the whole model's record is those one after another.
     """
 
     def __init__(
@@ -41,9 +49,11 @@ class Model:
         self.residual_scale = residual_scale  # multiplies whatever a layer adds to the residual
 
         self.caches = {cache.kind: Buffer(cache.kind, 0) for cache in CACHES}
-        self.record_bytes = dict.fromkeys(self.caches, 0)
+        self.whole_layout = RecordLayout()
+        self.stage_layouts = [RecordLayout() for _ in range(1 + len(limits.split))]
+        self.layer_ends: list[dict[Kind, int]] = []  # where each layer's parts end in the whole model's records
+        self._stage = 0  # of the layer that is being built
         self.carried_bytes = 0
-        self.layer_states: list[range] = []
         self.expert_layers: list[ExpertLayer] = []
 
         # Without a vision tower every row is text, for which M-RoPE is plain RoPE.
@@ -58,8 +68,10 @@ class Model:
 
     def reserve(self, kind: Kind, size_bytes: int) -> Pointer:
         """Adds a part to every record of a cache, and returns the place of that part in the first record."""
-        part = self.caches[kind].at(self.record_bytes[kind])
-        self.record_bytes[kind] += round_up(size_bytes, abi.SLOT_UNIT)
+        own_layout = self.stage_layouts[self._stage]
+        part = self.caches[kind].at(own_layout.record_bytes[kind])
+        for layout in (own_layout, self.whole_layout):
+            layout.record_bytes[kind] += round_up(size_bytes, abi.SLOT_UNIT)
         return part
 
     def carry(self, size_bytes: int) -> int:
@@ -70,21 +82,28 @@ class Model:
 
     def end_layer(self) -> None:
         """Notes that the state reserved since the last call is one layer's. A prefill pass saves it layer by layer."""
-        start = self.layer_states[-1].stop if self.layer_states else 0
-        self.layer_states.append(range(start, self.record_bytes[Kind.STATE]))
+        for layout in (self.stage_layouts[self._stage], self.whole_layout):
+            start = layout.layer_states[-1].stop if layout.layer_states else 0
+            layout.layer_states.append(range(start, layout.record_bytes[Kind.STATE]))
+        self._stage = self.limits.stage_of(len(self.expert_layers))
+
+    def record_starts(self, stage: int) -> dict[Kind, int]:
+        """Returns where a stage's records lie within the whole model's."""
+        return {kind: sum(layout.record_bytes[kind] for layout in self.stage_layouts[:stage]) for kind in self.caches}
 
     def add_experts(self, router: Matrix, matrices: ExpertMatrices, bias: Pointer | None) -> int:
         """Enters the next layer's experts, and returns that layer's number."""
         layer = ExpertLayer(router, matrices, bias)
         self.expert_layers.append(attrs.evolve(layer, slot_class=self._slot_class_for(layer)))
+        self.layer_ends.append(dict(self.whole_layout.record_bytes))
         return len(self.expert_layers) - 1
 
     def _slot_class_for(self, layer: ExpertLayer) -> int:
-        """Layers with experts of one size share their slots, but the draft layer always has its own."""
+        """A stage's layers with experts of one size share their slots, but the draft layer always has its own."""
         is_draft_layer = len(self.expert_layers) == self.shape.layers
         if not self.limits.cache_per_layer and not is_draft_layer:
             slot_bytes = layer.slot_bytes
-            for other in self.expert_layers:
-                if other.slot_bytes == slot_bytes:
+            for number, other in enumerate(self.expert_layers):
+                if other.slot_bytes == slot_bytes and self.limits.stage_of(number) == self._stage:
                     return other.slot_class
         return len({other.slot_class for other in self.expert_layers})

@@ -13,12 +13,13 @@ from strata.kernels.devices.base import Card
 from strata.kernels.launch.base import PrefillStep
 from strata.kernels.ops.ngrams import NgramRows
 from strata.kernels.ops.product import Product, QuantiseRows, has_int8_product, multiplies_in_int8, quantised_row_bytes
-from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, round_up
+from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer, Step
 from strata.program.program import Program
 
 MOST_CHUNK_ROWS = 8192
 ROW_UNIT = abi.SLOT_UNIT  # Working buffers have room for a multiple of it, so their offsets are linear in the rows.
+_HAND_OVER_BYTES = 32 * MIB  # holds two pieces of the residual on its way to the next card, each enough to fill PCIe
 _OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 
 # Working buffers, each with its bytes for a row. A buffer's own size is what it needs besides.
@@ -79,11 +80,12 @@ class PrefillExchange:
     picks: Buffer  # the expert of each pick of a chunk
     pool_picks: Buffer  # the picks that the CPU pool computes
     pool_jobs: Buffer
+    hand_over: Buffer  # for the residual on its way to the next stage; it is empty in the last
 
 
 @attrs.frozen(kw_only=True)
 class PrefillProgram:
-    """Everything that a model does in a prefill pass. It is plain data, which the blueprint holds."""
+    """Everything that one stage does in a prefill pass. It is plain data, which the blueprint holds."""
 
     layers: list[PrefillLayer]
     operations: list[list[PrefillStep]]  # the steps that each of the program's operations has added
@@ -133,6 +135,7 @@ class PrefillRecorder:
         self._in_int8 = in_int8
         self._quantised: dict[Pointer, Pointer] = {}  # the current overlay's quantised copies of inputs
         self._layer_states = program.layer_states
+        self._has_head = program.has_head
         self._layers: list[PrefillLayer] = []
         self._mixing: list[PrefillStep] = []
         self._tail: Tail | None = None
@@ -159,6 +162,7 @@ class PrefillRecorder:
             picks=self.in_ram(WORD_BYTES * chunk_picks).buffer,
             pool_picks=self.in_ram(WORD_BYTES * pool_picks).buffer,
             pool_jobs=self.in_ram((shape.experts + 1) * sizeof(abi.Job)).buffer,  # An empty job ends the list.
+            hand_over=self.in_ram(0 if program.has_head else _HAND_OVER_BYTES).buffer,
         )
         self.pool_x = self.in_ram(WORD_BYTES * pool_picks * shape.width)
         self.pool_out = self.in_ram(WORD_BYTES * pool_picks * shape.width)
@@ -278,7 +282,8 @@ class PrefillRecorder:
         if self._mixing:  # The draft layer ends with its attention.
             self.end_layer()
         *layers, last = self._layers
-        last = attrs.evolve(last, routing=[], experts=None)  # Only the head would read their results.
+        if self._has_head:
+            last = attrs.evolve(last, routing=[], experts=None)  # Only the head would read their results.
         return PrefillProgram(
             layers=[*layers, last],
             operations=self._operations,
@@ -293,7 +298,7 @@ class PrefillRecorder:
 
 
 def record_prefill(program: Program, card: Card) -> PrefillProgram:
-    """Returns the prefill pass for this card that leaves the caches as the program's windows would."""
+    """Returns the prefill pass for this card that leaves the caches as this stage's windows would."""
     recorder = PrefillRecorder(program, in_int8=multiplies_in_int8(card))
     for prefill in program.prefills:
         recorder.begin_operation()

@@ -1,5 +1,6 @@
 """A model's forward pass for one decode window, as steps and the buffers that they use. Nothing is allocated yet."""
 
+import bisect
 import ctypes
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,13 +15,14 @@ from strata.kernels.launch.base import DecodeStep
 from strata.kernels.sizes import WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.tower import TowerProgram
+from strata.settings.fields import MOST_CARDS
 
 if TYPE_CHECKING:
     from strata.program.prefill import PrefillRecorder
 
-# The placement tells a window where the experts are. In 32-bit words, it holds the PCIe share, then from LANDINGS_AT on
-# a Landings for each slot class, and then the expert table.
-LANDINGS_AT = 4
+# The placement tells a window where the experts are. In 32-bit words, it holds each stage's PCIe share, then from
+# LANDINGS_AT on a Landings for each slot class, and then the expert table.
+LANDINGS_AT = round_up(MOST_CARDS, 4)
 LANDINGS_WORDS = ctypes.sizeof(abi.Landings) // WORD_BYTES
 
 # KV pages are reserved in groups of this many, since a change of reservation stops the windows for a few milliseconds.
@@ -52,6 +54,11 @@ class Limits:
     prefetch_blocks: int = 0  # the multiprocessors that prefetch experts, if any do
     pass_rows: int = 0  # the most in a prefill pass, or 0 if prompts are read through windows
     picture_tokens: int = 0  # the most of one picture, or 0 if there is no vision tower
+    split: tuple[int, ...] = ()  # the first layer of each stage but the first
+
+    def stage_of(self, layer: int) -> int:
+        """Returns the number of the stage that has a layer. The draft layer belongs to the last."""
+        return bisect.bisect_right(self.split, layer)
 
     @property
     def least_draft_logprob(self) -> float:
@@ -224,13 +231,25 @@ class DecodedOperation(NamedTuple):
     residual: Pointer
 
 
+class LayerEnd(NamedTuple):
+    """How many operations a model has up to the end of one of its layers, and how much of each cache's record."""
+
+    operations: int
+    record_bytes: dict[Kind, int]
+
+
 @attrs.frozen(kw_only=True)
 class Program:
-    """Everything that a model does in a decode window. It is plain data, which the blueprint holds."""
+    """Everything that a model does in a decode window, or one stage of that. It is plain data.
+
+    A stage has the steps, the buffers and the part of each cache's record that belong to its own layers. A buffer that
+    several stages have lies on each of their cards, unless it is in RAM. A model that is not split is its only stage.
+    """
 
     shape: Shape
     limits: Limits
-    layers: list[ExpertLayer]
+    layers: list[ExpertLayer]  # those of all stages
+    own_layers: range  # without the draft layer
 
     steps: list[DecodeStep]  # They choose the tokens, and then store the draft layer's keys and values.
     draft_chain: list[list[DecodeStep]]  # the steps that make each draft, if there is a draft layer
@@ -246,13 +265,39 @@ class Program:
     logits: Buffer
     history: Buffer
     page_table: Buffer
-    far_pages: Buffer
+    far_pages: Buffer  # the KV pages that are in RAM, stage after stage
     carried: Buffer | None  # the values that a window's rows carry from layer to layer, if there are any
     pictures: Buffer | None  # each slot's Pictures, if there is a vision tower
     tower: TowerProgram | None = None
 
     record_bytes: dict[Kind, int]  # the size of a record in each of the CACHES
     layer_states: list[range]  # each layer's bytes of a slot's state, where the n-grams count as a layer
+    record_starts: dict[Kind, int]  # where those records lie within the whole model's
+    layer_ends: list[LayerEnd]  # of the whole model, from which planning finds where it may be split
+    split_stages: tuple["Program", ...] = ()
+
+    @property
+    def stages(self) -> tuple["Program", ...]:
+        return self.split_stages or (self,)
+
+    @property
+    def stage(self) -> int:
+        """Returns the number of this stage."""
+        return self.limits.stage_of(self.own_layers.start)
+
+    @property
+    def has_head(self) -> bool:
+        """Returns whether this is the last stage, which also has any draft layer."""
+        return self.own_layers.stop == self.shape.layers
+
+    @property
+    def cached_layers(self) -> range:
+        """Returns the layers whose experts are cached here: its own, and the draft layer."""
+        return range(self.own_layers.start, len(self.layers)) if self.has_head else self.own_layers
+
+    def expert_bytes(self, layers: Iterable[int]) -> int:
+        """Returns what all the experts of these layers take in slots."""
+        return sum(self.layers[layer].slot_bytes * len(self.shape.numbers(layer)) for layer in layers)
 
     @property
     def slot_bytes(self) -> int:

@@ -13,7 +13,7 @@ from strata.kernels import abi
 from strata.kernels.launch.base import DecodeStep
 from strata.kernels.ops.draft import DraftWindow
 from strata.kernels.ops.project import Project
-from strata.kernels.ops.window import Begin, Finish
+from strata.kernels.ops.window import Begin, CopyRows, Finish
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, ceil_div
 from strata.kernels.steps import Buffer, Kind, Matrix, Pointer
 from strata.program.model import Model
@@ -39,13 +39,14 @@ class DecodeRecorder:
     """Hands the operations their buffers and tickets, and takes their steps. `record_program` owns it.
 
     The draft layer is recorded once for each depth of its chain. So `window`, `residual`, `choices` and `picks` are
-    those of the part that is being recorded, and an operation does not keep them.
+    those of the part that is being recorded, and an operation does not keep them. Nor does it keep what belongs to the
+    stage: `stage`, `record_bytes` and `far_kv`.
     """
 
     def __init__(self, model: Model) -> None:
+        self._model = model
         shape = self._shape = model.shape
         limits = self._limits = model.limits
-        self._carried_bytes = model.carried_bytes
         self.buffers = list(model.caches.values())
         self.first_values: dict[Buffer, Callable[[], NDArray[Any]]] = {}
         self.tickets: dict[DecodeStep, int] = {}
@@ -54,6 +55,7 @@ class DecodeRecorder:
         self.operations: list[DecodedOperation] = []
         self._steps_of_operation: list[DecodeStep] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
+        self.stage = 0
 
         # The trace has the draft layer's picks, depth by depth, and then the model's.
         self._picks_per_depth = limits.slots * shape.used
@@ -87,7 +89,7 @@ class DecodeRecorder:
         self.logits = self.words_per_row("logits", shape.vocabulary)
         self.prefetch = self._prefetch_buffers(model) if limits.prefetch_blocks else None
         self.arena = self._new(Kind.ARENA, 0).at()
-        self.far_pages = self._new(Kind.SHARED, limits.far_pages * model.record_bytes[Kind.KV])
+        self.far_pages = self._new(Kind.SHARED, limits.far_pages * model.whole_layout.record_bytes[Kind.KV])
 
         self.draft_depth: int | None = None  # None while the model itself is recorded
         self.window = self._model_window
@@ -133,7 +135,17 @@ class DecodeRecorder:
     @property
     def carried(self) -> Pointer:
         """Returns the start of what the first row carries. `Model.carry` gives the offsets from there."""
-        return self.reused("carried", self._limits.rows * self._carried_bytes)
+        return self.reused("carried", self._limits.rows * self._model.carried_bytes)
+
+    @property
+    def record_bytes(self) -> dict[Kind, int]:
+        """Returns the size of a record in each of the stage's caches."""
+        return self._model.stage_layouts[self.stage].record_bytes
+
+    @property
+    def far_kv(self) -> Pointer:
+        """Returns the first of the stage's KV pages that are in RAM."""
+        return self.far_pages.at(self._limits.far_pages * self._model.record_starts(self.stage)[Kind.KV])
 
     # Steps
 
@@ -202,6 +214,24 @@ class DecodeRecorder:
                 prefetch_blocks=self._limits.prefetch_blocks,
             )
         self.add(begin)
+
+    def hand_over(self) -> list[DecodeStep]:
+        """Ends a stage and returns its steps, and begins the next. The copies between them are no operation's."""
+        shape = self._shape
+        row_words = {
+            self.residual: shape.streams * shape.width,
+            self.picks: shape.layers * shape.used * sizeof(abi.Pick) // WORD_BYTES,
+        }
+        if carried_bytes := self._model.carried_bytes:
+            row_words[self.carried] = carried_bytes // WORD_BYTES
+        steps = self.take_steps()
+        self.stage += 1
+        self.begin_window()
+        for in_vram, words in row_words.items():
+            in_ram = self._new(Kind.SHARED, WORD_BYTES * self._limits.rows * words).at()
+            steps.append(CopyRows(window=self.window, source=in_vram, copy=in_ram, row_words=words))
+            self._steps.append(CopyRows(window=self.window, source=in_ram, copy=in_vram, row_words=words))
+        return steps
 
     def begin_draft(self, depth: int) -> None:
         """Begins one depth of the draft chain (draft_window.h). Each has its own window, as kernels read that early."""

@@ -1,20 +1,21 @@
-"""Runs a program's decode windows: on the GPU with the CPU pool beside it, or on the pool alone."""
+"""Runs a program's decode windows: on the GPUs with the CPU pool beside them, or on the pool alone."""
 
 import ctypes
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import abi
-from strata.kernels.devices.base import Copy, Device
+from strata.kernels.devices.base import Copy, Device, are_idle
 from strata.kernels.devices.pool import Pool
 from strata.kernels.steps import Buffer
 from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint
 from strata.runtime.cache_memory import PrefixCacheMemory, copy_in_ram
-from strata.runtime.memory import ProgramMemory, array_at
+from strata.runtime.memory import AddressBook, ProgramMemory, array_at
+from strata.runtime.stage_graphs import StageGraphs, Turns
 from strata.runtime.tower import TowerRunner
 from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.pictures import ShownPicture, picture_table
@@ -25,7 +26,7 @@ _WATCHDOG_PATIENCE_S = 1.0  # for a window. Windows resets a card after 2 s, unl
 
 
 class Backend:
-    """The compute stream, the graphs and the sequences' state. The verifier owns it.
+    """The compute streams, the graphs and the sequences' state. The verifier owns it.
 
     Call `start`, wait until `window_ended` has a signal, take that, and read the window's buffers. A second window may
     be queued behind the first. Call `flush` while waiting. Results count only if `has_timed_out` is then false.
@@ -36,7 +37,7 @@ class Backend:
         blueprint: Blueprint,
         memory: ProgramMemory,
         prefix_cache: PrefixCacheMemory,
-        device: Device | None,
+        devices: Sequence[Device],
         pool: Pool,
         check_cancelled: CancellationCheck,
     ) -> None:
@@ -44,22 +45,27 @@ class Backend:
         program = blueprint.program
         self.memory = memory
         self.prefix_cache = prefix_cache
-        self.device = device
+        self.devices = tuple(devices)  # one for each stage, or none
         self.window_ended = pool.done
-        self.tower = TowerRunner(blueprint, memory, device, pool) if program.tower else None
+        self.tower = TowerRunner(blueprint, memory, devices[0] if devices else None, pool) if program.tower else None
         self.mailbox_address = memory.host[program.exchange.mailbox]
         self._program = program
         self._mailbox = abi.Mailbox.from_address(self.mailbox_address)
         self._sampling = (abi.Sampling * program.limits.slots).from_address(memory.host[program.exchange.sampling])
         self._serial = 0
-        first = WindowBuffers(blueprint, pool, memory.host)
-        second = WindowBuffers(blueprint, pool, memory.second_set(memory.host))
-        self._buffers = (first, second)
-        if device:
-            patience_s = _WATCHDOG_PATIENCE_S if device.card.has_watchdog else abi.DEADLINE_S
-            self._mailbox.patience_ns = int(patience_s * 1e9)
-            first.record_graphs(device, memory.on_device, check_cancelled)
-            second.record_graphs(device, memory.second_set(memory.on_device), check_cancelled)
+        has_watchdog = any(device.card.has_watchdog for device in devices)
+        self._mailbox.patience_ns = int(1e9 * (_WATCHDOG_PATIENCE_S if has_watchdog else abi.DEADLINE_S))
+        turns = Turns(len(devices))
+
+        def new_buffers(host: AddressBook, on_devices: Iterable[AddressBook]) -> WindowBuffers:
+            parts = zip(blueprint.stages, devices, on_devices, strict=True)
+            stages = [StageGraphs(blueprint, *part, check_cancelled) for part in parts]
+            return WindowBuffers(blueprint, pool, host, stages, turns)
+
+        self._buffers = (
+            new_buffers(memory.host, memory.on_devices),
+            new_buffers(memory.second_set(memory.host), map(memory.second_set, memory.on_devices)),
+        )
 
     def start(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None = None) -> WindowBuffers:
         """Starts a window, whose buffers stay valid until the next start but one.
@@ -145,11 +151,10 @@ class Backend:
         source = mirrored[start : start + len(values)]
         source[:] = values
         offset = start * mirrored.itemsize
-        if self.device:
-            self.device.copy_between_kernels(
-                Copy(self.memory.on_device[table] + offset, source.ctypes.data, source.nbytes)
-            )
-        else:
+        for device, addresses in zip(self.devices, self.memory.on_devices, strict=True):
+            if table in addresses:
+                device.copy_between_kernels(Copy(addresses[table] + offset, source.ctypes.data, source.nbytes))
+        if not self.devices:
             copy_in_ram([Copy(self.memory.host[table] + offset, source.ctypes.data, source.nbytes)])
 
     @property
@@ -163,20 +168,20 @@ class Backend:
 
     def flush(self) -> None:
         """Makes the driver start any launch that it has held back."""
-        if self.device:
-            self.device.flush()
+        for device in self.devices:
+            device.flush()
 
     def is_idle(self) -> bool:
-        """Returns whether the GPU has finished, which after a fault is later than the pool. Raises DeviceError."""
-        return self.device is None or self.device.is_idle()
+        """Returns whether the GPUs have finished, which after a fault is later than the pool. Raises DeviceError."""
+        return are_idle(self.devices)
 
     def logits(self, outputs: int) -> NDArray[np.float32]:
         """Returns the last window's logits, with none in flight. A draft layer overwrites the first ones."""
         buffer = self._program.logits
         vocabulary = self._program.shape.vocabulary
         size_bytes = outputs * vocabulary * ctypes.sizeof(ctypes.c_float)
-        if self.device:
-            logits = np.frombuffer(self.device.read(self.memory.on_device[buffer], size_bytes), np.float32)
+        if self.devices:
+            logits = np.frombuffer(self.devices[-1].read(self.memory.on_devices[-1][buffer], size_bytes), np.float32)
         else:
             logits = np.frombuffer(ctypes.string_at(self.memory.host[buffer], size_bytes), np.float32)
         return logits.reshape(outputs, vocabulary)

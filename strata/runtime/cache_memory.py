@@ -80,13 +80,20 @@ class FrameMemory:
 
 
 class PrefixCacheMemory:
-    """The prefix cache's frames, beside the sequences' memory of one load. The back end owns it."""
+    """The prefix cache's frames, beside the sequences' memory of one load. The back end owns it.
+
+    A frame holds the whole model's record, of which each stage copies its own part. So it suits any split.
+    """
 
     def __init__(self, program: Program, frames: FrameMemory, memory: ProgramMemory) -> None:
         self._program = program
         self.is_locked = False
         self._frames = frames
-        self._in_arena = {kind: memory.arena + part.start for kind, part in program.sequence_ranges.items()}
+        self._stages = program.stages
+        self._in_arenas = [
+            {kind: arena + part.start for kind, part in stage.sequence_ranges.items()}
+            for stage, arena in zip(program.stages, memory.arenas, strict=True)
+        ]
         self._far_pages = memory.host[program.far_pages]
 
     def lock(self, device: Device, check_cancelled: CancellationCheck) -> None:
@@ -102,20 +109,25 @@ class PrefixCacheMemory:
         """Returns whether queueing a transfer's copies on a GPU can take as long as the copies themselves."""
         return not self.is_locked or self._program.far_pages.size_bytes > 0
 
-    def copies_for(self, transfer: KvTransfer) -> tuple[Copy, ...]:
-        whole_state = range(self._program.slot_bytes)
-        saves = self.state_saves(transfer.slot, transfer.state_frames, whole_state)
-        saves += _joined(self._page_saves(transfer.pages))
+    def copies_for(self, transfer: KvTransfer, stage: int) -> tuple[Copy, ...]:
+        """Returns one stage's share of a transfer."""
+        whole_state = range(self._stages[stage].slot_bytes)
+        saves = self.state_saves(stage, transfer.slot, transfer.state_frames, whole_state)
+        saves += _joined(self._page_saves(stage, transfer.pages))
         if transfer.direction is Direction.SAVE:
             return tuple(saves)
         return tuple(Copy(target=save.source, source=save.target, size_bytes=save.size_bytes) for save in saves)
 
-    def state_saves(self, slot: int, frames: Sequence[int], part: range) -> list[Copy]:
-        """Returns the copies that save these bytes of a slot's state, where `frames` are to hold the whole of it."""
+    def state_saves(self, stage: int, slot: int, frames: Sequence[int], part: range) -> list[Copy]:
+        """Returns the copies that save these bytes of a slot's state in a stage. `frames` are for all stages' state."""
         if not frames:
             return []
         piece_bytes = self._program.page_bytes
-        state = self._in_arena[Kind.STATE] + slot * self._program.slot_bytes
+        program = self._stages[stage]
+        offset = program.record_starts[Kind.STATE]
+        # From here on, bytes count through the whole model's state.
+        state = self._in_arenas[stage][Kind.STATE] + slot * program.slot_bytes - offset
+        part = range(offset + part.start, offset + part.stop)
         copies = []
         for piece in range(part.start // piece_bytes, ceil_div(part.stop, piece_bytes)):
             piece_start = piece * piece_bytes
@@ -125,17 +137,19 @@ class PrefixCacheMemory:
             copies.append(Copy(frame + start - piece_start, state + start, stop - start))
         return _joined(copies)
 
-    def _page_saves(self, pages: Sequence[PageCopy]) -> Iterator[Copy]:
+    def _page_saves(self, stage: int, pages: Sequence[PageCopy]) -> Iterator[Copy]:
+        program = self._stages[stage]
         for cache in _PAGED_CACHES:
-            record_bytes = self._program.record_bytes[cache.kind]
             for page in pages:
-                in_frame = self._frames.address_of(page.frame, cache.kind)
-                yield Copy(in_frame, self._record_at(cache, page.place), record_bytes)
+                in_frame = self._frames.address_of(page.frame, cache.kind) + program.record_starts[cache.kind]
+                yield Copy(in_frame, self._record_at(stage, cache, page.place), program.record_bytes[cache.kind])
 
-    def _record_at(self, cache: Cache, place: int) -> int:
+    def _record_at(self, stage: int, cache: Cache, place: int) -> int:
         """Returns the address of a page's record. With --kv-resident, the later places of the pool are in RAM."""
-        record_bytes = self._program.record_bytes[cache.kind]
-        near_pages = cache.records_in_arena(self._program.limits)
+        program = self._stages[stage]
+        record_bytes = program.record_bytes[cache.kind]
+        near_pages = cache.records_in_arena(program.limits)
         if place < near_pages:
-            return self._in_arena[cache.kind] + place * record_bytes
-        return self._far_pages + (place - near_pages) * record_bytes
+            return self._in_arenas[stage][cache.kind] + place * record_bytes
+        first_far_page = self._far_pages + program.limits.far_pages * program.record_starts[cache.kind]
+        return first_far_page + (place - near_pages) * record_bytes

@@ -159,7 +159,7 @@ def identify(blueprint: Blueprint, check_cancelled: CancellationCheck) -> Layout
         tensors_by_file.setdefault(tensor.file, set()).add(tensor)
     facts = {
         "files": sorted(_fingerprint(file, tensors, check_cancelled) for file, tensors in tensors_by_file.items()),
-        "back_end": "gpu" if blueprint.card else "cpu",
+        "back_end": "gpu" if blueprint.has_gpu else "cpu",
         "kv": limits.kv,
         "lossy_routing": [limits.route_tail_skip, float(limits.route_resident)],
         "sizes": [program.slot_bytes, program.page_bytes, program.frame_bytes],

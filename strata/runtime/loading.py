@@ -3,12 +3,14 @@
 The order matters. What the engine cannot do without is allocated first. Only then are the experts and the prefix cache
 page-locked, as far as the driver allows: under WSL2 and Windows it locks only so much, and once that is used up, every
 other allocation fails too. Windows may tell that budget. Otherwise it is found by locking until the driver refuses.
+The first device does the locking for all.
 """
 
 import contextlib
 import logging
 import math
 import sys
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -42,10 +44,10 @@ def _less_reserve(limit_bytes: int) -> int:
     return limit_bytes - min(math.ceil(_RESERVE_SHARE * limit_bytes), _MOST_RESERVE_BYTES)
 
 
-def _lockable_bytes(device: Device) -> int:
-    """Returns how much more may be locked, as far as the system tells."""
-    budget = device.budget()
-    return _less_reserve(budget.lockable_bytes) if budget else sys.maxsize
+def _lockable_bytes(devices: Sequence[Device]) -> int:
+    """Returns how much more may be locked, as far as the system tells. Each card maps it all."""
+    budgets = filter(None, (device.budget() for device in devices))
+    return min((_less_reserve(budget.lockable_bytes) for budget in budgets), default=sys.maxsize)
 
 
 def _check_vram_budget(device: Device) -> None:
@@ -67,17 +69,17 @@ class Loaded:
 class ModelMemory:
     """Owns the memory that `load` takes, even if that fails half-way. Close it once the pool's threads have ended."""
 
-    def __init__(self, blueprint: Blueprint, device: Device | None, frames: FrameMemory) -> None:
+    def __init__(self, blueprint: Blueprint, devices: Sequence[Device], frames: FrameMemory) -> None:
         self._blueprint = blueprint
         self._frames = frames
-        self._device = device
+        self._devices = devices
         self._owned = contextlib.ExitStack()
         self._loaded: Loaded | None = None  # The pool's threads read what this holds, so it is kept until `close`.
 
     def close(self) -> None:
-        """Closes the device too, since pages must be unlocked before they are unmapped."""
-        if self._device:
-            self._device.close()
+        """Closes the devices too, since pages must be unlocked before they are unmapped."""
+        for device in reversed(self._devices):
+            device.close()
         self._owned.close()
         self._loaded = None
 
@@ -85,18 +87,19 @@ class ModelMemory:
         """Raises DeviceError, OSError or SetupError."""
         blueprint = self._blueprint
         program = blueprint.program
-        device = self._device
+        devices = self._devices
         weights = self._owned.enter_context(contextlib.closing(HostWeights(program)))
         self._read_ahead(weights, check_cancelled)
-        memory = ProgramMemory(program, blueprint.plan.arena_bytes, weights.host_addresses(), device, check_cancelled)
+        memory = ProgramMemory(program, blueprint.plan, weights.host_addresses(), devices, check_cancelled)
         cache = PrefixCacheMemory(program, self._frames, memory)
-        if device:
-            device.load_kernels(blueprint.launches, cache_folder() / "kernels", check_cancelled)
-            self._lock(device, weights, cache, check_cancelled)
+        for stage, device in zip(blueprint.stages, devices, strict=True):
+            device.load_kernels(stage.launches, cache_folder() / "kernels", check_cancelled)
+        if devices:
+            self._lock(devices[0], weights, cache, check_cancelled)
             self._log_locks(weights, cache)
             memory.add_locked_experts(weights)
-        backend = Backend(blueprint, memory, cache, device, pool, check_cancelled)
-        if device:
+        backend = Backend(blueprint, memory, cache, devices, pool, check_cancelled)
+        for device in devices:
             _check_vram_budget(device)
         self._loaded = Loaded(weights, backend, self._homes(weights))
         return self._loaded
@@ -124,7 +127,8 @@ class ModelMemory:
         has_little_ram = self._blueprint.plan.has_little_ram
         if not has_little_ram:
             self._lock_experts(device, weights, check_cancelled)
-        if (has_little_ram or weights.is_locked.all()) and self._frames.ram.size_bytes <= _lockable_bytes(device):
+        has_room_for_cache = self._frames.ram.size_bytes <= _lockable_bytes(self._devices)
+        if (has_little_ram or weights.is_locked.all()) and has_room_for_cache:
             cache.lock(device, check_cancelled)
         if cache.is_locked or not self._frames.frames:
             self._lock_tower(device, weights)
@@ -135,7 +139,7 @@ class ModelMemory:
         """The vision tower is seldom read, so it is locked only in RAM that nothing else has a use for."""
         program = self._blueprint.program
         planned_bytes = bytes_of(program, Kind.EXPERTS, Kind.SHARED) + self._frames.ram.size_bytes + SPARE_RAM_BYTES
-        room_bytes = min(self._blueprint.ram_bytes - planned_bytes, _lockable_bytes(device))
+        room_bytes = min(self._blueprint.ram_bytes - planned_bytes, _lockable_bytes(self._devices))
         if weights.is_locked.all() and bytes_of(program, Kind.TOWER) <= room_bytes:
             weights.lock_tower(device)
 
@@ -143,7 +147,7 @@ class ModelMemory:
         """Locks all the experts in place if it can, and otherwise copies of as many as fit."""
         blueprint = self._blueprint
         program = blueprint.program
-        room_bytes = _lockable_bytes(device)
+        room_bytes = _lockable_bytes(self._devices)
         if bytes_of(program, Kind.EXPERTS) <= room_bytes:
             limit_bytes = weights.lock_in_place(device, check_cancelled)
             if limit_bytes is None:

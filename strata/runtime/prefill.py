@@ -18,7 +18,7 @@ from strata.kernels.devices.pool import Calls
 from strata.kernels.launch.base import PrefillStep
 from strata.kernels.sizes import ceil_div
 from strata.kernels.steps import Buffer, Step
-from strata.planning.blueprint import Blueprint
+from strata.planning.blueprint import Blueprint, Stage
 from strata.planning.passes import PassPlan
 from strata.program.prefill import ROW_UNIT, PrefillExperts, PrefillNgrams, PrefillProgram
 from strata.runtime.backend import Backend
@@ -59,21 +59,24 @@ class PackedArguments:
 
 
 class PassLauncher:
-    """The GPU's side of prefill passes. The verifier owns it, and actors/prefill.py decides what it runs when.
+    """One GPU's side of prefill passes. The verifier owns it, and actors/prefill.py decides what it runs when.
 
     Nothing here waits. What a method writes to RAM for the GPU must stay as it is until the GPU is idle.
     """
 
-    def __init__(self, blueprint: Blueprint, backend: Backend, instruction_set: str) -> None:
-        assert backend.device and blueprint.prefill
+    def __init__(self, blueprint: Blueprint, stage: Stage, backend: Backend, instruction_set: str) -> None:
+        assert stage.prefill
         memory = backend.memory
-        prefill = blueprint.prefill
+        prefill = stage.prefill
         self._backend = backend
-        self._device = backend.device
+        self._stage = stage.number
+        self._device = backend.devices[stage.number]
+        self._arena = memory.arenas[stage.number]
         self._prefill = prefill
-        self._launches = blueprint.prefill_launches
-        self._arguments = PackedArguments(prefill, memory.arena + blueprint.program.sequences_bytes, memory.on_device)
-        self.timing = PassTiming(backend.device) if blueprint.settings.decode_timing else None
+        self._launches = stage.prefill_launches
+        working_memory = self._arena + stage.program.sequences_bytes
+        self._arguments = PackedArguments(prefill, working_memory, memory.on_devices[stage.number])
+        self.timing = PassTiming(self._device) if blueprint.settings.decode_timing else None
 
         pool_steps = [layer.experts.on_pool for layer in prefill.layers if layer.experts]
         self._pool_calls = {
@@ -92,13 +95,10 @@ class PassLauncher:
         values: NDArray[Any] = array_at(self._backend.memory.host[buffer], buffer).view(element)
         return values
 
-    def begin(self, job: PrefillJob, plan: PassPlan) -> list[Span]:
-        """Readies the sequence's slot and the working buffers for a pass, and returns the span of each chunk."""
-        self.make_room(plan)
-        positions = range(job.position, job.position + plan.rows)
-        self._backend.fill_slot(job.sequence, range(positions.start, positions.stop + 1))
+    def chunks_of(self, job: PrefillJob, plan: PassPlan) -> list[Span]:
+        """Returns the span of each chunk of a pass. The back end's `fill_slot` must have been given their tokens."""
         whole = Span(
-            residual=self._backend.memory.arena + plan.residual_at,
+            residual=self._arena + plan.residual_at,
             slot=job.sequence.slot,
             position=job.position,
             count=plan.rows,
@@ -146,6 +146,27 @@ class PassLauncher:
                     self._device.launch_kernel(one.launch, one.grid(rows), arguments, clock)
         self._device.flush()
 
+    def hand_over(self, plan: PassPlan, receiver: "PassLauncher", receivers_plan: PassPlan) -> None:
+        """Queues the copies that take a pass's carried values and residual through RAM to the next stage.
+
+        The pieces take turns with the two halves of a buffer, so one goes up while the one before it comes down.
+        """
+        sending = self._device
+        receiving = receiver._device
+        buffer = self._prefill.exchange.hand_over
+        half_bytes = buffer.size_bytes // 2
+        halves = itertools.cycle(self._backend.memory.host[buffer] + offset for offset in (0, half_bytes))
+        source = self._arena + plan.working_end
+        target = receiver._arena + receivers_plan.working_end
+        all_bytes = plan.staging.start - plan.working_end
+        for offset, in_ram in zip(range(0, all_bytes, half_bytes), halves, strict=False):
+            size_bytes = min(half_bytes, all_bytes - offset)
+            sending.copy_between_kernels(Copy(in_ram, source + offset, size_bytes))
+            is_sent = sending.record_event()
+            sending.wait_for_event(receiving.record_event())  # The next piece overwrites the one before this one.
+            receiving.wait_for_event(is_sent)
+            receiving.copy_between_kernels(Copy(target + offset, in_ram, size_bytes))
+
     def set_picture_rows(self, pictures: Sequence[ShownPicture], span: Span) -> None:
         """Queues the copies of a span's rows of pictures, for the embedding with which the first layer begins."""
         target = self._arguments.of[self._prefill.layers[0].mixing[0]].picture_rows
@@ -154,7 +175,7 @@ class PassLauncher:
 
     def save_state(self, part: range, slot: int, frames: Sequence[int]) -> None:
         """Queues the copies of one layer's part of a slot's state into a checkpoint's frames."""
-        for copy in self._backend.prefix_cache.state_saves(slot, frames, part):
+        for copy in self._backend.prefix_cache.state_saves(self._stage, slot, frames, part):
             self._device.copy_between_kernels(copy)
 
     def set_ngram_rows(self, ngrams: PrefillNgrams, batches: Sequence[TableRows]) -> None:

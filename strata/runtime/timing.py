@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from strata.kernels import abi
 from strata.kernels.devices.base import Device, Launch
 from strata.kernels.steps import Step
-from strata.planning.graphs import GraphKey, Graphs
+from strata.planning.blueprint import Stage
+from strata.planning.graphs import GraphKey
 from strata.runtime.memory import LaunchClock
 from strata.runtime.window_buffers import WindowBuffers
 
@@ -23,6 +24,11 @@ def stage_name(launch: Launch, step: Step) -> str:
     """Returns the name under which a launch is reported."""
     name = f"{step.label} projection" if step.label else launch.kernel.name
     return f"draft {name}" if step.drafts else name
+
+
+def on_card(stage: Stage) -> str:
+    """Returns the words that say in a report which card it is of, if there are several."""
+    return f" on GPU {stage.card.number}" if stage.program.limits.split else ""
 
 
 def durations_ns(ends: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -40,10 +46,11 @@ class _Stage:
 
 
 class WindowTiming:
-    """Reports on each unbroken series of windows that use the same graphs. The verifier owns it."""
+    """Reports on one card's part of each unbroken series of windows with the same graphs. The verifier owns it."""
 
-    def __init__(self, graphs: Graphs) -> None:
-        self._graphs = graphs
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._layers = slice(stage.program.own_layers.start, stage.program.own_layers.stop)
         self._start_series(())
 
     def _start_series(self, keys: tuple[GraphKey, ...]) -> None:
@@ -54,17 +61,19 @@ class WindowTiming:
 
     def add(self, window: WindowBuffers, picks: NDArray[Any], ended_at: float) -> str | None:
         """Takes a window that has just ended, and returns a report if that completes a series."""
-        if window.graph_keys != self._keys or len(self._picks) == _WINDOWS_PER_REPORT:
-            self._start_series(window.graph_keys)
-        self._picks.append(picks)
+        graphs = window.stages[self._stage.number]
+        keys = graphs.own_keys(window.graph_keys)
+        if keys != self._keys or len(self._picks) == _WINDOWS_PER_REPORT:
+            self._start_series(keys)
+        self._picks.append(picks[:, self._layers])
         self._ended_at.append(ended_at)
         if len(self._picks) % _WINDOWS_PER_SAMPLE == 0:
-            self._samples.append(durations_ns(window.launch_ends()))
+            self._samples.append(durations_ns(graphs.launch_ends(keys)))
         return self._report() if len(self._picks) == _WINDOWS_PER_REPORT else None
 
     def _report(self) -> str:
         launch_us = np.mean(self._samples, axis=0) / 1000
-        launches = [launch for key in self._keys for launch in self._graphs[key]]
+        launches = [launch for key in self._keys for launch in self._stage.graphs[key]]
         stages: dict[str, _Stage] = {}
         for (launch, step), us in zip(launches[1:], launch_us, strict=True):
             stage = stages.setdefault(stage_name(launch, step), _Stage())
@@ -75,7 +84,8 @@ class WindowTiming:
         routes = np.concatenate(self._picks)["route"]
         period_us = 1e6 * np.diff(self._ended_at).mean()
         lines = [
-            f"decode timing: {_WINDOWS_PER_REPORT} windows of {len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
+            f"decode timing{on_card(self._stage)}: {_WINDOWS_PER_REPORT} windows of "
+            f"{len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
             f"{period_us:.0f} us each, of which {period_us - launch_us.sum():.0f} between graphs; "
             f"experts {np.mean(routes == abi.BY_HIT):.1%} hit, {np.mean(routes == abi.BY_PREFETCH):.1%} prefetched, "
             f"{np.mean(routes == abi.BY_FETCH):.1%} fetched, {np.mean(routes == abi.BY_CPU):.1%} on the CPU",

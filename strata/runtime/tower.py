@@ -1,4 +1,4 @@
-"""Runs the vision tower's stages: on the GPU in memory that is borrowed from the expert cache, or on the CPU pool."""
+"""Runs the vision tower's stages: on the first GPU in memory borrowed from the expert cache, or on the CPU pool."""
 
 import ctypes
 from typing import Any
@@ -29,7 +29,7 @@ class TowerRunner:
         program = blueprint.program
         assert program.tower
         self._tower = program.tower
-        self._launches = blueprint.prefill_launches
+        self._launches = blueprint.stages[0].prefill_launches if device else {}
         self._width = program.shape.width
         self._host = memory.host
         self._device = device
@@ -39,7 +39,7 @@ class TowerRunner:
 
         offsets, working_bytes = lay_out(self._tower.working)
         self._ram = None if device else AnonymousMemory(round_up(working_bytes, PAGE_BYTES))
-        start = self._ram.address if self._ram else memory.arena + program.sequences_bytes
+        start = self._ram.address if self._ram else memory.arenas[0] + program.stages[0].sequences_bytes
         self._working = {buffer: start + offset for buffer, offset in offsets.items()}
 
         self._calls: list[Calls] = []
@@ -47,7 +47,7 @@ class TowerRunner:
         self._arguments: list[list[Any]] = []  # of each step, by stage
         for stage in self._tower.stages:
             if device:
-                self._bind_to_device(stage, memory.on_device, staging=start + working_bytes)
+                self._bind_to_device(stage, memory.on_devices[0], staging=start + working_bytes)
             else:
                 self._bind_to_pool(stage)
 

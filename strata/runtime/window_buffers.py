@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from strata.experts.placement import PICK, Trace
 from strata.kernels import abi
-from strata.kernels.devices.base import BoundLaunch, Device, Graph
+from strata.kernels.devices.base import are_idle
 from strata.kernels.devices.pool import Calls, Pool
-from strata.kernels.launch.base import DecodeStep
-from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint
 from strata.planning.graphs import GraphKey, graphs_for_window
-from strata.runtime.memory import AddressBook, LaunchClock, array_at
+from strata.runtime.memory import AddressBook, array_at
+from strata.runtime.stage_graphs import StageGraphs, Turns
 from strata.scheduling.pictures import rows_within
 from strata.scheduling.runs import Outcome, Proposal, Run
 
@@ -33,17 +32,19 @@ class WindowBuffers:
     The back end owns both.
     """
 
-    def __init__(self, blueprint: Blueprint, pool: Pool, host: AddressBook) -> None:
-        """With a GPU, `record_graphs` must follow."""
+    def __init__(
+        self, blueprint: Blueprint, pool: Pool, host: AddressBook, stages: Sequence[StageGraphs], turns: Turns
+    ) -> None:
+        """Without a GPU there are no `stages`."""
         program = blueprint.program
         exchange = program.exchange
         limits = program.limits
         self._blueprint = blueprint
         self._limits = limits
         self._pool = pool
-        self._device: Device | None = None
+        self._turns = turns
+        self.stages = stages
         self.host_addresses = host
-        self.device_addresses: AddressBook = {}
 
         self._window = abi.Window.from_address(host[exchange.window])
         self._mailbox = abi.Mailbox.from_address(host[exchange.mailbox])
@@ -61,35 +62,16 @@ class WindowBuffers:
         self._picks = picks[draft_pick_count:].reshape(-1, program.shape.layers, used)
 
         # Beside a GPU the pool answers the doorbell. Alone, it runs every step.
-        has_gpu = blueprint.card is not None
+        has_gpu = blueprint.has_gpu
         steps_for = program.ticket_steps if has_gpu else program.window_steps
         self._calls_by_depth = [
             Calls(pool.instruction_set, steps_for(depth), lambda buffer: host.get(buffer, 0), by_ticket=has_gpu)
             for depth in range(1 + len(program.draft_chain))
         ]
-        self.arguments: dict[DecodeStep, ctypes.Structure] = {}  # for the GPU
-        self._graphs: dict[GraphKey, Graph] = {}
-        self._clocks: dict[GraphKey, LaunchClock] = {}
 
         self.runs: tuple[Run, ...] = ()
         self.depth = 0  # of the window's draft chain
         self.graph_keys: tuple[GraphKey, ...] = ()
-
-    def record_graphs(self, device: Device, addresses: AddressBook, check_cancelled: CancellationCheck) -> None:
-        """Records every graph that a window can be made of, for the GPU's addresses of these buffers."""
-        blueprint = self._blueprint
-        self._device = device
-        self.device_addresses = addresses
-        steps = blueprint.program.window_steps(abi.MAX_DRAFTS)
-        self.arguments = {step: step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps}
-        for key, launches in blueprint.graphs.items():
-            check_cancelled()
-            clock = None
-            if blueprint.settings.decode_timing:
-                self._clocks[key] = LaunchClock(device, len(launches))
-                clock = self._clocks[key].address
-            bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
-            self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels, clock=clock)
 
     # Starting a window
 
@@ -113,32 +95,33 @@ class WindowBuffers:
             self._placement[:] = placement
         self.runs = tuple(runs)
         self.depth = max(run.drafts for run in runs)
-        if self._device:
+        if self.stages:
             self.graph_keys = graphs_for_window(window.rows, len(runs), self.depth)
 
     def launch(self) -> None:
-        """Sets the pool and the GPU to work on the window."""
+        """Sets the pool and the GPUs to work on the window."""
         self._start_pool()
-        if self._device:
-            for key in self.graph_keys:
-                self._device.launch_graph(self._graphs[key])
-            self._device.flush()
+        for stage in self.stages:
+            self._turns.begin(stage.device)
+            stage.launch(self.graph_keys)
+            self._turns.end(stage.device)
 
     def launch_again_without_spins(self) -> Iterator[None]:
         """Launches a window that has timed out (window.h), kernel by kernel. It yields while it waits for the pool."""
-        device = self._device
-        assert device
+        devices = [graphs.device for graphs in self.stages]
         for run in self._window.run[: self._window.runs]:
             run.replay = 0
         self._start_pool()
-        for key in self.graph_keys:
-            for launch, step in self._blueprint.graphs[key]:
-                if step in self._blueprint.program.tickets:
-                    while not (device.is_idle() and self._has_pool_answered()):
-                        yield
-                if not launch.runs_beside:
-                    device.launch_kernel(launch, launch.grid, self.arguments[step])
-        device.flush()
+        for graphs in self.stages:
+            self._turns.begin(graphs.device)
+            for key in graphs.own_keys(self.graph_keys):
+                for launch, step in graphs.stage.graphs[key]:
+                    if step in self._blueprint.program.tickets:
+                        while not (are_idle(devices) and self._has_pool_answered()):
+                            yield
+                    if not launch.runs_beside:
+                        graphs.device.launch_kernel(launch, launch.grid, graphs.arguments[step])
+            self._turns.end(graphs.device)
 
     def _start_pool(self) -> None:
         calls = self._calls_by_depth[self.depth]
@@ -244,7 +227,3 @@ class WindowBuffers:
             rows_by_depth = [sum(depth > index for depth in depths) for index in range(len(self._draft_picks))]
             draft_picks = np.concatenate([self._draft_picks[index, :rows] for index, rows in enumerate(rows_by_depth)])
         return Trace(_copied_picks(self._picks[: self._window.rows]), _copied_picks(draft_picks))
-
-    def launch_ends(self) -> NDArray[np.int64]:
-        """Returns the nanosecond at which each launch of the window ended. This needs --decode-timing."""
-        return np.concatenate([self._clocks[key].read() for key in self.graph_keys])

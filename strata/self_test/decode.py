@@ -107,14 +107,14 @@ class DecodeCheck:
                     self._check_experts(window, first, launches)
             elif is_proven:
                 for step in launches:
-                    self._launch(launches[step], window.arguments[step])
+                    self._launch(launches[step], rig.graphs_of(window).arguments[step])
             else:
-                self._check_steps(window, launches, window.device_addresses, on_cpu={})
+                self._check_steps(window, launches, rig.graphs_of(window).addresses, on_cpu={})
         rig.await_idle()
 
     def _groups(self, window: WindowBuffers, capacity: int) -> Iterator[_Launches]:
         """Yields a window's steps one by one, but those of a layer's experts together: they share private buffers."""
-        graphs = self._rig.blueprint.graphs
+        graphs = self._rig.stage.graphs
         keys = graphs_for_window(capacity, capacity, window.depth)  # A draft graph gets fewer rows than it takes.
         launches: _Launches = {}
         for launch, step in itertools.chain(*(graphs.get(key, ()) for key in keys)):
@@ -129,9 +129,10 @@ class DecodeCheck:
 
     def _check_experts(self, window: WindowBuffers, first: Moe, launches: _Launches) -> None:
         assert first.arena and first.staging and first.host_copies
-        staging = window.device_addresses[first.staging.buffer]
+        addresses = self._rig.graphs_of(window).addresses
+        staging = addresses[first.staging.buffer]
         with self._rig.stand_ins(self._layer(first), self._stand_in_count(first), staging) as copies:
-            on_gpu = window.device_addresses | {first.arena.buffer: staging}
+            on_gpu = addresses | {first.arena.buffer: staging}
             self._check_steps(window, launches, on_gpu, on_cpu={first.host_copies.buffer: copies})
 
     def _check_steps(

@@ -12,7 +12,8 @@ from strata.self_test.rig import Rig
 def check_doorbell_and_fetches(rig: Rig) -> int:
     """Raises MismatchError unless a token's logits are the same whether the pool takes its experts or the GPU fetches.
 
-    Returns the number of fetches, which is 0 if none of those experts is page-locked.
+    The window goes through every stage, but only the rig's fetches. Returns how often, which is 0 if none of its
+    experts is page-locked.
     """
     sequence = rig.sequence(slot=0)
     end = rig.program.limits.context

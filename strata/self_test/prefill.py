@@ -59,6 +59,13 @@ class _Operation:
     result: Pointer  # where the CPU's steps leave the residual
 
 
+class StageOutput(NamedTuple):
+    """The CPU's rows at the end of one stage's check, from which the next stage's begins."""
+
+    residual: Rows
+    carried: Rows
+
+
 class _Error(NamedTuple):
     typical: float  # of the median row
     overall: float
@@ -73,7 +80,7 @@ class _Error(NamedTuple):
 
 def _operations(rig: Rig) -> list[_Operation]:
     """Returns the operations that a pass runs. One that it has no steps for, as the head, joins the next on the CPU."""
-    prefill = rig.blueprint.prefill
+    prefill = rig.stage.prefill
     assert prefill
     layer_of = {step: layer for layer in prefill.layers for step in (*layer.mixing, *layer.routing)}
     operations = []
@@ -97,28 +104,31 @@ class PrefillCheck:
     def __init__(self, rig: Rig, reference: Reference) -> None:
         """Begins a pass, and writes the window that has its first rows."""
         blueprint = rig.blueprint
+        stage = rig.stage
         program = rig.program
-        assert blueprint.prefill
+        assert stage.prefill
         self._rig = rig
         self._reference = reference
         self.errors: dict[Kernel, float] = {}
 
-        planner = PassPlanner(program, blueprint.prefill, blueprint.settings.pass_rows)
+        planner = PassPlanner(program, stage.prefill, blueprint.settings.pass_rows)
         table = np.array(rig.loaded.homes, np.uint32)
-        self._plan = planner.plan(program.limits.rows + _REPEATS, table, blueprint.plan.arena_bytes)
+        self._plan = planner.plan(program.limits.rows + _REPEATS, table, stage.plan.arena_bytes)
         self._rows = min(program.limits.rows, self._plan.rows)
         rig.clear()
-        rig.zero(rig.backend.memory.arena + program.sequences_bytes, self._plan.staging.start - program.sequences_bytes)
-        for buffer in blueprint.prefill.shared:
+        rig.zero(rig.arena + program.sequences_bytes, self._plan.staging.start - program.sequences_bytes)
+        for buffer in stage.prefill.shared:
             array_at(rig.backend.memory.host[buffer], buffer)[:] = 0
 
         *tokens, next_token = rig.tokens(self._rows + 1)
         sequence = rig.sequence(slot=0, tokens=[*tokens, next_token])
         untimed = attrs.evolve(blueprint, settings=attrs.evolve(blueprint.settings, decode_timing=False))
-        self._launcher = PassLauncher(untimed, rig.backend, rig.pool.instruction_set)
+        self._launcher = PassLauncher(untimed, stage, rig.backend, rig.pool.instruction_set)
         self._tokens = sequence.tokens
         job = PrefillJob(request_id=0, sequence=sequence, position=rig.first_position, replay=0, checkpoint_frames={})
-        (self._whole,) = self._launcher.begin(job, self._plan)
+        rig.backend.fill_slot(sequence, range(job.position, job.position + self._plan.rows + 1))
+        self._launcher.make_room(self._plan)
+        (self._whole,) = self._launcher.chunks_of(job, self._plan)
         run = Run(
             slot=0,
             position=job.position,
@@ -134,9 +144,13 @@ class PrefillCheck:
         # What the rows carry beside the residual, as the CPU's latest operation has left it.
         self._carried = np.zeros((self._rows, program.carried_bytes // WORD_BYTES), np.float32)
 
-    def run(self) -> None:
+    def run(self, earlier: StageOutput | None) -> StageOutput:
+        """Takes what the stage before has left, if there is one, and returns what this stage leaves."""
         shape = self._rig.program.shape
         residual = np.zeros((self._rows, shape.streams * shape.width), np.float32)
+        if earlier:
+            residual[:] = earlier.residual
+            self._carried[:] = earlier.carried
         operations = _operations(self._rig)
         for number, operation in enumerate(operations):
             suspects = [kernel for kernel in self._kernels(operation.on_gpu) if kernel not in self.errors]
@@ -152,9 +166,10 @@ class PrefillCheck:
             if not np.array_equal(after, residual, equal_nan=True):  # The draft layer's attention only stores.
                 self.errors |= dict.fromkeys(suspects, error.typical)
             residual = after
+        return StageOutput(residual, self._carried)
 
     def _kernels(self, steps: Sequence[PrefillStep]) -> list[Kernel]:
-        return [one.launch.kernel for step in steps for one in self._rig.blueprint.prefill_launches[step]]
+        return [one.launch.kernel for step in steps for one in self._rig.stage.prefill_launches[step]]
 
     def _blame(self, operation: _Operation, suspects: Sequence[Kernel], what: str) -> MismatchError:
         steps = [step for step in operation.on_gpu if set(self._kernels([step])) & set(suspects)]
@@ -230,7 +245,7 @@ class PrefillCheck:
         staging = self._plan.staging
         count = min(MOST_STAND_INS, len(staging) // layer.slot_bytes, rig.program.shape.experts)
         span = self._upload(self._with_repeats(before))
-        with rig.stand_ins(experts.layer, count, rig.backend.memory.arena + staging.start) as copies:
+        with rig.stand_ins(experts.layer, count, rig.arena + staging.start) as copies:
             launcher.run(operation.layer.routing, span)
             rig.await_idle()
             # A kernel that is wrong may pick experts that do not exist.
@@ -276,7 +291,7 @@ class PrefillCheck:
 
     def _upload_carried(self) -> None:
         carried = self._with_repeats(self._carried)
-        address = self._rig.backend.memory.arena + self._plan.working_end
+        address = self._rig.arena + self._plan.working_end
         self._rig.upload([Copy(address, carried.ctypes.data, carried.nbytes)])
 
     def _upload(self, residual: Rows) -> Span:
@@ -285,8 +300,8 @@ class PrefillCheck:
         return self._launcher.cut(self._whole, [self._whole.position + len(residual)])[0]
 
     def _download(self, span: Span) -> Rows:
-        assert self._rig.blueprint.prefill
-        data = self._rig.device.read(span.residual, span.count * self._rig.blueprint.prefill.residual_row_bytes)
+        assert self._rig.stage.prefill
+        data = self._rig.device.read(span.residual, span.count * self._rig.stage.prefill.residual_row_bytes)
         return np.frombuffer(data, np.float32).reshape(span.count, -1)
 
 

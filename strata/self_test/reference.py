@@ -71,7 +71,7 @@ class Reference:
         if buffer.kind is Kind.SHARED:
             data = bytearray(ctypes.string_at(window.host_addresses[buffer] + part.start, len(part)))
         else:
-            data = self._rig.device.read(window.device_addresses[buffer] + part.start, len(part))
+            data = self._rig.device.read(self._rig.graphs_of(window).addresses[buffer] + part.start, len(part))
         return np.frombuffer(data, np.uint32, count=len(part) // ctypes.sizeof(ctypes.c_uint32))
 
     def copy_inputs(self, window: WindowBuffers, steps: Iterable[Step]) -> None:

@@ -120,7 +120,7 @@ ERROR_OF_FIELD: dict[str, Callable[[Outcome], float]] = {
     **dict.fromkeys(("window", "next", "placement", "history", "page_table", "host_picks"), _of_integers),
     **dict.fromkeys(("next_pre", "low_query", "pooled"), of_floats),
     **dict.fromkeys(("recent_keys", "compressed", "compressed_keys", "index_queries"), _of_halves),
-    **dict.fromkeys(("chosen", "candidates"), _of_integers),
+    **dict.fromkeys(("chosen", "candidates", "copy"), _of_integers),
     "residual": of_residual,
     "picks": _of_picks,
     "host_choices": _of_choices,

@@ -19,11 +19,13 @@ from strata.kernels.devices.pool import Calls, Pool
 from strata.kernels.sizes import MIB
 from strata.kernels.steps import Kind
 from strata.kernels.threads import CancellationCheck
-from strata.planning.blueprint import Blueprint
+from strata.planning.blueprint import Blueprint, Stage
 from strata.program.program import CACHES
 from strata.runtime.cache_memory import copy_in_ram
 from strata.runtime.expert_copies import ExpertCopies
 from strata.runtime.loading import Loaded
+from strata.runtime.stage_graphs import StageGraphs
+from strata.runtime.window_buffers import WindowBuffers
 from strata.scheduling.runs import SlotContents
 
 MOST_STAND_INS = 4  # With more than one, a kernel that takes the wrong expert's weights is caught.
@@ -35,18 +37,29 @@ _ZEROS_BYTES = 16 * MIB
 
 
 class Rig:
-    """A loaded model that no actor uses yet, and whose expert cache is still empty. One try of the test owns it."""
+    """A loaded model that no actor uses yet, and whose expert cache is still empty, as one of its stages sees it.
+
+    One try of the test owns it.
+    """
 
     def __init__(
-        self, blueprint: Blueprint, loaded: Loaded, pool: Pool, seed: int, check_cancelled: CancellationCheck
+        self,
+        blueprint: Blueprint,
+        stage: Stage,
+        loaded: Loaded,
+        pool: Pool,
+        seed: int,
+        check_cancelled: CancellationCheck,
     ) -> None:
-        assert loaded.backend.device
-        program = blueprint.program
+        program = stage.program
         self.blueprint = blueprint
+        self.stage = stage
         self.program = program
         self.loaded = loaded
         self.backend = loaded.backend
-        self.device = loaded.backend.device
+        self.device = loaded.backend.devices[stage.number]
+        self.on_device = loaded.backend.memory.on_devices[stage.number]
+        self.arena = loaded.backend.memory.arenas[stage.number]
         self.pool = pool
         self.check_cancelled = check_cancelled
         self.sequences = min(_MOST_SEQUENCES, program.limits.slots)
@@ -83,24 +96,27 @@ class Rig:
     def clear(self) -> None:
         """Zeroes the sequences' caches and the windows' working buffers."""
         self.await_idle()
-        on_device = self.backend.memory.on_device
         cache_bytes = self.cache_bytes
         for buffer in self.program.buffers:
             if buffer.kind is Kind.SCRATCH or buffer.kind in cache_bytes:
-                self.zero(on_device[buffer], cache_bytes.get(buffer.kind, buffer.size_bytes))
+                self.zero(self.on_device[buffer], cache_bytes.get(buffer.kind, buffer.size_bytes))
+
+    def graphs_of(self, window: WindowBuffers) -> StageGraphs:
+        return window.stages[self.stage.number]
 
     def restore_constants(self) -> None:
         """Undoes what the windows have added to the draft vocabulary, which is kept among the constants."""
         memory = self.backend.memory
         constants = self.program.constants
-        self.upload(Copy(memory.on_device[buffer], memory.host[buffer], buffer.size_bytes) for buffer in constants)
+        self.upload(Copy(self.on_device[buffer], memory.host[buffer], buffer.size_bytes) for buffer in constants)
 
     # The experts
 
     def placement(self, table: NDArray[np.uint32], pcie_share: float) -> NDArray[np.uint32]:
-        """Returns the words of a placement in which no fetch may land."""
+        """Returns the words of a placement in which no fetch may land, and no other stage fetches."""
         expected = np.zeros(len(table), np.float32)
-        return Placement.pack(self.program.shape, 0, pcie_share, table, [], expected, ()).words
+        shares = [pcie_share if stage is self.stage else 0 for stage in self.blueprint.stages]
+        return Placement.pack(self.program.shape, 0, shares, table, [], expected, ()).words
 
     def stand_in_places(self, layer: int, count: int, arena_offset: int) -> NDArray[np.uint32]:
         """Returns a layer's part of an expert table in which its experts take turns with `count` slots."""
@@ -138,7 +154,7 @@ class Rig:
     def await_idle(self) -> None:
         """Raises DeviceError if a kernel has failed."""
         deadline = time.monotonic() + abi.DEADLINE_S
-        while not self.device.is_idle():
+        while not self.backend.is_idle():
             if time.monotonic() > deadline:
                 raise DeviceError("no end in sight")
 

@@ -20,16 +20,17 @@ def _layers(rig: Rig) -> list[RunExperts]:
 
 
 def pcie_bytes_per_s(rig: Rig) -> float:
-    """Times copies of the first layer's page-locked experts into VRAM, or of its others if it has none."""
+    """Times copies of the stage's first layer's page-locked experts into VRAM, or of its others if it has none."""
     staging = _layers(rig)[0].staging
     assert staging
     weights = rig.loaded.weights
-    numbers = np.array(rig.program.shape.numbers(0))
+    layer = rig.program.own_layers.start
+    numbers = np.array(rig.program.shape.numbers(layer))
     locked = numbers[weights.is_locked[numbers]]
-    count = min(_TIMED_BYTES // rig.program.layers[0].slot_bytes + 1, _MOST_COPIED_EXPERTS)
+    count = min(_TIMED_BYTES // rig.program.layers[layer].slot_bytes + 1, _MOST_COPIED_EXPERTS)
     experts = np.resize(locked if len(locked) else numbers, count)
     swaps = np.column_stack([experts, np.full(count, abi.AT_VRAM)])
-    copies = weights.copies_for(swaps, arena=rig.backend.memory.on_device[staging.buffer]).tolist()
+    copies = weights.copies_for(swaps, arena=rig.on_device[staging.buffer]).tolist()
     rig.upload(copies)  # The first time may have to wait for the drive.
     began_at = time.perf_counter()
     rig.upload(copies)

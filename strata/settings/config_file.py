@@ -23,7 +23,7 @@ from strata.errors import SetupError
 from strata.files.hub_name import parse_hub_name
 from strata.kernels.sizes import MIB
 from strata.settings import upstream
-from strata.settings.fields import FIELDS, LISTS
+from strata.settings.fields import BY_CARD, FIELDS, LISTS
 from strata.settings.rules import suggestion
 from strata.settings.sampling_options import SAMPLING_PREFIX, checked_value
 from strata.settings.sources import (
@@ -147,7 +147,7 @@ def _section(config: dict[str, Any], key: str, kind: type[T], *, wanted: str) ->
 
 def _text_of(value: object, name: str) -> str:
     """Returns a JSON value as the text that would follow a flag, so that all sources are parsed alike."""
-    if isinstance(value, list) and name in (*LISTS, "gpu"):
+    if isinstance(value, list) and name in (*LISTS, *BY_CARD):
         return ",".join(_text_of(item, f"each of {name}") for item in value)
     if isinstance(value, list | dict) or value is None:
         raise SetupError(f"{name} must be a number or a text.")

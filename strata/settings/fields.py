@@ -16,6 +16,7 @@ DEFAULT_PICTURE_TOKENS_ON_GPU = 1024
 DEFAULT_PICTURE_TOKENS_ON_CPU = 300
 MOST_PICTURE_TOKENS = 4096  # The tower's attention grows with the square of this.
 DEFAULT_CALIBRATION_ROUNDS = 16
+MOST_CARDS = 8
 
 # These bounds are far beyond any machine. They catch a slip, such as bytes given for MiB.
 _MAX_TOKENS = 1 << 24
@@ -25,6 +26,9 @@ _MAX_DISK_MIB = 1 << 28
 _MAX_EXPERTS = 1 << 30
 _MAX_IDLE_S = 1 << 24
 
+_CARD = r" *([0-9]{1,4}|(GPU|MIG)-[0-9a-fA-F-]+) *"
+_LAYER = r" *[0-9]{1,4} *"
+
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -32,7 +36,19 @@ class Settings:
 
     # The device and the memory
     device: str = choice("auto", "cuda", "cpu", help="where the model runs")
-    vram: float | None = gibibytes(help="cap on the process's whole VRAM use")
+    gpu: str | None = text(
+        None,
+        pattern=re.compile(f"({_CARD}(,{_CARD}){{0,{MOST_CARDS - 1}}})?"),  # The empty text names no card.
+        wanted=f"up to {MOST_CARDS} numbers or UUIDs of one vendor's cards, as in 0,1",
+        help="the cards, as nvidia-smi numbers them; with several, each gets some of the layers",
+    )
+    layer_split: str = text(
+        "auto",
+        pattern=re.compile(f"auto|{_LAYER}(,{_LAYER})*"),
+        wanted="auto, or the first layer of each card after the first",
+        help="the first layer of each card after the first",
+    )
+    vram: float | str | None = gibibytes(help="cap on the whole VRAM use of each card", most_items=MOST_CARDS)
     ram: float | None = gibibytes(help="cap on RAM beside a GPU, file cache included")
     vram_reserve_mib: int = integer(700, most=_MAX_VRAM_MIB, help="VRAM to leave free on the card")
     expert_cache: int | None = integer(
@@ -134,6 +150,32 @@ class Settings:
     decode_timing: bool = switch(default=False, help="log where the GPU's time goes")
 
     @property
+    def gpus(self) -> list[str]:
+        """The cards that --gpu names, by their numbers or UUIDs."""
+        return items(self.gpu)
+
+    @property
+    def first_layers(self) -> tuple[int, ...]:
+        """The layers that --layer-split names. There are none if the plan is to choose."""
+        return () if self.layer_split == "auto" else tuple(map(int, items(self.layer_split)))
+
+    @property
+    def vram_caps_gib(self) -> tuple[float, ...]:
+        """The caps of --vram: none, one for all cards, or one for each."""
+        return tuple(map(float, items(str(self.vram or ""))))
+
+    @property
+    def spelled_vram(self) -> str:
+        return ",".join(f"{cap:g}" for cap in self.vram_caps_gib)
+
+    def vram_cap_gib(self, card: int) -> float | None:
+        """Returns the cap on the card that has this place in --gpu."""
+        caps = self.vram_caps_gib
+        if len(caps) > 1:
+            return caps[card]
+        return caps[0] if caps else None
+
+    @property
     def drafts(self) -> int:
         """The most draft tokens that one sequence has in a decode window."""
         return max(self.spec - 1, 0)
@@ -161,9 +203,9 @@ class Service:
         help="a GGUF file, any of its shards, their folder, or a Hugging Face repo[:quant] or address",
     )
     # The empty text is allowed, and hides every card.
-    gpu: str | None = setting(
+    cuda_visible_devices: str | None = setting(
         None,
-        Rule(kind=str, is_valid=str.isprintable, wanted="a number or a UUID", help="the card, as CUDA_VISIBLE_DEVICES"),
+        Rule(kind=str, is_valid=str.isprintable, wanted="numbers or UUIDs", help="sets the variable of that name"),
     )
     cache: str | None = text(None, wanted="a path", help="the folder for downloads, kernels and what is learned")
     reasoning_effort: str = choice("auto", "none", *EFFORTS, help="for requests that say nothing of reasoning")
@@ -191,8 +233,12 @@ FIELDS = attrs.fields_dict(Service) | attrs.fields_dict(Settings)
 LISTS = ("allow_host", "allow_origin", "aliases")
 
 
+# The other settings that hold a value for each card. A config or a keyword may give those as a list.
+BY_CARD = ("gpu", "layer_split", "vram")
+
+
 def items(value: str | None) -> list[str]:
-    """Splits the value of one of the settings in LISTS into its items."""
+    """Splits a text with commas into its items."""
     return [item.strip() for item in (value or "").split(",") if item.strip()]
 
 

@@ -33,11 +33,14 @@ class Rule:
     wanted: str  # completes "--flag must be ..."
     help: str
     choices: Sequence[str] = ()  # to suggest in place of a mistyped value
+    most_items: int = 1  # If it is more, a text with commas may hold several values.
 
     def accepts(self, value: object) -> bool:
         """Tells whether `value` is allowed. An int may stand for a float, but a bool never stands for a number."""
         if isinstance(value, bool) and self.kind is not bool:
             return False
+        if isinstance(value, str) and 1 < len(items := value.split(",")) <= self.most_items:
+            return all(self.accepts(_parsed(self.kind, item)) for item in items)
         kinds = (int, float) if self.kind is float else self.kind
         return isinstance(value, kinds) and self.is_valid(value)
 
@@ -57,7 +60,10 @@ def parse(field: Field, text: str) -> Any:
     """Returns the value that a text stands for. A text that stands for none is returned as it is, for `check`."""
     if text == "auto" and field.default is None and field.name != "api_key":
         return None
-    kind = rule_of(field).kind
+    return _parsed(rule_of(field).kind, text)
+
+
+def _parsed(kind: type, text: str) -> Any:
     if kind is bool:
         return _SWITCH_WORDS.get(text.lower(), text)
     try:
@@ -105,12 +111,17 @@ def number(default: float | None, *, most: float, help: str, wanted: str | None 
     return setting(default, Rule(kind=float, is_valid=lambda value: 0 <= value <= most, wanted=wanted, help=help))
 
 
-def gibibytes(*, help: str) -> Any:
-    """Declares a cap on memory, which is off by default."""
-    wanted = "a number of GiB above 0"
-    return setting(
-        None, Rule(kind=float, is_valid=lambda gib: 0 < gib < math.inf, wanted=wanted, help=f"{help}, in GiB")
+def gibibytes(*, help: str, most_items: int = 1) -> Any:
+    """Declares a cap on memory, or one for each of several cards. It is off by default."""
+    wanted = "a number of GiB above 0" + (", or one for each card, as in 24,12" if most_items > 1 else "")
+    rule = Rule(
+        kind=float,
+        is_valid=lambda gib: 0 < gib < math.inf,
+        wanted=wanted,
+        help=f"{help}, in GiB",
+        most_items=most_items,
     )
+    return setting(None, rule)
 
 
 def switch(*, default: bool, help: str) -> Any:

@@ -13,7 +13,7 @@ import attrs
 
 from strata.errors import SetupError
 from strata.settings import sampling_options, upstream
-from strata.settings.fields import FIELDS, LISTS, Settings
+from strata.settings.fields import BY_CARD, FIELDS, LISTS, Settings
 from strata.settings.rules import check, flag, parse, rule_of, suggestion
 
 # Maps each spelling that a source knows to the name of its setting, or to None if it is accepted but has no effect.
@@ -30,7 +30,7 @@ FLAGS: Spellings = {
 }
 VARIABLES: Spellings = {
     **{f"STRATA_{name.upper()}": name for name in _SETTINGS_WITH_VARIABLES},
-    "CUDA_VISIBLE_DEVICES": "gpu",
+    "CUDA_VISIBLE_DEVICES": "cuda_visible_devices",
     **upstream.spellings("(STRATA|STRAYDOG)_.*"),
 }
 
@@ -96,7 +96,9 @@ def read_keywords(model: str, keywords: Mapping[str, Any]) -> Layer:
             raise SetupError(f"{name} is no setting.{hint}")
         if value is None:
             continue
-        if isinstance(value, os.PathLike) or name == "prefill":  # prefill is a text that is usually a number
+        if name in BY_CARD and isinstance(value, list | tuple):
+            value = parse(fields[name], ",".join(map(str, value)))
+        if isinstance(value, os.PathLike) or name in ("prefill", "gpu", "layer_split"):  # texts that are often numbers
             value = str(value)
         check(fields[name], value, flag(name))
         layer.values[name] = Given(value, "keyword")
@@ -110,7 +112,7 @@ def read_variables(variables: Mapping[str, str], source: str = "variable") -> La
         if name not in VARIABLES:
             if name.startswith(VARIABLE_PREFIXES):
                 layer.notes.append(f"{quoted(name)} is no variable of Strata, and is unused.{suggest_variable(name)}")
-        elif VARIABLES[name] in ("api_key", "gpu"):
+        elif VARIABLES[name] in ("api_key", "cuda_visible_devices"):
             # Taking these for unset would open the server to all, or use a card that was hidden.
             layer.take(name, VARIABLES, text, source)
         elif text.strip():

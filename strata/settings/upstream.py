@@ -11,6 +11,8 @@ from strata.settings.fields import MOST_PICTURE_TOKENS
 # Their flags, variables and keys that are settings here under another name.
 RENAMED = {
     "--native": "model",
+    "--gpus": "gpu",
+    "-gpu": "gpu",
     "--ctx-size": "max_context",
     "--batch": "parallel",
     "--idle-unload": "idle_unload_s",
@@ -64,7 +66,7 @@ _NOT_NEEDED = {
 }
 # These ask for something that this engine cannot do.
 _NOT_SUPPORTED = {
-    "layer_split": "only one GPU is used",
+    "--split-device": "to put two stages on one card, name it twice in --gpu",
     "STRATA_PF_GEMM STRATA_HIPBLASLT_TUNING STRATA_HIPBLASLT_VERBOSE": "it is for AMD cards",
     "--no-kv-grow": "KV always takes its VRAM from the expert cache as it grows",
     "--no-prefill-borrow --prefill-head-alias": "a prefill pass borrows from the expert cache, and fits itself to it",
@@ -74,6 +76,7 @@ _NOT_ADJUSTABLE = {
     "fit_max_tokens": "max_tokens is always cut to what the context has left",
     "engine_silence_s": "the engine notices a stall by itself",
     "STRATA_KV_GROW": "KV always takes its VRAM from the expert cache as it grows",
+    "--split-mode": "several cards always split the model by layer",
     "--short-read": "short prompts are always read through windows",
     "--suffix-draft": "prompt lookup drafts whenever that pays",
     "--pcie-mode": "a kernel always does the fetching",

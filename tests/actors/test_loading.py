@@ -15,7 +15,7 @@ import strata
 from strata.kernels.devices import nvrtc
 from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
 from strata.kernels.sizes import MIB
-from strata.planning.card import open_hardware
+from strata.planning.card import Gpus, open_hardware
 from strata.settings.fields import Settings
 from support import tiny_models
 from support.emulator import EmulatedDevice, build
@@ -128,12 +128,12 @@ def test_a_card_that_is_still_held_is_waited_for_briefly():
         def vram(self):
             return super().vram()._replace(free_bytes=MIB) if next(looks) < 5 else super().vram()
 
-    with pytest.raises(strata.SetupError, match="The GPU is in use"), open_hardware(Settings(), BeingFreed):
+    with pytest.raises(strata.SetupError, match="The GPU is in use"), open_hardware(Settings(), Gpus(BeingFreed)):
         pass
-    with open_hardware(Settings(), BeingFreed, wait_s=0.15) as (hardware, _):
-        assert hardware.card.free_bytes == MIB
-    with open_hardware(Settings(), BeingFreed, wait_s=5) as (hardware, device):
-        assert hardware.card == device.card
+    with open_hardware(Settings(), Gpus(BeingFreed), wait_s=0.15) as (hardware, _):
+        assert hardware.cards[0].free_bytes == MIB
+    with open_hardware(Settings(), Gpus(BeingFreed), wait_s=5) as (hardware, (device,)):
+        assert hardware.cards == (device.card,)
 
 
 @pytest.mark.parametrize("slow_method", ["queue_copies", "lock", "record_graph"])

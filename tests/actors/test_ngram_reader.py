@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from strata.actors import prefill
+from strata.actors.passes import Prefiller
 from strata.kernels.devices.ngram_table import NgramTable
 from strata.planning import passes
 from strata.scheduling import batch, ngram_queue
@@ -58,7 +59,7 @@ def drive(monkeypatch):
 
 
 async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_changes(models, cuda, drive, monkeypatch):
-    run_layer = prefill.Prefiller.run_layer
+    run_layer = Prefiller.run_layer
 
     async def open_the_drive_after_a_pass(*arguments):
         completed = await run_layer(*arguments)
@@ -66,7 +67,7 @@ async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_ch
             drive.open_until(math.inf)
         return completed
 
-    monkeypatch.setattr(prefill.Prefiller, "run_layer", open_the_drive_after_a_pass)
+    monkeypatch.setattr(Prefiller, "run_layer", open_the_drive_after_a_pass)
     async with open_engine(models["qwen4exp"], cuda, prompt_cache=0, **SETTINGS) as engine:
         monkeypatch.setattr(prefill, "_UNHIDDEN_FETCH_SHARE", 1e12)
         at_once = await engine.complete(PROMPT, max_tokens=2, **SEEDED)

@@ -6,7 +6,7 @@ import trio
 
 import strata
 from strata.actors import prefill
-from strata.actors.prefill import Prefiller
+from strata.actors.passes import Prefiller
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.staging import MissSplit
 from strata.kernels.ops.product import Product
@@ -59,7 +59,7 @@ async def test_one_pass(models, architecture, cuda, kv, tolerance, last_logits):
 async def test_quantised_weights_in_either_arithmetic(tmp_path, cuda, last_logits, monkeypatch, in_int8):
     monkeypatch.setattr("strata.program.prefill.multiplies_in_int8", lambda card: in_int8)
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", kind="Q8_0")
-    steps = plan(path, cuda, max_context=256, spec=0).prefill.device_steps()
+    steps = plan(path, cuda, max_context=256, spec=0).stages[0].prefill.device_steps()
     assert any(isinstance(step, Product) and step.in_int8 for step in steps) == in_int8
     await check(path, ORACLE, EIGHT_BIT, last_logits, [35, 80], device=cuda, kv="fp16")
 
@@ -98,7 +98,7 @@ async def test_with_the_least_vram_experts_come_in_waves(models, cuda, last_logi
     blueprint = plan(models["qwen4exp"], kv="fp16", max_context=256, spec=0, **settings)
     program = blueprint.program
     decoding_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.sequences_bytes
-    pass_bytes = PassPlanner(program, blueprint.prefill, 256).least_bytes
+    pass_bytes = PassPlanner(program, blueprint.stages[0].prefill, 256).least_bytes
     least_gib = (decoding_bytes + pass_bytes + 256) / GIB
 
     summaries = await check_hybrid(models, last_logits, vram=least_gib, **settings)
@@ -153,7 +153,7 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
 
 
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
-    program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).prefill
+    program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).stages[0].prefill
     working_memory = 1 << 40
     arguments = PackedArguments(program, working_memory, on_device={})
 

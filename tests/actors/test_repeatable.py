@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from strata.actors import prefill
+from strata.actors.passes import Prefiller
 from strata.experts.costs import PoolSpeed
 from strata.kernels import abi
 from strata.planning import passes
@@ -54,7 +55,7 @@ async def test_where_the_experts_are_changes_no_bit(model, cuda, monkeypatch):
 def test_the_size_of_a_pass_does_not_depend_on_what_is_cached(tmp_path):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"qwen4exp.context_length": 1 << 15})
     blueprint = plan(path, "emulator", max_context=1 << 15, spec=0)
-    planner = passes.PassPlanner(blueprint.program, blueprint.prefill, most_rows=1 << 15)
+    planner = passes.PassPlanner(blueprint.program, blueprint.stages[0].prefill, most_rows=1 << 15)
     experts = blueprint.program.shape.layers * blueprint.program.shape.experts
     nothing_cached = np.full(experts, abi.AT_LOCKED, np.uint32)
     all_cached = np.full(experts, abi.AT_VRAM + (1 << 30), np.uint32)
@@ -71,7 +72,7 @@ def test_the_size_of_a_pass_does_not_depend_on_what_is_cached(tmp_path):
 def test_the_chunks_are_the_same_however_many_a_pass_takes(tmp_path, unread):
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", metadata={"qwen4exp.context_length": 1 << 15})
     blueprint = plan(path, "emulator", max_context=1 << 15, spec=0)
-    planner = passes.PassPlanner(blueprint.program, blueprint.prefill, most_rows=1 << 15)
+    planner = passes.PassPlanner(blueprint.program, blueprint.stages[0].prefill, most_rows=1 << 15)
     table = np.zeros(blueprint.program.shape.all_experts, np.uint32)
 
     def all_chunks(arena_bytes, most_at_once):
@@ -104,7 +105,7 @@ async def test_a_short_pass_interrupts_a_long_one_and_neither_changes(model, cud
     short_prompt = random_prompt(150)
     layers = []  # the job of each layer that has run
     may_go_on = trio.Event()
-    run_layer = prefill.Prefiller.run_layer
+    run_layer = Prefiller.run_layer
 
     async def note_layer(prefiller, job, reservation):
         layers.append(job)
@@ -114,7 +115,7 @@ async def test_a_short_pass_interrupts_a_long_one_and_neither_changes(model, cud
     async with open_engine(model, cuda, prompt_cache=0, expert_cache=10, **SETTINGS) as engine:
         long_alone = await reply_to(engine, long_prompt)
         short_alone = await reply_to(engine, short_prompt)
-        monkeypatch.setattr(prefill.Prefiller, "run_layer", note_layer)
+        monkeypatch.setattr(Prefiller, "run_layer", note_layer)
         async with engine.stream_completion(long_prompt, max_tokens=2, **SEEDED) as events:
             while not layers:
                 await trio.sleep(0.01)

@@ -8,6 +8,7 @@ from test_prompts import check
 
 import strata
 from strata.actors import prefill, windows
+from strata.actors.passes import Prefiller
 from strata.kernels.sizes import GIB
 from strata.planning import passes
 from strata.planning.memory import VRAM_KINDS, bytes_of
@@ -104,7 +105,7 @@ async def test_the_waves_of_a_small_staging(models, last_logits):
     blueprint = plan(models["qwen4exp"], "emulator", kv="fp16", **settings)
     program = blueprint.program
     least_bytes = blueprint.plan.driver_bytes + bytes_of(program, *VRAM_KINDS) + program.sequences_bytes
-    least_bytes += PassPlanner(program, blueprint.prefill, 256).least_bytes
+    least_bytes += PassPlanner(program, blueprint.stages[0].prefill, 256).least_bytes
     await check_pass(models, last_logits, vram=(least_bytes + 256) / GIB, **settings)
 
 
@@ -118,14 +119,14 @@ async def test_the_copies_of_a_pass_that_is_abandoned(models, last_logits, monke
     """If their reports were left over, the next pass would take them for those of its own copies."""
     monkeypatch.setattr(prefill, "_LEAST_EXPECTED_PICKS", 0)
     monkeypatch.setattr(passes, "_ROWS_TO_STAGE_AHEAD", 0)
-    run_layer = prefill.Prefiller.run_layer
+    run_layer = Prefiller.run_layer
     prompt = ORACLE["tokens"].tolist()
 
     async def run_layer_and_leave(*arguments):
         client.cancel()
         return await run_layer(*arguments)
 
-    monkeypatch.setattr(prefill.Prefiller, "run_layer", run_layer_and_leave)
+    monkeypatch.setattr(Prefiller, "run_layer", run_layer_and_leave)
     settings = {"kv": "fp16", "max_context": 256, "spec": 0, "expert_cache": 24, "prefill_cpu_share": 0}
     async with open_engine(models["qwen4exp"], LazyDevice, **settings) as engine:
         with trio.CancelScope() as client:

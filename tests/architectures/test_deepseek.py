@@ -191,7 +191,7 @@ async def test_the_upper_layers_run_only_the_prompts_tail(cuda, last_logits, mon
     async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS) as engine:
         await engine.complete(PROMPT[:60], max_tokens=1)
         assert_agrees([last_logits()], [59])
-        layers = [layer for layer in engine.blueprint.prefill.layers if not layer.ngrams]
+        layers = [layer for layer in engine.blueprint.stages[0].prefill.layers if not layer.ngrams]
     reach = SLIDING_WINDOW - 1
     assert [rows_of.get(id(layer.mixing), 0) for layer in layers] == [59] * 5 + [2 * reach, reach, 0]
     assert [rows_of.get(id(layer.routing), 0) for layer in layers] == [59] * 5 + [2 * reach, reach, 0]

@@ -85,10 +85,10 @@ def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture)
     path = tiny_models.write_sparse(folder / "m.gguf", metadata, [tensor.entry for tensor in tensors])
     card = attrs.evolve(CARDS[architecture], free_bytes=10 * GIB)
 
-    blueprint = make_blueprint(path, Settings(vram=8), Hardware(card, card.name))
+    blueprint = make_blueprint(path, Settings(vram=8), Hardware((card,), card.name))
 
     assert vram_bytes(blueprint.program, blueprint.plan) <= 8 * GIB
-    assert blueprint.prefill
+    assert blueprint.has_passes
     assert blueprint.program.draft_chain
     slots = sum(len(slot_class.offsets) for slot_class in blueprint.plan.expert_cache.classes)
     assert slots > qwen36.LAYERS * qwen36.EXPERTS // 4

@@ -56,7 +56,7 @@ class Simulation:
         ]
         self.contents = {}  # A unit has an expert and the index of a part of it, or None while a swap writes there.
         self.swaps_in_flight = self.cache.first_fill()
-        self.unused_placements = [self.cache.publish(pcie_share=1) for _ in range(PLACEMENTS)]
+        self.unused_placements = [self.cache.publish(pcie_shares=[1]) for _ in range(PLACEMENTS)]
         self.placement = None  # the latest window's
         self.unobserved = []  # the trace of each window that the router has yet to see, and its placement if fresh
         self.lent = None
@@ -70,7 +70,7 @@ class Simulation:
         """Runs a window, and returns the hit rate of each layer. `lending_chance` is how often the loan changes."""
         if self.random.random() < lending_chance:
             self.lent = range(self.random.integers(self.layout.shared_range.start + 1))
-            self.cache.lend((self.lent,))
+            self.cache.lend(((self.lent,),))
 
         # If the router has published nothing new, the last placement serves again, but without its offers.
         fresh = self.unused_placements.pop(0) if self.unused_placements else None
@@ -98,7 +98,7 @@ class Simulation:
             trace, placement = self.unobserved.pop(0)
             self.swaps_in_flight += self.cache.observe(trace, placement, swap_cost=1)
             if placement:
-                self.unused_placements.append(self.cache.publish(pcie_share=1))
+                self.unused_placements.append(self.cache.publish(pcie_shares=[1]))
 
     def run_layer(self, layer, picks, offered_places, written):
         """Fills in a layer's picks, and returns its hit rate. Misses that land add their units to `written`."""
@@ -130,7 +130,7 @@ class Simulation:
             used.extend(self.contents_of(table[expert], expert))
         assert len(set(used)) == len(used)
         vacated = self.placement.vacated
-        if vacated and vacated[0] is self.lent:
+        if vacated and vacated[0][0] is self.lent:
             assert not any((unit - abi.AT_VRAM) * UNIT in self.lent for unit in used)
 
     def end_swaps(self):

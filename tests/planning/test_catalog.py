@@ -10,6 +10,7 @@ from strata.kernels.formats import FORMATS
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog, flash_next, memory, published
+from strata.planning.card import Gpus
 from strata.settings.fields import Settings
 from support.devices import plan
 from support.emulator import EmulatedDevice
@@ -51,7 +52,7 @@ def test_the_plan_is_that_of_a_start(tmp_path, given):
     draft = [(tensor.name, tensor.shape, tensor.format) for tensor in published.draft_header().tensors.values()]
     write_sparse(tmp_path / "mtp-m.gguf", metadata(48, 512, [7] * 16, draft=True), draft)
     start = plan(path, **{"device": "emulator", "mtp": "auto", **given})
-    fit = catalog.fit(FILES["IQ3_XXS"], start.settings, start.card, start.ram_bytes)
+    fit = catalog.fit(FILES["IQ3_XXS"], start.settings, tuple(stage.card for stage in start.stages), start.ram_bytes)
     assert fit.placement.uses == memory.describe(start.program, start.plan, start.ram_bytes)
     assert fit.placement.has_draft_layer == (given.get("vram") != 4.9)
 
@@ -67,7 +68,7 @@ def test_the_plan_is_that_of_a_start(tmp_path, given):
     ],
 )
 def test_the_recommendation_follows_the_machine(capsys, given, says):
-    show(Settings(device="cpu", **given), EmulatedDevice, [*published.RANKED, FILES["Q8_0"]])
+    show(Settings(device="cpu", **given), Gpus(EmulatedDevice), [*published.RANKED, FILES["Q8_0"]])
     assert says in capsys.readouterr().out.splitlines()[-1]
 
 
@@ -84,7 +85,7 @@ def test_every_listed_name_is_a_published_file():
 
 def test_ram_plans_for_a_larger_machine_than_this(monkeypatch, capsys):
     monkeypatch.setattr(ram, "available_ram_bytes", lambda: 8 * GIB)
-    show(Settings(device="cpu", vram=24, ram=62), EmulatedDevice, [FILES["IQ3_S"]])
+    show(Settings(device="cpu", vram=24, ram=62), Gpus(EmulatedDevice), [FILES["IQ3_S"]])
     printed = capsys.readouterr().out
     assert "with 62.0 GiB of RAM" in printed
     assert "short of RAM" not in printed
@@ -92,10 +93,10 @@ def test_ram_plans_for_a_larger_machine_than_this(monkeypatch, capsys):
 
 def test_a_smaller_kv_format_gives_a_longer_context(capsys):
     for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
-        show(Settings(device="cpu", vram=7, kv=kv), EmulatedDevice, [FILES["Q2_0"]])
+        show(Settings(device="cpu", vram=7, kv=kv), Gpus(EmulatedDevice), [FILES["Q2_0"]])
         assert f"69.2 {longest:>8}" in capsys.readouterr().out
 
 
 def test_a_context_beyond_the_models_is_refused():
     with pytest.raises(SetupError, match="has a context of 262,144 tokens"):
-        show(Settings(device="cpu", max_context=300_000), EmulatedDevice)
+        show(Settings(device="cpu", max_context=300_000), Gpus(EmulatedDevice))

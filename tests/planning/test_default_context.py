@@ -4,7 +4,7 @@ import pytest
 
 from strata.kernels.sizes import GIB
 from strata.planning import published
-from strata.planning.card import ANY_GPU
+from strata.planning.card import ANY_CARD
 from strata.planning.fitting import Fitter
 from strata.planning.memory import vram_bytes
 from strata.settings.fields import Settings
@@ -15,9 +15,9 @@ from support.engines import open_engine
 FLASH_NEXT = published.header("IQ3_XXS", published.IQ3_XXS)
 
 
-def fits(card=ANY_GPU.card, ram_gib=64, **settings):
+def fits(card=ANY_CARD, ram_gib=64, **settings):
     """Returns the real model's fitter, its fit with 32,768 tokens, and its default fit."""
-    fitter = Fitter(FLASH_NEXT, Settings(**settings), card, ram_gib * GIB)
+    fitter = Fitter(FLASH_NEXT, Settings(**settings), (card,) if card else (), ram_gib * GIB)
     shortest = fitter.fit(32768, draft=None)
     return fitter, shortest, fitter.with_longest_context(shortest, 262144, draft=None)
 
@@ -37,9 +37,9 @@ def test_a_card_in_between_gets_the_longest_that_leaves_room_for_a_whole_pass():
     fitter, _, default = fits(vram=10)
     context = default.program.limits.context
     assert 32768 < context < 262144
-    assert room_for_a_pass(default) >= default.full_pass_bytes
+    assert room_for_a_pass(default) >= default.full_pass_bytes[0]
     longer = fitter.fit(context + 16384, draft=None)
-    assert room_for_a_pass(longer) < longer.full_pass_bytes
+    assert room_for_a_pass(longer) < longer.full_pass_bytes[0]
 
 
 def test_kv_in_ram_does_not_push_experts_to_the_drive():

@@ -22,7 +22,7 @@ from strata.self_test import run
 from strata.self_test.mismatch import MismatchError
 from strata.settings.fields import Settings
 from support import tiny_models
-from support.devices import opener_of
+from support.devices import gpus_of
 from support.emulator import EmulatedDevice, build
 from support.engines import open_engine
 from support.expected import DEEPSEEK, SEEDED
@@ -39,12 +39,13 @@ def as_a_user_has_it(monkeypatch, tmp_path):
 
 @contextlib.contextmanager
 def loaded_model(path, device, **settings):
-    """Yields the blueprint, the device, and a function that runs the self-test."""
+    """Yields the only stage, the device, and a function that runs the self-test."""
     settings = Settings(**{"device": "cuda", "max_context": 256, **settings})
-    with open_hardware(settings, opener_of(device)) as opened:
+    with open_hardware(settings, gpus_of(device)) as opened:
         blueprint = make_blueprint(path, settings, opened.hardware)
-        with open_direct(blueprint, opened.device) as model:
-            yield blueprint, opened.device, lambda: run.self_test(blueprint, model.loaded, model.pool, never_cancelled)
+        with open_direct(blueprint, opened.devices) as model:
+            results = functools.partial(run.self_test, blueprint, model.loaded, model.pool, never_cancelled)
+            yield blueprint.stages[0], opened.devices[0], lambda: next(results())
 
 
 def write_model(folder, architecture):
@@ -59,9 +60,9 @@ def write_model(folder, architecture):
 @pytest.mark.slow
 def test_every_kernel_is_compared_and_passes(tmp_path, architecture, cuda):
     """A new step fails here if it has no result under a name that results.py knows."""
-    with loaded_model(write_model(tmp_path, architecture), cuda) as (blueprint, _, self_test):
+    with loaded_model(write_model(tmp_path, architecture), cuda) as (stage, _, self_test):
         passed = self_test()
-    assert {*passed.decode_errors, *passed.prefill_errors} == {launch.kernel for launch in blueprint.launches}
+    assert {*passed.decode_errors, *passed.prefill_errors} == {launch.kernel for launch in stage.launches}
     assert passed.fetches > 0
 
 
@@ -87,9 +88,9 @@ def test_it_passes_with_a_draft_layer_like_the_real_one(tmp_path, cuda, monkeypa
     path = write_model(tmp_path, "qwen4exp")
     draft_tensors = {"change": lambda _: tiny_models.draft_tensors(), "metadata": tiny_models.DRAFT}
     tiny_models.write(tmp_path / "mtp-m.gguf", "qwen4exp", kind="Q8_0", **draft_tensors)
-    with loaded_model(path, cuda) as (blueprint, _, self_test):
+    with loaded_model(path, cuda) as (stage, _, self_test):
         passed = self_test()
-    unproven = {launch.kernel for launch in blueprint.launches} - {*passed.decode_errors, *passed.prefill_errors}
+    unproven = {launch.kernel for launch in stage.launches} - {*passed.decode_errors, *passed.prefill_errors}
     assert {kernel.name for kernel in unproven} == {"product"}, "only those for the draft layer's keys and values"
 
 
@@ -192,7 +193,7 @@ def test_a_doorbell_that_is_not_heard_is_caught(models, monkeypatch):
 
 async def test_only_the_first_start_on_a_card_and_driver_is_tested(models, monkeypatch):
     tested = []
-    monkeypatch.setattr(run, "self_test", lambda *_: tested.append(True) or run.Passed({}, {}, 0, 0))
+    monkeypatch.setattr(run, "self_test", lambda *_: tested.append(True) or [run.Passed({}, {}, 0, 0)])
 
     async def is_tested(device=EmulatedDevice, model="granitemoe", **settings):
         tested.clear()

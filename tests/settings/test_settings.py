@@ -83,7 +83,7 @@ def test_all_that_upstream_users_write_works_or_is_named_with_its_reason(check):
 
 
 def test_what_is_not_supported_is_never_called_not_needed():
-    for name in ("layer_split", "STRATA_PF_GEMM", "--no-kv-grow", "--no-prefill-borrow"):
+    for name in ("--split-device", "STRATA_PF_GEMM", "--no-kv-grow", "--no-prefill-borrow"):
         assert upstream.UNUSED[name].startswith("is not supported")
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 import attrs
 import pytest
 
-from strata.kernels.devices.base import Card, DeviceError
+from strata.kernels.devices.base import Card, DeviceError, ListedCard
 from strata.kernels.devices.cuda import CudaDevice
 from strata.planning.blueprint import make_blueprint
-from strata.planning.card import find_hardware
+from strata.planning.card import Gpus, find_hardware
 from strata.settings.fields import Settings
-from support.emulator import AMD_CARDS, EmulatedDevice, build
+from support.emulator import AMD_CARDS, CARD, EmulatedDevice, build
+from support.emulator.machine import Machine
 
 AS_CARD = "TESTS_AS_CARD"  # the variable that carries pytest's --as-card
 
@@ -76,6 +77,14 @@ def opener_of(device):
     return EmulatedDevice if device == "emulator" else open_real_gpu
 
 
+def gpus_of(device):
+    """Returns the ways to a device's cards. Unless it is a Machine, it has one card, which is number 0."""
+    opener = opener_of(device)
+    if isinstance(device, Machine):
+        return Gpus(opener, device.list_cards)
+    return Gpus(opener, lambda: [ListedCard(CARD, uuid="0" * 32, open=opener)])
+
+
 def setting_for(device):
     """Returns the value of --device."""
     return "cpu" if device == "cpu" else "cuda"
@@ -84,4 +93,4 @@ def setting_for(device):
 def plan(model, device="cpu", **settings):
     """Returns the blueprint of a start."""
     settings = Settings(device=setting_for(device), **settings)
-    return make_blueprint(Path(model), settings, find_hardware(settings, opener_of(device)))
+    return make_blueprint(Path(model), settings, find_hardware(settings, gpus_of(device)))

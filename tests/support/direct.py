@@ -13,7 +13,7 @@ from strata.scheduling.prefix_cache import PrefixCache, PrefixCacheLimits
 from strata.scheduling.prompt import Prompt
 from strata.scheduling.sequence import Sequence
 from strata.settings.fields import Settings
-from support.devices import opener_of, setting_for
+from support.devices import gpus_of, setting_for
 
 
 class Model:
@@ -62,9 +62,9 @@ class Model:
 def open_direct(path, instruction_set=None, device="cpu", **settings):
     """Without the actors there are no prefill passes, so none are planned."""
     settings = Settings(**{"device": setting_for(device), "max_context": 256, "mtp": "off", "prefill": "0", **settings})
-    with open_hardware(settings, opener_of(device)) as opened:
+    with open_hardware(settings, gpus_of(device)) as opened:
         blueprint = make_blueprint(Path(path), settings, opened.hardware)
-        with direct.open_direct(blueprint, opened.device, instruction_set) as runner:
+        with direct.open_direct(blueprint, opened.devices, instruction_set) as runner:
             yield Model(runner)
 
 

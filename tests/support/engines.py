@@ -8,14 +8,17 @@ from strata.api.embedded.start import Hooks, start_engine
 from strata.scheduling.depth_tuner import DepthTuner
 from strata.settings.configuration import Configuration
 from strata.settings.sources import read_keywords
-from support.devices import opener_of, setting_for
+from support.devices import gpus_of, setting_for
 
 
 def open_engine(model, device="cpu", **options):
     """Is `strata.open_engine` under trio, for a device as support.devices names it. It also takes Hooks' fields."""
     hooks = {name: options.pop(name) for name in attrs.fields_dict(Hooks) if name in options}
     configuration = Configuration.load(read_keywords(os.fspath(model), {"device": setting_for(device), **options}))
-    return start_engine(configuration, Hooks(**{"open_gpu": opener_of(device), **hooks}), pin_thread=False)
+    open_gpu, list_cards = gpus_of(device)
+    return start_engine(
+        configuration, Hooks(**{"open_gpu": open_gpu, "list_cards": list_cards, **hooks}), pin_thread=False
+    )
 
 
 def always_drafting(depth):

@@ -1,5 +1,7 @@
-// Stands in for both libcuda.so.1 and WSL2's libdxcore.so, as far as opening a card goes. Its card's LUID has zero
-// bytes in it, as real ones do. The structs are declared as in d3dkmthk.h.
+// Stands in for libcuda.so.1, libnvidia-ml.so.1 and WSL2's libdxcore.so, as far as listing and opening cards goes. A
+// card's LUID has zero bytes in it, as real ones do. The structs are declared as in d3dkmthk.h.
+//
+// CUDA shows two cards, against their order on the bus. NVML knows a third, which comes before them.
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,6 +38,45 @@ static int get_memory(uint64_t* free_bytes, uint64_t* total_bytes) {
   return SUCCESS;
 }
 
+static int get_count(int* count) {
+  *count = 2;
+  return SUCCESS;
+}
+
+static int get_device(int* device, int ordinal) {
+  *device = ordinal;
+  return SUCCESS;
+}
+
+static int get_total_memory(uint64_t* total_bytes, int device) {
+  *total_bytes = (device == 0 ? 24ull : 12ull) << 30;
+  return SUCCESS;
+}
+
+static int get_uuid(char* uuid, int device) {
+  memset(uuid, 0, 16);
+  uuid[1] = 0xa0 + device;
+  return SUCCESS;
+}
+
+static int get_bus_id(char* bus_id, int length, int device) {
+  strcpy(bus_id, device == 0 ? "0000:02:00.0" : "0000:01:00.0");
+  return SUCCESS;
+}
+
+int nvmlInit_v2(void) { return SUCCESS; }
+int nvmlShutdown(void) { return SUCCESS; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, intptr_t* handle) {
+  *handle = atoi(bus_id + strlen("0000:"));
+  return SUCCESS;
+}
+
+int nvmlDeviceGetIndex(intptr_t handle, unsigned* index) {
+  *index = handle;
+  return SUCCESS;
+}
+
 int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags, int* status) {
   *function = succeed;
   if (!strcmp(name, "cuGetProcAddress")) *function = cuGetProcAddress_v2;
@@ -44,6 +85,11 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
   if (!strcmp(name, "cuDeviceGetName")) *function = get_name;
   if (!strcmp(name, "cuDeviceGetLuid")) *function = get_luid;
   if (!strcmp(name, "cuMemGetInfo")) *function = get_memory;
+  if (!strcmp(name, "cuDeviceGetCount")) *function = get_count;
+  if (!strcmp(name, "cuDeviceGet")) *function = get_device;
+  if (!strcmp(name, "cuDeviceTotalMem")) *function = get_total_memory;
+  if (!strcmp(name, "cuDeviceGetUuid")) *function = get_uuid;
+  if (!strcmp(name, "cuDeviceGetPCIBusId")) *function = get_bus_id;
   if (status) *status = SUCCESS;
   return SUCCESS;
 }

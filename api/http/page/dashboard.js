@@ -158,6 +158,28 @@ function showSlots({ slots }) {
   $("#slots > div").replaceChildren(...slots.map(slotRow));
 }
 
+function cardTitle({ gpu, first_layer: first, layers }) {
+  return `GPU ${gpu}, ${layers > 1 ? `layers ${first} to ${first + layers - 1}` : `layer ${first}`}`;
+}
+
+/** Returns a card's row: its layers and hit rate, and a bar of its experts with those that it has cached. */
+function cardRow(card) {
+  const cached = card.cache?.experts ?? 0;
+  const facts = [`${cardTitle(card)}: ${card.name}`, `${count(cached)} of ${count(card.experts)} experts cached`];
+  const allPicks = sum(Object.values(card.cache?.picks ?? {}));
+  if (allPicks) facts.push(`${percent(card.cache.picks.hit / allPicks)} hits`);
+  const bar = stackedBar([
+    { colour: "blue", size: cached },
+    { colour: "track", size: card.experts - cached },
+  ]);
+  return element("div", "slot", element("span", "", facts.join(", ")), bar);
+}
+
+function showCards({ cards }) {
+  $("#cards").hidden = cards.length < 2;
+  $("#cards > div").replaceChildren(...(cards.length < 2 ? [] : cards.map(cardRow)));
+}
+
 function showMemory(sample) {
   const noun = sample.conversations === 1 ? "conversation" : "conversations";
   const sizes = [sample.cache?.vram_bytes, sample.kv_bytes, sample.stored_bytes];
@@ -165,8 +187,8 @@ function showMemory(sample) {
 }
 
 /** Returns the heading, the bar and the legend of one tier of the memory plan, with its largest use first. */
-function tierSection(tier, planned) {
-  const rows = planned.filter((row) => row.tier === tier).sort((a, b) => b.bytes - a.bytes);
+function tierSection(tier, uses) {
+  const rows = uses.sort((a, b) => b.bytes - a.bytes);
   const parts = rows.map((row, index) => ({
     label: row.use,
     size: row.bytes,
@@ -179,11 +201,14 @@ function tierSection(tier, planned) {
 }
 
 /** Shows what stays the same for as long as the model stays loaded. */
-function showSetup({ model, gpu, planned }) {
+function showSetup({ model, gpu, cards, planned }) {
   $("#model").textContent = `${model} on ${gpu ?? "the CPU"}`;
   expertMap.showHint();
-  const tiers = new Set(planned.map((row) => row.tier));
-  $("#tiers > div").replaceChildren(...Array.from(tiers, (tier) => tierSection(tier, planned)));
+  const isSplit = cards.length > 1;
+  const tierOf = ({ tier, stage }) => (isSplit && stage !== null ? `${tier} of ${cardTitle(cards[stage])}` : tier);
+  const usesOf = (tier) => planned.filter((row) => tierOf(row) === tier);
+  const tiers = new Set(planned.map(tierOf));
+  $("#tiers > div").replaceChildren(...Array.from(tiers, (tier) => tierSection(tier, usesOf(tier))));
 }
 
 function setStatus(text) {
@@ -209,6 +234,7 @@ function show(sample, previous) {
   showPrefill(sample, baseline);
   showHitRate(sample, baseline);
   showExpertMap(sample);
+  showCards(sample);
   showQueue(sample);
   showSlots(sample);
   showMemory(sample);

@@ -146,9 +146,9 @@ class AttentionOp(Operation[Attention]):
             packed=results.packed,
             handovers=recorder.handovers,
             mailbox=recorder.mailbox,
-            slot_bytes=model.record_bytes[Kind.STATE],
-            page_bytes=model.record_bytes[Kind.KV],
-            index_bytes=model.record_bytes[Kind.INDEX],
+            slot_bytes=recorder.record_bytes[Kind.STATE],
+            page_bytes=recorder.record_bytes[Kind.KV],
+            index_bytes=recorder.record_bytes[Kind.INDEX],
             eps=model.eps,
             scale=weights.scale or 1 / math.sqrt(weights.head_size),
             rope_gain=weights.rope.yarn.gain if weights.rope.yarn else 1.0,
@@ -165,7 +165,7 @@ class AttentionOp(Operation[Attention]):
             index_ratio=1,
         )
         if model.limits.far_pages:
-            far_kv = recorder.far_pages.at(self._kv.offset)
+            far_kv = recorder.far_kv + self._kv.offset
             step = attrs.evolve(step, far_kv=far_kv, far_bytes=step.page_bytes, first_far=model.limits.near_pages)
         if self._index:
             projections |= self._index.projections(recorder)

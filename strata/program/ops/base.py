@@ -24,6 +24,7 @@ class Operation(abc.ABC, Generic[_DecodedT]):
     """
 
     stores_kv: ClassVar[bool] = False  # If it does, its `decode` must heed the recorder's `only_stores_kv`.
+    ends_layer: ClassVar[bool] = False  # Only after such an operation may the next card take over.
 
     @abc.abstractmethod
     def decode(self, recorder: DecodeRecorder) -> _DecodedT:

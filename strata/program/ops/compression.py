@@ -63,15 +63,15 @@ class CompressedRows:
             page_table=recorder.page_table,
             compressed=self._rows,
             compressed_keys=self._keys,
-            page_bytes=model.record_bytes[Kind.KV],
-            index_bytes=model.record_bytes[Kind.INDEX],
+            page_bytes=recorder.record_bytes[Kind.KV],
+            index_bytes=recorder.record_bytes[Kind.INDEX],
             ratio=self.ratio,
             pages=model.limits.pages,
             index_size=self._weights.index_key.rows,
         )
         if not model.limits.far_pages:
             return step
-        far = recorder.far_pages.at(self._rows.offset)
+        far = recorder.far_kv + self._rows.offset
         return attrs.evolve(step, far_compressed=far, far_bytes=step.page_bytes, first_far=model.limits.near_pages)
 
     # In the layer that makes them

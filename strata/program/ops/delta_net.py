@@ -99,7 +99,7 @@ class DeltaNetOp(Operation[DeltaNet]):
             ring=self._ring,
             out=results.floats,
             packed=results.packed,
-            slot_bytes=model.record_bytes[Kind.STATE],
+            slot_bytes=recorder.record_bytes[Kind.STATE],
             eps=model.eps,
             key_heads=weights.key_heads,
             value_heads=weights.value_heads,

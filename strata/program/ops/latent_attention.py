@@ -138,7 +138,7 @@ class LatentAttentionOp(Operation[_Steps]):
             window=recorder.window,
             frequencies=self._frequencies,
             recent_keys=self._recent_keys,
-            slot_bytes=model.record_bytes[Kind.STATE],
+            slot_bytes=recorder.record_bytes[Kind.STATE],
             carried_bytes=model.carried_bytes,
             eps=model.eps,
             heads=weights.heads,

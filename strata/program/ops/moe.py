@@ -60,6 +60,8 @@ def _add_shared_products(recorder: PrefillRecorder, shared: SharedExpert, x: Poi
 class MoeOp(Operation[RunExperts]):
     """One layer's router and experts. It ends that layer."""
 
+    ends_layer = True
+
     def __init__(
         self,
         model: Model,
@@ -150,7 +152,7 @@ class MoeOp(Operation[RunExperts]):
             staging=recorder.reused("staging", staging_bytes),
             host_copies=layer.copies.at(),
             table=recorder.placement + WORD_BYTES * (shape.table_at + self._layer * shape.experts),
-            pcie_share=recorder.placement,
+            pcie_share=recorder.placement + WORD_BYTES * recorder.stage,
             landings=recorder.placement + WORD_BYTES * (LANDINGS_AT + layer.slot_class * LANDINGS_WORDS),
             picks=recorder.picks + layer_in_trace * shape.used * sizeof(abi.Pick),
             jobs=recorder.words_per_row("jobs", job_words),
@@ -193,7 +195,7 @@ class MoeOp(Operation[RunExperts]):
             prefetched=prefetch.experts,
             prefetch_blocks=self._model.limits.prefetch_blocks,
         )
-        if self._layer + 1 == shape.layers:
+        if self._layer + 1 in (*self._model.limits.split, shape.layers):  # The prefetcher ends with its stage.
             return route
         following = self._model.expert_layers[self._layer + 1]
         return attrs.evolve(

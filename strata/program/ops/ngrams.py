@@ -118,7 +118,7 @@ class NgramOp(Operation[_Steps]):
             conv=weights.conv,
             ring=self._ring,
             residual=recorder.residual,
-            slot_bytes=model.record_bytes[Kind.STATE],
+            slot_bytes=recorder.record_bytes[Kind.STATE],
             eps=model.eps,
             streams=model.shape.streams,
             width=model.shape.width,

@@ -182,7 +182,7 @@ async def test_a_load_takes_what_a_game_has_left_and_one_that_fails_leaves_the_e
 
 def _free_bytes_for_half_the_experts(blueprint):
     cache_bytes = blueprint.plan.arena_bytes - blueprint.program.sequences_bytes
-    return vram_bytes(blueprint.program, blueprint.plan) - cache_bytes // 2 - _context_bytes(blueprint.card)
+    return vram_bytes(blueprint.program, blueprint.plan) - cache_bytes // 2 - _context_bytes(blueprint.stages[0].card)
 
 
 async def test_a_file_that_was_replaced_while_unloaded_never_meets_the_stored_conversations(models, tmp_path):

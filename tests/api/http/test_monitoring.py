@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import strata
 from strata.kernels import abi
+from support.emulator.machine import Machine
 from support.engines import open_engine
 
 SHORT = {"max_tokens": 10, "ignore_eos": True}
@@ -92,3 +93,18 @@ async def test_the_experts_are_counted_by_place_and_route(models, cuda):
     assert counted["strata_expert_picks_total fetch"] == 0
     assert (hits + on_cpu) % picks_per_row == 0
     assert (hits + on_cpu) // picks_per_row >= 8  # The last windows may not have been counted yet.
+
+
+async def test_each_card_is_shown(models):
+    settings = {"gpu": "1,0", "max_context": 256, "kv": "fp16", "spec": 0, "expert_cache": 12}
+    async with open_engine(models["granitemoe"], Machine(), **settings) as engine, watching(engine) as http:
+        await engine.complete([5, 6, 7], **SHORT)
+        stats = (await http.get("/stats")).json()
+        values = await metrics(http)
+    first, second = stats["cards"]
+    assert [(card["gpu"], card["first_layer"], card["layers"]) for card in (first, second)] == [(1, 0, 1), (0, 1, 1)]
+    assert 0 < first["cache"]["experts"] < stats["cache"]["counts"]["vram"]
+    assert sum(first["cache"]["picks"].values()) == sum(second["cache"]["picks"].values()) > 0
+    assert first["planned_bytes"] + second["planned_bytes"] == values["strata_planned_bytes vram"]
+    assert values["strata_card_layers 0 the emulator 1"] == 1
+    assert values["strata_card_expert_picks_total 1 the emulator hit 0"] > 0

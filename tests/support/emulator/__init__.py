@@ -5,6 +5,7 @@ It finds errors of indexing, of protocol and of waiting, but no races within a k
 - VRAM starts as NaNs, and ends at a page that faults.
 - Its streams are queues. Nothing in them runs until the driver is asked about it, as on Windows at its worst. Then a
   seed decides how far each stream gets. So a result that is read without waiting for it is not there yet.
+- A stream that waits for another device's event stands still until that device has been asked far enough.
 - It can be given WDDM's limits: a ceiling on page-locked RAM, no locks on a file's pages, and a watchdog. With a
   budget for VRAM, it tells that and the ceiling, as Windows does, and it allocates past that budget without an error.
 """
@@ -16,6 +17,7 @@ import random
 import threading
 import time
 from collections import deque
+from typing import NamedTuple
 
 import attrs
 
@@ -66,8 +68,24 @@ class Stream:
 
     def advance(self, count):
         for _ in range(count):
-            self.queue.popleft()()
+            work = self.queue[0]
+            if isinstance(work, Event) and not work.has_come:
+                return
+            self.queue.popleft()
+            if not isinstance(work, Event):
+                work()
             self.done += 1
+
+
+class Event(NamedTuple):
+    """A point in a stream. In another stream's queue, it is a wait for that point."""
+
+    stream: Stream
+    number: int
+
+    @property
+    def has_come(self):
+        return self.stream.done >= self.number
 
 
 def run_kernel(card, launch, grid, arguments, clock, *, must_await):
@@ -256,6 +274,12 @@ class EmulatedDevice:
 
     def copy_between_kernels(self, copy):
         self._compute.add(functools.partial(ctypes.memmove, *copy))
+
+    def record_event(self):
+        return Event(self._compute, self._compute.queued)
+
+    def wait_for_event(self, event):
+        self._compute.add(event)
 
     def flush(self):
         self._advance(self._compute, self._copies)

@@ -1,0 +1,81 @@
+"""The graphs of one stage of a decode window, and the order in which the cards run theirs (window.h)."""
+
+import ctypes
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import abi
+from strata.kernels.devices.base import BoundLaunch, ComputeEvent, Device, Graph
+from strata.kernels.launch.base import DecodeStep
+from strata.kernels.threads import CancellationCheck
+from strata.planning.blueprint import Blueprint, Stage
+from strata.planning.graphs import GraphKey
+from strata.runtime.memory import AddressBook, LaunchClock
+
+
+class Turns:
+    """Makes each stage wait on its card for the stage that was queued before it. The back end owns it.
+
+    One card's stream keeps that order by itself, and gets no events.
+    """
+
+    def __init__(self, stages: int) -> None:
+        self._is_split = stages > 1
+        self._last_end: ComputeEvent | None = None
+
+    def begin(self, device: Device) -> None:
+        """Call this before a stage's first launch."""
+        if self._last_end is not None:
+            device.wait_for_event(self._last_end)
+
+    def end(self, device: Device) -> None:
+        """Call this after its last launch. It also makes the driver start them."""
+        if self._is_split:
+            self._last_end = device.record_event()
+        device.flush()
+
+
+class StageGraphs:
+    """One stage's graphs, for one of the two sets of a window's buffers, which owns them."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        stage: Stage,
+        device: Device,
+        addresses: AddressBook,
+        check_cancelled: CancellationCheck,
+    ) -> None:
+        """Blocks while it records every graph that the stage can need. `addresses` are the device's."""
+        self.stage = stage
+        self.device = device
+        self.addresses = addresses
+        self.arguments: dict[DecodeStep, ctypes.Structure] = {
+            step: step.pack(lambda buffer: addresses.get(buffer, 0))
+            for step in stage.program.window_steps(abi.MAX_DRAFTS)
+        }
+        self._has_head = stage.program.has_head
+        self._graphs: dict[GraphKey, Graph] = {}
+        self._clocks: dict[GraphKey, LaunchClock] = {}
+        for key, launches in stage.graphs.items():
+            check_cancelled()
+            clock = None
+            if blueprint.settings.decode_timing:
+                self._clocks[key] = LaunchClock(device, len(launches))
+                clock = self._clocks[key].address
+            bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
+            self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels(stage), clock=clock)
+
+    def own_keys(self, keys: tuple[GraphKey, ...]) -> tuple[GraphKey, ...]:
+        """Returns those of a window's graphs that this stage runs."""
+        return keys if self._has_head else keys[:1]
+
+    def launch(self, keys: tuple[GraphKey, ...]) -> None:
+        """Queues the stage's part of the window that has these graphs."""
+        for key in self.own_keys(keys):
+            self.device.launch_graph(self._graphs[key])
+
+    def launch_ends(self, keys: tuple[GraphKey, ...]) -> NDArray[np.int64]:
+        """Returns the nanosecond at which each launch of that part ended. This needs --decode-timing."""
+        return np.concatenate([self._clocks[key].read() for key in self.own_keys(keys)])
