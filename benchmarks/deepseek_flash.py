@@ -9,7 +9,7 @@ from gguf import LlamaFileType
 from strata.benchmarks.random_tensors import RandomTensor, with_spreads
 from strata.benchmarks.vocabulary import bpe_metadata
 from strata.planning import deepseek_flash
-from strata.text.markup import DSML, THINK, THINK_END, with_wide_bars
+from strata.text.markup import DEEPSEEK_TURN_STARTS, DSML, THINK, THINK_END, with_wide_bars
 
 # The published tokenizer's count of merges, and its ids of the tokens that a chat needs.
 _MERGES = 127_741
@@ -19,14 +19,12 @@ _CONTROL_TOKENS = {
     0: _START,
     1: _END,
     2: with_wide_bars("<|\N{LOWER ONE EIGHTH BLOCK}pad\N{LOWER ONE EIGHTH BLOCK}|>"),
-    128_799: with_wide_bars("<|System|>"),
-    128_803: with_wide_bars("<|User|>"),
-    128_804: with_wide_bars("<|Assistant|>"),
+    **dict(zip((128_799, 128_803, 128_804), DEEPSEEK_TURN_STARTS, strict=True)),
 }
 _USER_DEFINED_TOKENS = {128_821: THINK, 128_822: THINK_END, 128_825: DSML}
-# The model's turns, without reasoning or tools.
+# The model's turns, without reasoning or tools. Its comment selects the dialect.
 _TEMPLATE = with_wide_bars(
-    "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role.title() + '|>' }}"
+    "{# |DSML| #}{{ bos_token }}{% for m in messages %}{{ '<|' + m.role.title() + '|>' }}"
     "{{ '</think>' + m.content + eos_token if m.role == 'assistant' else m.content }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|Assistant|></think>' }}{% endif %}"
 )

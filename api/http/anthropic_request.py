@@ -10,6 +10,7 @@ from strata.api.http.anthropic_tools import MessagesTools
 from strata.api.http.request_fields import (
     ChatBody,
     ReasoningOptions,
+    effort_at,
     reasoning_options,
     refuse_unsupported,
     sampling_options,
@@ -17,7 +18,7 @@ from strata.api.http.request_fields import (
 )
 from strata.errors import RequestError
 from strata.text.content import join_lines, note_for, text_of
-from strata.text.messages import ChatRequest, Json, field, objects, optional
+from strata.text.messages import ChatRequest, Json, field, objects
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Besides the blocks of tool use, these record what Anthropic's servers did. They become notes in any message.
@@ -61,7 +62,7 @@ def _reasoning(body: Json, messages: list[Json]) -> ReasoningOptions:
     """In this API a request that does not ask for reasoning gets none. Clients size `max_tokens` by that rule."""
     options = reasoning_options(body)
     for message in messages:
-        if effort := optional(field(message, "output_config", dict, {}), "effort", str):
+        if effort := effort_at(field(message, "output_config", dict, {}), "effort"):
             options = attrs.evolve(options, effort=effort)
     template_variables = field(body, "chat_template_kwargs", dict, {})
     if options == ReasoningOptions() and template_variables.keys().isdisjoint({"enable_thinking", "reasoning_effort"}):

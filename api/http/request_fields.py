@@ -101,9 +101,9 @@ def reasoning_options(body: Json) -> ReasoningOptions:
         optional(thinking, "enabled", bool),
     ]
     efforts = [
-        optional(body, "reasoning_effort", str),
-        optional(reasoning, "effort", str),
-        optional(field(body, "output_config", dict, {}), "effort", str),
+        effort_at(body, "reasoning_effort"),
+        effort_at(reasoning, "effort"),
+        effort_at(field(body, "output_config", dict, {}), "effort"),
     ]
     budgets = [
         optional(body, "reasoning_budget_tokens", int),
@@ -123,6 +123,11 @@ def reasoning_options(body: Json) -> ReasoningOptions:
         effort=next((effort for effort in efforts if effort), None),
         budget=next((budget for budget in budgets if budget is not None), None),
     )
+
+
+def effort_at(body: Json, name: str) -> str | None:
+    """Returns a field that holds a reasoning effort, which for some models may be a number."""
+    return str(body[name]) if type(body.get(name)) is int else optional(body, name, str)
 
 
 def _switch_or_object(body: Json, name: str) -> Json:

@@ -8,7 +8,14 @@ import json
 
 import attrs
 
-from strata.api.http.request_fields import ChatBody, reasoning_options, refuse_unsupported, sampling_options, schema_of
+from strata.api.http.request_fields import (
+    ChatBody,
+    effort_at,
+    reasoning_options,
+    refuse_unsupported,
+    sampling_options,
+    schema_of,
+)
 from strata.api.http.responses_tools import CALL_KINDS, ClientTool, ResponsesTools, flat_name
 from strata.errors import RequestError
 from strata.text.content import join_lines, note_for, readable_fields, text_of
@@ -142,7 +149,7 @@ class _Conversation:
         self.messages.append({"role": "user", "content": content})
 
     def _update_configuration(self, item: Json) -> None:
-        if effort := optional(field(item, "reasoning", dict, {}), "effort", str):
+        if effort := effort_at(field(item, "reasoning", dict, {}), "effort"):
             self.reasoning = attrs.evolve(self.reasoning, effort=effort)
         self.answer_format = field(field(item, "text", dict, {}), "format", dict, self.answer_format)
         self.tools.update(field(item, "tools", dict, {}))

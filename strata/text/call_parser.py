@@ -1,8 +1,9 @@
-"""Reads tool calls in each of the forms that `markup` lists, and turns them into events as they are written.
+"""Reads tool calls and turns them into events as they are written. `markup` lists their forms.
 
-Models do not always keep to the form that their template shows, so every form is read from every model.
+Models do not always keep to the form that their template shows, so one parser reads all forms but DSML.
 """
 
+import abc
 import json
 import re
 import secrets
@@ -55,10 +56,10 @@ class CallRules:
         return bool(name) and (self.takes_undeclared or name in self.tools)
 
 
-class CallParser:
+class CallParser(abc.ABC):
     """Reads calls from a scanner that it shares with the reply's parser, which owns both."""
 
-    UNTAGGED_STARTS: tuple[str, ...] = (FUNCTION, '[{"name"', '{"name"')  # How a call begins without its tag.
+    UNTAGGED_STARTS: tuple[str, ...] = ()  # How a call begins without its tag.
 
     def __init__(self, scanner: Scanner, rules: CallRules, emit: Callable[[CallEvent], object]) -> None:
         self._scanner = scanner
@@ -68,9 +69,52 @@ class CallParser:
         self._arguments: list[str] = []
         self.started = 0
         self.completed = 0
+        self.has_ended_reply = False  # What it has read leaves nothing more that a client should get.
 
+    @abc.abstractmethod
     def read_tagged(self) -> Steps[bool]:
         """Reads an opening tag and its calls. Returns whether a call started, and takes nothing if none did."""
+
+    def read_untagged(self) -> Steps[bool]:
+        """Reads the calls that would follow an opening tag. The result is as for `read_tagged`."""
+        yield from ()
+        return False
+
+    def is_call_ahead(self) -> Steps[bool]:
+        """Returns whether what comes next is surely a call, even in the reasoning. It takes nothing."""
+        yield from ()
+        return False
+
+    def _start_call(self, name: str) -> None:
+        self._call = ToolCallStart("call_" + secrets.token_hex(_CALL_ID_BYTES), name)
+        self._arguments = []
+        self.started += 1
+        self._emit(self._call)
+        self._add_arguments("{")
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._arguments.append(text)
+            self._emit(ToolCallArguments(text))
+
+    def _add_string_piece(self, text: str) -> None:
+        self._add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    def _complete_call(self) -> ToolCall:
+        """Closes the arguments' object. Nothing else does, so the arguments of an unfinished call never parse."""
+        self._add_arguments("}")
+        self.completed += 1
+        call = ToolCall(self._call.id, self._call.name, "".join(self._arguments))
+        self._emit(call)
+        return call
+
+
+class XmlAndJsonParser(CallParser):
+    """Reads Qwen's XML, Hermes' objects and Granite's lists."""
+
+    UNTAGGED_STARTS = (FUNCTION, '[{"name"', '{"name"')
+
+    def read_tagged(self) -> Steps[bool]:
         scanner = self._scanner
         start = scanner.position
         if not ((yield from scanner.take(CALL)) or (yield from scanner.take(GRANITE_CALL))):
@@ -81,7 +125,6 @@ class CallParser:
         return False
 
     def read_untagged(self) -> Steps[bool]:
-        """Reads the calls that would follow an opening tag. The result is as for `read_tagged`."""
         scanner = self._scanner
         start = scanner.position
         started_before = self.started
@@ -99,24 +142,6 @@ class CallParser:
             return False
         yield from scanner.take(CALL_END)
         return True
-
-    def _start_call(self, name: str) -> None:
-        self._call = ToolCallStart("call_" + secrets.token_hex(_CALL_ID_BYTES), name)
-        self._arguments = []
-        self.started += 1
-        self._emit(self._call)
-        self._add_arguments("{")
-
-    def _add_arguments(self, text: str) -> None:
-        if text:
-            self._arguments.append(text)
-            self._emit(ToolCallArguments(text))
-
-    def _complete_call(self) -> None:
-        """Closes the arguments' object. Nothing else does, so the arguments of an unfinished call never parse."""
-        self._add_arguments("}")
-        self.completed += 1
-        self._emit(ToolCall(self._call.id, self._call.name, "".join(self._arguments)))
 
     def _read_name(self) -> Steps[str]:
         """Reads the rest of a `<function=` or `<parameter=` tag. Returns an empty name if the tag is malformed."""
@@ -171,9 +196,6 @@ class CallParser:
             return False
         self._add_arguments(cast("".join(pieces), types))
         return True
-
-    def _add_string_piece(self, text: str) -> None:
-        self._add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def _read_value_text(self, emit: Emit, missing_keys: set[str]) -> Steps[bool]:
         """Emits a value's text, and returns whether it ended. Of the tags that end it, only its own is taken."""

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 import attrs
 
-from strata.text.call_parser import CallParser
+from strata.text.call_parser import CallParser, XmlAndJsonParser
+from strata.text.dsml_grammar import DsmlGrammar
+from strata.text.dsml_parser import DsmlParser
 from strata.text.json_grammar import JsonGrammar
 from strata.text.lark import ANY_TEXT, Grammar, either, literal
-from strata.text.markup import CALL, CALL_END, CALL_TAGS, FUNCTION, GRANITE_CALL
+from strata.text.markup import CALL, CALL_END, CALL_TAGS, DSML, DSML_OPEN, FUNCTION, GRANITE_CALL
 from strata.text.messages import Json
 from strata.text.shapes import Shape
 from strata.text.tokenizer import Tokenizer
@@ -43,9 +45,14 @@ class CallSyntax(abc.ABC):
     In the grammar's methods, `call` is the rule that chooses between the expressions that `call_rule` returned.
     """
 
-    tags: tuple[str, ...] = CALL_TAGS  # The tags that open a call. Models mix them up, so each syntax has both.
-    parser: type[CallParser] = CallParser
+    tags: tuple[str, ...] = CALL_TAGS  # The tags that open a call. Models mix these two up, so both count.
+    marker: str | None = None  # The token that the parser gets as MARKER.
+    parser: type[CallParser] = XmlAndJsonParser
     is_xml = False
+
+    def tokens_to_ban(self, tokenizer: Tokenizer) -> set[int]:
+        """Returns the special tokens with which the model would open a call."""
+        return {tokenizer.special[text] for text in (*self.tags, self.marker) if text in tokenizer.special}
 
     def with_calls(self, content: str, functions: Sequence[Json]) -> str:
         """Returns an assistant's text with its calls, for a template that would leave the calls out."""
@@ -61,7 +68,7 @@ class CallSyntax(abc.ABC):
         """Returns the expression of a call whose arguments fit one of `shapes`, or None if no call can."""
 
     @abc.abstractmethod
-    def calls_alone(self, tokenizer: Tokenizer, call: str) -> str:
+    def calls_alone(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
         """Returns the expression of an answer that is one or more calls, as the model's template writes them."""
 
     @abc.abstractmethod
@@ -91,7 +98,7 @@ class XmlCalls(CallSyntax):
         head = literal(f"{name}>\n")
         return f"{head} {either(choices)}" if choices else None
 
-    def calls_alone(self, tokenizer: Tokenizer, call: str) -> str:
+    def calls_alone(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
         tagged = f"{_tag(tokenizer, CALL)} {_NEWLINE} {literal(FUNCTION)} {call}"
         return f"{tagged} ({_NEWLINE} {tagged})*"
 
@@ -112,7 +119,7 @@ class HermesCalls(CallSyntax):
         head = literal(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ')
         return f'{head} {either(choices)} "}}"' if choices else None
 
-    def calls_alone(self, tokenizer: Tokenizer, call: str) -> str:
+    def calls_alone(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
         tagged = f"{_tag(tokenizer, CALL)} {_NEWLINE} {call} {_NEWLINE} {_tag(tokenizer, CALL_END)}"
         return f"{tagged} ({_NEWLINE} {tagged})*"
 
@@ -123,7 +130,7 @@ class HermesCalls(CallSyntax):
         return rf"{either(openings)} /\s{{1,2}}/? ({single} | {_list_of(call)})"
 
     def opening_tokens(self, tokenizer: Tokenizer) -> set[int]:
-        return {tokenizer.special[tag] for tag in self.tags if tag in tokenizer.special}
+        return self.tokens_to_ban(tokenizer)
 
 
 class GraniteCalls(HermesCalls):
@@ -132,8 +139,30 @@ class GraniteCalls(HermesCalls):
     def with_calls(self, content: str, functions: Sequence[Json]) -> str:
         return content + GRANITE_CALL + json.dumps(functions, ensure_ascii=False)
 
-    def calls_alone(self, tokenizer: Tokenizer, call: str) -> str:
+    def calls_alone(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
         return f"{_tag(tokenizer, GRANITE_CALL)} {_list_of(call)}"
+
+
+class DsmlCalls(CallSyntax):
+    """DeepSeek's DSML, in which one block holds all calls. A call's rule includes its own two tags."""
+
+    tags = (DSML_OPEN,)
+    marker = DSML
+    parser = DsmlParser
+
+    def call_rule(self, writer: CallWriter, name: str, shapes: Sequence[Shape]) -> str | None:
+        dsml = DsmlGrammar(writer.grammar, _tag(writer.tokenizer, DSML))
+        choices = [rule for shape in shapes if (rule := dsml.parameters(writer.values, shape))]
+        return dsml.call(name, either(choices)) if choices else None
+
+    def calls_alone(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
+        return DsmlGrammar(grammar, _tag(tokenizer, DSML)).block(call, follows_text=False)
+
+    def text_and_calls(self, grammar: Grammar, tokenizer: Tokenizer, call: str) -> str:
+        return DsmlGrammar(grammar, _tag(tokenizer, DSML)).block(call, follows_text=True)
+
+    def opening_tokens(self, tokenizer: Tokenizer) -> set[int]:
+        return self.tokens_to_ban(tokenizer)
 
 
 def _list_of(call: str) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from strata.events import Event, Text, Token, ToolCall, ToolCallStart
 from strata.kernels import abi
+from strata.text.markup import MARKER
 from strata.text.reply_parser import Part, ReplyFormat, ReplyParser
 from strata.text.sampling import Sampling
 from strata.text.scanner import Ending
@@ -24,6 +25,7 @@ class ReplyText:
         self._one_call = form.one_call
         self._reasoning_start = tokenizer.special.get(form.dialect.reasoning_start)
         self._reasoning_end = tokenizer.special.get(form.dialect.reasoning_end)
+        self._marker = tokenizer.special.get(form.dialect.calls.marker or "")
 
         # Control tokens add no text to a reply, except those that the parser or a stop must see.
         shown_texts = list(self._stops)
@@ -63,13 +65,18 @@ class ReplyText:
         self.reason = ending
         if self._parser.is_reasoning:
             self.reasoning_tokens += 1
-        events = self._events(self._parse(token, ending), token)
+        parts = self._parse(token, ending)
+        if self._parser.is_over:
+            self.reason = ending or "stop"
+        events = self._events(parts, token)
         if self.reason == "stop" and 0 < self._started_calls == self._complete_calls:
             self.reason = "tool_calls"
         return events
 
     def _parse(self, token: Token, ending: Ending | None) -> list[Part]:
         parser = self._parser
+        if token.id == self._marker:
+            return parser.feed(self._decoder.decode(b"", final=True) + MARKER, ending)
         is_silent = self._tokenizer.is_silent(token.id) and token.id not in self._shown_tokens
         data = b"" if is_silent or ending == "stop" else token.data
         if token.id == self._reasoning_start and parser.may_open_reasoning:

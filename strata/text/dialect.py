@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import attrs
 
-from strata.text.call_syntax import CallSyntax, GraniteCalls, HermesCalls, XmlCalls
-from strata.text.markup import FUNCTION, GRANITE_CALL, THINK, THINK_END
+from strata.text.call_syntax import CallSyntax, DsmlCalls, GraniteCalls, HermesCalls, XmlCalls
+from strata.text.markup import DEEPSEEK_TURN_STARTS, DSML, FUNCTION, GRANITE_CALL, THINK, THINK_END
 from strata.text.tokenizer import Tokenizer
 
 # Qwen's model cards advise this. A GGUF holds only their advice for when the model reasons.
@@ -25,13 +25,20 @@ class Dialect:
     turn_starts: tuple[str, ...] = ("<|im_start|>", "<|start_of_role|>")
     reasoning_start: str = THINK
     reasoning_end: str = THINK_END
+    pads_reasoning: bool = True  # Its templates trim past reasoning, and put newlines around it.
+    effort_numbers: range = range(0)  # The numbers that its templates take as a reasoning effort.
     tool_result_role: str = "tool"  # This is used only with a template that knows nothing of calls.
     sampling_without_reasoning: Mapping[str, float] = attrs.Factory(dict)
 
     @property
     def reasoning_closer(self) -> str:
         """The text with which Strata closes the reasoning on the model's behalf."""
-        return f"\n{self.reasoning_end}"
+        return f"\n{self.reasoning_end}" if self.pads_reasoning else self.reasoning_end
+
+    @property
+    def gap_before_answer(self) -> str:
+        """The text between the end of the reasoning and the answer."""
+        return "\n\n" if self.pads_reasoning else ""
 
     def turn_start_tokens(self, tokenizer: Tokenizer) -> list[int]:
         """Returns the tokens that open a turn. The prefix cache keeps its checkpoints at them."""
@@ -39,10 +46,17 @@ class Dialect:
         return [tokens[0] for tokens in encodings if len(tokens) == 1]
 
 
+DEEPSEEK = Dialect(
+    signature=DSML,
+    calls=DsmlCalls(),
+    turn_starts=DEEPSEEK_TURN_STARTS,
+    pads_reasoning=False,
+    effort_numbers=range(1, 101),
+)
 QWEN_XML = Dialect(signature=FUNCTION, calls=XmlCalls())
 GRANITE = Dialect(signature=GRANITE_CALL, calls=GraniteCalls(), tool_result_role="tool_response")
 HERMES = Dialect(signature="", calls=HermesCalls())
-DIALECTS = (QWEN_XML, GRANITE, HERMES)  # The first that fits is taken, and the last fits every template.
+DIALECTS = (DEEPSEEK, QWEN_XML, GRANITE, HERMES)  # The first that fits is taken, and the last fits every template.
 
 
 def dialect_of(template_source: str, architecture: str) -> Dialect:

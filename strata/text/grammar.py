@@ -42,7 +42,7 @@ class AnswerGrammar:
         """Returns the grammar of an answer that is either only calls, or only JSON of `schema` if there is one."""
         choices = []
         if self._tools:
-            choices.append(self._syntax.calls_alone(self._tokenizer, self._any_call()))
+            choices.append(self._syntax.calls_alone(self._grammar, self._tokenizer, self._any_call()))
         if schema is not None:
             choices.append(self._json_answer(schema))
         gap = _GAP_AFTER_REASONING if follows_reasoning else ""

@@ -31,7 +31,7 @@ class ChatRequest:
     parallel_tool_calls: bool | None = None
     json_schema: Message | None = None
     enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | int | None = None
     reasoning_budget: int | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Message | None = None

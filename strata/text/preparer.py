@@ -27,7 +27,7 @@ _SUSPECT_CHARACTERS_PER_TOKEN = 8
 _CHUNK_LENGTH = 1 << 16
 _HOPELESS_FACTOR = 2  # The count stops at this multiple of the limit. Below it, the error gives the exact number.
 
-_CLOSING_TOKENS = 2  # A spent reasoning budget is followed by a newline and the closing tag.
+_CLOSING_TOKENS = 2  # A spent reasoning budget is followed by at most a newline and the closing tag.
 _BANNING_BIAS = -1e9
 
 
@@ -175,8 +175,7 @@ class Preparer:
 
     def _without_calls(self, sampling: Sampling) -> Sampling:
         """Bans the tokens that open a call. The tools can then stay in the prompt, where the prefix cache has them."""
-        special = self.tokenizer.special
-        bans = {special[tag]: _BANNING_BIAS for tag in self._chat.dialect.calls.tags if tag in special}
+        bans = dict.fromkeys(self._chat.dialect.calls.tokens_to_ban(self.tokenizer), _BANNING_BIAS)
         return attrs.evolve(sampling, logit_bias={**(sampling.logit_bias or {}), **bans})
 
     def _with_reasoning_defaults(self, request: ChatRequest) -> ChatRequest:

@@ -2,7 +2,8 @@
 
 A call that opens with its tag in the answer's prose is streamed at once. Any other call is doubtful: one in the
 reasoning, one in quoted text, and one without its opening tag. Doubtful calls are held back, and count only if they
-are complete, name declared tools and are the last thing that the model says.
+are complete, name declared tools and are the last thing that the model says. DSML is the exception in that
+an unquoted call ends the reasoning, since DeepSeek's models often leave out its closing tag.
 """
 
 import re
@@ -13,6 +14,7 @@ import attrs
 from strata.events import Reasoning
 from strata.text.call_parser import CallEvent, CallParser, CallRules
 from strata.text.dialect import HERMES, Dialect
+from strata.text.markup import spelled_out
 from strata.text.quoting import QuoteTracker
 from strata.text.scanner import END, SPACE, Ending, Scanner, Steps
 from strata.text.tool_schemas import ParameterTypes
@@ -53,6 +55,7 @@ class ReplyParser:
         self._steps = self._read_reply()
         self._has_reasoning = form.starts_reasoning
         self.is_reasoning = form.starts_reasoning
+        self.is_over = False  # The calls have ended the reply, whatever the model would go on to write.
 
     @property
     def may_open_reasoning(self) -> bool:
@@ -82,17 +85,19 @@ class ReplyParser:
 
     def _say(self, text: str) -> None:
         if text:
-            self._parts.append(text)
+            self._parts.append(spelled_out(text))
             self._quotes.add(text)
 
     def _think(self, text: str) -> None:
-        self._parts.append(Reasoning(text))
+        self._parts.append(Reasoning(spelled_out(text)))
+        self._quotes.add(text)
 
     def _read_reply(self) -> Steps[None]:
         while self.may_open_reasoning and not self._answer.ending:
             yield
         if self._has_reasoning:
             yield from self._read_reasoning()
+            self._quotes = QuoteTracker()
             yield from self._answer.take_run(_NEWLINES)
         yield from self._read_answer()
 
@@ -100,9 +105,16 @@ class ReplyParser:
         scanner = self._reasoning
         # No grammar checks the reasoning. Where calls must be checked, the model has to write them in the answer.
         tags = self._call_tags if self._form.tools and not self._form.are_calls_checked else ()
-        yield from scanner.take_run(SPACE)
-        while tag := (yield from scanner.emit_until(tags, self._think, str.rstrip)):
+        # Where the template will not trim the reasoning, only the exact text lets the next prompt extend this one.
+        is_padded = self._form.dialect.pads_reasoning
+        if is_padded:
+            yield from scanner.take_run(SPACE)
+        while tag := (yield from scanner.emit_until(tags, self._think, str.rstrip if is_padded else str)):
             start = scanner.position
+            if (yield from self._does_call_end_reasoning()):
+                self._answer.text = scanner.text[start:]
+                self.is_reasoning = False
+                return
             calls = yield from self._read_doubtful_calls(scanner)
             if not calls:
                 self._think(scanner.take_through(tag))
@@ -111,11 +123,18 @@ class ReplyParser:
             else:
                 self._think(scanner.text[start : scanner.position])
 
+    def _does_call_end_reasoning(self) -> Steps[bool]:
+        # A budget counts on, and might close the reasoning in the middle of the call.
+        if self._form.is_constrained or self._quotes.is_quoted:
+            return False
+        return (yield from self._call_parser(self._reasoning, self._parts.append, is_doubtful=True).is_call_ahead())
+
     def _read_answer(self) -> Steps[None]:
         scanner = self._answer
         parser = self._call_parser(scanner, self._parts.append, is_doubtful=False)
-        while self._form.tools and (yield from parser.read_tagged()):
-            pass
+        while self._form.tools and (yield from self._read_calls(parser)):
+            if self.is_over:
+                return
         if not self._form.tools or self._form.is_json:
             yield from scanner.emit_until((), self._say, str.rstrip if parser.started else str)
             return
@@ -124,10 +143,18 @@ class ReplyParser:
             place = self._quotes.after(scanner.text[scanner.position : scanner.start_of(tag)])
             if tag not in self._call_tags or place.is_quoted:
                 yield from self._settle_doubtful_calls(tag, place)
-            elif not (yield from parser.read_tagged()):
+            elif not (yield from self._read_calls(parser)):
                 self._say(scanner.take_through(tag))
+            elif self.is_over:
+                return
         if not parser.started:
             self._say(scanner.take_through(END))
+
+    def _read_calls(self, parser: CallParser) -> Steps[bool]:
+        """Streams the calls that come next in the answer. Returns whether there were any, or the start of one."""
+        has_started = yield from parser.read_tagged()
+        self.is_over = parser.has_ended_reply
+        return has_started or self.is_over
 
     def _settle_doubtful_calls(self, tag: str, place: QuoteTracker) -> Steps[None]:
         """Reads what starts with `tag` in the answer, as calls if they end the turn and otherwise as text.

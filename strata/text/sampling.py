@@ -188,12 +188,18 @@ _MODEL_KEYS = {
     "repeat_last_n": "penalty_last_n",
 }
 
+# The makers' advice for architectures whose files do not hold it.
+_ADVICE_BY_ARCHITECTURE = {"deepseek41": {"temperature": 1.0, "top_p": 0.95, "top_k": 0}}
+
 
 def model_sampling(files: ModelFiles) -> Sampling:
     """Returns the default sampling with whatever the model's file advises."""
+    advice = _ADVICE_BY_ARCHITECTURE.get(files.value("general.architecture", str, ""), {})
     try:
-        return Sampling().with_options(
-            {name: files.metadata.get(f"general.sampling.{key}") for name, key in _MODEL_KEYS.items()}
+        return (
+            Sampling()
+            .with_options(advice)
+            .with_options({name: files.metadata.get(f"general.sampling.{key}") for name, key in _MODEL_KEYS.items()})
         )
     except RequestError as error:
         raise files.unusable(f"in its general.sampling keys, {str(error).rstrip('.')}") from None

@@ -147,7 +147,7 @@ class ChatFormat:
         if is_open:
             text += unfinished_turn.get("reasoning_content", "")
             if is_switched_off or unfinished_turn.get("content"):
-                text += f"{dialect.reasoning_closer}\n\n"
+                text += dialect.reasoning_closer + dialect.gap_before_answer
                 is_open = False
         return Rendered(
             text=text + unfinished_turn.get("content", ""),
@@ -175,10 +175,17 @@ class ChatFormat:
             variables.setdefault("enable_thinking", True)
         return variables
 
-    def _nearest_effort(self, level: object) -> str:
-        """Returns the template's nearest level. A tie goes to the higher, as Flash-Next's template reads `high`."""
+    def _nearest_effort(self, level: object) -> str | int:
+        """Returns the template's nearest level. A tie goes to the higher, as Flash-Next's template reads `high`.
+
+        A number that the dialect takes is passed on, also if it came as a text.
+        """
+        numbers = self.dialect.effort_numbers
+        if str(level) in map(str, numbers):
+            return int(str(level))
         if level not in EFFORTS:
-            raise RequestError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}.")
+            or_number = f", or a whole number from {numbers[0]} to {numbers[-1]}" if numbers else ""
+            raise RequestError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}{or_number}.")
         wanted_rank = EFFORTS.index(str(level))
         known_ranks = sorted(map(EFFORTS.index, self.traits.efforts), reverse=True)
         return EFFORTS[min(known_ranks, key=lambda rank: abs(rank - wanted_rank), default=wanted_rank)]

@@ -66,8 +66,13 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({choices or _NEVER})")
 
 
-def _with_guard(found: re.Match[str]) -> str:
-    return found[0][0] + _GUARD + found[0][1:]
+def _initial_of_any(texts: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches the first character of these texts. It finds even those that overlap."""
+    rests_by_initial: dict[str, list[str]] = {}
+    for text in texts:
+        rests_by_initial.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
+    choices = "|".join(f"{initial}(?={'|'.join(rests)})" for initial, rests in rests_by_initial.items())
+    return re.compile(choices or _NEVER)
 
 
 def _without_lone_surrogates(text: str) -> str:
@@ -129,6 +134,7 @@ class Tokenizer:
         self.special = control | user_defined
         self._user_defined_pattern = _any_of(user_defined)
         self._special_pattern = _any_of(self.special)
+        self._special_start_pattern = _initial_of_any(self.special)
         self._special_initials = {text[0] for text in self.special}
         self._special_beginnings = {text[:length] for text in self.special for length in range(1, len(text))}
         # A template may put a request's text between < and >, and so complete a control token.
@@ -160,23 +166,21 @@ class Tokenizer:
         cuts = []
         if not any(re.search(_WORD_END, text) for text in self.special):
             cuts.append(_WORD_END)
-        if all(self._special_initials.isdisjoint(text[1:]) for text in self.special):
-            cuts.append(self._special_pattern.pattern)
-        return re.compile("|".join(cuts) or _NEVER)
+        inner_letters = {letter for text in self.special for letter in text[1:]}
+        cuts.append(_any_of(text for text in self.special if text[0] not in inner_letters).pattern)
+        return re.compile("|".join(cuts))
 
     def guard(self, text: str) -> str:
         """Marks a request's text so that `encode` finds no special token in it, nor one that spans either end of it."""
         text = _without_lone_surrogates(text)
         if text.startswith(self._control_middles):
             text = _GUARD + text
-        for initial in self._special_initials:
-            last = text.rfind(initial)
-            if last < 0:
-                continue
+        initials = [initial for initial in self._special_initials if initial in text]
+        for initial in initials:
+            last = text.rindex(initial)
             if text[last:].rstrip() in self._special_beginnings:
                 text = text[: last + 1] + _GUARD + text[last + 1 :]
-            text = self._special_pattern.sub(_with_guard, text)
-        return text
+        return self._special_start_pattern.sub(rf"\g<0>{_GUARD}", text) if initials else text
 
     def encode_plain(self, text: str) -> list[int]:
         """Returns a text's tokens, none of which is special."""

@@ -1,4 +1,4 @@
-"""A tiny model with a chat format like Qwen's, whose replies a test can dictate.
+"""A tiny model with a chat format like Qwen's or DeepSeek's, whose replies a test can dictate.
 
 Run as a program, this is the `strata` command with a hook passed in: a constraint forces each reply's tokens. So the
 real engine runs, with its prefix cache. The test and that program share a folder, which holds the script of replies and
@@ -18,7 +18,7 @@ from gguf import TokenType
 from strata.api.cli import main as cli
 from strata.api.embedded.start import Hooks
 from strata.text.constraint import mask_of
-from support import tiny_models
+from support import dsml, tiny_models
 from support.serving import serving
 
 PROGRAM = [sys.executable, "-m", "support.scripted"]
@@ -75,6 +75,14 @@ CALL_TAGS = {
     "</tool_call>": TokenType.USER_DEFINED,
     "<|tool_call|>": TokenType.CONTROL,
 }
+# These keep the end of a turn at the id that it has in the other tiny models.
+DEEPSEEK_TAGS = {
+    **{dsml.marked(f"<|{name}|>"): TokenType.CONTROL for name in ("System", "User", "Assistant", "begin_of_sentence")},
+    dsml.marked("|DSML|"): TokenType.USER_DEFINED,
+    dsml.marked("<|end_of_sentence|>"): TokenType.CONTROL,
+    "<think>": TokenType.USER_DEFINED,
+    "</think>": TokenType.USER_DEFINED,
+}
 LS = {
     "name": "ls",
     "description": "Lists files",
@@ -105,7 +113,7 @@ def call(name, /, **values):
 
 def write_model(folder, template=QWEN):
     """Writes the tiny hybrid model, with the tags of tool calls in place of its last merges, and returns its path."""
-    tags = CALL_TAGS | tiny_models.SPECIAL
+    tags = DEEPSEEK_TAGS if template == dsml.TEMPLATE else CALL_TAGS | tiny_models.SPECIAL
     tokens = [*tiny_models.TOKENS[: -len(tags)], *tags]
     metadata = {
         "qwen4exp.context_length": 1 << 18,
@@ -140,11 +148,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def scripted_server(folder, *arguments):
+def scripted_server(folder, *arguments, template=QWEN):
     """Yields a Server whose model is free until the test says otherwise. `arguments` go to `strata serve`."""
     log = []
     one_thread = ["--pool-workers", 1, "--pool-affinity", "none"]
-    with serving("-m", write_model(folder), *one_thread, *arguments, program=[*PROGRAM, str(folder)], log=log) as url:
+    model = write_model(folder, template)
+    with serving("-m", model, *one_thread, *arguments, program=[*PROGRAM, str(folder)], log=log) as url:
         server = Server(url, folder, log)
         server.says(None)
         yield server
@@ -190,7 +199,7 @@ def follow_script(folder, prepared, own_constraint, tokenizer):
     reply = next(reply for text, reply in rules if text in prompt)
     if reply is None:
         return own_constraint
-    return Script(tokenizer.encode(reply + "<|im_end|>"), own_constraint)
+    return Script([*tokenizer.encode(reply), tokenizer.eos], own_constraint)
 
 
 def main(folder, *arguments):

@@ -22,11 +22,11 @@ from strata.text.constraint import ReplyConstraint, compile_grammar, index_vocab
 from strata.text.detokenizer import ReplyText
 from strata.text.messages import ChatRequest
 from strata.text.preparer import Preparer
-from support import scripted
+from support import dsml, scripted
 from support.scripted import GRANITE, QWEN, call, said
 from support.tiny_models import CHATML, END_OF_TURN
 
-TEMPLATES = {"xml": QWEN, "hermes": CHATML, "granite": GRANITE}
+TEMPLATES = {"xml": QWEN, "hermes": CHATML, "granite": GRANITE, "dsml": dsml.TEMPLATE}
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 
@@ -46,6 +46,8 @@ class Model:
     def spell(self, name, arguments):
         if self.form == "xml":
             return call(name, **{k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()})
+        if self.form == "dsml":
+            return dsml.block(dsml.invoke(name, **arguments))
         written = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
         return f"<|tool_call|>[{written}]" if self.form == "granite" else f"<tool_call>\n{written}\n</tool_call>"
 
@@ -59,11 +61,12 @@ class Model:
         draw = random.Random(seed)
         texts = map(self._tokenizer.token_bytes, range(self._tokenizer.size))
         weights = [40 if re.search(rb'["\]}>/,\n]', text) else 1 for text in texts]
+        value_end = dsml.marked("</|DSML|") if self.form == "dsml" else "\n</parameter>\n"
         planned = []
 
         def choose(allowed):
             if not planned and draw.random() < 0.2:
-                planned.extend(self._tokenizer.encode("\n</parameter>\n"))
+                planned.extend(self._tokenizer.encode(value_end))
             if planned and planned[0] in allowed:
                 return planned.pop(0)
             planned.clear()
@@ -75,7 +78,7 @@ class Model:
         tokenizer = self._tokenizer
         matcher = compile_grammar(self._index, prepared.grammar) if prepared.grammar else None
         constraint = ReplyConstraint(tokenizer, prepared.reply_format, matcher, None)
-        reply = ReplyText(tokenizer, prepared.sampling, 3000, prepared.reply_format)
+        reply = ReplyText(tokenizer, prepared.sampling, 5000, prepared.reply_format)
         tokens = []
         events = []
         while not reply.reason:
@@ -102,6 +105,11 @@ def model(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     return Model(tmp_path_factory.mktemp("schemas"), "xml")
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("schemas"), "dsml")
 
 
 def tool(schema, name="f", **fields):
@@ -189,7 +197,10 @@ def test_a_strict_tool_leaves_the_rest_of_the_reply_free(model):
     good = model.spell("f", {"a": 1})
     for text in ("No call, a < b. `<function=`", f"```\n{good}\n```\nI have not run it."):
         assert model.says(prepared, text) == (text, [])
-    reply = model.says(prepared, f"Look.\n{good}\n{model.spell('g', {'k': 'v'})}")
+    both = f"{good}\n{model.spell('g', {'k': 'v'})}"
+    if model.form == "dsml":
+        both = dsml.block(dsml.invoke("f", a=1), dsml.invoke("g", k="v"))
+    reply = model.says(prepared, f"Look.\n{both}")
     assert reply == ("Look.", [("f", {"a": 1}), ("g", {"k": "v"})])
 
 
@@ -198,6 +209,8 @@ def test_no_spelling_gets_a_bad_call_past_a_strict_tool(model):
     as_json = '{"name": "f", "arguments": {"a": "x"}}'
     spellings = [call("f", a="x"), call("f", a="x").removeprefix("<tool_call>"), call(" f", a="x"), as_json]
     spellings += [f"<tool_call>{as_json}", f"<|tool_call|>[{as_json}]", '<tool_call>{"arguments": {}, "name": "f"}']
+    in_dsml = dsml.invoke("f", a="x")
+    spellings += [in_dsml, dsml.block(in_dsml), dsml.block(in_dsml).replace(" calls", "tool_calls")]
     for text in spellings:
         assert model.says(prepared, text) in (None, (text, []))
 
@@ -362,3 +375,33 @@ def test_many_tools_and_a_tool_with_many_kinds_of_strings_fit_one_grammar(qwen):
 def test_references_that_multiply_leave_a_tool_callable(qwen):
     prepared = qwen.prepare(tools=[tool({"anyOf": [{"$ref": "#"}, {"$ref": "#"}]})], tool_choice="required")
     assert qwen.says(prepared, call("f", a="b")) == ("", [("f", {"a": "b"})])
+
+
+@pytest.mark.parametrize("schema", [*COMPOSED.values(), ZOD_SCHEMAS["regex_record"]])
+def test_a_random_walk_through_dsml_ends_in_a_call_that_fits(deepseek, schema):
+    prepared = deepseek.prepare(tools=[tool(schema)], tool_choice={"name": "f"})
+    for seed in range(5):
+        answer, [(_, arguments)] = deepseek.babbles(prepared, seed)
+        jsonschema.validate(arguments, schema)
+        assert not answer
+
+
+@pytest.mark.parametrize("options, fields", BOUND.values(), ids=BOUND)
+def test_a_bound_value_in_dsml_may_be_any_text_and_keeps_its_type(deepseek, options, fields):
+    prepared = deepseek.prepare(tools=[tool(record(text=STRING, v={"enum": ["1", 2]}), **fields)], **options)
+    spelled_out = dsml.marked("a </|DSML| parameter>\n</")
+    in_plain_tokens = deepseek._tokenizer.guard(spelled_out)
+    for value in ("1", 2):
+        reply = deepseek.says(prepared, "\n\n" + deepseek.spell("f", {"text": in_plain_tokens, "v": value}))
+        assert reply == ("", [("f", {"text": spelled_out, "v": value})])
+    for value in (1, "2"):
+        assert deepseek.says(prepared, deepseek.spell("f", {"v": value})) is None
+
+
+@pytest.mark.slow
+def test_many_tools_fit_one_grammar_in_dsml(deepseek):
+    kinds = [STRING, INTEGER, STRING | {"maxLength": 2000}, {"type": "array", "items": record(a=STRING, b=INTEGER)}]
+    tools = [tool(record(**{f"t{t}k{n}": kinds[n % 4] for n in range(12)}), f"t{t}") for t in range(128)]
+    prepared = deepseek.prepare(tools=tools, tool_choice="required")
+    arguments = {"t9k2": "<b>", "t9k1": 1}
+    assert deepseek.says(prepared, deepseek.spell("t9", arguments)) == ("", [("t9", arguments)])
