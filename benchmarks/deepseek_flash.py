@@ -8,6 +8,7 @@ from gguf import LlamaFileType
 
 from strata.benchmarks.random_tensors import RandomTensor, with_spreads
 from strata.benchmarks.vocabulary import bpe_metadata
+from strata.files.engram import ARCHITECTURE
 from strata.planning import deepseek_flash
 from strata.text.markup import DEEPSEEK_TURN_STARTS, DSML, THINK, THINK_END, with_wide_bars
 
@@ -42,7 +43,7 @@ def tensors(layers: int, experts: int, table_rows: int) -> list[RandomTensor]:
 def metadata(layers: int, experts: int, head_sizes: list[int]) -> dict[str, object]:
     """Returns the metadata of a model's file. `head_sizes` are rows of the Engram table."""
     return {
-        "general.architecture": deepseek_flash.ARCHITECTURE,
+        "general.architecture": ARCHITECTURE,
         "general.type": "model",
         "general.name": "random weights",
         "general.file_type": int(LlamaFileType.MOSTLY_IQ2_XXS),

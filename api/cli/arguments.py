@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(check)
     _add_sampling(check)
 
-    models = add_command("models", "the published Flash-Next files, and how each fits this machine")
+    models = add_command("models", "the published files of Flash-Next and DeepSeek, and how each fits this machine")
     _add_settings(models, left_out=_SERVER_SETTINGS)
 
     pull = add_command("pull", "download a model, with its draft layer and vision tower")

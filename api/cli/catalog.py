@@ -1,4 +1,4 @@
-"""`strata models`: prints a table of the published Flash-Next files, with how each would fit this machine."""
+"""`strata models`: prints a table of the published files of the large models, with how each would fit this machine."""
 
 import argparse
 import itertools
@@ -6,20 +6,23 @@ from collections.abc import Sequence
 
 from strata.api.cli.configure import configure
 from strata.api.embedded.start import NO_HOOKS, Hooks
+from strata.errors import SetupError
 from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog
 from strata.planning.card import Gpus, Hardware, find_hardware, imagined_hardware
 from strata.planning.catalog import Fit, Placement
-from strata.planning.published import PUBLISHED, Published
+from strata.planning.published import PUBLISHED, RANKED, Published
+from strata.planning.published_deepseek import DEEPSEEK_FILES
 from strata.settings.fields import Settings
 
 _GB = 1e9  # downloads are counted in decimal units, as the hub shows them
+_FILES = (*PUBLISHED, *DEEPSEEK_FILES)
 _NOTES = """\
 Cached is the share of the experts that all VRAM can hold. The drive holds the n-gram table and what RAM cannot.
 The longest context is the model's, halved until it fits. KL is the published divergence from Q8_0; lower is better.
 These are estimates, made from each file's published weight types. A size with ~ is one too.
-All figures include the draft layer, unless it is turned off. The files share it, so it is downloaded only once.
+Flash-Next's figures include the draft layer, unless it is turned off. Its files share that, so it is downloaded once.
 `strata check -m MODEL` downloads a file and gives its exact plan."""
 
 
@@ -27,24 +30,25 @@ def main(arguments: argparse.Namespace, hooks: Hooks | None) -> None:
     show(configure(arguments).settings, (hooks or NO_HOOKS).gpus)
 
 
-def show(settings: Settings, gpus: Gpus, files: Sequence[Published] = PUBLISHED) -> None:
+def show(settings: Settings, gpus: Gpus, files: Sequence[Published] = _FILES) -> None:
     """Prints the table and a recommendation. It needs no network. With --vram and --ram, it plans for any machine."""
     ram_bytes = int(settings.ram * GIB) if settings.ram else ram.available_ram_bytes()
     hardware = _hardware_for(settings, gpus)
     within = "" if settings.vram is None else f" within --vram {settings.spelled_vram}"
-    fits = [catalog.fit(file, settings, hardware.cards, ram_bytes) for file in files]
+    fits = [catalog.fit(file, settings, hardware.cards, ram_bytes) for file in _long_enough(files, settings)]
 
     context = f"context {settings.max_context:,}" if settings.max_context else "the default context"
-    print(f"Qwen3.8-Flash-Next on {hardware.description}{within}, with {ram_bytes / GIB:.1f} GiB of RAM")
+    print(f"Models on {hardware.description}{within}, with {ram_bytes / GIB:.1f} GiB of RAM")
     print(f"{context}, {settings.kv} KV, {settings.parallel} at once\n")
     print(_line(size="download", longest="longest", vram="VRAM", cached="experts", ram="RAM", drive="drive"))
     print(_line(size="GB", longest="context", vram="GiB", cached="cached", ram="GiB", drive="GiB"))
-    for repo, fits_of_repo in itertools.groupby(fits, lambda fit: fit.file.repo):
-        print(repo)
+    for (model, repo), fits_of_repo in itertools.groupby(fits, lambda fit: (fit.file.model, fit.file.repo)):
+        print(f"{model} from {repo}")
         for fit in fits_of_repo:
-            print(_line_for(fit, wants_draft_layer=settings.wants_draft_layer))
-    print(f"\n{_NOTES}\n")
-    print(catalog.recommend(fits))
+            print(_line_for(fit))
+    print(f"\n{_NOTES}")
+    if any(fit.file in RANKED for fit in fits):
+        print(f"\n{catalog.recommend(fits)}")
 
 
 def _hardware_for(settings: Settings, gpus: Gpus) -> Hardware:
@@ -55,7 +59,18 @@ def _hardware_for(settings: Settings, gpus: Gpus) -> Hardware:
     return imagined_hardware(settings) if settings.vram is not None and not hardware.cards else hardware
 
 
-def _line_for(fit: Fit, *, wants_draft_layer: bool) -> str:
+def _long_enough(files: Sequence[Published], settings: Settings) -> list[Published]:
+    """Returns the files whose models have the context that the settings ask for. Raises SetupError if none has."""
+    wanted = settings.max_context or 0
+    longest = max(files, key=lambda file: file.context)
+    if wanted > longest.context:
+        raise SetupError(
+            f"{longest.model} has a context of {longest.context:,} tokens, but --max-context is {wanted:,}. Lower it."
+        )
+    return [file for file in files if file.context >= wanted]
+
+
+def _line_for(fit: Fit) -> str:
     size = f"{fit.size_bytes / _GB:.1f}"
     if fit.file.size_bytes is None:
         size = f"~{size}"
@@ -67,7 +82,7 @@ def _line_for(fit: Fit, *, wants_draft_layer: bool) -> str:
     remarks = [fit.file.remark] if fit.file.remark else []
     if not placement.fits_ram:
         remarks.append("short of RAM")
-    if wants_draft_layer and not placement.has_draft_layer:
+    if fit.wants_draft_layer and not placement.has_draft_layer:
         remarks.append("no room for the draft layer")
     if placement.lacks_room_for_prefill:
         remarks.append("slow prompts")
@@ -95,4 +110,4 @@ def _line(
     remark: str = "",
 ) -> str:
     """Aligns the cells of one line of the table."""
-    return f"  {name:<12}{size:>9}{longest:>9} {vram:>9}{cached:>9}{ram:>8}{drive:>8}  {remark}".rstrip()
+    return f"  {name:<19}{size:>9}{longest:>10} {vram:>9}{cached:>9}{ram:>8}{drive:>8}  {remark}".rstrip()

@@ -7,7 +7,7 @@ together, once each has matched the hub's checksum, so shards of two revisions a
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -49,22 +49,20 @@ def publish(partial: Path, target: Path) -> None:
     replace_file(partial, target)
 
 
-def download(repo: Repo, files: Sequence[RemoteFile], folder: Path) -> dict[str, Path]:
-    """Makes `folder` hold each of `files`, and returns their local paths by their paths in the repo.
+def download(repo: Repo, files: Mapping[str, RemoteFile], folder: Path) -> dict[str, Path]:
+    """Makes `folder` hold each of `files`, under the last part of its key, and returns their paths by those keys.
 
     A file that is there already is kept if it is intact, and one that is elsewhere on this machine is linked. The
     caller holds the folder's lock. Raises OSError or one of HUB_ERRORS, and then leaves what has come for the next run.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    targets = {file.path: folder / PurePosixPath(file.path).name for file in files}
-    lacking = [file for file in files if not repo.is_copy(file, followed(targets[file.path]))]
+    targets = {name: folder / PurePosixPath(name).name for name in files}
+    lacking = {targets[name]: file for name, file in files.items() if not repo.is_copy(file, followed(targets[name]))}
 
     # Files of another revision, and damaged ones, go first, since their room may be needed.
-    for file in lacking:
-        remove_with_link(targets[file.path])
-    downloads = [
-        _plan(repo, file, targets[file.path]) for file in lacking if not reuse_copy(repo, file, targets[file.path])
-    ]
+    for target in lacking:
+        remove_with_link(target)
+    downloads = [_plan(repo, file, target) for target, file in lacking.items() if not reuse_copy(repo, file, target)]
     for stale in set(folder.glob("*.part")) - {planned.partial for planned in downloads}:
         stale.unlink()
     _check_room(folder, sum(planned.missing_bytes for planned in downloads))

@@ -14,8 +14,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from strata.errors import SetupError
+from strata.files import engram
 from strata.files.convert import SOURCE_FILES, can_convert, convert
 from strata.files.download import download
+from strata.files.gguf_header import unknown_type_error
 from strata.files.hub_name import DRAFT_FOLDER, SOURCES, HubName
 from strata.files.links import followed, remove_with_link
 from strata.files.repo import HUB_ERRORS, Repo
@@ -54,6 +56,7 @@ def fetch_model(
             return
         if architectures is not None:
             _check_architecture(contents, chosen, architectures)
+            _check_deepseek(contents, chosen)
         _download_whole(contents, chosen, folder, files_in(folder, Role.MODEL))
 
 
@@ -118,6 +121,18 @@ def _check_architecture(contents: RepoContents, chosen: str, architectures: Coll
         )
 
 
+def _check_deepseek(contents: RepoContents, chosen: str) -> None:
+    """Refuses the published files of DeepSeek's that Strata cannot read, which would be hundreds of GB in vain."""
+    outline = contents.outline_of(chosen)
+    if outline.architecture != engram.ARCHITECTURE:
+        return
+    if outline.has_old_layout:
+        raise engram.old_layout_error(f"{chosen} in {contents.repo.name}")
+    for shard in contents.shards_of(chosen).values():
+        if record := contents.outline_of(shard.path).unknown_tensor:
+            raise unknown_type_error(f"{shard.path} in {contents.repo.name}", record)
+
+
 def _download_whole(contents: RepoContents, chosen: str, folder: Path, broken: Sequence[Path]) -> None:
     """Downloads all shards of a file, in the place of the damaged files of its kind."""
     broken_shards = {shard for file in broken for shard in shard_paths(file)}
@@ -140,7 +155,7 @@ def _convert_checkpoint(repo: Repo, quant: str, folder: Path) -> None:
     if not can_convert(_remote_config(repo)):
         raise refusal
 
-    sources = download(repo, [repo.files[name] for name in (*SOURCE_FILES, *weights)], folder / SOURCES)
+    sources = download(repo, {name: repo.files[name] for name in (*SOURCE_FILES, *weights)}, folder / SOURCES)
     target = folder / f"{PurePosixPath(repo.name).name}-{_CONVERTED_QUANT}.gguf"
     log.info("converting %s to %s, once", repo.name, _CONVERTED_QUANT)
     convert({name: followed(path) for name, path in sources.items()}, target, repo.check_cancelled)

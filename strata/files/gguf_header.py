@@ -9,7 +9,7 @@ import itertools
 import math
 import mmap
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import SetupError
+from strata.files import engram
 from strata.files.gguf_parser import CutShortError, FileBytes, HeaderParser, TensorRecord, damaged
 from strata.files.identity import FileIdentity
 from strata.files.links import followed
@@ -81,6 +82,8 @@ def read_header(path: Path) -> Header:
         metadata = dict(parser.metadata())
         records = sorted(parser.tensor_records(), key=lambda record: record.offset)
 
+    if engram.OLD_LAYOUT_KEY in metadata:  # Such a file has integer tensors, which would be refused less helpfully.
+        raise engram.old_layout_error(path)
     alignment_bytes = _alignment_bytes(path, metadata)
     data_start = round_up(parser.position, alignment_bytes)
     tensors = [
@@ -107,13 +110,18 @@ def _alignment_bytes(path: Path, metadata: dict[str, Any]) -> int:
     return alignment
 
 
+def unknown_type_error(path: PurePath | str, record: TensorRecord) -> SetupError:
+    """Returns the error for a tensor whose weight type is not in FORMATS_BY_ID."""
+    return SetupError(
+        f"{path}: tensor {record.name!r} has weight type {record.type_id}, which Strata does not know. "
+        f"Use a quantisation made of {', '.join(FORMATS)}."
+    )
+
+
 def _format_of(path: Path, record: TensorRecord) -> Format:
     """Returns a tensor's format, after checking that its rows are whole quant blocks of that format."""
     if record.type_id not in FORMATS_BY_ID:
-        raise SetupError(
-            f"{path}: tensor {record.name!r} has weight type {record.type_id}, which Strata does not know. "
-            f"Use a quantisation made of {', '.join(FORMATS)}."
-        )
+        raise unknown_type_error(path, record)
     format = FORMATS_BY_ID[record.type_id]
     shape = list(record.shape)
     if not shape or 0 in shape or shape[0] % format.block_weights:

@@ -11,14 +11,9 @@ from strata.machine.folders import cache_folder
 ISTA = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF"
 ISTA_CODER = "ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-Coder-GGUF"
 UNSLOTH = "unsloth/Qwen3.8-Flash-Next-GGUF"
-
-# The repo of each name that `strata models` lists.
-LISTED = {
-    **dict.fromkeys(["IQ3_S", "IQ3_XXS", "IQ2_XS", "Q2_0"], ISTA),
-    "IQ1_M": ISTA_CODER,
-    **dict.fromkeys(["Q8_0", "UD-Q6_K_XL", "UD-Q5_K_XL", "UD-Q4_K_XL", "UD-IQ4_XS", "UD-Q3_K_XL"], UNSLOTH),
-    **dict.fromkeys(["UD-IQ3_XXS", "UD-Q2_K_XL", "UD-IQ2_XS", "UD-Q2_0", "UD-IQ1_M"], UNSLOTH),
-}
+ISTA_DEEPSEEK = "ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-GGUF"
+ISTA_DEEPSEEK_CODER = "ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-Coder-GGUF"
+UNSLOTH_DEEPSEEK = "unsloth/DeepSeek-V4.1-Flash-1017-GGUF"
 
 NO_QUANT_FOLDER = "default"
 DRAFT_FOLDER = "MTP"  # the subfolder of a model that holds its draft layer, as in Unsloth's repos
@@ -60,6 +55,22 @@ class HubName(NamedTuple):
         return re.search(rf"(^|[-./]){re.escape(self.quant)}$", stem, re.IGNORECASE) is not None
 
 
+def _listed(prefix: str, repo: str, *quants: str) -> dict[str, HubName]:
+    return {prefix + quant: HubName(repo, quant) for quant in quants}
+
+
+# What each name that `strata models` lists stands for. The names are in capitals here.
+LISTED = {
+    **_listed("", ISTA, "IQ3_S", "IQ3_XXS", "IQ2_XS", "Q2_0"),
+    **_listed("", ISTA_CODER, "IQ1_M"),
+    **_listed("", UNSLOTH, "Q8_0", "UD-Q6_K_XL", "UD-Q5_K_XL", "UD-Q4_K_XL", "UD-IQ4_XS", "UD-Q3_K_XL"),
+    **_listed("", UNSLOTH, "UD-IQ3_XXS", "UD-Q2_K_XL", "UD-IQ2_XS", "UD-Q2_0", "UD-IQ1_M"),
+    **_listed("DEEPSEEK-", ISTA_DEEPSEEK, "IQ2_XS", "IQ2_XXS", "IQ1_M"),
+    "DEEPSEEK-CODER": HubName(ISTA_DEEPSEEK_CODER, "IQ2_XXS"),
+    **_listed("DEEPSEEK-", UNSLOTH_DEEPSEEK, "UD-Q2_K_XL", "UD-IQ2_XXS", "UD-IQ1_M", "UD-IQ1_S"),
+}
+
+
 def models_folder() -> Path:
     """Returns the folder of all downloaded models. It may not exist yet."""
     return cache_folder() / "models"
@@ -72,7 +83,7 @@ def parse_hub_name(model: str) -> HubName | None:
     """
     model = model.strip()
     if model.upper() in LISTED:
-        return HubName(repo=LISTED[model.upper()], quant=model.upper())
+        return LISTED[model.upper()]
     if address := _HUB_ADDRESS.fullmatch(model):
         model = _name_in_address(address["rest"])
 

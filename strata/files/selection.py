@@ -11,8 +11,8 @@ from strata.errors import SetupError
 from strata.files.gguf_parser import CutShortError
 from strata.files.hub_name import DRAFT_FOLDER, HubName
 from strata.files.repo import RemoteFile, Repo
-from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_by_name, role_of
-from strata.files.shards import draft_preference, first_shards, model_name, shard_names
+from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_by_name, role_of, table_among
+from strata.files.shards import draft_preference, first_shards, is_named_as_shard, model_name, shard_names
 
 # A look at a remote header reads this much first, which settles most files, and then doubles what it has.
 _FIRST_HEADER_READ_BYTES = 1 << 16
@@ -28,9 +28,21 @@ class RepoContents:
         self._names = first_shards(repo.files)
         self._outlines: dict[str, Outline] = {}
 
-    def shards_of(self, name: str) -> list[RemoteFile]:
-        """Returns all shards of a file. Raises SetupError if the repo lacks one."""
-        return [self._shard(shard) for shard in shard_names(name)]
+    def shards_of(self, name: str) -> dict[str, RemoteFile]:
+        """Returns all shards of a file by their names. Raises SetupError if the repo lacks one.
+
+        A table that several quants share gets the name of the last shard, which it is.
+        """
+        *others, last = shard_names(name)
+        shards = {shard: self._shard(shard) for shard in others}
+        table = None if last in self.repo.files else self._table_near(name, len(others) + 1)
+        return shards | {last: self._shard(table or last)}
+
+    def _table_near(self, name: str, shard_count: int) -> str | None:
+        folder = PurePosixPath(name).parent
+        single_files = [other for other in self._names if not is_named_as_shard(other)]
+        near = [other for place in (folder, folder.parent) for other in single_files if _is_in(place, other)]
+        return table_among(near, shard_count, self.outline_of)
 
     def outline_of(self, name: str) -> Outline:
         """Reads as much of the start of a file as its outline needs. Raises SetupError if it is no GGUF."""
@@ -106,3 +118,7 @@ class RepoContents:
             [name for name, stem in stems.items() if HubName(self.repo.name, quant).ends(stem)],
             [name for name, stem in stems.items() if as_word.search(stem)],
         ]
+
+
+def _is_in(folder: PurePosixPath, name: str) -> bool:
+    return PurePosixPath(name).parent == folder

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import attrs
 
 from strata.errors import SetupError
-from strata.files import links
+from strata.files import engram, links
 from strata.files.gguf_header import Header, Tensor, mapped, read_header
 from strata.files.gguf_parser import DamagedFileError
-from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_of
+from strata.files.roles import Outline, Role, is_named_as_tower, read_outline, role_of, table_among
 
 T = TypeVar("T")
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -76,6 +76,10 @@ def shard_names(name: str) -> list[str]:
 def shard_paths(path: Path) -> list[Path]:
     """Returns the paths that the shards of `path`'s model should have, whether or not they exist."""
     return [path.with_name(name) for name in shard_names(path.name)]
+
+
+def is_named_as_shard(name: str) -> bool:
+    return bool(_SHARD_NAME.fullmatch(name))
 
 
 def first_shards(names: Iterable[str]) -> list[str]:
@@ -146,7 +150,7 @@ def draft_files(folder: Path) -> list[Path]:
 
 def draft_files_near(folder: Path) -> list[Path]:
     """Returns a folder's `draft_files`, and then those in a folder MTP beside it, where Unsloth's repos have them."""
-    beside = _in_draft_folder(Path(os.path.abspath(folder)).parent)  # noqa: PTH100 (Path's own keeps "..")
+    beside = _in_draft_folder(_above(folder))
     return [*draft_files(folder), *sorted(beside, key=draft_preference)]
 
 
@@ -171,13 +175,7 @@ def open_model(path: Path) -> ModelFiles:
     """
     if path.is_dir():
         path = _only_model_in(path)
-    paths = shard_paths(path)
-    for index, shard in enumerate(paths):
-        if len(paths) > 1 and not links.followed(shard).exists():
-            raise SetupError(
-                f"{shard} is missing: it is shard {index + 1} of {len(paths)}. Download it into that folder."
-            )
-
+    paths = _existing_shards(path)
     headers = [read_header(shard) for shard in paths]
     for index, header in enumerate(headers):
         _check_shard_number(paths[index], header, index, len(paths))
@@ -191,6 +189,34 @@ def open_model(path: Path) -> ModelFiles:
             "Download all shards from the same revision."
         )
     return ModelFiles(path=paths[0], metadata=metadata, tensors=tensors)
+
+
+def _existing_shards(path: Path) -> list[Path]:
+    """Returns the files of a model's shards. A shared table may stand for the last. Raises SetupError for any other."""
+    paths = shard_paths(path)
+    count = len(paths)
+    for number, shard in enumerate(paths, start=1):
+        if count == 1 or links.followed(shard).exists():
+            continue
+        advice = "Download it into that folder."
+        if number == count and _outline_of(paths[0]).architecture == engram.ARCHITECTURE:
+            if table := _table_near(path.parent, count):
+                return [*paths[:-1], table]
+            advice += f" ISTA publishes it as {engram.PUBLISHED_TABLE}, which may also lie one folder up."
+        raise SetupError(f"{shard} is missing: it is shard {number} of {count}. {advice}")
+    return paths
+
+
+def _table_near(folder: Path, shard_count: int) -> Path | None:
+    """Returns the table for a model of so many shards, from its folder or else from the one above."""
+    files = [file for place in (folder, _above(folder)) for file in sorted(place.glob("*.[Gg][Gg][Uu][Ff]"))]
+    names = [str(file) for file in files if file.is_file() and not is_named_as_shard(file.name)]
+    table = table_among(names, shard_count, lambda name: _outline_of(Path(name)))
+    return Path(table) if table else None
+
+
+def _above(folder: Path) -> Path:
+    return Path(os.path.abspath(folder)).parent  # noqa: PTH100 (Path's own keeps "..")
 
 
 def _only_model_in(folder: Path) -> Path:

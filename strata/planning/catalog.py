@@ -1,4 +1,4 @@
-"""Works out how each published file of Qwen3.8-Flash-Next would fit this machine, and recommends one.
+"""Works out how each published file would fit this machine, and recommends one of Flash-Next's.
 
 The plans are made by the code that plans a start, from the headers that published.py describes. As at a start, the
 draft layer is left out where it does not fit.
@@ -14,7 +14,7 @@ from strata.kernels.devices.base import Card
 from strata.kernels.steps import Kind
 from strata.planning import fitting, flash_next, memory
 from strata.planning.fitting import Fitter
-from strata.planning.published import RANKED, Published, draft_header, header
+from strata.planning.published import RANKED, FlashNextFile, Published
 from strata.settings.fields import SHORTEST_DEFAULT_CONTEXT, Settings
 
 _SHORTEST_CONTEXT = 4096  # a file that does not fit even with this is of no use
@@ -46,49 +46,52 @@ class Fit:
 
     file: Published
     size_bytes: int  # with the draft layer; an estimate, if the file has no published size
+    wants_draft_layer: bool  # the model has one, and the settings do not turn it off
     longest_context: int | None  # the model's own, halved until it fits; None if no length does
     placement: Placement | SetupError  # at the context that the settings ask for; the error is that of a start
 
 
 def fit(file: Published, settings: Settings, cards: tuple[Card, ...], ram_bytes: int) -> Fit:
-    """Plans a file for the cards, or without any for the CPU. Raises SetupError if the context exceeds the model's."""
+    """Plans a file for the cards, or without any for the CPU. The settings' context must not exceed the model's."""
     context = settings.max_context or SHORTEST_DEFAULT_CONTEXT
-    if context > flash_next.CONTEXT:
-        raise SetupError(
-            f"Flash-Next has a context of {flash_next.CONTEXT:,} tokens, but --max-context is {context:,}. Lower it."
-        )
-    fitter = Fitter(header(file.name, file.quant), settings, cards, ram_bytes)
-    draft = draft_header() if settings.wants_draft_layer else None
+    fitter = Fitter(file.header(), settings, cards, ram_bytes)
+    draft = file.draft_header() if settings.wants_draft_layer else None
     try:
-        placement: Placement | SetupError = _plan(fitter, context, draft)
+        placement: Placement | SetupError = _plan(fitter, context, file.context, draft)
     except SetupError as error:
         placement = error
     size_bytes = file.size_bytes or _tensor_bytes(fitter.files)
     if draft:
         size_bytes += _tensor_bytes(draft)
     used_draft = draft if isinstance(placement, Placement) and placement.has_draft_layer else None
-    longest_context = _longest_context(fitter, used_draft)
-    return Fit(file=file, size_bytes=size_bytes, longest_context=longest_context, placement=placement)
+    longest_context = _longest_context(fitter, file.context, used_draft)
+    return Fit(
+        file=file,
+        size_bytes=size_bytes,
+        wants_draft_layer=draft is not None,
+        longest_context=longest_context,
+        placement=placement,
+    )
 
 
 def _tensor_bytes(files: ModelFiles) -> int:
     return sum(tensor.size_bytes for tensor in files.tensors.values())
 
 
-def _plan(fitter: Fitter, context: int, draft: ModelFiles | None) -> Placement:
+def _plan(fitter: Fitter, context: int, trained_context: int, draft: ModelFiles | None) -> Placement:
     try:
         planned = fitter.fit(context, draft)
     except SetupError:
         if draft is None:
             raise
-        return _plan(fitter, context, draft=None)
+        return _plan(fitter, context, trained_context, draft=None)
     if not fitter.settings.max_context:
-        planned = fitter.with_longest_context(planned, flash_next.CONTEXT, draft)
+        planned = fitter.with_longest_context(planned, trained_context, draft)
     return _placement(fitter, planned)
 
 
-def _longest_context(fitter: Fitter, draft: ModelFiles | None) -> int | None:
-    context = flash_next.CONTEXT
+def _longest_context(fitter: Fitter, trained_context: int, draft: ModelFiles | None) -> int | None:
+    context = trained_context
     while context >= _SHORTEST_CONTEXT:
         try:
             fitter.fit(context, draft)
@@ -115,7 +118,7 @@ def _placement(fitter: Fitter, planned: fitting.Fit) -> Placement:
 
 
 def recommend(fits: Sequence[Fit]) -> str:
-    """Returns the advice that ends `strata models`. It chooses among ISTA's files, whose accuracy is published."""
+    """Returns the advice that ends `strata models`. It chooses among RANKED, of which `fits` must have some."""
     ranked = [fit for fit in fits if fit.file in RANKED]
     loading = [(fit.file, fit.placement) for fit in ranked if isinstance(fit.placement, Placement)]
     with_prefill = [(file, placement) for file, placement in loading if not placement.lacks_room_for_prefill]
@@ -132,7 +135,7 @@ def recommend(fits: Sequence[Fit]) -> str:
 
 
 def _has_every_expert(file: Published) -> bool:
-    return file.quant.experts == flash_next.EXPERTS
+    return isinstance(file, FlashNextFile) and file.quant.experts == flash_next.EXPERTS
 
 
 def _advice(file: Published, reason: str) -> str:

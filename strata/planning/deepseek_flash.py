@@ -10,11 +10,11 @@ from typing import Self
 import attrs
 import numpy as np
 
+from strata.files.engram import ARCHITECTURE
 from strata.files.gguf_header import Entry
 from strata.kernels.formats import FORMATS
 from strata.planning.headers import mix, weight_entry
 
-ARCHITECTURE = "deepseek41"
 LAYERS = 40
 LEAST_LAYERS = 6  # A shorter model cannot have every kind of layer.
 WIDTH = 5120

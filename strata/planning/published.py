@@ -1,11 +1,13 @@
-"""The published GGUF files of Qwen3.8-Flash-Next, each with its weight formats.
+"""What `strata models` knows of a published GGUF file, and the files of Qwen3.8-Flash-Next with their formats.
 
 The counts of the experts' formats are from published dumps of the headers, and so are those of the dense matrices in
 ISTA's IQ3_XXS. In ISTA's other files the dense formats are fitted to the file's size. In Unsloth's they are taken to
 be Q8_0.
 """
 
+import abc
 from collections.abc import Iterable
+from typing import ClassVar
 
 import attrs
 
@@ -21,21 +23,47 @@ _NGRAM_HEAD_SIZES = [20_000_000] * flash_next.NGRAM_HEADS  # rounded, since a pl
 
 
 @attrs.frozen(kw_only=True)
-class Published:
-    """One file on Hugging Face, which a user may name as `repo:name` or by its name alone."""
+class Published(abc.ABC):
+    """One file on Hugging Face, which a user may call by its `name`. Each model has a subclass."""
+
+    model: ClassVar[str]
+    context: ClassVar[int]
 
     name: str
-    quant: Quant
     size_bytes: int | None = None  # of all shards together, or None if no size is published
     remark: str = ""
 
     @property
     def repo(self) -> str:
-        return LISTED[self.name]
+        return LISTED[self.name.upper()].repo
+
+    @abc.abstractmethod
+    def header(self) -> ModelFiles:
+        """Returns a header that is complete enough to trace and plan the model. No file stands behind it."""
+
+    def draft_header(self) -> ModelFiles | None:
+        """Returns such a header for the draft layer that is fetched with the file, if there is one."""
+        return None
+
+
+@attrs.frozen(kw_only=True)
+class FlashNextFile(Published):
+    """A published file of Qwen3.8-Flash-Next."""
+
+    model = "Qwen3.8-Flash-Next"
+    context = flash_next.CONTEXT
+
+    quant: Quant
+
+    def header(self) -> ModelFiles:
+        return header(self.name, self.quant)
+
+    def draft_header(self) -> ModelFiles:
+        return draft_header()
 
 
 def header(name: str, quant: Quant, layers: int = flash_next.LAYERS) -> ModelFiles:
-    """Returns a header that is complete enough to trace and plan the model. No file stands behind it."""
+    """Returns the header of a Flash-Next in this quant. No file stands behind it."""
     keys = flash_next.metadata(layers, quant.experts, _NGRAM_HEAD_SIZES)
     return _header(name, keys, flash_next.Tensors(quant).model(layers))
 
@@ -56,9 +84,9 @@ def _ista_quant(**formats: list[str]) -> Quant:
     return Quant({"ple_key": ["BF16"], "small": ["BF16"], "router": ["BF16"], "table": ["IQ4_NL"]} | formats)
 
 
-def _unsloth(name: str, *, up: list[str], down: list[str], table: str = "IQ4_NL") -> Published:
+def _unsloth(name: str, *, up: list[str], down: list[str], table: str = "IQ4_NL") -> FlashNextFile:
     quant = Quant({"dense": ["Q8_0"], "router": ["F32"], "table": [table], "up": up, "down": down})
-    return Published(name=name, quant=quant)
+    return FlashNextFile(name=name, quant=quant)
 
 
 # In IQ3_XXS the experts' formats are known layer by layer.
@@ -113,8 +141,8 @@ _Q2_0 = _ista_quant(
 )
 
 
-def _ista(name: str, quant: Quant, *, first_shard_bytes: int, remark: str = "") -> Published:
-    return Published(name=name, quant=quant, size_bytes=first_shard_bytes + _ISTA_TABLE_BYTES, remark=remark)
+def _ista(name: str, quant: Quant, *, first_shard_bytes: int, remark: str = "") -> FlashNextFile:
+    return FlashNextFile(name=name, quant=quant, size_bytes=first_shard_bytes + _ISTA_TABLE_BYTES, remark=remark)
 
 
 # ISTA's files, with the largest first. The KL divergences from Q8_0 are those that the C++ Strata publishes.

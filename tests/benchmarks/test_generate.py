@@ -112,3 +112,13 @@ def test_with_drift_a_reply_s_rows_share_experts_and_random_tokens_do_not(folder
     assert len(set(reply)) > 36, "the reply loops"
     in_prompt, in_reply = np.split(experts, [len(random_tokens)])
     assert experts_in_successive_rows(in_reply, 4) < 0.9 * experts_in_successive_rows(in_prompt, 4)
+
+
+@pytest.mark.slow
+def test_deepseek_runs_from_its_shards(folder):
+    generate.main([f"{folder}/m.gguf", "--model", "deepseek", "--layers", "6", "--experts", "8", "--shards", "3"])
+    with open_direct(folder, spec=0) as model:
+        ((logits, _),) = model.run([list(range(1000, 1008))])
+        assert model.blueprint.chat.dialect.turn_start_tokens(model.blueprint.tokenizer) == [128_799, 128_803, 128_804]
+    assert np.allclose(logits.std(axis=1), 4, rtol=0.2)
+    assert len(set(logits.argmax(axis=1))) == len(logits)

@@ -11,6 +11,7 @@ from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog, flash_next, memory, published
 from strata.planning.card import Gpus
+from strata.planning.published_deepseek import DEEPSEEK_FILES
 from strata.settings.fields import Settings
 from support.devices import plan
 from support.emulator import EmulatedDevice
@@ -80,7 +81,7 @@ def test_the_draft_layer_has_the_published_size():
 
 
 def test_every_listed_name_is_a_published_file():
-    assert LISTED.keys() == FILES.keys()
+    assert LISTED.keys() == {file.name.upper() for file in (*published.PUBLISHED, *DEEPSEEK_FILES)}
 
 
 def test_ram_plans_for_a_larger_machine_than_this(monkeypatch, capsys):
@@ -94,9 +95,25 @@ def test_ram_plans_for_a_larger_machine_than_this(monkeypatch, capsys):
 def test_a_smaller_kv_format_gives_a_longer_context(capsys):
     for kv, longest in {"fp16": "65,536", "q4_0": "262,144"}.items():
         show(Settings(device="cpu", vram=7, kv=kv), Gpus(EmulatedDevice), [FILES["Q2_0"]])
-        assert f"69.2 {longest:>8}" in capsys.readouterr().out
+        assert f"69.2 {longest:>9}" in capsys.readouterr().out
 
 
 def test_a_context_beyond_the_models_is_refused():
-    with pytest.raises(SetupError, match="has a context of 262,144 tokens"):
-        show(Settings(device="cpu", max_context=300_000), Gpus(EmulatedDevice))
+    with pytest.raises(SetupError, match="has a context of 1,048,576 tokens"):
+        show(Settings(device="cpu", max_context=2_000_000), Gpus(EmulatedDevice))
+
+
+@pytest.mark.parametrize("file", DEEPSEEK_FILES, ids=lambda file: file.name)
+def test_deepseeks_types_add_up_to_the_published_sizes(file):
+    tensor_bytes = sum(tensor.size_bytes for tensor in file.header().tensors.values())
+    assert abs(tensor_bytes - file.size_bytes) < (1e9 if "UD" in file.name else 1e7)
+
+
+def test_a_million_tokens_leave_only_deepseek(capsys):
+    coder = next(file for file in DEEPSEEK_FILES if file.name == "deepseek-Coder")
+    show(Settings(device="cpu", vram=24, ram=96, max_context=1_000_000), Gpus(EmulatedDevice), [FILES["Q2_0"], coder])
+    printed = capsys.readouterr().out
+    (line,) = (line for line in printed.splitlines() if coder.name in line)
+    assert line.split()[1:3] == ["182.7", "1,048,576"]
+    assert line.endswith(coder.remark)
+    assert "Q2_0" not in printed
