@@ -130,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_sampling(command)
         command.add_argument("--check-model", action="store_true", help=argparse.SUPPRESS)  # Straydog's `check`
 
-    models = add_command("models", "the published Flash-Next files, and how each fits this machine")
+    models = add_command("models", "the published files of Flash-Next and DeepSeek, and how each fits this machine")
     _add_settings(models, left_out=_SERVER_SETTINGS)
 
     pull = add_command("pull", "download a model, with its draft layer and vision tower")
