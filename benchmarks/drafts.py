@@ -59,7 +59,7 @@ async def _complete_all(
 
 def _median_speed(replies: list[Reply]) -> float:
     """Returns tokens a second. A reply's first token belongs to its prompt, and is not counted."""
-    return statistics.median(1000 * (reply.finish.reply_tokens - 1) / reply.finish.reply_ms for reply in replies)
+    return statistics.median(1000 * reply.finish.decoded_tokens / reply.finish.reply_ms for reply in replies)
 
 
 def _describe(acceptance: float, replies: list[Reply], plain_speed: float) -> str:

@@ -87,6 +87,11 @@ class Finish:
     checkpoints: int | None = None  # How many checkpoints the prefix cache holds of this conversation.
     parted_at: int | None = None  # If the prompt began as a cached conversation does, its first different position.
 
+    @property
+    def decoded_tokens(self) -> int:
+        """The tokens that `reply_ms` times, and that every decode speed counts. The first token comes from prefill."""
+        return max(self.reply_tokens - 1, 0)
+
 
 Event = Scored | Text | Reasoning | ToolCallStart | ToolCallArguments | ToolCall | Finish
 

@@ -42,6 +42,7 @@ class Totals:
     prompt_tokens: int = 0  # the cached ones included
     cached_tokens: int = 0
     reply_tokens: int = 0
+    decoded_tokens: int = 0  # those of them that `reply_ms` times
     prompt_ms: float = 0
     reply_ms: float = 0
     drafts: int = 0
@@ -58,6 +59,7 @@ class Totals:
             self.prompt_tokens += end.prompt_tokens
             self.cached_tokens += end.cached_tokens
             self.reply_tokens += end.reply_tokens
+            self.decoded_tokens += end.decoded_tokens
             self.prompt_ms += end.prompt_ms
             self.reply_ms += end.reply_ms
             self.drafts += end.drafts

@@ -53,7 +53,7 @@ def _figures(finish: Finish) -> Json:
     usage = _usage(
         prompt_tokens=finish.prompt_tokens, cached_tokens=finish.cached_tokens, reply_tokens=finish.reply_tokens
     )
-    return {"usage": usage, "timings": timings(finish)}
+    return {"usage": usage, "timings": timings(finish, finish.decoded_tokens)}
 
 
 class Messages(Exchange):

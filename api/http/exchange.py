@@ -79,21 +79,25 @@ def openai_error(status: int, error: Exception) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
-def _phase_timings(phase: str, tokens: int, ms: float) -> Json:
+def _phase_timings(phase: str, tokens: int, ms: float, *, timed_tokens: int) -> Json:
     return {
         f"{phase}_n": tokens,
         f"{phase}_ms": ms,
-        f"{phase}_per_token_ms": ms / tokens if tokens else None,
-        f"{phase}_per_second": 1000 * tokens / ms if ms else None,
+        f"{phase}_per_token_ms": ms / timed_tokens if timed_tokens else None,
+        f"{phase}_per_second": 1000 * timed_tokens / ms if ms else None,
     }
 
 
-def timings(finish: Finish) -> Json:
-    """Returns a reply's `timings`, which are llama-server's fields and Strata's own `prompt_passes`."""
+def timings(finish: Finish, decoded_tokens: int) -> Json:
+    """Returns a reply's `timings`, which are llama-server's fields and Strata's own `prompt_passes`.
+
+    `finish` may be the sum of several choices, so the caller says how many tokens its `reply_ms` has timed.
+    """
+    fresh_tokens = finish.prompt_tokens - finish.cached_tokens
     return {
         "cache_n": finish.cached_tokens,
-        **_phase_timings("prompt", finish.prompt_tokens - finish.cached_tokens, finish.prompt_ms),
-        **_phase_timings("predicted", finish.reply_tokens, finish.reply_ms),
+        **_phase_timings("prompt", fresh_tokens, finish.prompt_ms, timed_tokens=fresh_tokens),
+        **_phase_timings("predicted", finish.reply_tokens, finish.reply_ms, timed_tokens=decoded_tokens),
         "draft_n": finish.drafts,
         "draft_n_accepted": finish.drafts_accepted,
         "prompt_passes": finish.prompt_passes,

@@ -32,7 +32,7 @@ def _summary(finish: Finish) -> str:
     parts = [
         f"prompt {finish.prompt_tokens} tokens = {finish.cached_tokens} reused + {fresh_tokens} read "
         + _took(fresh_tokens, finish.prompt_ms),
-        f"{finish.reply_tokens} generated {_took(finish.reply_tokens, finish.reply_ms)}",
+        f"{finish.reply_tokens} generated {_took(finish.decoded_tokens, finish.reply_ms)}",
         f"drafts accepted {finish.drafts_accepted} of {finish.drafts}",
     ]
     if finish.checkpoints is not None:

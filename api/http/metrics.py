@@ -47,13 +47,11 @@ def _llama_server_metrics(state: State) -> Iterator[Metric]:
     yield _single("llamacpp:prompt_seconds_total", "Time spent reading them.", prompt_s)
     yield _single("llamacpp:prompt_tokens_seconds", "Their mean speed, in tok/s.", _per_second(fresh_tokens, prompt_s))
 
-    reply_tokens = totals["reply_tokens"]
     reply_s = totals["reply_ms"] / 1000
-    yield _single("llamacpp:tokens_predicted_total", "Tokens of replies.", reply_tokens)
+    yield _single("llamacpp:tokens_predicted_total", "Tokens of replies.", totals["reply_tokens"])
     yield _single("llamacpp:tokens_predicted_seconds_total", "Time spent decoding them.", reply_s)
-    yield _single(
-        "llamacpp:predicted_tokens_seconds", "Their mean speed, in tok/s.", _per_second(reply_tokens, reply_s)
-    )
+    decode_speed = _per_second(totals["decoded_tokens"], reply_s)
+    yield _single("llamacpp:predicted_tokens_seconds", "The mean decode speed, in tok/s.", decode_speed)
 
     busy_slots = [slot for slot in state["slots"] if slot["is_processing"]]
     yield _single("llamacpp:requests_processing", "Requests that run.", len(busy_slots))

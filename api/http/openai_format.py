@@ -114,10 +114,12 @@ class _ChoiceExchange(Exchange):
     def _total(self) -> Finish:
         return _total([self._finishes[index] for index in range(len(self._choices))], self._choices_per_prompt)
 
+    def _timings(self) -> Json:
+        return timings(self._total(), sum(finish.decoded_tokens for finish in self._finishes.values()))
+
     def response(self, *replies: Sequence[Event]) -> Json:
         choices = [self._next_fields(index, events) for index, events in enumerate(replies)]
-        total = self._total()
-        figures = {"timings": timings(total), "usage": _usage(total)}
+        figures = {"timings": self._timings(), "usage": _usage(self._total())}
         return {**self._head, "object": self.response_object, "choices": choices, **figures}
 
     def chunks(self, event: Event, index: int = 0) -> list[Json]:
@@ -127,10 +129,9 @@ class _ChoiceExchange(Exchange):
         chunk = self._chunk(choice)
         if len(self._finishes) < len(self._choices):
             return [chunk]
-        total = self._total()
-        chunk["timings"] = timings(total)
+        chunk["timings"] = self._timings()
         if self._streams_usage:
-            return [chunk, chunk | {"choices": [], "usage": _usage(total)}]
+            return [chunk, chunk | {"choices": [], "usage": _usage(self._total())}]
         return [chunk]
 
     def keep_alive(self) -> str:

@@ -241,7 +241,7 @@ class Responses(Exchange):
             "status": "completed",
             "output": [item for item in self._items if item["status"] != "in_progress"],
             "usage": _usage(finish),
-            "timings": timings(finish),
+            "timings": timings(finish, finish.decoded_tokens),
         }
         if is_cut_off:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}

@@ -99,6 +99,7 @@ def test_each_choice_of_each_prompt_is_the_reply_that_it_would_be_alone(gpt):
     whole = gpt.completions.create(**options)
     assert whole.choices == [choice.model_copy(update={"index": index}) for index, choice in enumerate(alone)]
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3 + 4, 4 * 8)
+    assert whole.timings["predicted_per_second"] == pytest.approx(4 * 7 * 1000 / whole.timings["predicted_ms"])
 
     *chunks, last = gpt.completions.create(**options, stream=True, stream_options={"include_usage": True})
     for index, choice in enumerate(alone):

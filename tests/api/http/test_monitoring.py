@@ -60,7 +60,7 @@ async def test_requests_are_counted_as_they_run_wait_and_end(models):
 
     assert idle["llamacpp:prompt_tokens_total"] == 3
     assert idle["llamacpp:tokens_predicted_total"] == 10
-    assert idle["llamacpp:predicted_tokens_seconds"] == pytest.approx(10 * 1000 / finished.finish.reply_ms)
+    assert idle["llamacpp:predicted_tokens_seconds"] == pytest.approx(9 * 1000 / finished.finish.reply_ms)
     assert idle["llamacpp:requests_processing"] == 0
     assert idle["strata_requests_total finished"] == 1
     assert idle["strata_requests_total cancelled"] == 2
