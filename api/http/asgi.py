@@ -64,12 +64,13 @@ class StreamWriter:
         self._send = send
         self._media_type = media_type
 
-    async def start(self) -> None:
+    async def start(self, own_headers: Mapping[str, str] | None = None) -> None:
         """Sends the status and the headers, which ask proxies to pass each piece on at once."""
         headers = [
             (b"content-type", self._media_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
+            *((name.encode(), value.encode()) for name, value in (own_headers or {}).items()),
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 

@@ -129,7 +129,7 @@ class Generation(Response):
         """Runs the requests and writes their stream, except for the last piece, which it returns."""
         exchange = self._exchange
         async with self._running() as next_event:
-            await writer.start()
+            await writer.start({"strata-prompt-tokens": str(len(exchange.prepared.tokens))})
             text = "".join(map(exchange.frame, exchange.opening()))
             try:
                 while self._open_requests:

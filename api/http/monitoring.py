@@ -15,17 +15,24 @@ from strata.api.embedded.engine import Engine
 from strata.api.embedded.loaded_model import ModelInfo
 from strata.api.http.asgi import engine_of
 from strata.api.http.metrics import prometheus_text
-from strata.kernels import abi
+from strata.kernels import abi, system
 from strata.scheduling.statistics import RouterStatistics, SchedulerStatistics
 
 VERSION = importlib.metadata.version("strata-moe")
 _PAGE_FOLDER = Path(__file__).with_name("page")
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a browser looks up the hosts of the links in a reply
     "Cache-Control": "no-cache",
 }
 _UNCACHED = {"Cache-Control": "no-store"}
@@ -43,7 +50,7 @@ def _file_route(url: str, path: Path) -> Route:
     content = path.read_text("utf-8").replace("%VERSION%", VERSION)
 
     async def route(_: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+        return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES.get(path.suffix, "text/plain"))
 
     return Route(url, route)
 
@@ -94,6 +101,7 @@ async def _state(engine: Engine) -> dict[str, Any]:
         "generated": scheduler.generated,
         "totals": attrs.asdict(statistics.totals),
         "planned": [attrs.asdict(row) for row in info.memory_plan],
+        "process_bytes": system.process_ram_bytes(),
         "kv_bytes": scheduler.kv_bytes,
         "stored_bytes": scheduler.stored_bytes,
         "conversations": scheduler.conversations,
@@ -119,10 +127,13 @@ async def _metrics(request: Request) -> Response:
     return Response(text, headers=_UNCACHED, media_type="text/plain; version=0.0.4")
 
 
-_PAGE_ASSETS = [path for path in _PAGE_FOLDER.iterdir() if path.suffix in (".css", ".js", ".svg")]
+_PAGE_ASSETS = [
+    *(path for path in _PAGE_FOLDER.iterdir() if path.suffix in (".css", ".js", ".svg")),
+    *_PAGE_FOLDER.glob("vendor/*/*"),  # the libraries, with their licences
+]
 ROUTES: list[BaseRoute] = [
     _file_route("/", _PAGE_FOLDER / "index.html"),
-    *(_file_route(f"/page/{path.name}", path) for path in _PAGE_ASSETS),
+    *(_file_route(f"/page/{path.relative_to(_PAGE_FOLDER).as_posix()}", path) for path in _PAGE_ASSETS),
     Route("/slots", _slots),
     Route("/metrics", _metrics),
     Route("/stats", _stats),

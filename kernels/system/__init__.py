@@ -26,6 +26,7 @@ if sys.platform == "win32":
         end_after_cpu_time,
         ended_at_a_limit,
         limit_memory_growth,
+        process_ram_bytes,
     )
     from strata.kernels.system.windows.ram import available_commit_bytes, available_ram_bytes
     from strata.kernels.system.windows.signal_counter import SignalCounter
@@ -48,6 +49,7 @@ else:
         end_after_cpu_time,
         ended_at_a_limit,
         limit_memory_growth,
+        process_ram_bytes,
     )
     from strata.kernels.system.linux.ram import available_commit_bytes, available_ram_bytes
     from strata.kernels.system.linux.signal_counter import SignalCounter
@@ -77,6 +79,7 @@ __all__ = [
     "limit_memory_growth",
     "make_private_folder",
     "prepare_terminal",
+    "process_ram_bytes",
     "processors",
     "remove_file",
     "replace_file",

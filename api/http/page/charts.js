@@ -76,8 +76,9 @@ export class Chart {
   /**
    * Adds an empty chart to a card.
    *
-   * Each of `series` has a `label` and a `colour`, and `dots` if no line is to join its values. `format` turns a value
-   * into text. The axis reaches at least to `leastTop`, and ends at a number that is round in powers of `unit`.
+   * Each of `series` has a `label` and a `colour`, and `dots` if no line is to join its values. With `isOptional`,
+   * it is in the legend only while it has values. `format` turns a value into text. The axis reaches at least to
+   * `leastTop`, and ends at a number that is round in powers of `unit`.
    */
   constructor(card, { series, format, leastTop = 2, unit = 1000 }) {
     this.#series = series;
@@ -115,9 +116,10 @@ export class Chart {
     this.#middleTick.textContent = this.#format(top / 2);
 
     this.#legend.replaceChildren();
-    for (const [index, { label, colour, dots }] of this.#series.entries()) {
+    for (const [index, { label, colour, dots, isOptional }] of this.#series.entries()) {
       const points = this.#pointsOf(index);
       this.#paths[index].setAttribute("d", pathThrough(points, { now, top, dots }));
+      if (isOptional && points.length === 0) continue;
       const latest = points.length > 0 ? this.#format(points.at(-1).value) : "";
       this.#legend.append(legendItem(colour, label, latest));
     }

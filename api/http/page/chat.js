@@ -1,179 +1,251 @@
-// The streaming chat. Whatever the model writes is only ever appended as text.
+// The open chat: it owns the chat's messages and their views, and the request for the reply that is under way.
+//
+// The address names the chat after its "#", so a reload, Back and a second tab all find it. A chat is stored, and gets
+// its address, with its first message.
 
-import { $, count, element, perSecond, request, speed } from "./common.js";
+import { ChatList } from "./chat_list.js";
+import { $, count, setText } from "./common.js";
+import { Composer } from "./composer.js";
+import { QuestionView, ReplyView } from "./messages.js";
+import { editOptions } from "./options.js";
+import { clearProblem, showProblem } from "./problem.js";
+import { ReplyRequest, emptyReply } from "./reply.js";
+import { watchServer } from "./status.js";
+import * as store from "./store.js";
 
-const DATA_PREFIX = "data: ";
+const TITLE_LENGTH = 60;
+const SAVE_PERIOD_MS = 1000; // A page that closes during a reply loses no more of it than this.
 
 const turns = $("#turns");
-const input = $("#message");
-const problem = $("#problem");
+const views = new WeakMap(); // by message
+const composer = new Composer({ onSend: send, onStop: stopReply });
 
-let messages = []; // The chat so far. "New chat" replaces the array, so a late reply cannot enter the new chat.
-let running = null; // This is the request's AbortController while a reply streams.
+let chat = store.newChat({});
+let running = null; // While a reply streams, this has its `request`, and the promise `ended`.
+let serverReport = { status: "", sample: null };
+let contextSize = null; // in tokens, once the server has told it
+let opening = Promise.resolve(); // Chats open one after another, and a message waits for its chat.
 
-/** Yields the JSON events of a streamed reply. Throws if the stream ends before its "[DONE]". */
-async function* readChunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinishedLine = "";
-  while (true) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the reply ended.");
-    const lines = (unfinishedLine + value).split("\n");
-    unfinishedLine = lines.pop();
-    for (const line of lines) {
-      if (!line.startsWith(DATA_PREFIX)) continue;
-      const data = line.slice(DATA_PREFIX.length);
-      if (data === "[DONE]") return;
-      yield JSON.parse(data);
-    }
-  }
+function isStored() {
+  return chat.messages.length > 0;
 }
 
-/** Returns the line under a finished reply, from the `timings` of its last chunk. */
-function summarize(timings, finishReason) {
-  let written = `${count(timings.predicted_n)} tokens`;
-  if (timings.predicted_ms) {
-    const decodedTokens = timings.predicted_n - 1; // The first token comes from prefill.
-    written += ` at ${speed(perSecond(decodedTokens, timings.predicted_ms))}`;
-  }
-  const parts = [written, `${count(timings.prompt_n)} read in ${count(timings.prompt_ms)} ms`];
-  if (timings.cache_n) parts.push(`${count(timings.cache_n)} cached`);
-  if (finishReason === "length") parts.push("cut off at the limit");
-  return parts.join(" · ");
+function addressId() {
+  return location.hash.slice(1);
 }
 
-/** A user's message and its reply, as the page shows them. `send` owns it while the reply streams. */
-class Turn {
-  #reasoning = new Text();
-  #answer = new Text();
-  #footer = element("footer", "", "Reading the prompt");
-  #reasoningBox;
-  #elements;
-
-  /** Adds the turn to the end of the chat. */
-  constructor(question) {
-    const heading = element("summary", "", "Reasoning");
-    this.#reasoningBox = element("details", "", heading, element("p", "", this.#reasoning));
-    this.#reasoningBox.open = true;
-    this.#reasoningBox.hidden = true;
-    const reply = element("div", "reply", this.#reasoningBox, element("p", "", this.#answer), this.#footer);
-    this.#elements = [element("p", "user", question), reply];
-    turns.append(...this.#elements);
-  }
-
-  get isEmpty() {
-    return this.#reasoning.length === 0 && this.#answer.length === 0;
-  }
-
-  /** Returns the reply as a message for later requests. */
-  toMessage() {
-    return { role: "assistant", content: this.#answer.data, reasoning_content: this.#reasoning.data || undefined };
-  }
-
-  /** Shows one chunk of the reply. The reasoning folds away when the answer begins. */
-  add({ choices, timings }) {
-    const { delta, finish_reason: finishReason } = choices[0] ?? {};
-    if (delta?.content && this.#answer.length === 0) this.#reasoningBox.open = false;
-    this.#reasoning.appendData(delta?.reasoning_content ?? "");
-    this.#answer.appendData(delta?.content ?? "");
-    this.#reasoningBox.hidden = this.#reasoning.length === 0;
-    if (timings) {
-      this.#footer.textContent = summarize(timings, finishReason);
-    } else if (!this.isEmpty) {
-      this.#footer.textContent = "Writing";
-    }
-  }
-
-  markStopped() {
-    this.#footer.textContent = "Stopped";
-  }
-
-  remove() {
-    for (const shown of this.#elements) shown.remove();
-  }
+function setAddress(id) {
+  history.replaceState(null, "", id ? `#${id}` : location.pathname + location.search);
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("#send").hidden = Boolean(controller);
-  $("#stop").hidden = !controller;
+function titleOf({ content, attachments }) {
+  const characters = Array.from((content.trim() || attachments[0].name).replace(/\s+/g, " "));
+  return characters.slice(0, TITLE_LENGTH).join("") + (characters.length > TITLE_LENGTH ? "…" : "");
 }
 
-function showProblem(message) {
-  problem.textContent = message;
-  problem.hidden = false;
+function save() {
+  return store.saveChat(chat).catch(showProblem);
 }
 
-/** Puts a message back into the input, before anything that has been typed since. */
-function restoreInput(content) {
-  input.value = input.value ? `${content}\n${input.value}` : content;
+function viewOf(message) {
+  if (!views.has(message)) {
+    const onEdit = (edited) => edit(message, edited);
+    views.set(message, message.role === "user" ? new QuestionView(message, onEdit) : new ReplyView(message));
+  }
+  return views.get(message);
 }
 
-/** Asks for the reply to a conversation, and streams it into `turn`. */
-async function streamReply(conversation, turn, signal) {
-  const response = await request("v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ model: "strata", messages: conversation, stream: true }),
-    signal,
+function showContext() {
+  $("#context").hidden = contextSize === null;
+  if (contextSize === null) return;
+  const used = chat.messages.findLast((message) => message.context)?.context.used ?? 0;
+  setText($("#context span"), `${count(used)} of ${count(contextSize)} tokens`);
+  $("#context meter").value = used / contextSize || 0;
+}
+
+function showActivity() {
+  if (running) viewOf(running.request.reply).showActivity(running.request.activity(serverReport));
+}
+
+/** Shows the whole chat. Messages that are in their place already stay untouched, and so keep the focus. */
+function show() {
+  setText($("#title"), chat.title || "Chat");
+  $("#system").hidden = !chat.options.system;
+  setText($("#system p"), chat.options.system ?? "");
+
+  const wanted = chat.messages.map((message) => viewOf(message).element);
+  for (const shown of [...turns.children]) {
+    if (!wanted.includes(shown)) shown.remove();
+  }
+  for (const [index, article] of wanted.entries()) {
+    if (turns.children[index] !== article) turns.insertBefore(article, turns.children[index] ?? null);
+  }
+  for (const message of chat.messages) {
+    if (message.role !== "assistant" || message === running?.request.reply) continue;
+    const isLast = message === chat.messages.at(-1);
+    viewOf(message).showEnded(isLast ? { onRetry: retry, onContinue: continueReply } : null);
+  }
+  composer.setReplying(Boolean(running));
+  showActivity();
+  showContext();
+}
+
+/** Streams a request's reply into the chat, and stores the chat as it grows. */
+async function stream(request) {
+  let savedAt = performance.now();
+  save();
+  await request.run(() => {
+    viewOf(request.reply).refresh();
+    showActivity();
+    showContext();
+    if (performance.now() - savedAt < SAVE_PERIOD_MS) return;
+    savedAt = performance.now();
+    save();
   });
-  for await (const chunk of readChunks(response)) {
-    if (chunk.error) throw new Error(chunk.error.message);
-    turn.add(chunk);
-  }
 }
 
-/** Sends a message. A reply that is cut short stays in the chat, and a message that got none can be sent again. */
-async function send(content) {
-  const history = messages;
-  const question = { role: "user", content };
-  const turn = new Turn(content);
-  problem.hidden = true;
-  $("#scroller").scrollTop = 0; // The style sheet reverses the scroller, so this is its end.
-  input.value = "";
-  setRunning(new AbortController());
-  try {
-    await streamReply([...history, question], turn, running.signal);
-  } catch (error) {
-    turn.markStopped();
-    if (error.name !== "AbortError") showProblem(error.message);
-    if (turn.isEmpty) {
-      turn.remove();
-      const isSameChat = history === messages;
-      if (isSameChat) restoreInput(content);
-      return;
+/**
+ * Opens `next`, which is a chat whose last message is a reply, and has the server write that reply.
+ *
+ * If nothing of it comes, the chat goes back to what it was, and `onUndone` gives the user's message back.
+ */
+function ask(next, onUndone = () => {}) {
+  const before = chat;
+  const addressBefore = isStored() ? chat.id : "";
+  const request = new ReplyRequest(next, contextSize);
+
+  async function runToEnd() {
+    const error = await stream(request).catch((thrown) => thrown);
+    running = null;
+    if (!request.hasText) {
+      chat = { ...before, options: chat.options };
+      composer.moveTo(addressBefore);
+      const hasUserLeft = addressId() !== next.id;
+      if (!hasUserLeft) setAddress(addressBefore);
     }
-  } finally {
-    setRunning(null);
+    show();
+    if (!request.hasText) onUndone();
+    if (error) showProblem(error);
+    if (!isStored() || chat.id !== next.id) await store.deleteChat(next.id).catch(() => {});
+    if (isStored()) await save();
   }
-  history.push(question, turn.toMessage());
+
+  clearProblem();
+  chat = { ...next, updated: Date.now() };
+  setAddress(chat.id);
+  composer.moveTo(chat.id);
+  running = { request, ended: runToEnd() };
+  show();
+  $("#scroller").scrollTop = 0; // The style sheet reverses the scroller, so this is its end.
+  composer.focus();
 }
 
-function submit(event) {
-  event.preventDefault();
-  if (!running && input.value.trim()) send(input.value);
+async function send(question) {
+  await opening;
+  await stopReply(); // Two messages may have waited for the chat.
+  const title = chat.title || titleOf(question);
+  ask({ ...chat, title, messages: [...chat.messages, question, emptyReply()] }, () => composer.restore(question));
 }
 
-/** Enter sends the message, unless Shift is held or an input method is using the key. */
-function submitOnEnter(event) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("#compose").requestSubmit();
+/** Editing a message that has later turns makes a copy of the chat, so that those turns are not lost. */
+async function edit(question, edited) {
+  await stopReply();
+  const index = chat.messages.indexOf(question);
+  if (index < 0) return; // The stop has put the message back into the box.
+  const next = { ...chat, messages: [...chat.messages.slice(0, index), edited, emptyReply()] };
+  if (next.messages.length < chat.messages.length) {
+    next.id = store.newId();
+    next.title = `${chat.title} (edited)`;
+  }
+  ask(next, () => viewOf(question).edit(edited));
 }
 
-function stopReply() {
-  running?.abort();
+function retry() {
+  ask({ ...chat, messages: chat.messages.with(-1, emptyReply()) });
+}
+
+function continueReply() {
+  const { content, reasoning, context } = chat.messages.at(-1);
+  ask({ ...chat, messages: chat.messages.with(-1, { ...emptyReply(), content, reasoning, context }) });
+}
+
+/** Returns once the reply has ended and is stored. */
+async function stopReply() {
+  running?.request.stop();
+  await running?.ended;
+}
+
+function stopOnEscape(event) {
+  if (event.key === "Escape" && !event.isComposing && !$("dialog[open]")) stopReply();
+}
+
+function saveOptions(options) {
+  chat = { ...chat, options };
+  show();
+  store.saveLastOptions(options).catch(() => {}); // Saving the chat reports a browser that stores nothing.
+  if (isStored()) save();
+}
+
+/** Returns the stored chat with this id, or else a new chat. */
+async function chatWithId(id) {
+  try {
+    const stored = id && (await store.loadChat(id));
+    return stored ? store.checkedChat(stored) : store.newChat(await store.loadLastOptions());
+  } catch (error) {
+    if (id) showProblem(error);
+    return store.newChat({});
+  }
+}
+
+async function openAddress() {
+  await stopReply();
+  clearProblem();
+  const id = addressId();
+  const opened = await chatWithId(id);
+  if (id !== addressId()) return; // The user has gone on, and the next call opens that chat.
+  chat = opened;
+  if (!isStored()) setAddress("");
+  const draft = composer.open(addressId());
+  show();
+  $("#scroller").scrollTop = 0;
+  composer.focus();
+  await draft;
+}
+
+function openAddressInTurn() {
+  opening = opening.then(openAddress).catch(showProblem);
 }
 
 function startNewChat() {
-  stopReply();
-  messages = [];
-  turns.replaceChildren();
-  problem.hidden = true;
-  input.focus();
+  if (isStored()) location.hash = "";
+  composer.focus();
 }
 
-$("#compose").addEventListener("submit", submit);
-input.addEventListener("keydown", submitOnEnter);
-$("#stop").addEventListener("click", stopReply);
-$("#clear").addEventListener("click", startNewChat);
+/** Shows what the list or another tab has made of a chat, if that is the open one. */
+async function reload(id) {
+  if (id !== chat.id || running) return;
+  const stored = await chatWithId(id);
+  if (id !== chat.id || running) return;
+  if (stored.id === id) {
+    chat = stored;
+    show();
+  } else {
+    openAddressInTurn(); // It has been deleted.
+  }
+}
+
+export function startChat() {
+  new ChatList({ openId: () => chat.id, release: (id) => id === chat.id && stopReply(), reload });
+  store.watchOtherTabs(reload);
+  watchServer((report) => {
+    serverReport = report;
+    contextSize = report.sample?.slots[0].n_ctx ?? contextSize;
+    showActivity();
+    showContext();
+  });
+  $("#new-chat").addEventListener("click", startNewChat);
+  $("#show-options").addEventListener("click", () => editOptions(chat.options, saveOptions));
+  document.addEventListener("keydown", stopOnEscape);
+  addEventListener("hashchange", openAddressInTurn);
+  openAddressInTurn();
+}

@@ -1,9 +1,6 @@
-// What the chat and the dashboard share: making elements, formatting numbers, and requests that carry the API key.
+// What all parts of the page share: making elements, and formatting numbers.
 
-const KEY_ITEM = "key"; // The API key is kept in the tab's session storage, under this name.
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
-
-export const UNAUTHORIZED = 401;
 
 /** Returns the first element that matches a selector. */
 export function $(selector, within = document) {
@@ -16,6 +13,23 @@ export function element(tag, className, ...children) {
   made.className = className;
   made.append(...children);
   return made;
+}
+
+/** Makes a button without a background. */
+export function quietButton(label, onClick) {
+  const button = element("button", "quiet", label);
+  button.type = "button";
+  button.addEventListener("click", onClick);
+  return button;
+}
+
+/** Sets an element's text if it differs. A screen reader announces every write, even one that changes nothing. */
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
+export function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
 }
 
 /** Formats a whole number, as in "12,345". */
@@ -38,6 +52,11 @@ export function speed(tokensPerSecond) {
   return `${number} tok/s`;
 }
 
+/** Formats a time, as in "250 ms" or "2.5 s". */
+export function duration(milliseconds) {
+  return milliseconds < 1000 ? `${count(milliseconds)} ms` : `${withOneDecimalAtMost(milliseconds / 1000)} s`;
+}
+
 /** Formats a size with three significant digits, as in "1.25 GiB". */
 export function bytes(size) {
   const fittingPower = Math.floor(Math.log2(Math.max(size, 1)) / Math.log2(1024));
@@ -50,40 +69,3 @@ export function bytes(size) {
 export function perSecond(tokens, milliseconds) {
   return (1000 * tokens) / milliseconds;
 }
-
-function askForKey(reason) {
-  $("#key label").textContent = reason;
-  $("#key").hidden = false;
-}
-
-function storeKey(event) {
-  event.preventDefault();
-  sessionStorage.setItem(KEY_ITEM, $("#key-text").value.trim());
-  $("#key").reset();
-  $("#key").hidden = true;
-}
-
-/**
- * Calls `fetch` with the API key, and returns a successful response.
- *
- * Otherwise it throws an Error with the server's message and its `status`. A 401 also asks the user for the key.
- */
-export async function request(path, options = {}) {
-  const key = sessionStorage.getItem(KEY_ITEM);
-  const headers = { ...options.headers };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-
-  // A refusal says nothing about a key that was entered while the request was under way.
-  const isKeyUnchanged = key === sessionStorage.getItem(KEY_ITEM);
-  if (response.status === UNAUTHORIZED && isKeyUnchanged) {
-    askForKey(key ? "The server refused that API key." : "This server needs its API key.");
-  }
-  const body = await response.json().catch(() => null);
-  const error = new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-  error.status = response.status;
-  throw error;
-}
-
-$("#key").addEventListener("submit", storeKey);

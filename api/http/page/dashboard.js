@@ -1,17 +1,15 @@
-// Asks for /stats once a second while the tab is visible, and shows it in the dashboard's cards.
+// Shows each sample of the server's state in the dashboard's cards.
 //
 // A sample is a body of /stats, with the time in ms at which it came as `at`. The server's counters only grow, so rates
 // come from the difference between a sample and the previous one.
 
 import { Chart, legendItem, stackedBar } from "./charts.js";
-import { $, UNAUTHORIZED, bytes, count, element, perSecond, percent, request, speed } from "./common.js";
+import { $, bytes, count, element, perSecond, percent, speed } from "./common.js";
 import { ExpertMap } from "./expert_map.js";
+import { watchServer } from "./status.js";
 
-const PERIOD_MS = 1000;
 const MIB = 1024 * 1024;
-const SERVICE_UNAVAILABLE = 503;
 const PLAN_COLOURS = ["orange", "blue", "green", "pink", "violet", "yellow", "drive"];
-const STATUS_OF_STATE = { loading: "Loading the model", unloading: "Unloading", unloaded: "Unloaded" };
 const NOT_LOADED = "The model is not loaded. The next request loads it.";
 
 const decodeChart = new Chart($("#decode"), {
@@ -43,7 +41,8 @@ const queueChart = new Chart($("#queue"), {
 });
 const memoryChart = new Chart($("#memory"), {
   series: [
-    { label: "Experts in VRAM", colour: "orange" },
+    { label: "Process in RAM", colour: "violet" },
+    { label: "Experts in VRAM", colour: "orange", isOptional: true },
     { label: "KV pages", colour: "blue" },
     { label: "Conversations in RAM", colour: "green" },
   ],
@@ -66,9 +65,8 @@ function finishedRequests(totals) {
   return totals.requests - totals.failed - totals.cancelled;
 }
 
-/** The first token of each reply is left out, since it comes from prefill. */
 function decodeSpeed(totals) {
-  return perSecond(totals.reply_tokens - finishedRequests(totals), totals.reply_ms);
+  return perSecond(totals.decoded_tokens, totals.reply_ms);
 }
 
 function prefillSpeed(totals) {
@@ -88,7 +86,7 @@ function showDecoding(sample, previous) {
   const { totals } = sample;
   const ofAllStreams = perSecond(sample.generated - previous.generated, sample.at - previous.at);
   const ofFinishedReplies = decodeSpeed(growth(totals, previous.totals));
-  let note = `${count(totals.reply_tokens)} tokens so far`;
+  let note = `${count(sample.generated)} tokens so far`;
   if (totals.drafts) note += `, ${percent(totals.drafts_accepted / totals.drafts)} of the drafts kept`;
   decodeChart.add(sample.at, [ofAllStreams, ofFinishedReplies], note);
   setHeadline("#decode", totals.reply_ms ? `mean ${speed(decodeSpeed(totals))}` : "");
@@ -101,9 +99,9 @@ function showPrefill({ at, totals }, previous) {
   setHeadline("#prompts", totals.prompt_ms ? `mean ${speed(prefillSpeed(totals))}` : "");
 }
 
-function showHitRate({ at, cache, gpu }, previous) {
+function showHitRate({ at, cache }, previous) {
   if (!cache) {
-    hitRateChart.add(at, [], gpu ? NOT_LOADED : "There is no GPU, so the CPU computes every expert.");
+    hitRateChart.add(at, [], NOT_LOADED);
     return;
   }
   const recent = growth(cache.picks, (previous.cache ?? cache).picks);
@@ -118,10 +116,8 @@ function showExpertMap(sample) {
   setHeadline("#map", `${sample.layers} layers × ${count(sample.experts)}`);
   if (sample.cache) {
     expertMap.show(sample);
-  } else if (sample.gpu) {
-    expertMap.hide(NOT_LOADED);
   } else {
-    expertMap.hide("There is no GPU, so every expert is read where the model's file is mapped.");
+    expertMap.hide(NOT_LOADED);
   }
 }
 
@@ -160,7 +156,7 @@ function showSlots({ slots }) {
 
 function showMemory(sample) {
   const noun = sample.conversations === 1 ? "conversation" : "conversations";
-  const sizes = [sample.cache?.vram_bytes, sample.kv_bytes, sample.stored_bytes];
+  const sizes = [sample.process_bytes, sample.cache?.vram_bytes, sample.kv_bytes, sample.stored_bytes];
   memoryChart.add(sample.at, sizes, `${count(sample.conversations)} stored ${noun}`);
 }
 
@@ -181,15 +177,12 @@ function tierSection(tier, planned) {
 /** Shows what stays the same for as long as the model stays loaded. */
 function showSetup({ model, gpu, planned }) {
   $("#model").textContent = `${model} on ${gpu ?? "the CPU"}`;
+  $("#hits").hidden = !gpu;
+  $("#map").hidden = !gpu;
+  $("#slots").classList.toggle("wide", !gpu); // It fills the row that the missing hit rate leaves half empty.
   expertMap.showHint();
   const tiers = new Set(planned.map((row) => row.tier));
   $("#tiers > div").replaceChildren(...Array.from(tiers, (tier) => tierSection(tier, planned)));
-}
-
-function setStatus(text) {
-  // A screen reader announces every write to the status, even one that changes nothing.
-  if ($("#status").textContent !== text) $("#status").textContent = text;
-  document.body.classList.toggle("live", text === "Ready" || text === "Busy");
 }
 
 /** Tells whether the counters of a sample go on from those of the one before. A restart or a load begins them anew. */
@@ -212,49 +205,13 @@ function show(sample, previous) {
   showQueue(sample);
   showSlots(sample);
   showMemory(sample);
-  setStatus(STATUS_OF_STATE[sample.state] ?? (busySlots(sample.slots) > 0 ? "Busy" : "Ready"));
-}
-
-function describeFailure({ status }) {
-  if (!status) return "Offline";
-  if (status === UNAUTHORIZED) return "Needs a key";
-  if (status === SERVICE_UNAVAILABLE) return STATUS_OF_STATE.loading;
-  return `Error ${status}`;
-}
-
-/** Returns a sample, or null once the status says why there is none. */
-async function takeSample() {
-  try {
-    const response = await request("stats");
-    const stats = await response.json();
-    return { ...stats, at: performance.now() };
-  } catch (error) {
-    setStatus(describeFailure(error));
-    return null;
-  }
-}
-
-function sleep(milliseconds) {
-  return new Promise((resolve) => setTimeout(resolve, milliseconds));
-}
-
-function visibilityChange() {
-  return new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
 }
 
 /** No rate is taken across a pause or a failure, since another server may answer after it. */
-async function pollForever() {
+export function startDashboard() {
   let previous = null;
-  while (true) {
-    while (document.hidden) {
-      previous = null;
-      await visibilityChange();
-    }
-    const sample = await takeSample();
+  watchServer(({ sample }) => {
     if (sample) show(sample, previous);
     previous = sample;
-    await sleep(PERIOD_MS);
-  }
+  });
 }
-
-pollForever();

@@ -1,4 +1,4 @@
-"""How Linux limits a helper process."""
+"""How Linux measures a process, and limits a helper process."""
 
 import contextlib
 import os
@@ -21,6 +21,11 @@ def become_helper(cpus: Collection[int]) -> None:
     os.nice(_HELPER_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+
+def process_ram_bytes() -> int:
+    """Returns this process's resident set, which includes the pages of mapped files that it has touched."""
+    return int(read_entry(ROOT / "proc/self/statm").split()[1]) * resource.getpagesize()
 
 
 def limit_memory_growth(extra_bytes: int) -> None:

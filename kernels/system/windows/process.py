@@ -36,7 +36,9 @@ class _MemoryCounters(ctypes.Structure):
     _fields_ = (
         ("size_bytes", DWORD),
         ("page_faults", DWORD),
-        ("working_set_and_pools", c_size_t * 6),
+        ("peak_working_set_bytes", c_size_t),
+        ("working_set_bytes", c_size_t),
+        ("pool_quotas", c_size_t * 4),
         ("committed_bytes", c_size_t),
         ("peak_committed_bytes", c_size_t),
     )
@@ -67,11 +69,20 @@ def become_helper(cpus: Collection[int]) -> None:
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
 
 
-def limit_memory_growth(extra_bytes: int) -> None:
-    """Makes allocations fail once this process has committed `extra_bytes` more. A tighter limit stays in force."""
+def _memory_counters() -> _MemoryCounters:
     counters = _MemoryCounters()
     checked(K32GetProcessMemoryInfo(GetCurrentProcess(), ctypes.byref(counters), ctypes.sizeof(counters)))
-    limit_bytes = counters.committed_bytes + extra_bytes
+    return counters
+
+
+def process_ram_bytes() -> int:
+    """Returns this process's working set, which includes the pages of mapped files that it has touched."""
+    return int(_memory_counters().working_set_bytes)
+
+
+def limit_memory_growth(extra_bytes: int) -> None:
+    """Makes allocations fail once this process has committed `extra_bytes` more. A tighter limit stays in force."""
+    limit_bytes = _memory_counters().committed_bytes + extra_bytes
     limits = _JobLimits(flags=_JOB_OBJECT_LIMIT_PROCESS_MEMORY, process_memory_limit=limit_bytes)
     job = checked(CreateJobObjectW(None, None))  # It stays open for as long as the process lives.
     kind = _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION
