@@ -120,8 +120,14 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         default=[],
         metavar="[MODEL] PROMPT",
-        help="MODEL is the same as -m. Piped text goes before the PROMPT. Without a PROMPT, each line is a turn",
+        help="MODEL is the same as -m. Piped text goes before the PROMPT. Without a PROMPT, it opens a chat",
     )
+    run.add_argument("--system", metavar="TEXT", help="the system prompt")
+    run.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a picture for the first message; repeat it"
+    )
+    run.add_argument("--url", help="chat with the server there, such as http://127.0.0.1:8080, and load no model")
+    run.add_argument("--api-key", help="for --url (default: STRATA_API_KEY)")
 
     serve = add_command("serve", "a server for OpenAI's and Anthropic's APIs")
     check = add_command("check", "whether the model will load, and where each byte goes")
