@@ -32,7 +32,7 @@ def _summary(finish: Finish) -> str:
     parts = [
         f"prompt {finish.prompt_tokens} tokens = {finish.cached_tokens} reused + {fresh_tokens} read "
         + _took(fresh_tokens, finish.prompt_ms),
-        f"{finish.reply_tokens} generated {_took(finish.reply_tokens, finish.reply_ms)}",
+        f"{finish.reply_tokens} generated {_took(finish.decoded_tokens, finish.reply_ms)}",
         f"drafts accepted {finish.drafts_accepted} of {finish.drafts}",
     ]
     if finish.checkpoints is not None:
@@ -129,7 +129,7 @@ class Generation(Response):
         """Runs the requests and writes their stream, except for the last piece, which it returns."""
         exchange = self._exchange
         async with self._running() as next_event:
-            await writer.start()
+            await writer.start({"strata-prompt-tokens": str(len(exchange.prepared.tokens))})
             text = "".join(map(exchange.frame, exchange.opening()))
             try:
                 while self._open_requests:
