@@ -34,7 +34,6 @@ from strata.planning.passes import PassPlan, PassPlanner, tails
 from strata.program.prefill import PrefillExperts, PrefillLayer, PrefillNgrams
 from strata.runtime.backend import Backend
 from strata.runtime.prefill import PassLauncher
-from strata.runtime.timing import on_card
 from strata.scheduling.runs import PrefillJob
 from strata.settings.fields import Settings
 
@@ -97,7 +96,7 @@ class StagePrefiller:
     ) -> None:
         assert stage.prefill
         self._ends = ends
-        self._stage_plan = stage
+        self._on_card = stage.on_card
         self._number = stage.number
         self._program = stage.program
         self._memory_plan = blueprint.plan
@@ -180,7 +179,7 @@ class StagePrefiller:
             await until_idle(self._device)
             timing.read()
             if self.has_finished(current):
-                log.info("prompt timing%s: %s, %s", on_card(self._stage_plan), current.plan, timing.take_report())
+                log.info("prompt timing%s: %s, %s", self._on_card, current.plan, timing.take_report())
 
     def _mix(self, current: Pass, layer: PrefillLayer, piece: Span, steps: Sequence[PrefillStep]) -> None:
         """Runs steps that look at earlier rows, and saves their state if a checkpoint lies at the piece's end."""

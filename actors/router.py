@@ -35,7 +35,6 @@ from strata.kernels.devices.base import Device
 from strata.kernels.sizes import ceil_div
 from strata.planning.blueprint import Blueprint
 from strata.planning.card import ReserveWatch
-from strata.runtime.timing import on_card
 from strata.scheduling.statistics import RouterStatistics, StageStatistics
 
 log = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ class Router:
             await self._fill_stage(cache, stage.number, swaps_by_stage[stage.number])
             log.info(
                 "expert cache filled%s; PCIe carries %.1f GB/s and takes %.0f%% of the misses",
-                on_card(stage),
+                stage.on_card,
                 self._pcie[stage.number].fetch_bytes_per_s / 1e9,
                 100 * self._pcie_shares[stage.number],
             )

@@ -23,11 +23,10 @@ from strata.planning.memory import bytes_of
 from strata.planning.model_files import gather
 from strata.runtime.cache_memory import FrameMemory
 from strata.runtime.loading import ModelMemory
-from strata.runtime.timing import on_card
 from strata.self_test import speeds
 from strata.self_test.mismatch import MismatchError
 from strata.self_test.rig import Rig
-from strata.self_test.run import Passed, name_of, record_path, remember, self_test
+from strata.self_test.run import Passed, record_path, remember, self_test
 from strata.settings.configuration import Configuration
 
 
@@ -101,7 +100,7 @@ def _load_and_test(blueprint: Blueprint, devices: Sequence[Device]) -> None:
         expert_gib = bytes_of(program, Kind.EXPERTS) / GIB
         _print("Locked", f"{loaded.weights.is_locked.mean():.0%} of the experts' {expert_gib:.1f} GiB")
         for rig in rigs:
-            _print("PCIe", f"{speeds.pcie_bytes_per_s(rig) / 1e9:.1f} GB/s{on_card(rig.stage)}")
+            _print("PCIe", f"{speeds.pcie_bytes_per_s(rig) / 1e9:.1f} GB/s{rig.stage.on_card}")
         pool_speed = speeds.pool_bytes_per_s(rigs[0])
         _print("CPU pool", f"{pool_speed / 1e9:.1f} GB/s, with {len(blueprint.pool.cpus)} threads")
         results: list[Passed] = []
@@ -109,11 +108,11 @@ def _load_and_test(blueprint: Blueprint, devices: Sequence[Device]) -> None:
             for stage, passed in zip(
                 blueprint.stages, self_test(blueprint, loaded, pool, never_cancelled), strict=True
             ):
-                _print("Self-test", f"{passed}{on_card(stage)}")
+                _print("Self-test", f"{passed}{stage.on_card}")
                 results.append(passed)
         except MismatchError as error:
             stage = blueprint.stages[len(results)]
-            _print("Self-test", f"FAILED{on_card(stage)}: {error}")
+            _print("Self-test", f"FAILED{stage.on_card}: {error}")
             record_path(blueprint, devices).unlink(missing_ok=True)  # The next start is to fail too.
-            raise SetupError(f"{name_of(stage)} failed the self-test.") from None
+            raise SetupError(f"{stage.card_name} failed the self-test.") from None
         remember(record_path(blueprint, devices), results)

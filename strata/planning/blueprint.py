@@ -58,6 +58,16 @@ class Stage:
         return self.program.stage
 
     @property
+    def card_name(self) -> str:
+        """Returns how a message names the card: with its number, if there are several."""
+        return self.card.label if self.program.limits.split else self.card.name
+
+    @property
+    def on_card(self) -> str:
+        """Returns the words that say in a report which card it is of, if there are several."""
+        return f" on GPU {self.card.number}" if self.program.limits.split else ""
+
+    @property
     def launches(self) -> list[Launch]:
         """Returns every launch whose kernel has to be loaded."""
         of_windows = [launch for graph in self.graphs.values() for launch, _ in graph]

@@ -55,6 +55,7 @@ class DecodeRecorder:
         self.operations: list[DecodedOperation] = []
         self._steps_of_operation: list[DecodeStep] = []
         self._reused: dict[tuple[str, int], Pointer] = {}
+        self._crossing: dict[Pointer, int] = {}  # what goes from stage to stage, each with the words of a row
         self.stage = 0
 
         # The trace has the draft layer's picks, depth by depth, and then the model's.
@@ -84,7 +85,7 @@ class DecodeRecorder:
         self._trace = self._device_copy(exchange.picks)
         self.history = self._device_copy(exchange.history)
         self.page_table = self._device_copy(exchange.page_table)
-        self.model_residual = self.words_per_row("residual", shape.streams * shape.width)
+        self.model_residual = self.for_later_layers("residual", shape.streams * shape.width)
         self.sampling = self._device_copy(exchange.sampling)
         self.logits = self.words_per_row("logits", shape.vocabulary)
         self.prefetch = self._prefetch_buffers(model) if limits.prefetch_blocks else None
@@ -96,6 +97,7 @@ class DecodeRecorder:
         self.residual = self.model_residual
         self.choices = exchange.choices.at()
         self.picks = self._trace + draft_picks_bytes
+        self._crossing[self.picks] = shape.layers * shape.used * sizeof(abi.Pick) // WORD_BYTES
 
     # Buffers
 
@@ -132,10 +134,16 @@ class DecodeRecorder:
         """Returns a reused buffer that has `words` 32-bit words for each row of a window."""
         return self.reused(name, WORD_BYTES * self._limits.rows * words, kind)
 
+    def for_later_layers(self, name: str, words: int) -> Pointer:
+        """Returns such a buffer for what one layer writes and later ones read. It crosses to the next card."""
+        pointer = self.words_per_row(name, words)
+        self._crossing[pointer] = words
+        return pointer
+
     @property
     def carried(self) -> Pointer:
         """Returns the start of what the first row carries. `Model.carry` gives the offsets from there."""
-        return self.reused("carried", self._limits.rows * self._model.carried_bytes)
+        return self.for_later_layers("carried", self._model.carried_bytes // WORD_BYTES)
 
     @property
     def record_bytes(self) -> dict[Kind, int]:
@@ -217,17 +225,10 @@ class DecodeRecorder:
 
     def hand_over(self) -> list[DecodeStep]:
         """Ends a stage and returns its steps, and begins the next. The copies between them are no operation's."""
-        shape = self._shape
-        row_words = {
-            self.residual: shape.streams * shape.width,
-            self.picks: shape.layers * shape.used * sizeof(abi.Pick) // WORD_BYTES,
-        }
-        if carried_bytes := self._model.carried_bytes:
-            row_words[self.carried] = carried_bytes // WORD_BYTES
         steps = self.take_steps()
         self.stage += 1
         self.begin_window()
-        for in_vram, words in row_words.items():
+        for in_vram, words in self._crossing.items():
             in_ram = self._new(Kind.SHARED, WORD_BYTES * self._limits.rows * words).at()
             steps.append(CopyRows(window=self.window, source=in_vram, copy=in_ram, row_words=words))
             self._steps.append(CopyRows(window=self.window, source=in_ram, copy=in_vram, row_words=words))

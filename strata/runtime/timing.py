@@ -26,11 +26,6 @@ def stage_name(launch: Launch, step: Step) -> str:
     return f"draft {name}" if step.drafts else name
 
 
-def on_card(stage: Stage) -> str:
-    """Returns the words that say in a report which card it is of, if there are several."""
-    return f" on GPU {stage.card.number}" if stage.program.limits.split else ""
-
-
 def durations_ns(ends: NDArray[np.int64]) -> NDArray[np.int64]:
     """Takes the ends of launches in order, and returns the time of each but the first. One that did nothing has 0."""
     return np.diff(np.maximum.accumulate(ends))
@@ -84,7 +79,7 @@ class WindowTiming:
         routes = np.concatenate(self._picks)["route"]
         period_us = 1e6 * np.diff(self._ended_at).mean()
         lines = [
-            f"decode timing{on_card(self._stage)}: {_WINDOWS_PER_REPORT} windows of "
+            f"decode timing{self._stage.on_card}: {_WINDOWS_PER_REPORT} windows of "
             f"{len(routes) / _WINDOWS_PER_REPORT:.2g} rows, "
             f"{period_us:.0f} us each, of which {period_us - launch_us.sum():.0f} between graphs; "
             f"experts {np.mean(routes == abi.BY_HIT):.1%} hit, {np.mean(routes == abi.BY_PREFETCH):.1%} prefetched, "

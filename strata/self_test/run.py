@@ -19,9 +19,8 @@ from strata.kernels.devices.pool import Pool
 from strata.kernels.system.whole_file import write_whole
 from strata.kernels.threads import CancellationCheck
 from strata.machine.folders import cache_folder
-from strata.planning.blueprint import Blueprint, Stage
+from strata.planning.blueprint import Blueprint
 from strata.runtime.loading import Loaded, ModelMemory
-from strata.runtime.timing import on_card
 from strata.self_test.decode import DecodeCheck
 from strata.self_test.doorbell import check_doorbell_and_fetches
 from strata.self_test.mismatch import MismatchError
@@ -111,11 +110,6 @@ def remember(path: Path, results: Sequence[Passed]) -> None:
         log.warning("the self-test's result cannot be kept in %s, so the next start repeats it: %s", path.parent, error)
 
 
-def name_of(stage: Stage) -> str:
-    """Returns how a message names a stage's card."""
-    return stage.card.label if stage.program.limits.split else stage.card.name
-
-
 def load_and_prove(
     memory: ModelMemory, blueprint: Blueprint, devices: Sequence[Device], pool: Pool, check_cancelled: CancellationCheck
 ) -> Loaded:
@@ -132,12 +126,12 @@ def load_and_prove(
     results: list[Passed] = []
     try:
         for stage, passed in zip(blueprint.stages, self_test(blueprint, loaded, pool, check_cancelled), strict=True):
-            log.info("self-test%s %s", on_card(stage), passed)
+            log.info("self-test%s %s", stage.on_card, passed)
             results.append(passed)
     except MismatchError as error:
         loaded.weights.check_unchanged()
         raise SetupError(
-            f"{name_of(blueprint.stages[len(results)])} failed the self-test: {error}. Its answers would be wrong. "
+            f"{blueprint.stages[len(results)].card_name} failed the self-test: {error}. Its answers would be wrong. "
             "Update the driver, undo any overclocking, or pass --device cpu. For a bug report, give the same flags to "
             "strata check --self-test."
         ) from None

@@ -44,7 +44,7 @@ class EngramTable:
 
     def decoded_rows(self, recorder: DecodeRecorder, layer: int) -> Pointer:
         """Returns the first row's embedding for one of the layers. The rows of a window are `width` floats apart."""
-        return recorder.words_per_row("ngrams", self.width) + WORD_BYTES * layer * self.layer_width
+        return recorder.for_later_layers("ngrams", self.width) + WORD_BYTES * layer * self.layer_width
 
     def stored_rows(self, recorder: PrefillRecorder, layer: int) -> Matrix:
         """Returns the same for a pass, where it is carried as the table has it."""
