@@ -18,10 +18,6 @@ from strata.kernels.steps import Matrix, Step
 _LARGE_BYTES_PER_MULTIPROCESSOR = 56_000
 _NEXT_KERNEL_SHARED_BYTES = 68 * KIB  # left free by a one-row product, if that is at most a third of the card's
 _LEAST_REGISTERS = 48
-_LARGE_ONE_ROW_REGISTERS = REGISTER_FILE
-_SMALL_ONE_ROW_REGISTERS = REGISTER_FILE // 2
-_LARGE_REGISTERS = REGISTER_FILE
-_SMALL_REGISTERS = REGISTER_FILE
 
 # A weight row gets the fewest lanes that keep a warp's staged rows within a tile. Two quantised rows, which then share
 # their reads of the inputs, may take a long tile.
@@ -239,9 +235,8 @@ def matvec_launch(
     shared_bytes = _shared_bytes(all_shares, warps=warps, rows=rows)
     if is_large:
         shared_bytes = max(shared_bytes, card.shared_bytes // 2 + KIB)
-    block_registers = _LARGE_REGISTERS if is_large else _SMALL_REGISTERS
-    if is_one_row:
-        block_registers = _LARGE_ONE_ROW_REGISTERS if is_large else _SMALL_ONE_ROW_REGISTERS
+    # A small product of one row leaves half of the registers, so that the next kernel can start beside it.
+    block_registers = REGISTER_FILE // 2 if is_one_row and not is_large else REGISTER_FILE
     return launch(
         step,
         card,

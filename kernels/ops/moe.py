@@ -26,7 +26,7 @@ from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
 
 _COPIERS = 16  # the blocks that fetch experts, which are enough to fill PCIe
 _EXPERT_TILE_BYTES = 36_000
-_TILE_ROWS = (128, 64, 32, 16, 8, 4)
+_TILE_ROWS = (64, 32, 16, 8, 4)
 _MOST_UP_TILE_ROWS = 32
 _MOST_DOWN_TILE_ROWS = 64
 _LANES_PER_ROW = 8  # of a weight row, as exact.h has it
