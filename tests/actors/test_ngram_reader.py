@@ -92,14 +92,14 @@ async def test_a_stream_goes_on_while_a_pass_waits_for_the_drive(models, cuda, d
 
 async def test_a_queued_request_s_rows_are_read_before_it_has_a_slot(models, cuda, drive):
     async with (
-        open_engine(models["qwen4exp"], cuda, parallel=1, **SETTINGS | {"max_context": 1024}) as engine,
-        engine.stream_completion([5], max_tokens=1000, **SEEDED) as running,
+        open_engine(models["qwen4exp"], cuda, parallel=1, **SETTINGS) as engine,
+        engine.stream_completion([5], max_tokens=200, **SEEDED) as running,
     ):
         await anext(running)
         async with engine.stream_completion(PROMPT, max_tokens=1):
             while len(drive.asked) < 58:
                 await trio.sleep(0.01)
-            assert (await engine.loaded_model.statistics()).scheduler.waiting == 1
+            assert (await engine.statistics()).scheduler.waiting == 1
 
 
 def read_next(queue):
