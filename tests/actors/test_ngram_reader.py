@@ -100,7 +100,7 @@ async def test_a_queued_request_s_rows_are_read_before_it_has_a_slot(models, cud
         async with engine.stream_completion(PROMPT, max_tokens=1):
             while len(drive.asked) < 58:
                 await trio.sleep(0.01)
-            assert (await engine.loaded_model.statistics()).scheduler.waiting == 1
+            assert (await engine.statistics()).scheduler.waiting == 1
 
 
 def read_next(queue):
