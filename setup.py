@@ -81,6 +81,7 @@ libraries = [
 ]
 if WHEEL or platform.machine() == "x86_64":
     libraries.append(library("avx2", "kernels/cpu/avx2.c", AVX2))
+    libraries.append(library("avx_vnni", "kernels/cpu/avx_vnni.c", [*AVX2, "-mavxvnni"]))
     libraries.append(library("avx512", "kernels/cpu/avx512.c", AVX512))
 if SYSTEM == "windows":
     libraries.append(library("cpu_timer", "kernels/system/windows/cpu_timer.c", []))

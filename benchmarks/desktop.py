@@ -28,7 +28,7 @@ def choose_cpus() -> list[int]:
 
 
 def limit_instruction_sets() -> None:
-    """Hides AVX-512 from this process. Call it before importing the engine, which may import the function by name."""
+    """Holds this process to AVX2. Call it before importing the engine, which may import the function by name."""
     instruction_sets = [name for name in pool.instruction_sets() if name in _INSTRUCTION_SETS]
     pool.instruction_sets = instruction_sets.copy
 

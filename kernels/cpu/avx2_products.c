@@ -1,4 +1,4 @@
-// Products of quantised weights for the AVX2 library.
+// Products of quantised weights for the AVX2 and AVX-VNNI libraries.
 //
 // Decoding and multiplying are fused: an octet of weights is decoded into registers, and meets several inputs there.
 // With one input the speed is bound by RAM or by the codebook look-ups, and with several by the multiplier.
@@ -8,6 +8,30 @@ enum { BATCH_INPUTS = 16 };
 
 // ---- An octet of weights times an octet of inputs
 
+// Returns vector k of the inputs. The weights give them their signs, for which an input is never -128.
+INLINE Bytes signed_inputs(int type, const LaneOctet* w, const InputOctet* x, int k) {
+  Bytes inputs = load_32_bytes(type == Q2_0 ? x->q_for_crumbs[k] : x->q[k]);
+  return has_signs(type) ? _mm256_sign_epi8(inputs, w->signs[k]) : inputs;
+}
+
+#ifdef __AVXVNNI__
+
+// Adds the scaled products of each group to its total. One instruction multiplies four bytes and adds them in 32 bits.
+INLINE Bytes add_to_totals(int type, Bytes totals, const LaneOctet* w, const InputOctet* x) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    Bytes products = _mm256_setzero_si256();
+    UNROLL
+    for (int k = half * HALF_VECTORS; k < (half + 1) * HALF_VECTORS; k++)
+      products = _mm256_dpbusd_avx_epi32(products, w->q[k], signed_inputs(type, w, x, k));
+    Bytes scales = _mm256_srai_epi32((Bytes)w->scale[half], 16);
+    totals = _mm256_add_epi32(totals, _mm256_mullo_epi32(products, scales));
+  }
+  return totals;
+}
+
+#else
+
 // How many vectors of a half can add up their products in 16 bits. A vector adds two products to each sum, and an input
 // is at most 127, so four vectors allow codes up to 32, two up to 64, and one up to 128.
 INLINE int vectors_per_sum(int type) {
@@ -16,12 +40,20 @@ INLINE int vectors_per_sum(int type) {
   return HALF_VECTORS;
 }
 
-// Multiplies vector k of the weights by that of the inputs. Each 16-bit lane gets the sum of its two products. The
-// weights give their signs to the inputs, which are never -128.
-INLINE Bytes multiply_pairs(int type, const LaneOctet* w, const InputOctet* x, int k) {
-  Bytes inputs = load_32_bytes(type == Q2_0 ? x->q_for_crumbs[k] : x->q[k]);
-  return _mm256_maddubs_epi16(w->q[k], has_signs(type) ? _mm256_sign_epi8(inputs, w->signs[k]) : inputs);
+// Adds the scaled products of each group to its total. Pairs of products add up in 16 bits for as long as they fit.
+INLINE Bytes add_to_totals(int type, Bytes totals, const LaneOctet* w, const InputOctet* x) {
+  UNROLL
+  for (int first = 0; first < OCTET_VECTORS; first += vectors_per_sum(type)) {
+    Bytes pairs = _mm256_setzero_si256();
+    UNROLL
+    for (int k = first; k < first + vectors_per_sum(type); k++)
+      pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w->q[k], signed_inputs(type, w, x, k)));
+    totals = _mm256_add_epi32(totals, _mm256_madd_epi16(pairs, (Bytes)w->scale[first / HALF_VECTORS]));
+  }
+  return totals;
 }
+
+#endif
 
 // Returns for each group the sums of its two halves' inputs, each times its factor, added up.
 INLINE Bytes weigh_input_sums(const InputOctet* x, const U32x8 factors[2], int common_factor) {
@@ -32,14 +64,7 @@ INLINE Bytes weigh_input_sums(const InputOctet* x, const U32x8 factors[2], int c
 // Adds the octet's products to exact.h's eight accumulators.
 INLINE __m256 accumulate_octet(int type, __m256 sums, const LaneOctet* w, const InputOctet* x) {
   Bytes totals = w->bias ? weigh_input_sums(x, w->scale, -w->bias) : _mm256_setzero_si256();
-  UNROLL
-  for (int first = 0; first < OCTET_VECTORS; first += vectors_per_sum(type)) {
-    Bytes pairs = _mm256_setzero_si256();
-    UNROLL
-    for (int k = first; k < first + vectors_per_sum(type); k++)
-      pairs = _mm256_add_epi16(pairs, multiply_pairs(type, w, x, k));
-    totals = _mm256_add_epi32(totals, _mm256_madd_epi16(pairs, (Bytes)w->scale[first / HALF_VECTORS]));
-  }
+  totals = add_to_totals(type, totals, w, x);
   __m256 input_steps = _mm256_load_ps(x->d);
   sums = _mm256_fmadd_ps(w->d * input_steps, _mm256_cvtepi32_ps(totals), sums);
   if (!has_minima(type)) return sums;

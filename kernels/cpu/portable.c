@@ -156,5 +156,5 @@ enum { PATCH_VECTORS = 2 };
 // The other instruction sets round this once and not twice, so attention's last bits depend on the instruction set.
 INLINE Floats multiply_add(float a, Floats b, Floats c) { return a * b + c; }
 
-#include "cpu_level.c"
+#include "cpu_features.c"
 #include "library.h"

@@ -9,8 +9,8 @@ from strata.kernels.steps import Addresses, Step
 from strata.kernels.system.libraries import load_library
 from strata.kernels.system.wakeup import Wakeup
 
-# The CPU library is built once for each of these. `cpu_level` returns the index of the best that this CPU runs.
-_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+# The CPU library is built once for each of these. The later ones are faster.
+_INSTRUCTION_SETS = ("portable", "avx2", "avx_vnni", "avx512")
 
 
 @functools.cache
@@ -27,8 +27,9 @@ def _library(instruction_set: str) -> ctypes.CDLL:
 
 def instruction_sets() -> list[str]:
     """Returns the builds of the CPU library that this CPU can run, the fastest first."""
-    level = _library("portable").cpu_level()
-    return list(reversed(_INSTRUCTION_SETS[: level + 1]))
+    bits = _library("portable").runnable_builds()
+    runnable = [name for index, name in enumerate(_INSTRUCTION_SETS) if bits >> index & 1]
+    return runnable[::-1]
 
 
 class _Call(ctypes.Structure):

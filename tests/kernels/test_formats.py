@@ -19,7 +19,7 @@ from support.single_steps import Arrays
 from support.weights import as_the_kernels_see, awkward_columns, each_format, relative_error, weights
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "emulator", "gpu"])
+@pytest.fixture(params=["portable", "avx2", "avx_vnni", "avx512", "emulator", "gpu"])
 def where(request):
     if request.param in ("emulator", "gpu"):
         return available(request.param)
@@ -28,7 +28,7 @@ def where(request):
     return request.param
 
 
-@pytest.fixture(params=["avx2", "avx512"])
+@pytest.fixture(params=["avx2", "avx_vnni", "avx512"])
 def vector_library(request):
     if request.param not in instruction_sets():
         pytest.skip("this CPU lacks it")
