@@ -28,6 +28,7 @@ def test_windows_agree_with_transformers(tmp_path, architecture, device):
     assert greedy == oracle["greedy"].tolist()
 
 
+@pytest.mark.slow_on_emulator
 async def test_a_pass_agrees_with_transformers(tmp_path, cuda, last_logits):
     oracle = np.load(DATA / "qwen4exp-yarn.npz")
     settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "prompt_cache": 0}

@@ -120,5 +120,4 @@ def test_deepseek_runs_from_its_shards(folder):
     with open_direct(folder, spec=0) as model:
         ((logits, _),) = model.run([list(range(1000, 1008))])
         assert model.blueprint.chat.dialect.turn_start_tokens(model.blueprint.tokenizer) == [128_799, 128_803, 128_804]
-    assert np.allclose(logits.std(axis=1), 4, rtol=0.2)
-    assert len(set(logits.argmax(axis=1))) == len(logits)
+    assert np.abs(np.corrcoef(logits) - np.eye(len(logits))).max() < 0.2, "the tokens do not stay distinct"

@@ -43,6 +43,7 @@ def assert_exact(keys):
     assert np.abs(keys - np.exp(1j * np.outer(positions, RADIANS))).max() < FP16_ROUNDING
 
 
+@pytest.mark.slow_on_emulator
 def test_a_window_rotates_exactly(device):
     assert_exact(stored_keys(device, in_a_pass=False))
 

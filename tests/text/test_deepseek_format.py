@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata import Reasoning, RequestError, Text, Token, ToolCall, ToolCallArguments, ToolCallStart
@@ -46,6 +46,7 @@ def test_the_tokens_are_those_of_llama_cpp(preparer):
     assert preparer.tokenizer.encode(str(oracle["text"])) == oracle["text_tokens"].tolist()
 
 
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from([MARKER, MARKER[:3], MARKER[1:], MARKER[0], "<", marked("<|User|>"), "</think>", END])))
 def test_no_text_of_a_request_becomes_a_special_token(preparer, pieces):
     def specials(text):

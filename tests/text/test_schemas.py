@@ -97,7 +97,7 @@ class Model:
         return answer, [(event.name, json.loads(event.arguments)) for event in events if isinstance(event, ToolCall)]
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
+@pytest.fixture(scope="module", params=["xml", "hermes", "granite", pytest.param("dsml", marks=pytest.mark.slow)])
 def model(request, tmp_path_factory):
     return Model(tmp_path_factory.mktemp("schemas"), request.param)
 
@@ -377,6 +377,7 @@ def test_references_that_multiply_leave_a_tool_callable(qwen):
     assert qwen.says(prepared, call("f", a="b")) == ("", [("f", {"a": "b"})])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schema", [*COMPOSED.values(), ZOD_SCHEMAS["regex_record"]])
 def test_a_random_walk_through_dsml_ends_in_a_call_that_fits(deepseek, schema):
     prepared = deepseek.prepare(tools=[tool(schema)], tool_choice={"name": "f"})

@@ -103,6 +103,7 @@ def test_responses(server, gpt):
     jsonschema.validate(json.loads(forced.output[-1].arguments), LS["parameters"])
 
 
+@pytest.mark.slow
 async def test_an_embedded_call_is_forced_after_a_budget_of_reasoning(tmp_path):
     options = {"tools": [LS], "reasoning_effort": EFFORT, "seed": 1}
     async with open_engine(write_model(tmp_path, dsml.TEMPLATE), pool_workers=1, max_context=1024) as engine:
