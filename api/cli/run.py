@@ -68,7 +68,7 @@ async def _open_engine(configuration: Configuration, hooks: "Hooks | None") -> A
     from strata.api.embedded.start import NO_HOOKS, start_engine  # slow to import, and --url does without it
 
     async with start_engine(configuration, hooks or NO_HOOKS) as engine:
-        if engine.info.gpu_name and configuration.service.model == DEFAULT_MODEL:
+        if engine.info.cards and configuration.service.model == DEFAULT_MODEL:
             log.info("this is the small default model; `strata models` names the Flash-Next file to pass with -m")
         yield EngineResponder(engine)
 
