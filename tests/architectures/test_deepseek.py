@@ -118,14 +118,6 @@ async def test_parallel_clients_with_lookup_drafts_get_the_greedy_reply(device, 
         assert 0 < reply.finish.drafts_accepted < reply.finish.drafts
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
-async def test_with_little_ram_the_reply_is_the_same(device, monkeypatch):
-    monkeypatch.setattr(memory, "SPARE_RAM_BYTES", GIB)
-    async with open_engine(DEEPSEEK, device, ram=1.002, prompt_cache=0, **SETTINGS) as engine:
-        assert engine.blueprint.plan.has_little_ram == (device == "gpu")
-        assert ids_of(await engine.complete(PROMPT, temperature=0, max_tokens=len(GREEDY))) == GREEDY
-
-
 # Passes
 
 
@@ -175,6 +167,19 @@ async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, las
             logits.append(last_logits())
             monkeypatch.setattr(passes.PassPlanner, "plan", with_room_for_three)
     assert_agrees(logits[1:], [47])
+    assert np.array_equal(*logits)
+
+
+@pytest.mark.slow
+async def test_with_little_ram_no_bit_changes(cuda, last_logits, monkeypatch):
+    monkeypatch.setattr(memory, "SPARE_RAM_BYTES", GIB)
+    logits = []
+    for ram, is_little in [(1.002, True), (1.5, False)]:
+        async with open_engine(DEEPSEEK, cuda, ram=ram, prompt_cache=0, **SETTINGS) as engine:
+            assert engine.blueprint.plan.has_little_ram == is_little
+            await engine.complete(PROMPT[:20], max_tokens=1)
+            logits.append(last_logits())
+    assert_agrees(logits[:1], [19])
     assert np.array_equal(*logits)
 
 
