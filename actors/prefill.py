@@ -9,7 +9,7 @@ GPU works on the earlier ones. In a split model, the micro-batches have that eff
 
 For a checkpoint, the layer's token mixer stops at that row, and the layer's part of the state is saved.
 
-A layer with a Tail runs only the last rows before each checkpoint, and before the pass's end.
+A layer with a Tail runs only the last rows before each checkpoint and before the prompt's end, so many passes skip it.
 """
 
 import logging
@@ -65,11 +65,13 @@ class Pass:
     staged_ahead: Staging | None = None  # for the next layer
 
     def last_rows(self, rows: int | None) -> list[range]:
-        """Returns the positions within so many rows before a checkpoint or the end. None stands for all rows."""
-        all_rows = self.plan.rows + self.plan.later_rows
-        end = self.job.position + all_rows
-        checkpoints = [position for position in self.job.checkpoint_frames if position < end]
-        return tails([*checkpoints, end], all_rows if rows is None else rows)
+        """Returns the pass's positions that lie within so many rows before a tail's end. None stands for all rows."""
+        own = range(self.job.position, self.job.position + self.plan.rows)
+        return [own] if rows is None else tails(self.job.tail_ends, rows, within=own)
+
+    def with_outputs(self, layer: PrefillLayer) -> list[range]:
+        """Returns the positions that go through the whole of a layer."""
+        return self.last_rows(layer.tail.output_rows if layer.tail else None)
 
 
 @attrs.frozen(eq=False)
@@ -101,9 +103,7 @@ class StagePrefiller:
         self._program = stage.program
         self._memory_plan = blueprint.plan
         self._layers = stage.prefill.layers
-        # A pass's end has a tail, whose rows change the experts' arithmetic. So the drive may not move that end.
-        has_tails = any(layer.tail for layer in self._layers)
-        self._may_shorten = stage.prefill.ngrams is not None and not has_tails and len(blueprint.stages) == 1
+        self._may_shorten = stage.prefill.ngrams is not None and len(blueprint.stages) == 1
         self._backend = backend
         self._device = backend.devices[stage.number]
         self._placements = placements
@@ -144,7 +144,7 @@ class StagePrefiller:
     async def stage_first_layer(self, current: Pass) -> None:
         """Starts on the first layer's likely experts, once, while the pass is still on the card before."""
         first = self._program.own_layers.start
-        if current.staged_ahead or first not in self._routed_layers or self._routed_layers[first].tail:
+        if current.staged_ahead or first not in self._routed_layers:
             return
         ahead = Staging(self._program, first, current.plan.staging)
         ahead.look_at(self._placements.latest.table)
@@ -237,10 +237,8 @@ class StagePrefiller:
             staging = current.staged_ahead or Staging(self._program, layer.experts.layer, current.plan.staging)
             current.staged_ahead = None
             self.launcher.set_cached_places(staging.look_at(placement.table))
-        with_outputs = current.last_rows(layer.tail.output_rows if layer.tail else None)
+        with_outputs = current.with_outputs(layer)
         spans_left = sum(len(self.launcher.within(chunk, with_outputs)) for chunk in current.chunks)
-        if staging and not spans_left:  # The tail lies in a later micro-batch.
-            await self._await_staged(current, staging)
         for chunk in current.chunks:
             self._mix_chunk(current, layer, chunk, with_outputs)
             for span in self.launcher.within(chunk, with_outputs):
@@ -331,12 +329,13 @@ class StagePrefiller:
     def _likeliest(self, current: Pass, staging: Staging) -> ExpertNumbers:
         """Returns the missing experts to fetch before the routing is known: as many as PCIe has time for."""
         unstaged = staging.unstaged
-        if len(current.chunks) > 1:  # So many rows pick nearly every expert.
+        rows = sum(map(len, current.with_outputs(self._routed_layers[staging.layer])))
+        if rows > current.plan.chunk_rows:  # So many rows pick nearly every expert.
             return unstaged
         time_for = int(current.spare_s * self._split.pcie.copy_bytes_per_s / staging.slot_bytes) - staging.used_slots
         if time_for <= _LEAST_BATCH_SHARE * staging.used_slots:
             return unstaged[:0]
-        expected_picks = current.plan.rows * self._placements.latest.expected[staging.first_expert + unstaged]
+        expected_picks = rows * self._placements.latest.expected[staging.first_expert + unstaged]
         count = min(time_for, int(np.sum(expected_picks >= _LEAST_EXPECTED_PICKS)))
         return unstaged[np.argsort(-expected_picks)[:count]]
 

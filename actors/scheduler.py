@@ -265,7 +265,7 @@ class Scheduler:
             pictures=tuple(map(ShownPicture, request.pictures)),
         )
         self._pictures.give_cached_rows(sequence)
-        sequence.plan_checkpoints(self._turn_starts)
+        sequence.plan_checkpoints(self._turn_starts, self._batch.checkpoint_interval)
         self._requests[sequence] = request
         self._batch.add(sequence)
         if self._has_ngram_reader and (first := self._batch.likely_pass_start(sequence)) is not None:

@@ -125,7 +125,7 @@ typedef struct {
   const float* weights;  // [SINKHORN_LOGITS][stream][width]
   const float *base, *scale;
   const float* norm;
-  const float* pre;  // carried (rows.h); null in the first mixer, which takes stream 0 alone
+  const float* pre;  // carried (rows.h)
   float* next_pre;   // carried
   float* partial;    // [row][slice][SINKHORN_SUMS]
   void* x;           // activations (rows.h)
@@ -133,7 +133,8 @@ typedef struct {
   u32 carried_bytes;
   float eps, mix_eps;
   i32 width;
-  i32 rounds;  // 0 before the head, where only x is made
+  i32 rounds;    // 0 before the head, where only x is made
+  i32 is_first;  // whether there is no `pre`, and x is made of stream 0 alone
 } Sinkhorn;
 
 // Multiplies by a block-diagonal matrix. Its rows are group_count equal parts, and part g takes the columns of x from

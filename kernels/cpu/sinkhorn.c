@@ -61,7 +61,7 @@ static void mix_row(const void* context, int r) {
   float* residual = step->residual + r * STREAMS * width;
   float* x = (float*)step->x + r * width;
   const float only_the_first[STREAMS] = {1};
-  const float* pre = step->pre ? carried_by(step->pre, r, step->carried_bytes) : only_the_first;
+  const float* pre = step->is_first ? only_the_first : carried_by(step->pre, r, step->carried_bytes);
   sum_streams(x, residual, pre, 1, width);
   normalise(x, x, step->norm, width, step->eps);
   if (step->rounds == 0) return;

@@ -14,7 +14,7 @@ constexpr int X_SQUARES = SINKHORN_LOGITS + 1;
 
 template <class Rows>
 INLINE float pre_of(const Sinkhorn& a, const Rows& rows, int row, int stream) {
-  return a.pre ? rows.carried(a.pre, row)[stream] : stream == 0;
+  return IS_FIRST ? stream == 0 : rows.carried(a.pre, row)[stream];
 }
 
 #ifdef BUILD_SUM_SLICES

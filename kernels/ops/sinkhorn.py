@@ -5,7 +5,7 @@ from typing import Annotated
 import attrs
 
 from strata.kernels import abi
-from strata.kernels.c_types import F32, I32, U32
+from strata.kernels.c_types import F32, I32, U32, Flag
 from strata.kernels.launch.base import QUAD, WARP_SIZE, RowLaunch
 from strata.kernels.launch.rows import Launcher, RowStep, SpanStep
 from strata.kernels.sizes import ceil_div
@@ -39,6 +39,7 @@ class Sinkhorn(RowStep):
     mix_eps: F32 = 0
     width: I32 = 0
     rounds: I32 = 0
+    is_first: Flag = False
 
     def row_launches(self, launcher: Launcher) -> list[RowLaunch]:
         file = "sinkhorn.cu"

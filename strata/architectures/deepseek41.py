@@ -30,7 +30,7 @@ _INDEXER = "attention.indexer."
 def forward(weights: Weights, limits: Limits) -> Program:
     shape = weights.shape(streams=weights.count("hyper_connection.count"))
     # All heads share one key, which is the value too. That is small enough in 16 bits, whatever --kv says.
-    limits = attrs.evolve(limits, kv="fp16")
+    limits = attrs.evolve(limits, kv="fp16", has_tails=True)
     model = Model(weights, shape, limits, eps=weights.number("attention.layer_norm_rms_epsilon"))
     mixers = SinkhornChain(
         model,

@@ -49,7 +49,6 @@ class PassPlan:
     residual_at: int
     staging: range
     why: str  # the reason for its size
-    later_rows: int = 0  # in a micro-batch, those after its own up to where one card's pass would end
 
     @property
     def rows(self) -> int:
@@ -192,15 +191,16 @@ class PassPlanner:
         return min(_LEAST_STAGED_EXPERTS + rows * self._shape.used // _PICKS_PER_STAGED_EXPERT, self._shape.experts)
 
 
-def tails(ends: Iterable[int], rows: int) -> list[range]:
-    """Returns the positions that lie within `rows` before any of `ends`, as ranges that do not touch."""
+def tails(ends: Iterable[int], rows: int, *, within: range) -> list[range]:
+    """Returns those of some positions that lie up to `rows` before any of `ends`, as ranges that do not touch."""
     ranges: list[range] = []
     for end in sorted(ends):
         start = end - rows
         if ranges and start <= ranges[-1].stop:
             start = ranges.pop().start
         ranges.append(range(start, end))
-    return ranges
+    clipped = (range(max(tail.start, within.start), min(tail.stop, within.stop)) for tail in ranges)
+    return [tail for tail in clipped if tail]
 
 
 class Room(NamedTuple):
@@ -239,7 +239,7 @@ def plan_micro_batches(
             end = first + batch_chunks
             for own_plans, (planner, arena_bytes) in zip(plans, rooms, strict=True):
                 plan = planner.plan_chunks(chunks[first:end], why, table, arena_bytes)
-                own_plans.append(attrs.evolve(plan, later_rows=sum(chunks[end:])))
+                own_plans.append(plan)
     return plans
 
 

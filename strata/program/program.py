@@ -53,6 +53,7 @@ class Limits:
     kv_resident: int = 0  # If it is not 0, the KV pages beyond this many tokens are in RAM.
     prefetch_blocks: int = 0  # the multiprocessors that prefetch experts, if any do
     pass_rows: int = 0  # the most in a prefill pass, or 0 if prompts are read through windows
+    has_tails: bool = False  # whether some layers of a pass run only a Tail; the architecture sets this
     picture_tokens: int = 0  # the most of one picture, or 0 if there is no vision tower
     split: tuple[int, ...] = ()  # the first layer of each stage but the first
 

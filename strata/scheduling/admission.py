@@ -133,7 +133,7 @@ class Admission:
                 self._release(sequence)
 
     def _begin_leaving(self, sequence: Sequence) -> None:
-        if sequence.is_sound and (checkpoint := self.save_checkpoint(sequence)):
+        if sequence.is_sound and not sequence.lacks_tail and (checkpoint := self.save_checkpoint(sequence)):
             self._warm_slots[checkpoint] = self.slots[sequence]
         self._leaving.add(sequence)
         sequence.awaited_transfers = frozenset(self._transfers.pending)  # Any of them may still read its pages.
@@ -148,6 +148,7 @@ class Admission:
         sequence.shared_pages = []
         sequence.read = 0
         sequence.replay = 0
+        sequence.lacks_tail = False
         if sequence.fate is Fate.IS_PREEMPTED:
             sequence.fate = Fate.RUNS
             sequence.is_sound = True

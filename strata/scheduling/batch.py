@@ -13,7 +13,7 @@ from strata.program.program import Limits
 from strata.scheduling.admission import Admission, Ended
 from strata.scheduling.prefix_cache import PrefixCache
 from strata.scheduling.runs import Allowance, PrefillJob, Run
-from strata.scheduling.sequence import Fate, Sequence
+from strata.scheduling.sequence import CHECKPOINT_INTERVAL, CHECKPOINT_INTERVAL_WITH_TAILS, Fate, Sequence
 from strata.scheduling.statistics import Running
 from strata.scheduling.transfers import KvTransfer, Transfers
 
@@ -58,6 +58,11 @@ class Batch:
     @property
     def used_pages(self) -> int:
         return self._admission.used_pages
+
+    @property
+    def checkpoint_interval(self) -> int:
+        limits = self._limits
+        return CHECKPOINT_INTERVAL_WITH_TAILS if limits.has_tails and limits.pass_rows else CHECKPOINT_INTERVAL
 
     def add(self, sequence: Sequence) -> None:
         self._admission.add(sequence)
@@ -209,7 +214,7 @@ class Batch:
         """A pass makes no logits, so a prompt that is to be scored goes through windows however long it is."""
         if not self._limits.pass_rows or sequence.scored < len(sequence.tokens):
             return False
-        return sequence.unread > _MOST_WINDOWED_TOKENS
+        return sequence.lacks_tail or sequence.unread > _MOST_WINDOWED_TOKENS
 
     def likely_pass_start(self, sequence: Sequence) -> int | None:
         """Returns where a new sequence's first pass would begin if it were admitted now, or None if it had none."""
@@ -259,7 +264,11 @@ class Batch:
         slot = self._admission.slots[sequence]
         contents = sequence.contents(slot, end + 1)
         interrupts = bool(self._passes)
-        job = PrefillJob(sequence.request_id, contents, first, sequence.replay, checkpoint_frames, interrupts)
+        dues = sequence.checkpoints_due if self.cache.limits.state_frames else []
+        tail_ends = (*(position for position in dues if position < end), end)
+        job = PrefillJob(
+            sequence.request_id, contents, first, sequence.replay, checkpoint_frames, interrupts, tail_ends
+        )
         self._passes.append(Prefill(sequence, job))
         self._rows_inside = 0
         sequence.is_sound = False  # Until the pass ends, some layers of its state are ahead of the others.
@@ -271,13 +280,15 @@ class Batch:
         sequence.read += rows
         sequence.replay = 0
         sequence.is_sound = True
+        sequence.lacks_tail = self._limits.has_tails and rows < job.unread
         for position, frames in job.checkpoint_frames.items():
             if frames and position < sequence.read:
                 self._transfers.save(sequence, job.sequence.slot, position, base=position, saved_state=frames)
             else:
                 self.cache.unreserve(frames)
         sequence.skip_checkpoints_up_to(sequence.read - 1)
-        if self._needs_pass(sequence):  # A client that leaves now and tries again can go on from here.
+        # A client that leaves now and tries again can go on from here.
+        if self._needs_pass(sequence) and not sequence.lacks_tail:
             self._admission.save_checkpoint(sequence)
 
     def _drop_orphaned_passes(self) -> None:

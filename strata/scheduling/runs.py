@@ -179,6 +179,8 @@ class PrefillJob:
     # By position, the prefix cache's frames for the state there. The pass is cut even where there was no room for any.
     checkpoint_frames: Mapping[int, tuple[int, ...]]
     interrupts: bool = False  # whether the pass under way is to pause for this one, and to go on afterwards
+    # The positions at which every layer's state is needed: the last token's, and those of all checkpoints before it.
+    tail_ends: tuple[int, ...] = ()
 
     @property
     def unread(self) -> int:

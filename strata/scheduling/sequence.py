@@ -15,6 +15,8 @@ from strata.scheduling.runs import Outcome, SlotContents
 from strata.text.pictures import Picture
 
 CHECKPOINT_INTERVAL = 16384  # the most tokens between two checkpoints
+# In a model with tails, only a pass that has a checkpoint needs the upper layers' experts. So there are fewer of those.
+CHECKPOINT_INTERVAL_WITH_TAILS = 65536
 
 # Nothing shorter is stored or resumed. So a short prompt's reply cannot depend on how a pass rounded another's rows.
 LEAST_STORED_TOKENS = abi.PAGE_TOKENS
@@ -51,6 +53,8 @@ class Sequence:
     checkpoints_due: list[int] = attrs.field(init=False, factory=list)  # positions, in ascending order
     fate: Fate = attrs.field(init=False, default=Fate.RUNS)
     is_sound: bool = attrs.field(init=False, default=True)  # whether its slot has the state after `read` tokens
+    # Whether its passes have so far skipped the upper layers. It can then be saved only where a checkpoint is due.
+    lacks_tail: bool = attrs.field(init=False, default=False)
     parted_at: int | None = attrs.field(init=False, default=None)  # where it first differs from a stored conversation
     awaited_transfers: frozenset[int] = attrs.field(init=False, default=frozenset())  # It stands still for these.
     overtaken_by: int = attrs.field(init=False, default=0)  # the rows of younger sequences' passes that it waited for

@@ -18,6 +18,7 @@ from strata.kernels.launch.base import DecodeStep
 from strata.kernels.ops.delta_net import DeltaNet
 from strata.kernels.ops.moe import Moe, RunExperts
 from strata.kernels.ops.project import Project
+from strata.kernels.ops.sinkhorn import Sinkhorn
 from strata.kernels.steps import Buffer, Step
 from strata.planning.graphs import CAPACITIES, graphs_for_window
 from strata.runtime.memory import AddressBook
@@ -180,6 +181,8 @@ class DecodeCheck:
         return errors
 
     def _error_of(self, step: Step, field: str, buffer: Buffer, outcome: Outcome) -> float:
+        if isinstance(step, Sinkhorn):  # It rewrites the residual, which hardly changes where the streams are alike.
+            return results.of_floats(outcome)
         if buffer in self._residuals:
             return results.of_residual(outcome)
         if isinstance(step, Project) and step.common:

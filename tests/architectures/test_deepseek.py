@@ -185,6 +185,7 @@ async def test_with_little_ram_no_bit_changes(cuda, last_logits, monkeypatch):
 
 @pytest.mark.slow_on_emulator
 async def test_the_upper_layers_run_only_the_prompts_tail(cuda, last_logits, monkeypatch):
+    """The tail begins in the second of three passes."""
     rows_of = {}  # by the identity of a list of steps
     run = PassLauncher.run
 
@@ -193,7 +194,7 @@ async def test_the_upper_layers_run_only_the_prompts_tail(cuda, last_logits, mon
         run(launcher, steps, span)
 
     monkeypatch.setattr(PassLauncher, "run", count_rows)
-    async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS) as engine:
+    async with open_engine(DEEPSEEK, cuda, prompt_cache=0, prefill="20", **SETTINGS) as engine:
         await engine.complete(PROMPT[:60], max_tokens=1)
         assert_agrees([last_logits()], [59])
         layers = [layer for layer in engine.blueprint.stages[0].prefill.layers if not layer.ngrams]
@@ -204,7 +205,7 @@ async def test_the_upper_layers_run_only_the_prompts_tail(cuda, last_logits, mon
 
 
 def test_tails_that_touch_are_joined():
-    assert passes.tails([100, 30, 110, 120], rows=10) == [range(20, 30), range(90, 120)]
+    assert passes.tails([100, 30, 110, 120, 200], rows=10, within=range(25, 115)) == [range(25, 30), range(90, 115)]
 
 
 # Stored conversations
@@ -235,16 +236,16 @@ async def test_a_conversation_resumes_from_the_disk(device, tmp_path, length):
 
 @pytest.mark.slow
 async def test_a_checkpoint_inside_a_pass_has_its_own_tail(cuda, last_logits, monkeypatch):
-    """The upper layers would otherwise skip the rows before it. The later pages are in RAM."""
+    """That begins in the pass before. The later pages are in RAM."""
     checkpoint = 65
     plan_checkpoints = batch.Sequence.plan_checkpoints
 
-    def add_a_checkpoint(sequence, turn_starts):
-        plan_checkpoints(sequence, turn_starts)
+    def add_a_checkpoint(sequence, *arguments):
+        plan_checkpoints(sequence, *arguments)
         sequence.checkpoints_due = sorted({checkpoint, *sequence.checkpoints_due})
 
     monkeypatch.setattr(batch.Sequence, "plan_checkpoints", add_a_checkpoint)
-    async with open_engine(DEEPSEEK, cuda, kv_resident=64, **SETTINGS) as engine:
+    async with open_engine(DEEPSEEK, cuda, kv_resident=64, prefill="60", **SETTINGS) as engine:
         await engine.complete(TOKENS, max_tokens=1)
         assert_agrees([last_logits()], [len(TOKENS) - 1])
         reply = await engine.complete(TOKENS[: checkpoint + 1], max_tokens=1)

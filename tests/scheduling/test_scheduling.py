@@ -16,14 +16,24 @@ HEADER = turn(0, 4)
     state_frames=st.sampled_from([0, 2]),
     counts=st.sampled_from([(1, 1), (2, 3), (6, 32)]),
     pass_rows=st.sampled_from([0, 90, 1000]),
+    has_tails=st.booleans(),
 )
 @settings(deadline=None, max_examples=120)
 def test_arrivals_edits_cancellations_and_evictions_mix_nothing_up_and_leak_nothing(
-    seed, frames, state_frames, counts, pass_rows
+    seed, frames, state_frames, counts, pass_rows, has_tails
 ):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("strata.program.program._PAGES_AT_ONCE", 2)
-        machine = Machine(frames, state_frames, *counts, context=600, pass_rows=pass_rows, interval=200, seed=seed)
+        machine = Machine(
+            frames,
+            state_frames,
+            *counts,
+            context=600,
+            pass_rows=pass_rows,
+            interval=200,
+            seed=seed,
+            has_tails=has_tails,
+        )
         random = machine.random
         sequences = []
         for step in range(200):
@@ -107,6 +117,16 @@ def test_a_client_that_leaves_keeps_its_finished_passes():
         machine.step()
     machine.remove(sequence)
     assert machine.ask(prompt)[0] == 1000
+
+
+def test_where_passes_skip_layers_a_client_that_leaves_keeps_only_the_checkpoints_that_were_due():
+    machine = Machine(pass_rows=500, interval=700, has_tails=True)
+    prompt = turn(1, 3000)
+    sequence = machine.add(prompt)
+    while sequence.read < 1000:
+        machine.step()
+    machine.remove(sequence)
+    assert machine.ask(prompt)[0] == 700
 
 
 # Requests that arrive together

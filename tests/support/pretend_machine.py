@@ -30,6 +30,7 @@ class State(NamedTuple):
 
     base: int
     tokens: tuple
+    is_whole: bool = True  # If not, passes have skipped its upper layers, and only a further pass may go on from it.
 
 
 class Machine:
@@ -45,8 +46,11 @@ class Machine:
         pass_rows=0,
         interval=CHECKPOINT_INTERVAL,
         seed=0,
+        has_tails=False,
     ):
-        self.limits = Limits(rows=16, slots=3, context=context, kv="int8", drafts=3, pass_rows=pass_rows)
+        self.limits = Limits(
+            rows=16, slots=3, context=context, kv="int8", drafts=3, pass_rows=pass_rows, has_tails=has_tails
+        )
         self.batch = Batch(
             self.limits, PrefixCache(PrefixCacheLimits(frames, state_frames, checkpoints, conversations))
         )
@@ -82,6 +86,7 @@ class Machine:
         pairs += [(self.states, transfer.slot, frame) for frame in transfer.state_frames]
         for on_device, index, frame in pairs:
             if transfer.direction is Direction.SAVE:
+                assert on_device is self.pages or on_device[index].is_whole
                 self.frames[frame] = on_device[index]
             else:
                 on_device[index] = self.frames[frame]
@@ -109,6 +114,7 @@ class Machine:
             self.layers_left[job] = LAYERS
             self.read(sequence, slot, job.sequence.pages, job.position, job.replay, rows)
             self.states[slot] = None
+            assert set(job.checkpoint_frames) <= set(job.tail_ends)
             for position, frames in job.checkpoint_frames.items():
                 self.frames |= dict.fromkeys(frames, State(position, tuple(sequence.tokens[:position])))
         self.layers_left[job] -= 1
@@ -116,11 +122,13 @@ class Machine:
             self.batch.end_layer(rows_inside=0 if job.interrupts else rows // 2)
         else:
             end = job.position + rows
-            self.states[slot] = State(end, tuple(sequence.tokens[:end]))
+            is_whole = not self.limits.has_tails or end in job.tail_ends
+            self.states[slot] = State(end, tuple(sequence.tokens[:end]), is_whole)
             self.batch.end_pass(rows)
 
     def run_rows(self, sequence, run, fails):
         assert len(run.pages) * PAGE >= run.end >= run.position + len(run.tokens)
+        assert not run.position or not self.batch.cache.limits.state_frames or self.states[run.slot].is_whole
         self.read(sequence, run.slot, run.pages, run.position, run.replay, len(run.tokens))
         if fails:
             self.states[run.slot] = None

@@ -62,6 +62,7 @@ class SinkhornInput:
             carried_bytes=self.model.carried_bytes,
             eps=self.model.eps,
             width=self.model.shape.width,
+            is_first=self.pre_at is None,
         )
         if not self.mixer:
             return step
