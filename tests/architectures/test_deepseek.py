@@ -11,6 +11,7 @@ import trio
 
 from strata.actors import prefill
 from strata.experts.costs import PoolSpeed
+from strata.experts.staging import Staging
 from strata.kernels import abi
 from strata.kernels.sizes import GIB
 from strata.planning import memory, passes
@@ -153,7 +154,10 @@ async def test_passes_agree_with_llama_cpp(cuda, last_logits, monkeypatch, chunk
 @pytest.mark.slow
 async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, last_logits, monkeypatch):
     monkeypatch.setattr(passes, "MOST_CHUNK_ROWS", 24)
-    plan = passes.PassPlanner.plan
+    plan = passes.PassPlanner.plan_chunks
+    waves = []
+    clear = Staging.clear
+    monkeypatch.setattr(Staging, "clear", lambda staging: waves.append(clear(staging)))
 
     def with_room_for_three(planner, *arguments):
         planned = plan(planner, *arguments)
@@ -165,7 +169,8 @@ async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, las
         for _ in range(2):
             await engine.complete(PROMPT[:48], max_tokens=1)
             logits.append(last_logits())
-            monkeypatch.setattr(passes.PassPlanner, "plan", with_room_for_three)
+            monkeypatch.setattr(passes.PassPlanner, "plan_chunks", with_room_for_three)
+    assert waves
     assert_agrees(logits[1:], [47])
     assert np.array_equal(*logits)
 

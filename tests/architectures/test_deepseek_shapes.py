@@ -46,16 +46,16 @@ def kernels_for(program, card):
 )
 def test_the_context_fits_beside_a_long_pass(vram, ram, context, least_pass_rows):
     card = attrs.evolve(CARDS[89], free_bytes=24 * GIB)
-    fit = Fitter(header(layers=deepseek_flash.LAYERS), Settings(vram=vram), card, ram * GIB).fit(context, None)
+    fit = Fitter(header(layers=deepseek_flash.LAYERS), Settings(vram=vram), (card,), ram * GIB).fit(context, None)
     program = fit.program
     assert program.frame_bytes == 64 * 3200
     nothing_cached = np.zeros(program.shape.all_experts, np.uint32)
-    plan = PassPlanner(program, fit.prefill, program.limits.pass_rows).plan(
-        context, nothing_cached, fit.plan.arena_bytes
-    )
+    (prefill,) = fit.prefills
+    arena_bytes = fit.plan.stages[0].arena_bytes
+    plan = PassPlanner(program, prefill, program.limits.pass_rows).plan(context, nothing_cached, arena_bytes)
     assert plan.rows >= least_pass_rows
-    assert plan.staging.stop <= fit.plan.arena_bytes
-    tails = [layer.tail for layer in fit.prefill.layers if layer.tail]
+    assert plan.staging.stop <= arena_bytes
+    tails = [layer.tail for layer in prefill.layers if layer.tail]
     assert [(tail.output_rows, tail.stored_rows) for tail in tails[:2]] == [(2413, None), (2286, 2413)]
     assert len(tails) == 20
 
