@@ -140,6 +140,7 @@ INLINE T load_from_block(const T* flag) {
   return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+INLINE void limit_reordering() { __builtin_amdgcn_sched_barrier(0); }
 INLINE void nap() { __builtin_amdgcn_s_sleep(4); }  // in units of 64 cycles
 INLINE void fence() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
 

@@ -239,6 +239,9 @@ INLINE u64 load_from_block(const u64* flag) {
   return value;
 }
 
+// Keeps AMD's compiler from moving work across this point. It would otherwise start loads until registers spill.
+INLINE void limit_reordering() {}
+
 // Lets a spinning thread rest for a fraction of a microsecond.
 INLINE void nap() { __nanosleep(100); }
 

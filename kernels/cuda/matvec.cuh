@@ -183,6 +183,7 @@ INLINE void multiply_slice(float* out, int slice, int first_row, int rows, Input
     }
     spread_sums<ROWS, ROWS>(by_row);
     sums[item] = by_row[0];
+    limit_reordering();
   }
   spread_sums<BATCH, WARP_SIZE, ROWS>(sums);
   UNROLLED (i, CEIL_DIV(BATCH * ROWS, WARP_SIZE)) {

@@ -84,18 +84,20 @@ struct DecodedRow {
 
 template <int TYPE>
 struct DecodedSet {
-  DecodedRow<TYPE> rows[LANE_ROWS];
+  DecodedRow<TYPE> rows[LANE_ROWS];  // Loops over these would change how NVRTC allots registers, for the worse.
 
   METHOD DecodedSet(const WeightSet<TYPE>& set, typename WeightSet<TYPE>::Source source, int chunk, const u8* codebook,
                     WarpScratch&) {
-    UNROLLED (r, LANE_ROWS) {
-      rows[r].read(set, source, tile_row(r), chunk, codebook);
+    rows[0].read(set, source, tile_row(0), chunk, codebook);
+    if constexpr (LANE_ROWS == 2) {
+      rows[LANE_ROWS - 1].read(set, source, tile_row(1), chunk, codebook);
     }
   }
 
   METHOD void octets(uint4* out, int i) const {
-    UNROLLED (r, LANE_ROWS) {
-      out[r] = rows[r].octet(i);
+    out[0] = rows[0].octet(i);
+    if constexpr (LANE_ROWS == 2) {
+      out[1] = rows[LANE_ROWS - 1].octet(i);
     }
   }
 };

@@ -137,7 +137,9 @@ struct SlabWeights {
       } else {
         multiply_bytes(totals, codes[group], b);
       }
-      FOR_TILE (r, i) {
+      UNROLLED (n, LANE_ROWS * ROW_SUMS) {
+        int r = n / ROW_SUMS;
+        int i = n % ROW_SUMS;
         const RowScales& row = scales[group][r];
         const SlabScales& input = inputs[i];
         float product = fmaf(bits_float(totals.at[r][i]), row.step[0], row.offset);

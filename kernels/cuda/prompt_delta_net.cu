@@ -63,9 +63,10 @@ INLINE void multiply_square(Strip& sums, HalfStrip a, const u16* square) {
     FOR_TILE (r, i) {
       tile.at[r][i] = sums.at[r][ROW_SUMS * n + i];
     }
-    u32 row = LINE / ROW_SUMS * STRIP_VALUES + ROW_SUMS * n + LINE % ROW_SUMS;
+    u32 first_row = LINE / ROW_SUMS * STRIP_VALUES + ROW_SUMS * n;
+    u32 octet = first_row * SIDE_OCTETS + (LINE % ROW_SUMS * SIDE_OCTETS + LANE_IN_LINE * STRIP_OCTETS);
     UNROLLED (i, STRIP_OCTETS) {
-      multiply_octets(tile, a.octet[i], ((const uint4*)square)[row * SIDE_OCTETS + LANE_IN_LINE * STRIP_OCTETS + i]);
+      multiply_octets(tile, a.octet[i], ((const uint4*)square)[octet + i]);
     }
     FOR_TILE (r, i) {
       sums.at[r][ROW_SUMS * n + i] = tile.at[r][i];

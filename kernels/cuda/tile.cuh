@@ -49,6 +49,8 @@ constexpr int ROW_SUMS = MMA_COLUMNS / LINE_LANES;
 constexpr int LANE_DEPTH = MMA_DEPTH / LINE_LANES;
 constexpr int SQUARE_TILES = MMA_ROWS / MMA_COLUMNS;
 
+constexpr int LINE_VALUES = LINE_LANES * OCTET;  // the depth over which a line's lanes have an octet each
+
 // Loops over a lane's sums of a tile.
 #define FOR_TILE(r, i)    \
   UNROLLED (r, LANE_ROWS) \
@@ -80,8 +82,10 @@ struct alignas(LANE_DEPTH) BytePiece {
 // void multiply_pieces(SumTile& sums, const HalfPiece* a, HalfPiece b)
 // void multiply_bytes(TotalTile& totals, const BytePiece* a, BytePiece b)
 //   Add a product over a depth of MMA_DEPTH. `a` has a piece for each of the lane's rows.
+// void multiply_octets(SumTile& sums, const uint4* a, uint4 b)
+//   Does the same for pieces that are octets of halves, and so over a depth of LINE_VALUES.
 // void multiply_bytes(TotalTile& totals, const BytePiece (&a)[2][LANE_ROWS], const BytePiece* b)
-//   Adds two such products, of a[0] with b[0] and of a[1] with b[1]. That is faster than two calls.
+//   Adds two products of bytes, of a[0] with b[0] and of a[1] with b[1]. That is faster than two calls.
 // void load_byte_rows(BytePiece (&a)[2][LANE_ROWS], Address address)
 //   Loads the a of two products from shared memory. address(row, n) points to that row's 16 bytes for product n.
 // void load_byte_columns(BytePiece (&b)[4], Address address)
@@ -103,24 +107,6 @@ INLINE HalfPiece half_piece(const float* x) {
     piece.pair[pair] = pack_halves(x[2 * pair], x[2 * pair + 1]);
   }
   return piece;
-}
-
-// The depth of one multiply_octets(), over which a line's lanes have an octet each.
-constexpr int LINE_VALUES = LINE_LANES * OCTET;
-
-// Adds a product whose pieces are octets of halves. `a` has one for each of the lane's rows.
-INLINE void multiply_octets(SumTile& sums, const uint4* a, uint4 b) {
-  struct Pieces {
-    HalfPiece at[OCTET / LANE_DEPTH];
-  };
-  auto pieces_of = [](uint4 octet) { return Pieces{octet.x, octet.y, octet.z, octet.w}; };
-  UNROLLED (i, OCTET / LANE_DEPTH) {
-    HalfPiece rows[LANE_ROWS];
-    UNROLLED (r, LANE_ROWS) {
-      rows[r] = pieces_of(a[r]).at[i];
-    }
-    multiply_pieces(sums, rows, pieces_of(b).at[i]);
-  }
 }
 
 // Returns the sum of x over the lanes of a line.

@@ -59,6 +59,11 @@ INLINE void multiply_pieces(SumTile& sums, const HalfPiece* a, HalfPiece b) {
   sums = __builtin_bit_cast(SumTile, wmma(b, a[0], __builtin_bit_cast(Float8, sums)));
 }
 
+INLINE void multiply_octets(SumTile& sums, const uint4* a, uint4 b) {
+  HalfPiece row = {a->x, a->y, a->z, a->w};
+  multiply_pieces(sums, &row, {b.x, b.y, b.z, b.w});
+}
+
 INLINE void multiply_bytes(TotalTile& totals, const BytePiece* a, BytePiece b) {
   totals = __builtin_bit_cast(TotalTile, wmma(b, a[0], __builtin_bit_cast(Int8, totals)));
 }

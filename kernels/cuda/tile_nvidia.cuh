@@ -11,6 +11,13 @@ INLINE void multiply_pieces(SumTile& sums, const HalfPiece* a, HalfPiece b) {
   tensor_multiply((float*)sums.at, a[0].pair[0], a[1].pair[0], a[0].pair[1], a[1].pair[1], b.pair[0], b.pair[1]);
 }
 
+INLINE void multiply_octets(SumTile& sums, const uint4* a, uint4 b) {
+  uint4 top = a[0];
+  uint4 bottom = a[1];
+  tensor_multiply((float*)sums.at, top.x, bottom.x, top.y, bottom.y, b.x, b.y);
+  tensor_multiply((float*)sums.at, top.z, bottom.z, top.w, bottom.w, b.z, b.w);
+}
+
 INLINE void multiply_bytes(TotalTile& totals, const BytePiece* a, BytePiece b) {
   tensor_multiply_bytes((u32*)totals.at, a[0].word[0], a[1].word[0], b.word[0]);
 }

@@ -44,10 +44,7 @@ CARD = Card(
     shared_bytes=64 << 10,
     free_bytes=8 * GIB,
 )
-AMD_CARDS = {
-    f"gfx{number}": attrs.evolve(CARD, vendor=Vendor.AMD, architecture=number, threads_per_multiprocessor=2048)
-    for number in (1100, 1201)
-}
+AMD_CARDS = {f"gfx{number}": attrs.evolve(CARD, vendor=Vendor.AMD, architecture=number) for number in (1100, 1201)}
 DRIVERS_OWN_BYTES = 16 * MIB  # of page-locked RAM, that must be left for any allocation to succeed
 SLOWEST_COPY_S = 1  # A copy is complete after this long, since building kernels can keep the engine from asking.
 BESIDE_CHANCE = 0.3  # that the kernel beside a graph gets a turn after one of the graph's launches

@@ -9,6 +9,7 @@
 #define __hip_atomic_load(p, order, scope) __atomic_load_n(p, order)
 #define __builtin_nontemporal_load(p) (*(p))
 #define __builtin_amdgcn_fence(order, scope)
+#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_wave_barrier() emulator::exchange(0)
 #define __builtin_amdgcn_s_sleep(cycles) emulator::nap()
 #define __builtin_amdgcn_exp2f exp2f

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from strata.kernels.abi import SOURCES
-from strata.kernels.devices.nvrtc import sources_digest
+from strata.kernels.devices.compiling import sources_digest
 from support.processes import IS_WINDOWS
 
 HERE = Path(__file__).parent

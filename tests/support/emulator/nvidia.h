@@ -132,4 +132,5 @@ INLINE u64 load_from_host(const u64* flag) { return __atomic_load_n(flag, __ATOM
 INLINE u32 load_from_block(const u32* flag) { return *flag; }
 INLINE u64 load_from_block(const u64* flag) { return *flag; }
 INLINE void prefetch(const void*) {}
+INLINE void limit_reordering() {}
 INLINE void fence() {}
