@@ -63,7 +63,7 @@ def _print_card(device: Device, name: str) -> None:
     free_bytes, total_bytes = device.vram()
     _print(
         "Card",
-        f"{name}, sm_{card.architecture}, {card.multiprocessors} multiprocessors with {card.shared_bytes // KIB} "
+        f"{name}, {card.target}, {card.multiprocessors} multiprocessors with {card.shared_bytes // KIB} "
         f"KiB each, {free_bytes / GIB:.1f} of {total_bytes / GIB:.1f} GiB free",
     )
     _print("Driver", f"{device.driver_version()}, {'with' if card.has_watchdog else 'without'} a watchdog")

@@ -13,9 +13,10 @@ from strata.api.embedded.constraints import ConstraintHook
 from strata.api.embedded.loaded_model import LoadedModel, describe_model, load_model
 from strata.errors import SetupError, ungrouped
 from strata.kernels import system
-from strata.kernels.devices.base import CardInUseError, CardLister, Device, DeviceOpener
+from strata.kernels.devices.base import CardInUseError, CardLister, Device, DeviceOpener, Vendor
 from strata.kernels.devices.cuda import CudaDevice
 from strata.kernels.devices.cuda_cards import list_cuda_cards
+from strata.kernels.devices.hip import list_hip_cards, open_hip_card
 from strata.kernels.sizes import GIB
 from strata.machine.topology import cpus_beside
 from strata.planning.blueprint import Blueprint, replan
@@ -36,13 +37,13 @@ class Hooks:
 
     drafter: Drafter | None = None  # see `open_engine`
     constrain: ConstraintHook | None = None
-    open_gpu: DeviceOpener = CudaDevice  # opens the default card
+    open_gpu: DeviceOpener = CudaDevice  # opens the default one of NVIDIA's cards
     list_cards: CardLister = list_cuda_cards
     new_depth_tuner: Callable[[int], DepthTuner] = DepthTuner  # takes the most drafts that a run may carry
 
     @property
     def gpus(self) -> Gpus:
-        return Gpus(self.open_gpu, self.list_cards)
+        return Gpus(self.open_gpu, self.list_cards, amd=Gpus(open_hip_card, list_hip_cards))
 
 
 @attrs.frozen
@@ -58,6 +59,13 @@ async def enter_hardware(owned: contextlib.AsyncExitStack, settings: Settings, h
     """Opens the GPUs that the settings ask for, if there are any. Closing `owned` closes them."""
     opening = open_hardware(settings, hooks.gpus, START_WAIT_S, trio.from_thread.check_cancelled)
     return await trio.to_thread.run_sync(owned.enter_context, opening)
+
+
+def _device_of(blueprint: Blueprint) -> str:
+    """Returns the value of --device that leads to the same kind of hardware again."""
+    if not blueprint.has_gpu:
+        return "cpu"
+    return "hip" if blueprint.stages[0].card.vendor is Vendor.AMD else "cuda"
 
 
 def _smaller_vram_caps(blueprint: Blueprint, cut: float | None) -> float | str | None:
@@ -89,7 +97,7 @@ class ModelSource:
         self.blueprint = blueprint
         self.info = describe_model(blueprint)
         self.store = store
-        self._settings = attrs.evolve(settings, device="cuda" if blueprint.has_gpu else "cpu")
+        self._settings = attrs.evolve(settings, device=_device_of(blueprint))
         self._host = host
         self._opened = opened
 

@@ -1,7 +1,8 @@
 """The interface between the engine and a GPU, and the plain data that crosses it.
 
 The engine knows a GPU only as a `Device`, which it is given at its start. `cuda.py` implements that for NVIDIA's cards,
-and the tests' emulator on the CPU. What one card can do and another cannot is a field of `Card`.
+`hip.py` for AMD's, and the tests' emulator on the CPU.
+What one card can do and another cannot is a field of `Card`.
 """
 
 import ctypes
@@ -55,8 +56,14 @@ class Card:
     has_dependent_launch: bool = False  # whether a kernel can start while the one before it finishes
     has_watchdog: bool = False  # whether the system resets the card if a kernel runs for a few seconds
     vendor: Vendor = Vendor.NVIDIA
+    locks_in_place: bool = True  # If not, `lock` always refuses, and all page-locked RAM is from `allocate_shared`.
     vram_bytes_per_s: float = 0  # the memory's nominal speed, or 0 if that is unknown
     number: int = 0  # as --gpu names it
+
+    @property
+    def is_experimental(self) -> bool:
+        """Whether no card of this kind has ever been tried, so that every load must pass the self-test."""
+        return self.vendor is Vendor.AMD
 
     @property
     def target(self) -> str:
@@ -101,6 +108,11 @@ class BoundLaunch(NamedTuple):
 
     launch: Launch
     arguments: ctypes.Structure
+
+
+def kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
+    """Returns pointers to the two parameters that every kernel takes. Both must live until the launch is queued."""
+    return (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(clock))
 
 
 class Copy(NamedTuple):
@@ -169,6 +181,9 @@ class Device(Protocol):
 
     def allocate_shared(self, size_bytes: int) -> SharedMemory:
         """Returns new page-locked RAM. Raises PageLockError if the driver refuses."""
+
+    def free_shared(self, host_address: int) -> None:
+        """Frees such RAM before the device is closed. Nothing that is queued may use it."""
 
     def lock(self, host_address: int, size_bytes: int, *, read_only: bool) -> int | None:
         """Page-locks whole pages of RAM, and returns the GPU's address for them, or None if the driver refuses."""

@@ -29,6 +29,7 @@ from strata.kernels.devices.base import (
     PageLockError,
     SharedMemory,
     Vram,
+    kernel_parameters,
 )
 from strata.kernels.devices.nvrtc import cubins
 from strata.kernels.system import wddm
@@ -141,11 +142,6 @@ def _luid_of(gpu: Any) -> bytes | None:
     return luid.raw
 
 
-def _kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
-    """Returns pointers to the two parameters that every kernel takes. Both must live until the launch is queued."""
-    return (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(clock))
-
-
 class CudaDevice:
     """One NVIDIA GPU. The loader owns it, and closes it with the model.
 
@@ -184,6 +180,7 @@ class CudaDevice:
         self._compiles_to_ptx = compiles_to_ptx
         self._functions: dict[Kernel, Any] = {}
         self._locked_addresses: set[int] = set()
+        self._shared_addresses: set[int] = set()
         self._is_open = True
         self.card = _card_of(gpu, self.vram().free_bytes, has_watchdog=self._adapter is not None)
 
@@ -212,6 +209,8 @@ class CudaDevice:
         cu.cuCtxSynchronize()
         for host_address in self._locked_addresses:
             cu.cuMemHostUnregister(host_address)
+        for host_address in self._shared_addresses:
+            cu.cuMemFreeHost(host_address)
         self._owned.close()
 
     def abandon(self) -> None:
@@ -247,10 +246,16 @@ class CudaDevice:
         self._make_current()
         flags = cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE
         try:
-            host_address = self._own(cu.cuMemHostAlloc(size_bytes, flags), cu.cuMemFreeHost)
+            host_address = int(_checked(cu.cuMemHostAlloc(size_bytes, flags)))
         except CardInUseError as error:
             raise PageLockError(str(error)) from None
-        return SharedMemory(int(host_address), self._device_address_of(host_address))
+        self._shared_addresses.add(host_address)
+        return SharedMemory(host_address, self._device_address_of(host_address))
+
+    def free_shared(self, host_address: int) -> None:
+        self._make_current()
+        self._shared_addresses.remove(host_address)
+        _checked(cu.cuMemFreeHost(host_address))
 
     def lock(self, host_address: int, size_bytes: int, *, read_only: bool) -> int | None:
         self._make_current()
@@ -382,7 +387,7 @@ class CudaDevice:
             config.attrs = [attribute]
             config.numAttrs = 1
         clock_pointer = ctypes.c_uint64(clock)
-        parameters = _kernel_parameters(bound.arguments, clock_pointer)
+        parameters = kernel_parameters(bound.arguments, clock_pointer)
         _checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(parameters), 0))
 
     def launch_graph(self, graph: Graph) -> None:
@@ -394,7 +399,7 @@ class CudaDevice:
         function = self._functions[launch.kernel]
         block = (launch.threads, 1, 1)
         clock_pointer = ctypes.c_uint64(clock or 0)
-        parameters = _kernel_parameters(arguments, clock_pointer)
+        parameters = kernel_parameters(arguments, clock_pointer)
         stream = self._compute_stream
         _checked(
             cu.cuLaunchKernel(function, *grid, *block, launch.shared_bytes, stream, ctypes.addressof(parameters), 0)

@@ -29,6 +29,7 @@ if sys.platform == "win32":
         process_ram_bytes,
     )
     from strata.kernels.system.windows.ram import available_commit_bytes, available_ram_bytes
+    from strata.kernels.system.windows.rocm import rocm_layout
     from strata.kernels.system.windows.signal_counter import SignalCounter
     from strata.kernels.system.windows.terminal import is_broken_pipe, prepare_terminal, stop_signals
 else:
@@ -52,6 +53,7 @@ else:
         process_ram_bytes,
     )
     from strata.kernels.system.linux.ram import available_commit_bytes, available_ram_bytes
+    from strata.kernels.system.linux.rocm import rocm_layout
     from strata.kernels.system.linux.signal_counter import SignalCounter
     from strata.kernels.system.linux.terminal import is_broken_pipe, prepare_terminal, stop_signals
 
@@ -83,6 +85,7 @@ __all__ = [
     "processors",
     "remove_file",
     "replace_file",
+    "rocm_layout",
     "stop_signals",
     "thread_pinned_to",
     "try_lock",

@@ -1,6 +1,7 @@
 """What the modules of all systems share: the records that they return, and the size of a page."""
 
 import mmap
+from pathlib import Path
 
 import attrs
 
@@ -31,3 +32,15 @@ class Processors:
 
     cpus: list[Cpu]  # by ascending number
     quota: float  # how many CPUs' worth of time it may use, which is infinite unless a container limits it
+
+
+@attrs.frozen
+class RocmLayout:
+    """Where a system keeps ROCm's libraries, and the patterns of their names."""
+
+    subfolder: str  # of an installation
+    usual_folders: tuple[Path, ...]
+    runtime: str
+    compiler: str
+    companions: tuple[str, ...]  # The compiler loads these by name alone, and finds them only if they are loaded.
+    advice: str  # how to get them

@@ -28,6 +28,7 @@ from strata.settings.fields import Settings
 log = logging.getLogger(__name__)
 
 START_WAIT_S = 5.0  # The driver takes a moment to free what an ended process had.
+_HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _POLL_S = 0.1
 _DESKTOPS_SHARE = 0.25  # If more of the VRAM than this is in use, that is probably not just the desktop.
 _WATCH_INTERVAL_S = 5.0
@@ -69,10 +70,16 @@ def imagined_hardware(settings: Settings) -> Hardware:
 
 
 class Gpus(NamedTuple):
-    """The ways to a machine's cards."""
+    """The ways to a machine's cards. The first two lead to NVIDIA's, unless this is itself the value of `amd`."""
 
     open_default: DeviceOpener
     list_cards: CardLister = tuple
+    amd: "Gpus | None" = None
+
+    def for_device(self, device: str) -> list["Gpus"]:
+        """Returns the ways to each vendor's cards that this value of --device allows, in order of preference."""
+        amd = [self.amd] if self.amd else []
+        return {"auto": [self, *amd], "cuda": [self], "hip": amd, "cpu": []}[device]
 
 
 class OpenHardware(NamedTuple):
@@ -90,8 +97,12 @@ def _named_card(name: str, listed: Sequence[ListedCard]) -> ListedCard:
     if len(found) == 1:
         return found[0]
     cards = ", ".join(one.card.label for one in sorted(listed, key=lambda one: one.card.number))
-    hint = " CUDA_VISIBLE_DEVICES may hide others." if "CUDA_VISIBLE_DEVICES" in os.environ else ""
-    raise SetupError(f"--gpu names {name}, which is not one of the cards: {cards or 'there are none'}.{hint}")
+    hiding = [variable for variable in _HIDING_VARIABLES if variable in os.environ]
+    hint = f" {hiding[0]} may hide others." if hiding else ""
+    raise SetupError(
+        f"--gpu names {name}, which is not one of the cards: {cards or 'there are none'}.{hint} "
+        "Cards of two vendors cannot share a model, and --device chooses the vendor."
+    )
 
 
 def _chosen_cards(settings: Settings, gpus: Gpus) -> tuple[list[tuple[int, DeviceOpener]], tuple[Card, ...]]:
@@ -164,6 +175,30 @@ def _card_of_stage(
     return attrs.evolve(device.card, number=numbers[stage], free_bytes=int(share * free_bytes))
 
 
+def _open_cards(
+    owned: contextlib.ExitStack, settings: Settings, gpus: Gpus, deadline: float, check_cancelled: CancellationCheck
+) -> OpenHardware:
+    """Opens one vendor's cards, which `owned` then closes. Raises DeviceError if that vendor has none to use."""
+    chosen, unused = _chosen_cards(settings, gpus)
+    numbers = [number for number, _ in chosen]
+    devices = []
+    for number, open_gpu in chosen:
+        try:
+            device = _open_when_free(open_gpu, deadline, check_cancelled)
+        except DeviceError as error:
+            if len(chosen) > 1:
+                raise SetupError(f"GPU {number} cannot be used: {error}. Leave it out of --gpu.") from None
+            raise
+        devices.append(owned.enter_context(contextlib.closing(device)))
+    _check_caps(settings, len(devices))
+    cards = tuple(
+        _card_of_stage(stage, numbers, device, settings, deadline, check_cancelled)
+        for stage, device in enumerate(devices)
+    )
+    description = cards[0].name if len(cards) == 1 else " and ".join(card.label for card in cards)
+    return OpenHardware(Hardware(cards, description, unused), tuple(devices))
+
+
 @contextlib.contextmanager
 def open_hardware(
     settings: Settings, gpus: Gpus, wait_s: float = 0, check_cancelled: CancellationCheck = never_cancelled
@@ -173,36 +208,23 @@ def open_hardware(
     Leaving closes the devices, the first one last.
     """
     deadline = time.monotonic() + wait_s
-    devices: list[Device] = []
-    why_not = "--device cpu"
-    with contextlib.ExitStack() as owned:
-        if settings.device != "cpu":
-            chosen: list[tuple[int, DeviceOpener]] = []
+    reasons = []
+    for vendors_gpus in gpus.for_device(settings.device):
+        with contextlib.ExitStack() as owned:
             try:
-                chosen, unused = _chosen_cards(settings, gpus)
-                for _, open_gpu in chosen:
-                    device = _open_when_free(open_gpu, deadline, check_cancelled)
-                    devices.append(owned.enter_context(contextlib.closing(device)))
+                opened = _open_cards(owned, settings, vendors_gpus, deadline, check_cancelled)
             except DeviceError as error:
-                if len(chosen) > 1:
-                    number, _ = chosen[len(devices)]
-                    raise SetupError(f"GPU {number} cannot be used: {error}. Leave it out of --gpu.") from None
-                if settings.device == "cuda":
-                    raise SetupError(
-                        f"--device is cuda, but there is no usable GPU: {error}. Pass --device cpu."
-                    ) from None
-                why_not = f"no usable GPU: {error}"
-        if not devices:
-            yield OpenHardware(Hardware((), f"the CPU ({why_not})"), ())
+                reasons.append(str(error))
+                continue
+            yield opened
             return
-        _check_caps(settings, len(devices))
-        numbers = [number for number, _ in chosen]
-        cards = tuple(
-            _card_of_stage(stage, numbers, device, settings, deadline, check_cancelled)
-            for stage, device in enumerate(devices)
-        )
-        description = cards[0].name if len(cards) == 1 else " and ".join(card.label for card in cards)
-        yield OpenHardware(Hardware(cards, description, unused), tuple(devices))
+
+    why_not = f"no usable GPU: {'; '.join(dict.fromkeys(reasons))}"
+    if settings.device == "cpu":
+        why_not = "--device cpu"
+    elif settings.device != "auto":
+        raise SetupError(f"--device is {settings.device}, but there is {why_not}. Pass --device cpu.")
+    yield OpenHardware(Hardware((), f"the CPU ({why_not})"), ())
 
 
 def find_hardware(settings: Settings, gpus: Gpus) -> Hardware:

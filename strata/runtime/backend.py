@@ -67,6 +67,17 @@ class Backend:
             new_buffers(memory.second_set(memory.host), map(memory.second_set, memory.on_devices)),
         )
 
+    @property
+    def uses_graphs(self) -> bool:
+        """Is whether windows are launched as graphs. It can be set to True only if the settings have them recorded."""
+        return all(stage.uses_graphs for stage in self._buffers[0].stages)
+
+    @uses_graphs.setter
+    def uses_graphs(self, uses_graphs: bool) -> None:
+        for buffers in self._buffers:
+            for stage in buffers.stages:
+                stage.uses_graphs = uses_graphs
+
     def start(self, runs: Sequence[Run], placement: NDArray[np.uint32] | None = None) -> WindowBuffers:
         """Starts a window, whose buffers stay valid until the next start but one.
 

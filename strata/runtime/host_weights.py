@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from strata.errors import EngineError
 from strata.files.identity import FileIdentity
 from strata.kernels import abi
-from strata.kernels.devices.base import Copy, Device
+from strata.kernels.devices.base import Copy, Device, PageLockError
 from strata.kernels.steps import Buffer, Kind
 from strata.kernels.system import (
     PAGE_BYTES,
+    AnonymousMemory,
     MappableFile,
     expect_random_faults,
     forget_pages,
@@ -23,7 +24,7 @@ from strata.kernels.system import (
 )
 from strata.kernels.threads import CancellationCheck, map_in_threads
 from strata.program.program import Program
-from strata.runtime.expert_copies import ExpertCopies
+from strata.runtime.expert_copies import DriversMemory, ExpertCopies
 
 _LOCKING_THREADS = 4
 
@@ -222,12 +223,16 @@ class HostWeights:
     def _lock_room_for(self, device: Device, layer: int, experts: list[int]) -> bool:
         slots = {expert: slot for slot, expert in enumerate(experts)}
         expert_layer = self._program.layers[layer]
+        allocate = AnonymousMemory if device.card.locks_in_place else functools.partial(DriversMemory, device)
         try:
-            copies = ExpertCopies(slots, len(self._program.shape.numbers(layer)), expert_layer.slot_bytes)
-        except OSError:  # On Windows, the page file may be too small.
+            copies = ExpertCopies(slots, len(self._program.shape.numbers(layer)), expert_layer.slot_bytes, allocate)
+        except (OSError, PageLockError):  # On Windows, the page file may be too small.
             return False
         self._copies[layer] = copies
         address = copies.memory.address
+        if isinstance(copies.memory, DriversMemory):
+            self._locks[expert_layer.copies] = _Lock(address, copies.memory.device_address, copies.memory.size_bytes)
+            return True
         ctypes.memset(address + copies.slots.start, 0, len(copies.slots))  # The driver would fault page by page.
         pages = range(address, address + copies.memory.size_bytes)
         return self._lock(device, expert_layer.copies, pages, read_only=False)
@@ -254,9 +259,10 @@ class HostWeights:
     def _unlock_all(self, device: Device) -> int:
         """Unlocks the experts and frees their copies. Returns the bytes that were locked."""
         locked_bytes = self.locked_bytes
+        release = device.unlock if device.card.locks_in_place else device.free_shared
         while self._locks:
             _, lock = self._locks.popitem()
-            device.unlock(lock.host_address)
+            release(lock.host_address)
         while self._copies:
             _, copies = self._copies.popitem()
             copies.close()

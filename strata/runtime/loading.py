@@ -17,7 +17,7 @@ import numpy as np
 
 from strata.experts.locking import choose_locked
 from strata.kernels import abi
-from strata.kernels.devices.base import CardInUseError, Device
+from strata.kernels.devices.base import CardInUseError, Device, PageLockError
 from strata.kernels.devices.pool import Pool
 from strata.kernels.sizes import GIB, MIB, ceil_div
 from strata.kernels.steps import Kind
@@ -95,7 +95,10 @@ class ModelMemory:
         for stage, device in zip(blueprint.stages, devices, strict=True):
             device.load_kernels(stage.launches, cache_folder() / "kernels", check_cancelled)
         if devices:
-            self._lock(devices[0], weights, cache, check_cancelled)
+            if devices[0].card.locks_in_place:
+                self._lock(devices[0], weights, cache, check_cancelled)
+            else:
+                self._copy_experts_into_drivers_ram(devices[0], weights, check_cancelled)
             self._log_locks(weights, cache)
             memory.add_locked_experts(weights)
         backend = Backend(blueprint, memory, cache, devices, pool, check_cancelled)
@@ -134,6 +137,18 @@ class ModelMemory:
             self._lock_tower(device, weights)
         device.unlock(reserve.address)
         reserve.close()
+
+    def _copy_experts_into_drivers_ram(
+        self, device: Device, weights: HostWeights, check_cancelled: CancellationCheck
+    ) -> None:
+        """Is `_lock` for a card that cannot lock in place. The prefix cache outlives the device, and stays unlocked."""
+        try:
+            reserve = device.allocate_shared(_LEAST_RESERVE_BYTES)
+        except PageLockError:
+            return
+        if not self._blueprint.plan.has_little_ram:
+            self._lock_experts(device, weights, check_cancelled)
+        device.free_shared(reserve.host_address)
 
     def _lock_tower(self, device: Device, weights: HostWeights) -> None:
         """The vision tower is seldom read, so it is locked only in RAM that nothing else has a use for."""

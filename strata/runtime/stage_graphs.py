@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import abi
-from strata.kernels.devices.base import BoundLaunch, ComputeEvent, Device, Graph
+from strata.kernels.devices.base import CLOCK_BYTES, BoundLaunch, ComputeEvent, Device, Graph
 from strata.kernels.launch.base import DecodeStep
 from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint, Stage
@@ -55,6 +55,7 @@ class StageGraphs:
             step: step.pack(lambda buffer: addresses.get(buffer, 0))
             for step in stage.program.window_steps(abi.MAX_DRAFTS)
         }
+        self.uses_graphs = blueprint.settings.graphs  # The self-test turns this off if they give wrong results.
         self._has_head = stage.program.has_head
         self._graphs: dict[GraphKey, Graph] = {}
         self._clocks: dict[GraphKey, LaunchClock] = {}
@@ -64,8 +65,9 @@ class StageGraphs:
             if blueprint.settings.decode_timing:
                 self._clocks[key] = LaunchClock(device, len(launches))
                 clock = self._clocks[key].address
-            bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
-            self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels(stage), clock=clock)
+            if self.uses_graphs:
+                bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
+                self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels(stage), clock=clock)
 
     def own_keys(self, keys: tuple[GraphKey, ...]) -> tuple[GraphKey, ...]:
         """Returns those of a window's graphs that this stage runs."""
@@ -74,7 +76,18 @@ class StageGraphs:
     def launch(self, keys: tuple[GraphKey, ...]) -> None:
         """Queues the stage's part of the window that has these graphs."""
         for key in self.own_keys(keys):
-            self.device.launch_graph(self._graphs[key])
+            if self.uses_graphs:
+                self.device.launch_graph(self._graphs[key])
+            else:
+                self._launch_one_by_one(key)
+
+    def _launch_one_by_one(self, key: GraphKey) -> None:
+        """This leaves out the prefetcher, which needs a branch of its own, and which no kernel waits for."""
+        clock = self._clocks.get(key)
+        for index, (launch, step) in enumerate(self.stage.graphs[key]):
+            if not launch.runs_beside:
+                own_clock = clock.address + CLOCK_BYTES * index if clock else None
+                self.device.launch_kernel(launch, launch.grid, self.arguments[step], own_clock)
 
     def launch_ends(self, keys: tuple[GraphKey, ...]) -> NDArray[np.int64]:
         """Returns the nanosecond at which each launch of that part ended. This needs --decode-timing."""

@@ -14,7 +14,7 @@ import attrs
 from strata.errors import SetupError
 from strata.experts.profile import learned_path
 from strata.kernels.devices.base import Device, DeviceError, Kernel
-from strata.kernels.devices.nvrtc import sources_digest
+from strata.kernels.devices.compiling import sources_digest
 from strata.kernels.devices.pool import Pool
 from strata.kernels.system.whole_file import write_whole
 from strata.kernels.threads import CancellationCheck
@@ -22,7 +22,7 @@ from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
 from strata.runtime.loading import Loaded, ModelMemory
 from strata.self_test.decode import DecodeCheck
-from strata.self_test.doorbell import check_doorbell_and_fetches
+from strata.self_test.doorbell import check_doorbell_and_fetches, give_up_graphs_if_wrong
 from strata.self_test.mismatch import MismatchError
 from strata.self_test.prefill import PrefillCheck, StageOutput
 from strata.self_test.reference import Reference
@@ -86,6 +86,8 @@ def _try_once(rig: Rig, rows: StageOutput | None) -> tuple[Passed, StageOutput |
             prefill = PrefillCheck(rig, reference)
             rows = prefill.run(rows)
             prefill_errors = prefill.errors
+    if rig.stage.card.is_experimental and rig.backend.uses_graphs:
+        give_up_graphs_if_wrong(rig)
     fetches = check_doorbell_and_fetches(rig)
     rig.restore_constants()
     return Passed(decode.errors, prefill_errors, fetches, time.perf_counter() - began_at), rows
@@ -114,7 +116,7 @@ def load_and_prove(
     memory: ModelMemory, blueprint: Blueprint, devices: Sequence[Device], pool: Pool, check_cancelled: CancellationCheck
 ) -> Loaded:
     """Loads a model, and runs the self-test if that is due. Raises what `load` does, and SetupError on a mismatch."""
-    wanted = blueprint.settings.self_test
+    wanted = any(device.card.is_experimental for device in devices) or blueprint.settings.self_test
     if not devices or wanted is False:
         return memory.load(pool, check_cancelled)
     with ThreadPoolExecutor(1) as background:  # Asking for the driver's version is to delay no start.

@@ -35,7 +35,7 @@ class Settings:
     """The engine's settings, which are also the keywords of `open_engine`. None leaves a choice to the engine."""
 
     # The device and the memory
-    device: str = choice("auto", "cuda", "cpu", help="where the model runs")
+    device: str = choice("auto", "cuda", "hip", "cpu", help="where the model runs")
     gpu: str | None = text(
         None,
         pattern=re.compile(f"({_CARD}(,{_CARD}){{0,{MOST_CARDS - 1}}})?"),  # The empty text names no card.
@@ -137,6 +137,7 @@ class Settings:
     spec: int = integer(8, most=8, help="most rows of a sequence in a window: its last token, and drafts")
     spec_min_p: float = number(0.5, most=1, help="the draft layer stops at a less likely draft")
     mtp: str = optional_path(help="the draft layer's GGUF, folder or repo; auto takes the model's own, off none")
+    graphs: bool = switch(default=True, help="launch a decode window as one graph, and not kernel by kernel")
     dependent_launch: bool = switch(default=True, help="overlap neighbouring kernels, on sm_90 and later")
     self_test: bool | None = setting(
         None,

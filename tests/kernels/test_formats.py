@@ -219,6 +219,15 @@ def test_an_expert_gives_the_same_bits_everywhere(format, where):
     assert found.tobytes() == portable.tobytes()
 
 
+@each_format
+@pytest.mark.slow
+def test_an_expert_gives_the_same_bits_with_amds_intrinsics(format):
+    """RDNA3 and RDNA4 differ only in their tiles, which an expert of a window does not use."""
+    found, _ = run_expert(format, available("gfx1100"))
+    portable, _ = run_expert(format, "portable")
+    assert found.tobytes() == portable.tobytes()
+
+
 @pytest.mark.parametrize("up_name", ["Q2_0", "IQ4_NL", "IQ3_S"])
 def test_gate_and_up_may_differ_in_type(up_name, vector_library):
     found, expected = run_expert(FORMATS["IQ2_XS"], vector_library, FORMATS[up_name])

@@ -8,43 +8,17 @@ import attrs
 import numpy as np
 import pytest
 
-from strata import architectures
-from strata.benchmarks import qwen_tower
-from strata.files.shards import open_model
 from strata.kernels.devices.base import BoundLaunch, Kernel, Launch
 from strata.kernels.devices.nvrtc import compile_cubin
 from strata.kernels.formats import FORMATS
-from strata.kernels.ops.draft import DraftInput, DraftWindow
-from strata.kernels.ops.norm import Norm
 from strata.kernels.ops.product import multiplies_in_int8
 from strata.kernels.ops.project import Project
 from strata.kernels.threads import never_cancelled
-from strata.planning import published
-from strata.program.prefill import record_prefill
-from strata.program.program import Limits
-from strata.text.pictures import PLACEHOLDER_TOKENS
-from support.devices import CARDS, has_gpu, open_real_gpu
-from support.emulator import EmulatedDevice, build
-from support.tiny_models import write_sparse
+from support import real_shapes
+from support.devices import CARDS, has_gpu, open_real_gpu, opener_of
+from support.emulator import AMD_CARDS, EmulatedDevice, build
 
-
-@pytest.fixture(scope="module")
-def program():
-    """Four layers of Flash-Next at its real shapes, traced from a header alone."""
-    files = published.header("none", published.IQ3_XXS, layers=4)
-    limits = Limits(rows=16, slots=4, context=262144, kv="int8")
-    return architectures.trace(architectures.read_weights(files), limits)
-
-
-@pytest.fixture(scope="module")
-def steps(program):
-    """The program's decode steps, and one of each kind that it lacks."""
-    return [
-        *program.window_steps(0),
-        DraftWindow(pages=4096),
-        DraftInput(width=2560, streams=4),
-        Norm(width=1024),
-    ]
+WORDS_BEFORE_TILES = 15  # of probe.cu's Trial
 
 
 def compile_all(kernels, architecture):
@@ -55,11 +29,11 @@ def compile_all(kernels, architecture):
 
 @pytest.mark.parametrize("architecture", CARDS)
 @pytest.mark.slow
-def test_every_kernel_compiles_and_fits(program, steps, architecture):
+def test_every_kernel_compiles_and_fits(architecture):
     card = CARDS[architecture]
-    kernels = {launch.kernel.name: launch.kernel for step in steps for launch in step.launches(16, card)}
-    for step in record_prefill(program, card).device_steps():
-        kernels |= {one.launch.kernel.name: one.launch.kernel for one in step.launches(card)}
+    program = real_shapes.flash_next()
+    launches = [*real_shapes.decode_launches(program, card, 16), *real_shapes.prefill_launches(program, card)]
+    kernels = {launch.kernel.name: launch.kernel for launch in launches}
     assert len(kernels) == (44 if multiplies_in_int8(card) else 43)
     compile_all(kernels.values(), architecture)
 
@@ -67,24 +41,14 @@ def test_every_kernel_compiles_and_fits(program, steps, architecture):
 @pytest.mark.parametrize("architecture", CARDS)
 @pytest.mark.slow
 def test_the_vision_towers_kernels_compile_and_fit(tmp_path, architecture):
-    entries = [tensor.entry for tensor in qwen_tower.tensors(row_width=2560, blocks=1)]
-    path = write_sparse(tmp_path / "mmproj.gguf", qwen_tower.metadata(row_width=2560, blocks=1), entries)
-    files = published.header("none", published.IQ3_XXS, layers=4)
-    tokens = [*files.metadata["tokenizer.ggml.tokens"][: -len(PLACEHOLDER_TOKENS)], *PLACEHOLDER_TOKENS]
-    weights = architectures.read_weights(
-        attrs.evolve(files, metadata=files.metadata | {"tokenizer.ggml.tokens": tokens})
-    )
-    weights.add_tower(open_model(path))
-    tower = architectures.trace(weights, Limits(rows=16, slots=4, context=4096, kv="int8", picture_tokens=1024)).tower
-    steps = [step for stage in tower.stages for step in stage.steps]
-    kernels = {one.launch.kernel for step in steps for one in step.launches(CARDS[architecture])}
+    kernels = {launch.kernel for launch in real_shapes.tower_launches(CARDS[architecture], tmp_path)}
     assert len({kernel.name for kernel in kernels}) == 7
     compile_all(kernels, architecture)
 
 
 @pytest.mark.slow
-def test_every_weight_type_compiles_for_the_oldest_card(steps):
-    project = next(step for step in steps if isinstance(step, Project))
+def test_every_weight_type_compiles_for_the_oldest_card():
+    project = next(step for step in real_shapes.decode_steps(real_shapes.flash_next()) if isinstance(step, Project))
     matrices = [attrs.evolve(project.matrix[0], format=format) for format in FORMATS.values()]
     typed = [attrs.evolve(project, matrix=(matrix,), matrices=1) for matrix in matrices]
     compile_all([step.launches(1, CARDS[75])[0].kernel for step in typed], 75)
@@ -111,3 +75,14 @@ def test_gpu_intrinsics_are_as_emulated():
         pytest.skip("no GPU")
     words = np.random.default_rng(0).integers(1 << 32, size=(64, 20), dtype=np.uint32)
     assert run_probe(open_real_gpu, words) == run_probe(EmulatedDevice, words) != words.tobytes()
+
+
+@pytest.mark.parametrize("target", AMD_CARDS)
+@pytest.mark.slow
+def test_amds_intrinsics_give_what_nvidias_do(target):
+    words = np.random.default_rng(0).integers(1 << 32, size=(64, 20), dtype=np.uint32)
+    on_amd, on_nvidia = (
+        np.frombuffer(run_probe(opener_of(device), words), np.uint32).reshape(words.shape)[:, :WORDS_BEFORE_TILES]
+        for device in (target, "emulator")
+    )
+    assert on_amd.tolist() == on_nvidia.tolist() != words[:, :WORDS_BEFORE_TILES].tolist()

@@ -1,6 +1,7 @@
 """The cards that tests stand in for, and the choice between the CPU, the emulator and a real GPU.
 
-A test names its device as "cpu", "emulator", "gpu" or an AMD card's target, or gives a function that opens one.
+A test names its device as "cpu", "emulator", "gpu" or "hip", or gives a function that opens one. An AMD card's target
+names the emulator as that card.
 """
 
 import functools
@@ -10,7 +11,8 @@ from pathlib import Path
 import attrs
 import pytest
 
-from strata.kernels.devices.base import Card, DeviceError, ListedCard
+from strata.api.embedded.start import Hooks
+from strata.kernels.devices.base import Card, DeviceError, ListedCard, Vendor
 from strata.kernels.devices.cuda import CudaDevice
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import Gpus, find_hardware
@@ -39,6 +41,10 @@ CARDS = {
     89: card("RTX 4090", 89, multiprocessors=128, threads_each=1536, shared_kib=99),
     90: card("H100", 90, multiprocessors=132, threads_each=2048, shared_kib=227),
     120: card("RTX 5090", 120, multiprocessors=170, threads_each=1536, shared_kib=99),
+}
+RADEONS = {
+    "gfx1100": attrs.evolve(CARDS[75], name="RX 7900 XTX", vendor=Vendor.AMD, architecture=1100, multiprocessors=96),
+    "gfx1201": attrs.evolve(CARDS[75], name="R9700", vendor=Vendor.AMD, architecture=1201, multiprocessors=64),
 }
 
 
@@ -79,6 +85,8 @@ def opener_of(device):
 
 def gpus_of(device):
     """Returns the ways to a device's cards. Unless it is a Machine, it has one card, which is number 0."""
+    if device == "hip":
+        return Hooks().gpus
     opener = opener_of(device)
     if isinstance(device, Machine):
         return Gpus(opener, device.list_cards)
@@ -87,7 +95,7 @@ def gpus_of(device):
 
 def setting_for(device):
     """Returns the value of --device."""
-    return "cpu" if device == "cpu" else "cuda"
+    return device if device in ("cpu", "hip") else "cuda"
 
 
 def plan(model, device="cpu", **settings):

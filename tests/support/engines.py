@@ -15,7 +15,7 @@ def open_engine(model, device="cpu", **options):
     """Is `strata.open_engine` under trio, for a device as support.devices names it. It also takes Hooks' fields."""
     hooks = {name: options.pop(name) for name in attrs.fields_dict(Hooks) if name in options}
     configuration = Configuration.load(read_keywords(os.fspath(model), {"device": setting_for(device), **options}))
-    open_gpu, list_cards = gpus_of(device)
+    open_gpu, list_cards, _ = gpus_of(device)
     return start_engine(
         configuration, Hooks(**{"open_gpu": open_gpu, "list_cards": list_cards, **hooks}), pin_thread=False
     )

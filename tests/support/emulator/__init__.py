@@ -175,6 +175,9 @@ class EmulatedDevice:
         self._locked[address] = size_bytes
         return SharedMemory(address, address)
 
+    def free_shared(self, host_address):
+        self.unlock(host_address)
+
     def lock(self, host_address, size_bytes, *, read_only):
         with self._locking:
             for start, size in self._locked.items():
