@@ -57,7 +57,7 @@ _NOT_NEEDED = {
     "vision.exe vision.model vision.gpu vision.threads vision.cuda_device": "the engine itself runs the vision tower",
     "vision.elastic vision.elastic_mib vision.elastic_idle_s": "the vision tower takes VRAM only for a picture",
     "vision.min_tokens": "a small picture is always enlarged to the model's own least size",
-    "lib_dirs": "the only library needed is the NVIDIA driver's",
+    "lib_dirs": "the engine needs only NVIDIA's driver, or finds ROCm by itself",
     "--kv-grow": "KV always takes its VRAM from the expert cache as it grows",
     "--batch-mtp": "parallel requests draft too",
     "--jinja": "the chat template is always Jinja",
@@ -67,7 +67,7 @@ _NOT_NEEDED = {
 # These ask for something that this engine cannot do.
 _NOT_SUPPORTED = {
     "--split-device": "to put two stages on one card, name it twice in --gpu",
-    "STRATA_PF_GEMM STRATA_HIPBLASLT_TUNING STRATA_HIPBLASLT_VERBOSE": "it is for AMD cards",
+    "STRATA_PF_GEMM STRATA_HIPBLASLT_TUNING STRATA_HIPBLASLT_VERBOSE": "the engine has its own products on AMD cards",
     "--no-kv-grow": "KV always takes its VRAM from the expert cache as it grows",
     "--no-prefill-borrow --prefill-head-alias": "a prefill pass borrows from the expert cache, and fits itself to it",
 }

@@ -9,6 +9,7 @@ import pytest
 from strata.kernels.devices import hip_api
 from strata.kernels.launch.base import WARP_SIZE
 from strata.kernels.sizes import ceil_div
+from strata.planning.graphs import CAPACITIES
 from support import real_shapes, rocm
 from support.devices import RADEONS
 
@@ -61,9 +62,9 @@ def misfits(launches, card, most_scratch_bytes):
 
 @each_radeon
 @each_program
-@pytest.mark.parametrize("capacity", [1, 16])
-def test_decode_kernels_fit_and_do_not_spill(card, program, capacity):
-    assert misfits(real_shapes.decode_launches(program(), card, capacity), card, most_scratch_bytes=0) == []
+def test_decode_kernels_fit_and_do_not_spill(card, program):
+    """A window of the most rows needs the most registers."""
+    assert misfits(real_shapes.decode_launches(program(), card, CAPACITIES[-1]), card, most_scratch_bytes=0) == []
 
 
 @each_radeon

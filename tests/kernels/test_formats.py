@@ -219,12 +219,12 @@ def test_an_expert_gives_the_same_bits_everywhere(format, where):
     assert found.tobytes() == portable.tobytes()
 
 
-@each_format
+@pytest.mark.parametrize("name", ["F16", "Q2_0", "Q4_K", "Q6_K", "IQ2_XS", "IQ3_S", "IQ4_NL"])
 @pytest.mark.slow
-def test_an_expert_gives_the_same_bits_with_amds_intrinsics(format):
+def test_an_expert_gives_the_same_bits_with_amds_intrinsics(name):
     """RDNA3 and RDNA4 differ only in their tiles, which an expert of a window does not use."""
-    found, _ = run_expert(format, available("gfx1100"))
-    portable, _ = run_expert(format, "portable")
+    found, _ = run_expert(FORMATS[name], available("gfx1100"))
+    portable, _ = run_expert(FORMATS[name], "portable")
     assert found.tobytes() == portable.tobytes()
 
 

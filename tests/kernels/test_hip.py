@@ -20,7 +20,7 @@ from strata.runtime.loading import _LEAST_RESERVE_BYTES
 from strata.settings.fields import Settings
 from support import rocm, tiny_models
 from support.direct import errors, open_direct
-from support.emulator import AMD_CARDS, CARD, EmulatedDevice, build
+from support.emulator import CARD, EmulatedDevice, build
 from support.engines import open_engine
 from support.expected import DATA, DEEPSEEK, SIXTEEN_BIT
 from support.rocm import radeon
@@ -132,7 +132,7 @@ def test_windows_budget_lowers_the_free_vram(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", PRINT_FREE_GIB], env=environment, text=True) == "9\n"
 
 
-# Running models. RDNA3 and RDNA4 differ only in the prefill kernels, which the self-test runs on both.
+# Running models. RDNA3 and RDNA4 differ only in the prefill kernels, whose own tests take `tile_device`.
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
@@ -199,9 +199,8 @@ async def greedy_reply(model, **settings):
     return [token.id for token in reply.tokens]
 
 
-@pytest.mark.parametrize("target", AMD_CARDS)
-async def test_the_self_test_runs_unasked_and_passes(stand_in, quantised, target, caplog):
-    stand_in.plug_in(radeon(target))
+async def test_the_self_test_runs_unasked_and_passes(stand_in, quantised, caplog):
+    stand_in.plug_in(radeon("gfx1100"))
     with caplog.at_level(logging.INFO):
         assert len(await greedy_reply(quantised)) == 4
     assert "self-test passed" in caplog.text

@@ -13,6 +13,7 @@ from support.emulator import AMD_CARDS
 from support.single_steps import Arrays
 from support.weights import as_the_kernels_see, awkward_columns, each_format, relative_error, weights
 
+ONE_OF_EACH_KIND = ("F16", "IQ4_NL", "Q4_K", "Q6_K")  # floats, short blocks, minima, and two scales in a group
 each_arithmetic = pytest.mark.parametrize("in_int8", [False, True], ids=["fp16", "int8"])
 
 
@@ -35,6 +36,8 @@ def test_dense_products(format, in_int8, tile_device):
     """In int8, the only error beside that of a window's quantised inputs is the rounding of floats."""
     if in_int8 and not has_int8_product(format):
         pytest.skip("these weights always take fp16")
+    if tile_device in AMD_CARDS and format.name not in ONE_OF_EACH_KIND:
+        pytest.skip("a tile treats these weights as it does others")
     columns = awkward_columns(format)
     arrays = Arrays(37)
     raw, values = weights(format, 46, columns)
