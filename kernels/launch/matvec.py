@@ -160,11 +160,11 @@ def _shared_bytes(shares: _Shares, *, warps: int, rows: int) -> int:
     return max(part.shared_bytes(warps, rows, blocks) for part, blocks in shares)
 
 
-def _rows_per_block(parts: Sequence[Part], capacity: int, room_bytes: int) -> int:
+def _rows_per_block(parts: Sequence[Part], capacity: int, room_bytes: int, least_warps: int) -> int:
     """Returns how many of the window's rows a block takes. It needs a warp for each, and at least four, to fit."""
     unshared = [(part, 1) for part in parts]
     for rows in (MOST_BLOCK_ROWS, 4, 2):
-        if rows <= capacity and _shared_bytes(unshared, warps=max(rows, 4), rows=rows) <= room_bytes:
+        if rows <= capacity and _shared_bytes(unshared, warps=max(rows, 4, least_warps), rows=rows) <= room_bytes:
             return rows
     return 1
 
@@ -224,7 +224,8 @@ def matvec_launch(
     if is_large:
         most_warps = _MOST_WARPS_FOR_ONE_ROW if is_one_row else _MOST_WARPS_FOR_MANY_ROWS
 
-    rows = _rows_per_block([part for stage in stages.values() for part in stage.parts], capacity, room_bytes)
+    parts = [part for stage in stages.values() for part in stage.parts]
+    rows = _rows_per_block(parts, capacity, room_bytes, least_warps)
     row_blocks = ceil_div(capacity, rows)
     multiprocessors = card.multiprocessors
     if is_large and is_mostly_full:  # The blocks along y then run side by side, and share their weights through L2.

@@ -14,11 +14,20 @@ from strata.kernels.formats import FORMATS
 from strata.kernels.ops.product import multiplies_in_int8
 from strata.kernels.ops.project import Project
 from strata.kernels.threads import never_cancelled
+from strata.planning.graphs import CAPACITIES
 from support import real_shapes
-from support.devices import CARDS, has_gpu, open_real_gpu, opener_of
+from support.devices import CARDS, RADEONS, has_gpu, open_real_gpu, opener_of
 from support.emulator import AMD_CARDS, EmulatedDevice, build
 
 WORDS_BEFORE_TILES = 15  # of probe.cu's Trial
+
+
+@pytest.mark.parametrize("card", [CARDS[75], *RADEONS.values()], ids=lambda card: card.target)
+def test_windows_of_every_size_fit_64_kib(card):
+    """With prefetching, the route kernel also stages a batch of the next layer's router."""
+    for capacity in CAPACITIES:
+        launches = real_shapes.decode_launches(real_shapes.flash_next(), card, capacity)
+        assert max(launch.shared_bytes for launch in launches) <= 64 << 10
 
 
 def compile_all(kernels, architecture):
@@ -34,7 +43,7 @@ def test_every_kernel_compiles_and_fits(architecture):
     program = real_shapes.flash_next()
     launches = [*real_shapes.decode_launches(program, card, 16), *real_shapes.prefill_launches(program, card)]
     kernels = {launch.kernel.name: launch.kernel for launch in launches}
-    assert len(kernels) == (44 if multiplies_in_int8(card) else 43)
+    assert len(kernels) == (45 if multiplies_in_int8(card) else 44)
     compile_all(kernels.values(), architecture)
 
 

@@ -33,7 +33,8 @@ def deepseek():
     keys = deepseek_flash.metadata(layers, deepseek_flash.EXPERTS, head_sizes)
     entries = deepseek_flash.tensors(deepseek_flash.IQ2_XXS, layers)
     files = header_without_file("none", deepseek_flash.ARCHITECTURE, deepseek_flash.VOCABULARY, keys, entries)
-    return architectures.trace(architectures.read_weights(files), Limits(rows=16, slots=4, context=1 << 20, kv="int8"))
+    limits = Limits(rows=16, slots=4, context=1 << 20, kv="int8")
+    return architectures.trace(architectures.read_weights(files), limits)
 
 
 def decode_steps(program):
