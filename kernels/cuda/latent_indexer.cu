@@ -76,10 +76,11 @@ KERNEL void index_score(const Arguments& arguments) {
   auto rows = rows_of(arguments);
   rows.await();
   int first_row = blockIdx.y * BLOCK_ROWS;
-  int last_row = MIN(first_row + BLOCK_ROWS, rows.count()) - 1;
-  if (last_row < first_row) {
+  if (first_row >= rows.count()) {
     return;
   }
+  // With one row the compiler is to see no loop over rows, out of which it would move work until RDNA3 spills.
+  int last_row = BLOCK_ROWS == 1 ? first_row : MIN(first_row + BLOCK_ROWS, rows.count()) - 1;
   Contenders contenders = contenders_of(a, rows, last_row);
   const i32* page_table = page_table_of(a, rows.at(last_row));
   int stride = gridDim.x * WARPS * WARP_KEYS;
