@@ -15,6 +15,7 @@ from strata.kernels.ops.mix import Mix
 from strata.kernels.ops.moe import ExactExperts, PackRows, RunExperts
 from strata.kernels.ops.project import Project
 from support.devices import available
+from support.processes import IS_WINDOWS
 from support.single_steps import Arrays
 from support.weights import as_the_kernels_see, awkward_columns, each_format, relative_error, weights
 
@@ -61,13 +62,21 @@ def test_products(format, where):
     assert relative_error(arrays[out], as_the_kernels_see(x, format) @ values.T) < 1e-4
 
 
+def forbid_page(address):
+    page, size_bytes = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if IS_WINDOWS:
+        page_noaccess = 1
+        assert ctypes.windll.kernel32.VirtualProtect(page, size_bytes, page_noaccess, ctypes.byref(ctypes.c_ulong()))
+    else:
+        prot_none = 0
+        assert ctypes.CDLL(None).mprotect(page, size_bytes, prot_none) == 0
+
+
 def before_an_unreadable_page(raw):
     """Returns a copy of an array of bytes. Reading past its end crashes the process."""
     readable_bytes = -(-raw.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, readable_bytes + mmap.PAGESIZE), np.uint8)
-    last_page = ctypes.c_void_p(memory.ctypes.data + readable_bytes)
-    no_access = 0
-    assert ctypes.CDLL(None).mprotect(last_page, ctypes.c_size_t(mmap.PAGESIZE), no_access) == 0
+    forbid_page(memory.ctypes.data + readable_bytes)
     copy = memory[readable_bytes - raw.nbytes : readable_bytes]
     copy[:] = raw.ravel()
     return copy
