@@ -41,6 +41,13 @@ def _limited_by_python(size_bytes):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return super().write(memoryview(data).cast("B")[:room_bytes])
 
+        def seek(self, *arguments):
+            """NumPy writes an array through the file's descriptor, and then seeks to the end of what it wrote."""
+            position = super().seek(*arguments)
+            if position > size_bytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return position
+
     def open_limited(file, mode="r", buffering=-1, *arguments, **options):
         if "b" not in mode or mode == "rb":
             return open_unlimited(file, mode, buffering, *arguments, **options)
