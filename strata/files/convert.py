@@ -66,27 +66,28 @@ def convert(sources: Mapping[str, Path], target: Path, check_cancelled: Callable
 
 
 class _Checkpoint:
-    """The tensors of some safetensors files. It maps the files, and widens one tensor at a time to F32.
+    """The tensors of some safetensors files. It reads one tensor at a time, and widens it to F32.
 
-    The safetensors package is not used, because it cannot give BF16 to NumPy.
+    The safetensors package is not used, because it cannot give BF16 to NumPy. The files are not mapped, because Windows
+    would refuse to remove them for as long as anything, such as a traceback, refers to the mapping.
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        # For each tensor, the data of its file and its entry in that file's index.
-        self._tensors: dict[str, tuple[NDArray[np.uint8], _Json]] = {}
+        # For each tensor, its file, where that file's data starts, and its entry in the file's index.
+        self._tensors: dict[str, tuple[Path, int, _Json]] = {}
         for path in paths:
-            file = np.memmap(path, np.uint8, "r")
-            (index_bytes,) = _INDEX_LENGTH.unpack_from(file.data)
-            data_start = _INDEX_LENGTH.size + index_bytes
-            index = json.loads(bytes(file[_INDEX_LENGTH.size : data_start]))
+            with path.open("rb") as file:
+                (index_bytes,) = _INDEX_LENGTH.unpack(file.read(_INDEX_LENGTH.size))
+                index = json.loads(file.read(index_bytes))
             for name, entry in index.items():
-                self._tensors[name] = (file[data_start:], entry)
+                self._tensors[name] = (path, _INDEX_LENGTH.size + index_bytes, entry)
 
     def weight(self, module: str) -> _Floats:
         """Returns the weight of the PyTorch module of that name."""
-        data, entry = self._tensors[f"{module}.weight"]
+        path, data_start, entry = self._tensors[f"{module}.weight"]
         start, end = entry["data_offsets"]
-        values = gguf.dequantize(np.asarray(data[start:end]), gguf.GGMLQuantizationType[entry["dtype"]])
+        data = np.fromfile(path, np.uint8, count=end - start, offset=data_start + start)
+        values = gguf.dequantize(data, gguf.GGMLQuantizationType[entry["dtype"]])
         return np.array(values).reshape(entry["shape"])
 
 
