@@ -205,7 +205,7 @@ def test_the_plan_keeps_within_the_budget_though_more_vram_is_free(models):
     budget_bytes = code_bytes + bytes_of(whole.program, *VRAM_KINDS) + whole.plan.arena_bytes // 2
     limited = functools.partial(EmulatedDevice, vram_budget_bytes=budget_bytes)
     smaller = plan(models["qwen4exp"], limited, max_context=256, prefill="0", vram_reserve_mib=0)
-    assert smaller.card.free_bytes == budget_bytes
+    assert smaller.stages[0].card.free_bytes == budget_bytes
     assert 0 < smaller.plan.expert_cache.slots < whole.plan.expert_cache.slots
 
 

@@ -134,7 +134,7 @@ def test_a_model_that_does_not_add_up(tmp_path, refusal, metadata, says):
     "options, says",
     [
         (["--vram", "0.2"], "GiB of VRAM before any expert, but --vram is 0.2. Raise --vram"),
-        (["--vram", "lots"], "--vram must be a number of GiB above 0, not 'lots'"),
+        (["--vram", "lots"], "--vram must be a number of GiB above 0, or one for each card, as in 24,12, not 'lots'"),
         (["--max-context", "2000"], "has a context of 1,024 tokens"),
         (["--pcie-frac", "1.5"], "from 0 to 1"),
     ],

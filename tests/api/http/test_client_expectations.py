@@ -22,9 +22,7 @@ SECRET = "heron"
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("expected")
     (folder / "own.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
-    (folder / "strata.json").write_text(
-        json.dumps({"log": "logs/strata.log", "layer_split": 9, "args": ["--top-k", 7]})
-    )
+    (folder / "strata.json").write_text(json.dumps({"log": "logs/strata.log", "args": ["--no-kv-grow", "--top-k", 7]}))
     flags = ["-c", 4096, "--kv", "q8_0", "--temp", 0.5, "--min-p", 0.25, "--aliases", "own/other"]
     files = ["--config", folder / "strata.json", "--chat-template-file", folder / "own.jinja"]
     with scripted_server(folder, *flags, *files) as server:
@@ -200,7 +198,7 @@ def test_a_refusal_is_logged_with_its_reason_and_without_the_requests_text(serve
 def test_each_line_has_its_time_and_is_in_the_log_file_too(server, http):
     assert "403 for GET '/props': The host" in logged_after(server, lambda: http.get("/props", headers={"host": "a.b"}))
     assert all(re.match(f"{STAMP}strata serve: ", line) for line in server.log)
-    assert "layer_split is not supported: only one GPU is used" in server.log[0]
+    assert "--no-kv-grow is not supported: KV always takes its VRAM" in server.log[0]
     wait_until(lambda: (server.folder / "logs/strata.log").read_text("utf-8") == "".join(server.log))
 
 
