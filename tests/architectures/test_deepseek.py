@@ -4,7 +4,10 @@ The fixture is sensitive to each part of the model. A missing clamp, a stale Eng
 only one chunk moves its logits by several times the tolerance.
 """
 
+import shutil
+
 import attrs
+import gguf
 import numpy as np
 import pytest
 import trio
@@ -21,7 +24,7 @@ from strata.scheduling.prompt_lookup import MATCH_LENGTHS, PromptLookup
 from strata.scheduling.runs import Run
 from support.direct import errors, open_direct
 from support.engines import always_drafting, open_engine
-from support.expected import DATA, DEEPSEEK, SIXTEEN_BIT
+from support.expected import DATA, DEEPSEEK, EIGHT_BIT, SIXTEEN_BIT
 
 ORACLE = np.load(DATA / "deepseek41/deepseek41.npz")
 PROMPT = ORACLE["tokens"].tolist()
@@ -32,9 +35,9 @@ SETTINGS = {"max_context": 256, "spec": 0, "expert_cache": 20}
 SLIDING_WINDOW = 16
 
 
-def assert_agrees(logits, positions):
+def assert_agrees(logits, positions, tolerance=SIXTEEN_BIT):
     overall, worst = errors(np.array(logits), LOGITS[list(positions)])
-    overall_tolerance, worst_tolerance = SIXTEEN_BIT
+    overall_tolerance, worst_tolerance = tolerance
     assert overall < overall_tolerance
     assert worst < worst_tolerance
 
@@ -211,6 +214,39 @@ async def test_the_upper_layers_run_only_the_prompts_tail(cuda, last_logits, mon
 
 def test_tails_that_touch_are_joined():
     assert passes.tails([100, 30, 110, 120, 200], rows=10, within=range(25, 115)) == [range(25, 30), range(90, 115)]
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    """Is the model with its F16 matrices in Q8_0."""
+    folder = shutil.copytree(DEEPSEEK.parent, tmp_path_factory.mktemp("deepseek") / "q8")
+    name = "deepseek41-00002-of-00003.gguf"
+    reader = gguf.GGUFReader(DEEPSEEK.with_name(name))
+    writer = gguf.GGUFWriter(folder / name, "deepseek41")
+    for key, field in reader.fields.items():
+        if key.startswith("split."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        kind = gguf.GGMLQuantizationType.Q8_0 if tensor.tensor_type.name == "F16" else tensor.tensor_type
+        data = tensor.data if kind == tensor.tensor_type else gguf.quantize(tensor.data, kind)
+        writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / DEEPSEEK.name
+
+
+@pytest.mark.slow
+async def test_quantised_weights_in_a_geforces_arithmetic(quantised, device, last_logits, monkeypatch):
+    monkeypatch.setattr("strata.program.prefill.multiplies_in_int8", lambda card: True)
+    lengths = [33, 64]
+    logits = []
+    async with open_engine(quantised, device, prompt_cache=0, **SETTINGS) as engine:
+        for length in lengths:
+            await engine.complete(PROMPT[:length], max_tokens=1)
+            logits.append(last_logits())
+    assert_agrees(logits, [length - 1 for length in lengths], EIGHT_BIT)
 
 
 # Stored conversations

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from strata.kernels import abi
+from strata.kernels.launch import matvec
 from support import tiny_models
 from support.devices import available, plan
-from support.direct import open_direct
+from support.direct import errors, open_direct
 from support.emulator import EmulatedDevice
-from support.expected import DATA
+from support.expected import DATA, DEEPSEEK, SIXTEEN_BIT
 
 PROMPT = np.load(DATA / "qwen4exp.npz")["tokens"][:6]
 PIECE_BYTES = 2048
@@ -111,3 +112,16 @@ def test_no_multiprocessor_is_spared_if_the_experts_fit(quantised):
 
     assert prefetch_blocks(expert_cache=12) == 2
     assert prefetch_blocks() == 0
+
+
+@pytest.mark.slow
+def test_deepseeks_biased_router_guesses_too(cuda, monkeypatch):
+    """As at the real width, the routers go by slices."""
+    monkeypatch.setattr(matvec, "_MOST_UNSLICED_COLUMNS", 128)
+    oracle = np.load(DEEPSEEK.with_name("deepseek41.npz"))
+    device = Prefetching if cuda == "emulator" else cuda
+    with open_direct(DEEPSEEK, device=device, expert_cache=0, pcie_frac=1.0) as model:
+        ((logits, _),) = model.run([oracle["tokens"][:4]])
+    assert errors(logits, oracle["logits"][:4])[1] < SIXTEEN_BIT[1]
+    if cuda == "emulator":  # A real card may finish such a small layer before a piece has arrived.
+        assert (model.traces[0]["route"] == abi.BY_PREFETCH).any()
