@@ -80,8 +80,18 @@ async def test_deepseek_matches_its_fixture(cuda, count, generations, last_logit
     if cuda == "emulator" and generations == "different":
         hardware["device"] = Machine([NEWER_CARD, CARD])
 
+    routed = []  # for each engine, the spans that have gone through each layer's experts
+    run_experts = StagePrefiller._run_experts
+
+    async def note_and_run_experts(stage, current, experts, staging, span, **options):
+        routed[-1].add((experts.layer, span.position, span.count))
+        await run_experts(stage, current, experts, staging, span, **options)
+
+    monkeypatch.setattr(StagePrefiller, "_run_experts", note_and_run_experts)
+
     async def logits_on(hardware):
         """Returns those after a pass, and after some more windows."""
+        routed.append(set())
         async with open_engine(DEEPSEEK, **hardware, **SMALL, prompt_cache=0) as engine:
             logits = []
             for length, more in [(60, 1), (3, 3)]:
@@ -93,6 +103,30 @@ async def test_deepseek_matches_its_fixture(cuda, count, generations, last_logit
     assert np.less(errors(logits[:1], oracle["logits"][59:60]), SIXTEEN_BIT).all()
     if generations == "equal":
         assert logits.tobytes() == (await logits_on(cards(cuda, 1))).tobytes()
+        assert routed[0] == routed[1]
+
+
+@pytest.mark.parametrize("slow_card", [0, 1])
+async def test_a_card_waits_for_a_slower_one(models, slow_card, short_passes):
+    """The later stage needs the earlier one's rows, and the next window's first stage needs the sampled token."""
+
+    class Eager(CardOfMachine):
+        def _advance(self, asked, other):
+            asked.advance(len(asked.queue))
+
+    class Slow(CardOfMachine):
+        questions = 0
+
+        def _advance(self, asked, other):
+            self.questions += 1
+            if self.questions % 5 == 0:
+                asked.advance(len(asked.queue))
+
+    replies = []
+    for hardware in (cards("emulator", 1), cards("emulator", kinds={slow_card: Slow, 1 - slow_card: Eager})):
+        async with open_engine(models["granitemoe"], **hardware, **SMALL | {"expert_cache": 12}) as engine:
+            replies.append(await engine.complete(TOKENS[:40], max_tokens=6, **SCORED))
+    assert replies[1].tokens == replies[0].tokens
 
 
 @pytest.mark.parametrize("count, layer_split", [(2, "1"), (2, "2"), (3, "auto")])
