@@ -51,7 +51,8 @@ def short_passes(monkeypatch):
 
 
 @each_architecture
-@pytest.mark.parametrize("generations", ["equal", pytest.param("different", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("generations", ["equal", "different"])
+@pytest.mark.slow_on_emulator
 async def test_every_architecture_matches_its_fixture(
     models, architecture, cuda, generations, last_logits, short_passes
 ):

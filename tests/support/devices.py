@@ -90,6 +90,8 @@ def gpus_of(device):
     opener = opener_of(device)
     if isinstance(device, Machine):
         return Gpus(opener, device.list_cards)
+    if device == "emulator":
+        return Gpus(opener, Machine([CARD]).list_cards)
     return Gpus(opener, lambda: [ListedCard(CARD, uuid="0" * 32, open=opener)])
 
 
