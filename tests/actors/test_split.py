@@ -11,6 +11,8 @@ from test_wddm import slow_drive as slow_drive
 
 import strata
 from strata.actors.prefill import StagePrefiller
+from strata.api.cli.main import main
+from strata.api.embedded.start import Hooks
 from strata.kernels import abi
 from strata.kernels.devices.base import DeviceError
 from strata.planning import passes
@@ -18,7 +20,7 @@ from strata.program import prefill
 from strata.runtime.backend import Backend
 from strata.scheduling import batch
 from support import conversations, tiny_models, vision
-from support.devices import available, opener_of
+from support.devices import available, gpus_of, opener_of
 from support.direct import errors, open_direct
 from support.emulator import CARD
 from support.emulator.machine import CardOfMachine, Machine
@@ -304,3 +306,15 @@ async def test_the_self_test_proves_each_card_and_names_a_wrong_one(tmp_path, cu
         with pytest.raises(strata.SetupError, match=r"GPU 1 \(the emulator\) failed the self-test.*copy_rows"):
             async with open_engine(path, **cards(cuda, kinds={1: LosingRows}), **settings):
                 pass
+
+
+@pytest.mark.slow
+def test_the_report_of_the_self_test_has_each_card(cuda, capsys):
+    """DeepSeek's later stage is tested on what its rows carry from the earlier one."""
+    hardware = cards(cuda)
+    flags = ["--gpu", direct_settings(hardware)["gpu"], "--max-context=256", "--spec=0", "--expert-cache=20"]
+    open_gpu, list_cards = gpus_of(hardware["device"])
+    hooks = Hooks(open_gpu=open_gpu, list_cards=list_cards)
+    assert main(["check", "--self-test", "-m", str(DEEPSEEK), *flags], hooks) == 0
+    subjects = collections.Counter(line[:10].strip() for line in capsys.readouterr().out.splitlines())
+    assert subjects["Card"] == subjects["PCIe"] == subjects["Self-test"] == 2

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import sys
 
 import httpx
 import pytest
@@ -36,6 +37,7 @@ def test_the_cards_without_a_gpu(page, server):
     expect(page.locator("#model")).to_have_text("tiny on the CPU")
     expect(page.locator("#hits")).to_be_hidden()
     expect(page.locator("#map")).to_be_hidden()
+    expect(page.locator("#cards")).to_be_hidden()
     expect(page.locator("#memory")).not_to_contain_text("VRAM")
     shown_mib = number_before("MiB", page.locator("#memory li", has_text="Process").text_content())
     assert shown_mib == pytest.approx(process_of(server).memory_info().rss / 2**20, rel=0.1)
@@ -71,6 +73,16 @@ def test_the_engine_feeds_the_map_and_the_hit_rate(open_page, tmp_path):
         y = (layer + 0.5) * box["height"] / stats["layers"]
         canvas.hover(position={"x": x, "y": y})
         expect(page.locator("#map .note")).to_have_text(f"Layer {layer}, expert {expert}: VRAM")
+
+
+def test_each_gpu_of_a_split_is_shown(open_page, models):
+    settings = ["--device=cuda", "--gpu=1,0", "--expert-cache", 12, "--max-context", 256, "--kv", "fp16", "--spec", 0]
+    with serving("-m", models["granitemoe"], *settings, program=[sys.executable, "-m", "support.emulator"]) as url:
+        page = open_page(url)
+        expect(page.locator("#cards")).to_be_visible()
+        rows = [re.compile(rf"GPU {1 - layer}, layer {layer}: the emulator, [1-6] of 12 experts") for layer in (0, 1)]
+        expect(page.locator("#cards .slot")).to_contain_text(rows)
+        expect(page.locator("#tiers h3")).to_contain_text(["VRAM of GPU 1, layer 0", "VRAM of GPU 0, layer 1", "RAM"])
 
 
 def test_the_map_at_full_size_and_no_polling_while_hidden(page, server):
