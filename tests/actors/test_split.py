@@ -313,8 +313,8 @@ def test_the_report_of_the_self_test_has_each_card(cuda, capsys):
     """DeepSeek's later stage is tested on what its rows carry from the earlier one."""
     hardware = cards(cuda)
     flags = ["--gpu", direct_settings(hardware)["gpu"], "--max-context=256", "--spec=0", "--expert-cache=20"]
-    open_gpu, list_cards = gpus_of(hardware["device"])
-    hooks = Hooks(open_gpu=open_gpu, list_cards=list_cards)
+    gpus = gpus_of(hardware["device"])
+    hooks = Hooks(open_gpu=gpus.open_default, list_cards=gpus.list_cards)
     assert main(["check", "--self-test", "-m", str(DEEPSEEK), *flags], hooks) == 0
     subjects = collections.Counter(line[:10].strip() for line in capsys.readouterr().out.splitlines())
     assert subjects["Card"] == subjects["PCIe"] == subjects["Self-test"] == 2
