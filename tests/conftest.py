@@ -27,6 +27,7 @@ def pytest_addoption(parser):
         "--fixtures-from", type=Path, help="a folder of further models, NAME*.gguf, each with its NAME.npz"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests that take long without a GPU")
+    parser.addoption("--all-variants", action="store_true", help="compile every variant of each kernel for AMD's cards")
     parser.addoption("--soak", type=int, default=300, help="requests of the soak test")
     parser.addoption("--granite", action="store_true", help="also test the real default model, a 2.7 GB download")
     parser.addoption("--long", action="store_true", help="with --granite, also a prompt of 8,000 tokens on the CPU")

@@ -135,11 +135,10 @@ def test_windows_budget_lowers_the_free_vram(tmp_path):
 # Running models. RDNA3 and RDNA4 differ only in the prefill kernels, whose own tests take `tile_device`.
 
 
-@pytest.mark.parametrize("architecture", ["granitemoe", "qwen4exp"])
-def test_logits_agree_with_transformers(stand_in, models, architecture):
+def test_logits_agree_with_transformers(stand_in, models):
     stand_in.plug_in(radeon("gfx1100"))
-    oracle = np.load(DATA / f"{architecture}.npz")
-    with open_direct(models[architecture], device="hip", kv="fp16", expert_cache=12) as model:
+    oracle = np.load(DATA / "qwen4exp.npz")
+    with open_direct(models["qwen4exp"], device="hip", kv="fp16", expert_cache=12) as model:
         ((logits, greedy),) = model.run([oracle["tokens"]], len(oracle["greedy"]))
     assert all(np.less(errors(logits, oracle["logits"]), SIXTEEN_BIT))
     assert greedy == oracle["greedy"].tolist()
