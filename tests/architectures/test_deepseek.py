@@ -71,7 +71,7 @@ def test_experts_are_clamped_wherever_they_are_and_placement_changes_no_bit(cuda
             DEEPSEEK, device=cuda, **SETTINGS | {"expert_cache": expert_cache, "pcie_frac": pcie_frac}
         ) as model:
             ((logits, _),) = model.run([PROMPT[:16]])
-            assert {int(taken) for trace in model.traces for taken in trace["route"].flat} == {route}
+            assert model.routes() == {route}
         assert_agrees(logits, range(16))
         answers.add(logits.tobytes())
     assert len(answers) == 1

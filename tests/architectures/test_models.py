@@ -65,8 +65,7 @@ def test_placement_changes_no_bit(quantised, cuda):
         with open_direct(quantised, device=cuda, **settings) as model:
             ((logits, tokens),) = model.run([prompt], 6, temperature=1, seed=5)
             answers.add((logits.tobytes(), tuple(tokens)))
-            taken = {int(route) for trace in model.traces for route in trace["route"].flat}
-            assert {abi.BY_FETCH if route == abi.BY_PREFETCH else route for route in taken} == routes
+            assert model.routes() == routes
             landed_fetches += sum(np.count_nonzero(trace["landed"] >= abi.AT_VRAM) for trace in model.traces)
     assert landed_fetches > 0
     assert len(answers) == 1

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from strata.benchmarks import direct
+from strata.kernels import abi
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import open_hardware
 from strata.scheduling.batch import Batch
@@ -30,6 +31,11 @@ class Model:
         self.last_window = self.runner.window(runs)
         self.traces.append(self.last_window.trace().picks)
         return self.runner.backend.logits(outputs or sum(run.scored + run.sampled for run in runs))
+
+    def routes(self):
+        """Returns the routes that the picks of `traces` took. A fetch counts as one, whether or not it began early."""
+        taken = {int(route) for trace in self.traces for route in trace["route"].flat}
+        return {abi.BY_FETCH if route == abi.BY_PREFETCH else route for route in taken}
 
     def run(self, prompts, new_tokens=0, pictures=(), **options):
         """Returns, for each prompt, the logits at every position and the tokens that follow. They share windows."""
