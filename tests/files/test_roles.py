@@ -49,7 +49,7 @@ def test_a_draft_layer_and_companions_are_told_under_any_name(tmp_path):
     (tmp_path / "folder.gguf").mkdir()
     (tmp_path / "._m.gguf").write_bytes(b"what macOS leaves on a foreign drive")
     assert open_model(tmp_path).path == model
-    assert draft_files(tmp_path) == sorted(drafts)
+    assert draft_files(tmp_path) == drafts
 
 
 def test_a_split_draft_layer_is_listed_once(tmp_path):
@@ -72,5 +72,5 @@ def test_names_decide_where_no_header_can_be_read(tmp_path):
     for name in ("m.gguf", "mmproj-F16.gguf", "mtp-m.gguf"):
         (tmp_path / name).touch()
     assert draft_files(tmp_path) == [tmp_path / "mtp-m.gguf"]
-    with pytest.raises(SetupError, match=r"/m\.gguf is not a GGUF file"):
+    with pytest.raises(SetupError, match=r"[/\\]m\.gguf is not a GGUF file"):
         open_model(tmp_path)

@@ -87,8 +87,8 @@ def test_an_input_that_is_no_prompt_is_one_message(script, unit, count, complain
     with start(script, "-m", script.folder, "What is this?") as process:
         _, log = process.communicate(unit * count, timeout=60)
     assert process.returncode == 1
-    assert complaint in log
-    assert log.count(b"\n") == 1
+    (message,) = [line for line in log.splitlines() if b"waiting for standard input" not in line]  # A pipe may be slow.
+    assert complaint in message
 
 
 def test_a_model_in_place_of_the_prompt_starts_a_chat_with_it(script, monkeypatch):

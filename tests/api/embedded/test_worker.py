@@ -114,11 +114,11 @@ async def test_a_worker_that_cannot_be_spawned_fails_only_that_request(models):
 
 
 def test_calls_that_asyncio_has_cancelled_are_not_rendered(tmp_path):
-    async def count_after_ten_have_left():
+    async def count_after_thirty_have_left():
         async with strata.open_engine(scripted.write_model(tmp_path, scripted.SLOW), **CPU) as engine:
-            for _ in range(10):
+            for _ in range(30):
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(engine.count_tokens(HELLO, chat_template_kwargs={"slow": True}), 0.05)
-            return await asyncio.wait_for(engine.count_tokens(HELLO), 25)  # rendering all ten would take 50 s
+            return await asyncio.wait_for(engine.count_tokens(HELLO), 75)  # Rendering them all would take 150 s.
 
-    assert asyncio.run(count_after_ten_have_left()) == 1
+    assert asyncio.run(count_after_thirty_have_left()) == 1
