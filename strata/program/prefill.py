@@ -26,6 +26,11 @@ _OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 _RowBytes = dict[Buffer, int]
 
 
+def _fixed_bytes(buffer: Buffer) -> int:
+    """Returns the room that a working buffer takes for a chunk of no rows."""
+    return round_up(buffer.size_bytes + _OVERREAD_BYTES, abi.SLOT_UNIT)
+
+
 @attrs.frozen(kw_only=True)
 class PrefillExperts:
     """The steps that compute one layer's experts for a chunk, after its routing."""
@@ -102,7 +107,10 @@ class PrefillProgram:
         return next((layer.ngrams for layer in self.layers if layer.ngrams), None)
 
     def lay_out(self, rows: int) -> tuple[dict[Buffer, int], int]:
-        """Returns the offsets of the working buffers for chunks of up to `rows`, and the offset at which they end."""
+        """Returns the offsets of the working buffers for chunks of up to `rows`, and the offset at which they end.
+
+        Over the multiples of ROW_UNIT, every offset that a step uses is linear in the rows. PackedArguments needs that.
+        """
         offsets: dict[Buffer, int] = {}
 
         def place(buffers: _RowBytes, offset: int) -> int:
@@ -113,6 +121,11 @@ class PrefillProgram:
 
         lasting_end = place(self.lasting, 0)
         end = max(place(overlay, lasting_end) for overlay in self.overlays)
+        if self.carried_row_bytes:
+            # The carried values begin at the end. That is not linear if another overlay is the largest for more rows.
+            most_fixed_bytes = max(sum(map(_fixed_bytes, overlay)) for overlay in self.overlays)
+            most_row_bytes = max(sum(overlay.values()) for overlay in self.overlays)
+            end = lasting_end + most_fixed_bytes + rows * most_row_bytes
         offsets[self.carried] = end
         return offsets, end
 

@@ -14,7 +14,7 @@ from strata.planning import passes
 from strata.scheduling import batch, ngram_queue
 from strata.scheduling.ngram_queue import NgramQueue
 from support.engines import open_engine
-from support.expected import SEEDED
+from support.expected import DEEPSEEK, SEEDED
 
 SETTINGS = {"kv": "fp16", "max_context": 256, "spec": 0, "expert_cache": 10}
 PROMPT = np.random.default_rng(0).integers(256, size=59).tolist()
@@ -78,6 +78,27 @@ async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_ch
     assert in_turns.finish.prompt_passes[0] == "20 rows (the drive is still reading the later n-gram rows)"
     assert in_turns.tokens == at_once.tokens
     assert drive.asked == 2 * list(range(58)), "each row is read once for each request"
+
+
+@pytest.mark.slow
+async def test_a_pass_with_carried_values_is_not_shortened_by_its_longest_chunk(cuda, drive, monkeypatch):
+    """They lie behind the working buffers, which a pass that resumes lays out anew for its longest chunk."""
+    chunk_rows = {}  # by the pass's first position
+    run_layer = prefill.StagePrefiller.run_layer
+
+    async def note_the_longest_chunk(stage, current):
+        chunk_rows.setdefault(current.job.position, set()).add(current.plan.chunk_rows)
+        await run_layer(stage, current)
+        if not current.may_be_shortened:
+            drive.open_until(math.inf)
+
+    monkeypatch.setattr(prefill.StagePrefiller, "run_layer", note_the_longest_chunk)
+    monkeypatch.setattr(prefill, "_UNHIDDEN_FETCH_SHARE", 0)
+    monkeypatch.setattr(passes, "_chunks", lambda rooms, unread, most_rows: (7, 14) if unread == 21 else (unread,))
+    async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS) as engine:
+        drive.open_until(7)
+        await engine.complete(PROMPT[:22], max_tokens=1)
+    assert chunk_rows[0] == {14}
 
 
 async def test_a_stream_goes_on_while_a_pass_waits_for_the_drive(models, cuda, drive):

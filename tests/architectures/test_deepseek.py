@@ -18,6 +18,7 @@ from strata.experts.staging import Staging
 from strata.kernels import abi
 from strata.kernels.sizes import GIB
 from strata.planning import memory, passes
+from strata.program.ops import compression
 from strata.runtime.prefill import PassLauncher
 from strata.scheduling import batch
 from strata.scheduling.prompt_lookup import MATCH_LENGTHS, PromptLookup
@@ -175,6 +176,21 @@ async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, las
             monkeypatch.setattr(passes.PassPlanner, "plan_chunks", with_room_for_three)
     assert waves
     assert_agrees(logits[1:], [47])
+    assert np.array_equal(*logits)
+
+
+@pytest.mark.slow
+async def test_the_room_for_the_indexers_scores_changes_no_bit_of_a_long_chunk(cuda, last_logits, monkeypatch):
+    """With little room, the indexer takes the chunk in pieces, and the layer with the largest working buffers for a
+    short chunk is not the one for this chunk. Both also hold for the real model.
+    """
+    prompt = np.random.default_rng(0).integers(256, size=398).tolist()
+    logits = []
+    for scores_bytes in (compression._SCORES_BYTES, 1):
+        monkeypatch.setattr(compression, "_SCORES_BYTES", scores_bytes)
+        async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS | {"max_context": 3072}) as engine:
+            await engine.complete(prompt, max_tokens=1)
+            logits.append(last_logits())
     assert np.array_equal(*logits)
 
 

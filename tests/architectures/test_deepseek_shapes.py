@@ -14,6 +14,7 @@ from strata.planning.headers import header_without_file
 from strata.planning.passes import PassPlanner
 from strata.program.prefill import record_prefill
 from strata.program.program import Limits
+from strata.runtime.prefill import PackedArguments
 from strata.settings.fields import Settings
 from support.devices import CARDS
 from support.emulator import AMD_CARDS
@@ -58,6 +59,24 @@ def test_the_context_fits_beside_a_long_pass(vram, ram, context, least_pass_rows
     tails = [layer.tail for layer in prefill.layers if layer.tail]
     assert [(tail.output_rows, tail.stored_rows) for tail in tails[:2]] == [(2413, None), (2286, 2413)]
     assert len(tails) == 20
+
+
+@pytest.mark.parametrize("context", [135_168, 1 << 20])
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_a_pass_keeps_what_rows_carry_behind_its_working_buffers(architecture, context):
+    """At these contexts, the layer that needs the most room for a short chunk is not the one for a long chunk."""
+    program = architectures.trace(architectures.read_weights(header()), attrs.evolve(LIMITS, context=context))
+    prefill = record_prefill(program, CARDS[architecture])
+    arguments = PackedArguments(prefill, working_memory=0, on_device={})
+    for rows in (256, 4096, 8192):
+        arguments.make_room(rows)
+        offsets, _ = prefill.lay_out(rows)
+        for overlay in prefill.overlays:
+            for buffer, row_bytes in overlay.items():
+                assert offsets[buffer] + buffer.size_bytes + rows * row_bytes <= offsets[prefill.carried]
+        for step in prefill.device_steps():
+            packed_anew = step.pack(lambda buffer, offsets=offsets: offsets.get(buffer, 0))
+            assert bytes(arguments.of[step]) == bytes(packed_anew)
 
 
 @pytest.mark.slow
