@@ -52,6 +52,8 @@ class Load:
             async with self._in_turn:
                 await self.has_outcome.wait()
         if isinstance(self.outcome, StrataError):
+            # A failure that stops the engine also cancels its block, which is to end with that failure alone.
+            await trio.lowlevel.checkpoint_if_cancelled()
             raise type(self.outcome)(*self.outcome.args)  # a copy, since one error reaches all who waited
         assert self.outcome
         return self.outcome

@@ -14,6 +14,7 @@ from strata.api.embedded.start import Hooks
 from strata.benchmarks.direct import open_direct
 from strata.kernels import abi
 from strata.kernels.devices.base import DeviceError, Kernel
+from strata.kernels.ops.product import multiplies_in_int8
 from strata.kernels.threads import never_cancelled
 from strata.planning.blueprint import make_blueprint
 from strata.planning.card import open_hardware
@@ -91,7 +92,8 @@ def test_it_passes_with_a_draft_layer_like_the_real_one(tmp_path, cuda, monkeypa
     with loaded_model(path, cuda) as (stage, _, self_test):
         passed = self_test()
     unproven = {launch.kernel for launch in stage.launches} - {*passed.decode_errors, *passed.prefill_errors}
-    assert {kernel.name for kernel in unproven} == {"product"}, "only those for the draft layer's keys and values"
+    expected = {"product", "quantise_rows"} if multiplies_in_int8(stage.card) else {"product"}
+    assert {kernel.name for kernel in unproven} == expected, "only those for the draft layer's keys and values"
 
 
 @pytest.mark.slow
