@@ -27,22 +27,29 @@ def pytest_addoption(parser):
         "--fixtures-from", type=Path, help="a folder of further models, NAME*.gguf, each with its NAME.npz"
     )
     parser.addoption("--slow", action="store_true", help="also run the tests that take long without a GPU")
-    parser.addoption("--all-variants", action="store_true", help="compile every variant of each kernel for AMD's cards")
+    parser.addoption("--exhaustive", action="store_true", help="with --slow, also what CI has no time for")
     parser.addoption("--soak", type=int, default=300, help="requests of the soak test")
     parser.addoption("--granite", action="store_true", help="also test the real default model, a 2.7 GB download")
     parser.addoption("--long", action="store_true", help="with --granite, also a prompt of 8,000 tokens on the CPU")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Skips the slow tests without --slow. On a GPU they are quick."""
-    if config.getoption("--slow"):
-        return
+    """Skips the slow and the exhaustive tests without their options. On a GPU they are quick."""
     for item in items:
         parameters = item.name.partition("[")[2]
-        is_slow = item.get_closest_marker("slow") and "gpu" not in parameters
+        is_quick = "gpu" in parameters
+        is_slow = item.get_closest_marker("slow") and not is_quick
         is_slow_here = item.get_closest_marker("slow_on_emulator") and "emulator" in parameters
-        if is_slow or is_slow_here:
+        if (is_slow or is_slow_here) and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip("it needs --slow"))
+        is_exhaustive = item.get_closest_marker("exhaustive") and not is_quick and "cpu" not in parameters
+        if is_exhaustive and not config.getoption("--exhaustive"):
+            item.add_marker(pytest.mark.skip("it needs --exhaustive"))
+
+
+@pytest.fixture
+def is_exhaustive(request):
+    return request.config.getoption("--exhaustive")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -70,10 +70,15 @@ def failing(folder, modes, n, *, stays=False):
         yield failures
 
 
+@pytest.fixture
+def calls_to_fail(is_exhaustive):
+    return itertools.count(step=1 if is_exhaustive else 5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stays", [False, True], ids=["once", "for good"])
-async def test_the_nth_write_fails(models, tmp_path, written, caplog, stays):
-    for n in itertools.count():
+async def test_the_nth_write_fails(models, tmp_path, written, caplog, stays, calls_to_fail):
+    for n in calls_to_fail:
         folder = tmp_path / str(n)
         caplog.clear()
         with failing(folder, {"xb", "ab"}, n, stays=stays) as failures:
@@ -89,9 +94,9 @@ async def test_the_nth_write_fails(models, tmp_path, written, caplog, stays):
 
 
 @pytest.mark.slow
-async def test_the_nth_read_fails(models, tmp_path, written):
+async def test_the_nth_read_fails(models, tmp_path, written, calls_to_fail):
     outcomes = set()
-    for n in itertools.count():
+    for n in calls_to_fail:
         folder = shutil.copytree(written[0], tmp_path / str(n))
         with failing(folder, {"rb"}, n) as failures:
             outcomes.add(await cached_after_a_restart(models, folder, written))

@@ -55,7 +55,7 @@ async def test_one_pass(models, architecture, cuda, kv, tolerance, last_logits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_int8", [False, True], ids=["fp16", "int8"])
+@pytest.mark.parametrize("in_int8", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["fp16", "int8"])
 async def test_quantised_weights_in_either_arithmetic(tmp_path, cuda, last_logits, monkeypatch, in_int8):
     monkeypatch.setattr("strata.program.prefill.multiplies_in_int8", lambda card: in_int8)
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp", kind="Q8_0")

@@ -73,7 +73,9 @@ async def test_every_architecture_matches_its_fixture(
     assert summary.startswith("59 rows in 3 chunks")
 
 
-@pytest.mark.parametrize("count, generations", [(2, "different"), (3, "equal")])
+@pytest.mark.parametrize(
+    "count, generations", [pytest.param(2, "different", marks=pytest.mark.exhaustive), (3, "equal")]
+)
 @pytest.mark.slow_on_emulator
 async def test_deepseek_matches_its_fixture(cuda, count, generations, last_logits, short_passes, monkeypatch):
     """Its rows carry values from card to card, and its upper layers run only a tail, which begins in an early chunk."""
@@ -181,7 +183,7 @@ async def test_a_reply_with_drafts_after_micro_batches_has_the_bits_of_one_card(
     assert max(most_at_once) > 1, "the cards work at the same time"
 
 
-@pytest.mark.parametrize("kv_resident", [0, 64])
+@pytest.mark.parametrize("kv_resident", [0, pytest.param(64, marks=pytest.mark.exhaustive)])
 @pytest.mark.slow_on_emulator
 async def test_a_stored_conversation_resumes_under_any_split(tmp_path, models, cuda, kv_resident, short_passes):
     """The first turn leaves checkpoints inside a pass and after a window. They pass through the disk."""

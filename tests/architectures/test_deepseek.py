@@ -180,6 +180,7 @@ async def test_experts_that_come_in_waves_for_each_chunk_change_no_bit(cuda, las
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 async def test_the_room_for_the_indexers_scores_changes_no_bit_of_a_long_chunk(cuda, last_logits, monkeypatch):
     """With little room, the indexer takes the chunk in pieces, and the layer with the largest working buffers for a
     short chunk is not the one for this chunk. Both also hold for the real model.

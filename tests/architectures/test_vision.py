@@ -72,7 +72,7 @@ def test_tokens_and_positions_agree_with_transformers(model, architecture):
 
 @each_seeing_architecture
 @pytest.mark.slow_on_emulator
-@pytest.mark.parametrize("kv", LOGITS_BY_KV)
+@pytest.mark.parametrize("kv", ["fp16", pytest.param("int8", marks=pytest.mark.exhaustive)])
 def test_rows_and_logits_agree_with_transformers(model, architecture, device, kv):
     expected = oracle(architecture)
     prepared = prepared_prompt(model, architecture)

@@ -60,11 +60,6 @@ def misfits(launches, card, most_scratch_bytes):
     return [(launch.kernel, needs[launch]) for launch in needs if not fits(launch, needs[launch])]
 
 
-@pytest.fixture
-def all_variants(request):
-    return request.config.getoption("--all-variants")
-
-
 def one_of_each_kind(launches):
     """Leaves out the variants of a kernel that differ only in their shapes and weight types."""
 
@@ -77,23 +72,23 @@ def one_of_each_kind(launches):
 
 @each_radeon
 @each_program
-def test_decode_kernels_fit_and_do_not_spill(card, program, all_variants):
+def test_decode_kernels_fit_and_do_not_spill(card, program, is_exhaustive):
     """The largest window on RDNA3 needs the most registers, so all of its variants are always compiled."""
-    capacities = CAPACITIES if all_variants else CAPACITIES[-1:]
+    capacities = CAPACITIES if is_exhaustive else CAPACITIES[-1:]
     launches = [one for capacity in capacities for one in real_shapes.decode_launches(program(), card, capacity)]
-    if not all_variants and card.target != "gfx1100":
+    if not is_exhaustive and card.target != "gfx1100":
         launches = one_of_each_kind(launches)
     assert misfits(launches, card, most_scratch_bytes=0) == []
 
 
 @each_radeon
-def test_prefill_and_vision_kernels_fit(card, tmp_path, all_variants):
+def test_prefill_and_vision_kernels_fit(card, tmp_path, is_exhaustive):
     launches = [
         *real_shapes.tower_launches(card, tmp_path),
         *real_shapes.prefill_launches(real_shapes.deepseek(), card),
         *real_shapes.prefill_launches(real_shapes.flash_next(), card),
     ]
-    assert misfits(launches if all_variants else one_of_each_kind(launches), card, MOST_PREFILL_SCRATCH_BYTES) == []
+    assert misfits(launches if is_exhaustive else one_of_each_kind(launches), card, MOST_PREFILL_SCRATCH_BYTES) == []
 
 
 # A signature is compared by the kind of each parameter: 0 for a pointer, and otherwise its size.

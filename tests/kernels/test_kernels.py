@@ -36,7 +36,7 @@ def compile_all(kernels, architecture):
             assert cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("architecture", [75, 86, pytest.param(89, marks=pytest.mark.exhaustive), 90, 120])
 @pytest.mark.slow
 def test_every_kernel_compiles_and_fits(architecture):
     card = CARDS[architecture]

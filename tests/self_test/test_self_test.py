@@ -57,7 +57,9 @@ def write_model(folder, architecture):
     return tiny_models.write(folder / "m.gguf", architecture)[0]
 
 
-@pytest.mark.parametrize("architecture", [*tiny_models.MODELS, "deepseek41"])
+@pytest.mark.parametrize(
+    "architecture", [*tiny_models.MODELS, pytest.param("deepseek41", marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.slow
 def test_every_kernel_is_compared_and_passes(tmp_path, architecture, cuda):
     """A new step fails here if it has no result under a name that results.py knows."""

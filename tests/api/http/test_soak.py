@@ -122,6 +122,8 @@ def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, reques
     options = "--conversation-cache-mib", 4, "--pool-workers", 1, "--pool-affinity", "none"
     options += ("--device", setting_for(device), "--expert-cache", 30)
     with serving("-m", model, *options, program=program) as url:
+        with httpx.Client(base_url=url) as http:  # On a slow machine, the others may all leave before they are queued.
+            leave_early(http, "/v1/completions", {"prompt": "the", "stream": True}, patience_s=timeout_s)
         before = run_half(first_seed=0)
         after = run_half(first_seed=CLIENTS)
         stats = httpx.get(url + "/stats").json()
