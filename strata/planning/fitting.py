@@ -4,7 +4,9 @@ The default context is found here, by trying.
 """
 
 import bisect
+import itertools
 import operator
+from collections.abc import Iterable
 
 import attrs
 
@@ -13,6 +15,8 @@ from strata.errors import SetupError
 from strata.files.shards import ModelFiles
 from strata.kernels import abi
 from strata.kernels.devices.base import Card
+from strata.kernels.launch.base import ShapeError
+from strata.kernels.ops.moe import Route
 from strata.kernels.sizes import MIB, ceil_div
 from strata.planning import memory
 from strata.planning.graphs import CAPACITIES
@@ -60,7 +64,7 @@ class Fitter:
         if len(self.cards) > 1:
             limits = attrs.evolve(limits, split=self.split_planner(context, draft).choose(self.cards))
         fit = self._fit_within(limits, draft)
-        if limits.prefetch_blocks and not _fetches_often(fit):
+        if limits.prefetch_blocks and not (_fetches_often(fit) and _routes_fit(fit.program, self.cards)):
             return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft)
         return fit
 
@@ -192,6 +196,21 @@ def _fetches_often(fit: Fit) -> bool:
     """With little RAM, no expert is page-locked, and so none can be fetched."""
     cached_share = fit.plan.expert_cache.slots / fit.program.shape.all_experts
     return cached_share <= _MOST_CACHED_FOR_PREFETCH and not fit.plan.has_little_ram
+
+
+def _routes_fit(program: Program, cards: Iterable[Card]) -> bool:
+    """With prefetching, the route kernel also stages the next layer's router. In fp32, that may not fit 64 KiB."""
+    one_of_each_kind = {
+        tuple(matrix and matrix.format for matrix in (step.shared_down, step.next_router)): step
+        for step in program.steps
+        if isinstance(step, Route)
+    }
+    try:
+        for step, capacity, card in itertools.product(one_of_each_kind.values(), CAPACITIES, cards):
+            step.launches(capacity, card)
+    except ShapeError:
+        return False
+    return True
 
 
 def _takes_the_experts_ram(plan: MemoryPlan, shortest: MemoryPlan) -> bool:

@@ -51,6 +51,7 @@ async def test_resuming_after_windows_changes_no_bit(models, architecture):
 
 
 @pytest.mark.parametrize("kv_resident", [0, 64])
+@pytest.mark.slow
 async def test_resuming_after_passes_agrees_with_a_cold_read(tmp_path, cuda, kv_resident, last_logits):
     """The checkpoints at 70 and 90 are saved inside the first pass."""
     (path,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")

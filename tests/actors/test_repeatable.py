@@ -88,6 +88,7 @@ def test_the_chunks_are_the_same_however_many_a_pass_takes(tmp_path, unread):
         assert all_chunks(arena_bytes, most_at_once=1) == all_chunks(arena_bytes, most_at_once=None)
 
 
+@pytest.mark.slow
 async def test_a_prefix_cache_without_room_changes_no_bit(model, cuda):
     replies = set()
     for room_mib in (0, 64):

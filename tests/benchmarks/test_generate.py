@@ -79,7 +79,8 @@ def test_an_option_of_the_other_model_is_refused(folder, capsys):
 
 
 @pytest.mark.parametrize("architecture", [75, 86])
-def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture):
+def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture, monkeypatch):
+    monkeypatch.setattr("strata.machine.ram.available_ram_bytes", lambda *_: 32 * GIB)
     tensors = qwen36.tensors(qwen36.LAYERS, qwen36.EXPERTS, draft=True)
     metadata = qwen36.metadata(qwen36.LAYERS, qwen36.EXPERTS, draft=True)
     path = tiny_models.write_sparse(folder / "m.gguf", metadata, [tensor.entry for tensor in tensors])
@@ -90,6 +91,7 @@ def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture)
     assert vram_bytes(blueprint.program, blueprint.plan) <= 8 * GIB
     assert blueprint.has_passes
     assert blueprint.program.draft_chain
+    assert bool(blueprint.program.limits.prefetch_blocks) == (architecture == 86), "its fp32 router needs over 64 KiB"
     slots = sum(len(slot_class.offsets) for slot_class in blueprint.plan.expert_cache.classes)
     assert slots > qwen36.LAYERS * qwen36.EXPERTS // 4
 

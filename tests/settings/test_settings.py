@@ -242,6 +242,7 @@ def test_check_hides_the_key_and_joins_lists(check):
     assert "allow_host = a,b,c (flag" in said
 
 
+@pytest.mark.slow
 def test_models_takes_the_settings_of_a_start(check):
     status, said = check("--vram", 12, config={"args": ["--kv", "q4_0"]}, command="models")
     assert status == 0

@@ -203,6 +203,7 @@ def test_an_error_in_a_connection_ends_only_that_connection(server, headers):
     assert httpx.get(server.url + "/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_requests_whose_clients_have_left_are_not_tokenized(tmp_path):
     slow = asking("", chat_template_kwargs={"slow": True})
     with serving("-m", scripted.write_model(tmp_path, scripted.SLOW)) as url:
