@@ -199,7 +199,7 @@ def _fetches_often(fit: Fit) -> bool:
 
 
 def _routes_fit(program: Program, cards: Iterable[Card]) -> bool:
-    """With prefetching, the route kernel also stages the next layer's router. In fp32, that may not fit 64 KiB."""
+    """With prefetching, the route kernel also stages the next layer's router. One in fp32 may not fit."""
     one_of_each_kind = {
         tuple(matrix and matrix.format for matrix in (step.shared_down, step.next_router)): step
         for step in program.steps

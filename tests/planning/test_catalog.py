@@ -1,5 +1,6 @@
 """`strata models`: its sizes are the published ones, and its plans are those of a start."""
 
+import attrs
 import pytest
 
 from strata import SetupError
@@ -11,9 +12,11 @@ from strata.kernels.sizes import GIB
 from strata.machine import ram
 from strata.planning import catalog, flash_next, memory, published
 from strata.planning.card import Gpus
+from strata.planning.fitting import Fitter
+from strata.planning.graphs import plan_graphs
 from strata.planning.published_deepseek import DEEPSEEK_FILES
 from strata.settings.fields import Settings
-from support.devices import plan
+from support.devices import CARDS, RADEONS, plan
 from support.emulator import EmulatedDevice
 from support.tiny_models import write_sparse
 
@@ -117,3 +120,14 @@ def test_a_million_tokens_leave_only_deepseek(capsys):
     assert line.split()[1:3] == ["182.7", "1,048,576"]
     assert line.endswith(coder.remark)
     assert "Q2_0" not in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [CARDS[75], CARDS[86], RADEONS["gfx1100"]], ids=lambda card: card.target)
+def test_every_launch_of_every_listed_file_fits_a_small_card(card):
+    card = attrs.evolve(card, free_bytes=22 * GIB)
+    for file in [*published.PUBLISHED, *DEEPSEEK_FILES]:
+        fit = Fitter(file.header(), Settings(), (card,), 512 * GIB).fit(32768, file.draft_header())
+        launches = [launch for graph in plan_graphs(fit.program, card).values() for launch, _ in graph]
+        launches += [one.launch for step in fit.prefills[0].device_steps() for one in step.launches(card)]
+        assert max(launch.shared_bytes for launch in launches) <= card.shared_bytes, file.name
