@@ -149,7 +149,6 @@ def quantised(tmp_path_factory):
     return tiny_models.write(tmp_path_factory.mktemp("q8") / "m.gguf", "qwen4exp", kind="Q8_0")[0]
 
 
-@pytest.mark.exhaustive
 def test_deepseek_agrees_with_llama_cpp_on_two_cards(stand_in):
     stand_in.plug_in(radeon("gfx1201"), radeon("gfx1201"))
     oracle = np.load(DATA / "deepseek41/deepseek41.npz")
