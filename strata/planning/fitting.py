@@ -199,12 +199,15 @@ def _fetches_often(fit: Fit) -> bool:
 
 
 def _routes_fit(program: Program, cards: Iterable[Card]) -> bool:
-    """With prefetching, the route kernel also stages the next layer's router. One in fp32 may not fit."""
-    one_of_each_kind = {
-        tuple(matrix and matrix.format for matrix in (step.shared_down, step.next_router)): step
-        for step in program.steps
-        if isinstance(step, Route)
-    }
+    """Returns whether the route kernel fits every card's shared memory, in windows of every size.
+
+    With prefetching, that kernel also stages the next layer's router, and a router in fp32 may be too large.
+    """
+    one_of_each_kind = {}  # Steps whose matrices have the same formats need the same room.
+    for step in program.steps:
+        if isinstance(step, Route):
+            formats = tuple(matrix.format if matrix else None for matrix in (step.shared_down, step.next_router))
+            one_of_each_kind[formats] = step
     try:
         for step, capacity, card in itertools.product(one_of_each_kind.values(), CAPACITIES, cards):
             step.launches(capacity, card)
