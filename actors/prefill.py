@@ -123,8 +123,6 @@ class StagePrefiller:
         """Returns the pass of this plan's rows from the job's position on. Nothing runs yet."""
         chunks = self.launcher.chunks_of(job, plan)
         pieces = deque(piece for chunk in chunks for piece in self.launcher.cut(chunk, job.checkpoint_frames))
-        # Carried values lie behind the buffers of the longest chunk. Without that, a pass would resume at other places.
-        needs_later_chunk = bool(self._program.carried_bytes) and plan.chunks[0] < plan.chunk_rows
         return Pass(
             job,
             plan,
@@ -132,7 +130,7 @@ class StagePrefiller:
             pieces,
             spare_s=_FIRST_SPARE_S_PER_ROW * plan.rows,
             has_arrived=self._number == 0,
-            may_be_shortened=self._may_shorten and len(chunks) > 1 and not needs_later_chunk,
+            may_be_shortened=self._may_shorten and len(chunks) > 1,
         )
 
     def has_finished(self, current: Pass) -> bool:

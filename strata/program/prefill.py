@@ -26,11 +26,6 @@ _OVERREAD_BYTES = 32  # Kernels may read this far past the end of a buffer.
 _RowBytes = dict[Buffer, int]
 
 
-def _fixed_bytes(buffer: Buffer) -> int:
-    """Returns the room that a working buffer takes for a chunk of no rows."""
-    return round_up(buffer.size_bytes + _OVERREAD_BYTES, abi.SLOT_UNIT)
-
-
 @attrs.frozen(kw_only=True)
 class PrefillExperts:
     """The steps that compute one layer's experts for a chunk, after its routing."""
@@ -109,7 +104,8 @@ class PrefillProgram:
     def lay_out(self, rows: int) -> tuple[dict[Buffer, int], int]:
         """Returns the offsets of the working buffers for chunks of up to `rows`, and the offset at which they end.
 
-        Over the multiples of ROW_UNIT, every offset that a step uses is linear in the rows. PackedArguments needs that.
+        Over the multiples of ROW_UNIT, each buffer's offset is linear in the rows, as PackedArguments needs. The end is
+        not, since another overlay may be the largest for more rows.
         """
         offsets: dict[Buffer, int] = {}
 
@@ -120,14 +116,7 @@ class PrefillProgram:
             return offset
 
         lasting_end = place(self.lasting, 0)
-        end = max(place(overlay, lasting_end) for overlay in self.overlays)
-        if self.carried_row_bytes:
-            # The carried values begin at the end. That is not linear if another overlay is the largest for more rows.
-            most_fixed_bytes = max(sum(map(_fixed_bytes, overlay)) for overlay in self.overlays)
-            most_row_bytes = max(sum(overlay.values()) for overlay in self.overlays)
-            end = lasting_end + most_fixed_bytes + rows * most_row_bytes
-        offsets[self.carried] = end
-        return offsets, end
+        return offsets, max(place(overlay, lasting_end) for overlay in self.overlays)
 
     def device_steps(self) -> list[PrefillStep]:
         """Returns every step that runs on the GPU, once."""

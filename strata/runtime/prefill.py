@@ -33,20 +33,22 @@ class PackedArguments:
     """The arguments of every step of a pass, packed once, since packing takes tens of milliseconds.
 
     The working buffers' offsets grow in proportion to a chunk's rows, and all arguments lie in one array of words. So
-    one sum over that array moves every pointer to the buffers of another size.
+    one sum over that array moves every pointer to the buffers of another size, and a second those to carried values.
     """
 
     def __init__(self, prefill: PrefillProgram, working_memory: int, on_device: AddressBook) -> None:
         steps = prefill.device_steps()
 
-        def packed_for(rows: int) -> NDArray[np.uint64]:
+        def packed_for(rows: int, carried_at: int) -> NDArray[np.uint64]:
             offsets, _ = prefill.lay_out(rows)
+            offsets[prefill.carried] = carried_at
             addresses = on_device | {buffer: working_memory + offset for buffer, offset in offsets.items()}
             packed = b"".join(step.pack(lambda buffer: addresses.get(buffer, 0)) for step in steps)
             return np.frombuffer(packed, np.uint64)
 
-        self._for_no_rows = packed_for(0)
-        self._growth = packed_for(ROW_UNIT) - self._for_no_rows
+        self._for_no_rows = packed_for(0, carried_at=0)
+        self._growth = packed_for(ROW_UNIT, carried_at=0) - self._for_no_rows
+        self._points_to_carried = packed_for(0, carried_at=1) - self._for_no_rows
         self._words = self._for_no_rows.copy()
         self.of: dict[PrefillStep, Any] = {}  # Each step's struct is a view of the words.
         offset = 0
@@ -54,8 +56,10 @@ class PackedArguments:
             self.of[step] = step.struct().from_buffer(self._words.data, offset)
             offset += ctypes.sizeof(step.struct())
 
-    def make_room(self, chunk_rows: int) -> None:
+    def make_room(self, chunk_rows: int, carried_at: int) -> None:
+        """Points the steps at the buffers for such chunks, and at the carried values at this offset behind them."""
         self._words[:] = self._for_no_rows + self._growth * ceil_div(chunk_rows, ROW_UNIT)
+        self._words += self._points_to_carried * carried_at
 
 
 class PassLauncher:
@@ -74,7 +78,8 @@ class PassLauncher:
         self._arena = memory.arenas[stage.number]
         self._prefill = prefill
         self._launches = stage.prefill_launches
-        working_memory = self._arena + stage.program.sequences_bytes
+        self._working_start = stage.program.sequences_bytes  # in the arena
+        working_memory = self._arena + self._working_start
         self._arguments = PackedArguments(prefill, working_memory, memory.on_devices[stage.number])
         self.timing = PassTiming(self._device) if blueprint.settings.decode_timing else None
 
@@ -108,7 +113,7 @@ class PassLauncher:
 
     def make_room(self, plan: PassPlan) -> None:
         """Points the steps at the working buffers of a pass that begins or resumes."""
-        self._arguments.make_room(plan.chunk_rows)
+        self._arguments.make_room(plan.chunk_rows, carried_at=plan.working_end - self._working_start)
 
     def cut(self, span: Span, positions: Iterable[int]) -> list[Span]:
         """Cuts a span into pieces, at those of the positions that lie inside it."""

@@ -158,7 +158,7 @@ def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
     arguments = PackedArguments(program, working_memory, on_device={})
 
     def check_room_for(rows, capacity):
-        arguments.make_room(rows)
+        arguments.make_room(rows, carried_at=0)
         offsets, _ = program.lay_out(capacity)
         addresses = {buffer: working_memory + offset for buffer, offset in offsets.items()}
         for step in program.device_steps():

@@ -69,8 +69,9 @@ def test_a_pass_keeps_what_rows_carry_behind_its_working_buffers(architecture, c
     prefill = record_prefill(program, CARDS[architecture])
     arguments = PackedArguments(prefill, working_memory=0, on_device={})
     for rows in (256, 4096, 8192):
-        arguments.make_room(rows)
-        offsets, _ = prefill.lay_out(rows)
+        offsets, end = prefill.lay_out(rows)
+        offsets[prefill.carried] = end
+        arguments.make_room(rows, carried_at=end)
         for overlay in prefill.overlays:
             for buffer, row_bytes in overlay.items():
                 assert offsets[buffer] + buffer.size_bytes + rows * row_bytes <= offsets[prefill.carried]
