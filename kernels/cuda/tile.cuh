@@ -126,3 +126,16 @@ INLINE float line_max(float x) {
   }
   return x;
 }
+
+// One of the results of spread_column_sums().
+struct ColumnSum {
+  int index;  // among the values
+  float sum;
+};
+
+// Sums each of LINES values over the lanes that have the same columns, one in each line. Each of them gets one sum.
+INLINE ColumnSum spread_column_sums(float* values) {
+  constexpr int STRIDE = LINE_STRIDE == 1 ? LINE_LANES : 1;  // from one line to another
+  spread_sums<LINES, LINES * STRIDE, STRIDE>(values);
+  return {(int)(LANE / STRIDE % LINES), values[0]};
+}

@@ -16,6 +16,7 @@ class Launcher:
     step: Step  # the RowStep itself, or the SpanStep that holds it
     card: Card
     capacity: int | None  # of the window, or None in a pass
+    most_rows: int | None = None  # of a launch in a pass, if its step has such a limit
 
     @property
     def is_prefill(self) -> bool:
@@ -70,4 +71,4 @@ class SpanStep(PrefillStep):
         return self.step.shapes()
 
     def launches(self, card: Card) -> list[RowLaunch]:
-        return self.step.row_launches(Launcher(self, card, capacity=None))
+        return self.step.row_launches(Launcher(self, card, capacity=None, most_rows=self.most_rows))

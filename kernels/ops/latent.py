@@ -6,21 +6,25 @@ import attrs
 
 from strata.kernels import abi
 from strata.kernels.c_types import F32, I32, U32, U64, Flag
+from strata.kernels.devices.base import Vendor
 from strata.kernels.launch.base import (
     MAX_REGISTERS,
     MAX_THREADS,
     QUAD,
+    REGISTER_FILE,
     VECTOR_BYTES,
     WARP_SIZE,
     RowLaunch,
+    registers_each,
     tile_columns,
 )
 from strata.kernels.launch.rows import Launcher, RowStep, SpanStep
 from strata.kernels.sizes import HALF_BYTES, KIB, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Ptr
 
-SCORE_BLOCK_ROWS = 16  # In a pass, a block of the indexer scores this many rows.
-SCORES_UNIT = 64  # the most keys that a warp of the indexer scores at once
+SCORE_BLOCK_ROWS = 16  # In a pass, a block of the indexer scores this many rows, or half as many.
+SCORE_GROUP_KEYS = WARP_SIZE  # The indexer keeps the best score of each group of this many keys.
+SCORES_UNIT = QUAD * SCORE_GROUP_KEYS  # The room for a row's scores is a multiple of this.
 
 _TILE_ROWS = 16  # tile.cuh's MMA_ROWS
 _OCTET = 8
@@ -28,6 +32,8 @@ _POINTER_BYTES = 8
 _SPLIT_TOKENS = 64  # In a window, a block attends to this many records.
 _SPLIT_TOTALS_WORDS = 4  # A split's result comes with its largest score and its sum, padded to a float4.
 _ROOMY_SHARED_BYTES = 96 * KIB
+_MOST_PAIRED_QUERY = 4096  # A warp has the registers for two rows' indexer queries of up to this many values.
+_LEAST_KEY_BLOCKS = 4  # share a row's keys in a pass, so that the last blocks of a launch are short
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -146,25 +152,47 @@ class IndexChoose(Latent):
         select = launcher.launch(
             "latent_indexer.cu", "index_select", grid=[2 if makes_candidates else 1], threads=MAX_THREADS
         )
-        return [self._score_launch(launcher), select]
+        shares_keys = launcher.is_prefill and self.candidate_role != abi.CANDIDATES_USED
+        return [self._span_score_launch(launcher) if shares_keys else self._score_launch(launcher), select]
 
     def _score_launch(self, launcher: Launcher) -> RowLaunch:
+        """A pass has rows enough to fill the card. A window needs many loads in flight on each multiprocessor."""
         warps = 4
-        uses_candidates = self.candidate_role == abi.CANDIDATES_USED
-        shares_keys = launcher.is_prefill and not uses_candidates
-        warp_keys = SCORES_UNIT if shares_keys else SCORES_UNIT // 2
-        multiprocessors = launcher.card.multiprocessors
-        # A pass has rows enough to fill the card. One row needs many loads in flight on each multiprocessor.
-        most_blocks = max(4 * multiprocessors // (launcher.capacity or SCORE_BLOCK_ROWS), 1)
+        blocks_each = 3  # as many as a multiprocessor has the registers for
+        most_blocks = max(blocks_each * launcher.card.multiprocessors // (launcher.capacity or SCORE_BLOCK_ROWS), 1)
+        threads = WARP_SIZE * warps
         return launcher.launch(
             "latent_indexer.cu",
             "index_score",
-            grid=[min(ceil_div(self.most_scores, warps * warp_keys), most_blocks)],
-            threads=WARP_SIZE * warps,
-            block_rows=SCORE_BLOCK_ROWS if shares_keys else 1,
-            registers=MAX_REGISTERS if shares_keys else 128,
-            KEY_TILES=warp_keys // _TILE_ROWS,
+            grid=[min(self.most_scores // (warps * SCORE_GROUP_KEYS), most_blocks)],
+            threads=threads,
+            registers=registers_each(REGISTER_FILE // blocks_each, threads),
         )
+
+    def _span_score_launch(self, launcher: Launcher) -> RowLaunch:
+        """One block fills a multiprocessor, so the grid is just under a whole number of blocks for each."""
+        warps = 8
+        card = launcher.card
+        holds_two_queries = card.vendor is Vendor.NVIDIA and self.index_heads * self.index_size <= _MOST_PAIRED_QUERY
+        block_rows = SCORE_BLOCK_ROWS if holds_two_queries else warps
+        row_blocks = ceil_div(launcher.most_rows or block_rows, block_rows)
+        key_blocks = max(2 * card.multiprocessors // row_blocks, _LEAST_KEY_BLOCKS)
+        return launcher.launch(
+            "latent_indexer.cu",
+            "index_score_span",
+            grid=[min(self.most_scores // SCORES_UNIT, key_blocks)],
+            threads=WARP_SIZE * warps,
+            block_rows=block_rows,
+            registers=MAX_REGISTERS,
+        )
+
+
+def score_words(most_scores: int, budget: int, candidate_size: int) -> int:
+    """Returns the size of IndexChoose's `scores` for one row. `candidate_size` is 0 unless it makes candidates."""
+    of_blocks = most_scores // candidate_size if candidate_size else QUAD
+    of_groups = most_scores // SCORE_GROUP_KEYS
+    of_finalists = (budget + 1) * SCORE_GROUP_KEYS
+    return round_up(most_scores + of_blocks + of_groups + of_finalists, SCORE_GROUP_KEYS)
 
 
 def partial_words(heads: int, head_size: int, records: int) -> int:

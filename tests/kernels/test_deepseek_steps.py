@@ -1,14 +1,17 @@
 """DeepSeek's own steps at its real shapes and far positions, which the tiny model cannot reach."""
 
+from typing import NamedTuple
+
 import attrs
 import numpy as np
 import pytest
 
 from strata.kernels import abi
 from strata.kernels.formats import FORMATS
-from strata.kernels.ops.latent import IndexChoose, LatentAttend, PromptLatent, partial_words
+from strata.kernels.ops.latent import SCORES_UNIT, IndexChoose, LatentAttend, PromptLatent, partial_words, score_words
 from strata.kernels.ops.project import Project, ProjectGroups
 from strata.kernels.ops.sinkhorn import Sinkhorn
+from strata.kernels.sizes import round_up
 from strata.program.ops.rope import Rope, Yarn
 from support.devices import CARDS, available
 from support.emulator import AMD_CARDS
@@ -102,44 +105,66 @@ def best(scores, count):
     return np.sort(np.argsort(-scores, kind="stable")[:count])
 
 
+class IndexerShape(NamedTuple):
+    position: int
+    rows: int
+    heads: int = 32
+    size: int = 128
+    budget: int = BUDGET
+    blocks: int = 2048  # the candidates
+
+
 @each_way
+@pytest.mark.parametrize(
+    "shape",
+    [
+        IndexerShape(position=17_006, rows=2),  # The second row completes a block.
+        IndexerShape(position=4_025, rows=9, heads=4, size=32, budget=16, blocks=24),
+        IndexerShape(position=1_000_025, rows=9),
+    ],
+    ids=["every score is compared", "groups are chosen first", "at one million"],
+)
 @pytest.mark.slow_on_emulator
-def test_the_indexer_chooses_rows_then_candidates_then_rows_among_those(where, in_pass):
+def test_the_indexer_chooses_rows_then_candidates_then_rows_among_those(where, in_pass, shape):
     """All values are small integers, so the scores are exact, and there are ties."""
-    position = 17_006  # The second row completes a block.
-    heads, size, block, blocks = 32, 128, 8, 2048
+    position, rows, heads, size, budget, blocks = shape
+    if position > 100_000 and available(where) != "gpu":
+        pytest.skip("only a GPU is fast enough")
+    block = 8
     random = np.random.default_rng(0)
-    arrays = Arrays(rows=2)
-    page_table = random.permutation(position // abi.PAGE_TOKENS + 1).astype(np.int32)
-    pages = random.integers(-1, 2, (len(page_table), abi.PAGE_TOKENS, size)).astype(np.float16)
-    queries = random.integers(-1, 2, (2, 2, heads, size)).astype(np.float16)  # [layer][row]
-    weights = random.integers(-2, 3, (2, 2, heads)).astype(np.float32)
-    carried = arrays.add(np.full((2, BUDGET + blocks), -1, np.int32))
-    most_scores = len(page_table) * abi.PAGE_TOKENS
+    arrays = Arrays(rows)
+    page_table = random.permutation((position + rows) // abi.PAGE_TOKENS + 1).astype(np.int32)
+    pages = random.integers(-1, 2, (len(page_table), abi.PAGE_TOKENS, size), np.int8).astype(np.float16)
+    pages[page_table[position // abi.PAGE_TOKENS], : position % abi.PAGE_TOKENS][-12:] *= 4  # Late keys then win too.
+    queries = random.integers(-1, 2, (2, rows, heads, size)).astype(np.float16)  # [layer][row]
+    weights = random.integers(-2, 3, (2, rows, heads)).astype(np.float32)
+    carried = arrays.add(np.full((rows, budget + blocks), -1, np.int32))
+    most_scores = round_up(len(page_table) * abi.PAGE_TOKENS, SCORES_UNIT)
+    row_scores = score_words(most_scores, budget, block)
     step = IndexChoose(
         page_table=arrays.add(page_table),
         compressed_keys=arrays.add(pages),
-        scores=arrays.blank(2, 2 * most_scores),
+        scores=arrays.blank(rows, row_scores),
         chosen=carried,
-        candidates=carried + 4 * BUDGET,
+        candidates=carried + 4 * budget,
         index_bytes=pages[0].nbytes,
-        carried_bytes=4 * (BUDGET + blocks),
+        carried_bytes=4 * (budget + blocks),
         rotated=ROTATED,
         ratio=1,
         pages=len(page_table),
         index_heads=heads,
         index_size=size,
-        index_budget=BUDGET,
+        index_budget=budget,
         candidate_size=block,
         candidate_budget=blocks,
         most_scores=most_scores,
-        row_scores=2 * most_scores,
+        row_scores=row_scores,
     )
     keys = pages[page_table].reshape(-1, size).astype(np.float32)
     for layer, role in enumerate([abi.CANDIDATES_MADE, abi.CANDIDATES_USED]):
         own = {"index_queries": arrays.add(queries[layer]), "index_weights": arrays.add(weights[layer])}
         run(arrays, where, attrs.evolve(step, candidate_role=role, **own), position, in_pass=in_pass)
-        for row, (chosen, candidates) in enumerate(np.split(values, [BUDGET]) for values in arrays[carried]):
+        for row, (chosen, candidates) in enumerate(np.split(values, [budget]) for values in arrays[carried]):
             visible = position + row + 1
             scores = weights[layer, row] @ np.maximum(queries[layer, row].astype(np.float32) @ keys[:visible].T, 0)
             if role == abi.CANDIDATES_MADE:
@@ -147,10 +172,10 @@ def test_the_indexer_chooses_rows_then_candidates_then_rows_among_those(where, i
                 block_scores = scores[: newest * block].reshape(-1, block).max(axis=1)
                 assert candidates.tolist() == [*best(block_scores, blocks - 1), newest]
             else:
-                unlimited = best(scores, BUDGET)
+                unlimited = best(scores, budget)
                 scores[~np.isin(np.arange(visible) // block, candidates)] = -np.inf
-                assert not np.array_equal(best(scores, BUDGET), unlimited)
-            assert chosen.tolist() == best(scores, BUDGET).tolist()
+                assert not np.array_equal(best(scores, budget), unlimited)
+            assert chosen.tolist() == best(scores, budget).tolist()
 
 
 @pytest.mark.slow_on_emulator

@@ -14,6 +14,7 @@ from strata.kernels.ops.latent import (
     LatentAttend,
     LatentKeys,
     PromptLatent,
+    score_words,
 )
 from strata.kernels.sizes import HALF_BYTES, MIB, WORD_BYTES, round_up
 from strata.kernels.steps import Kind, Matrix, Pointer
@@ -23,8 +24,9 @@ from strata.program.recorder import DecodeRecorder
 
 _SCORES_BYTES = 256 * MIB  # In a prefill pass, the indexer takes as many rows at a time as have their scores in this.
 _INDEX_SIZE_UNIT = 32  # the depth of a product on the tensor cores
-_MOST_INDEX_SIZE = 256  # A warp keeps its keys in registers.
-_CANDIDATE_SIZE_UNIT = 4  # A block's scores are read in quads.
+_MOST_INDEX_SIZE = 128  # A warp keeps a row's queries in registers.
+_MOST_INDEX_HEADS = 64
+_CANDIDATE_SIZES = (4, 8, 16, 32)  # A block's scores are whole quads, and lie in one of the indexer's groups.
 
 
 @attrs.frozen(kw_only=True)
@@ -141,13 +143,13 @@ class RowChoice:
         """The last two are 0 if no indexer makes candidates."""
         require = model.weights.require
         require(
-            head_size % _INDEX_SIZE_UNIT == 0 and head_size <= _MOST_INDEX_SIZE,
-            f"indexer heads of a multiple of {_INDEX_SIZE_UNIT}, up to {_MOST_INDEX_SIZE}",
+            head_size % _INDEX_SIZE_UNIT == 0 and head_size <= _MOST_INDEX_SIZE and heads <= _MOST_INDEX_HEADS,
+            f"up to {_MOST_INDEX_HEADS} indexer heads of a multiple of {_INDEX_SIZE_UNIT}, up to {_MOST_INDEX_SIZE}",
         )
         require(
             not candidate_size
-            or (candidate_size % _CANDIDATE_SIZE_UNIT == 0 and (candidate_budget - 1) * candidate_size >= budget),
-            f"candidate blocks of a multiple of {_CANDIDATE_SIZE_UNIT} rows, which hold more rows than are chosen",
+            or (candidate_size in _CANDIDATE_SIZES and (candidate_budget - 1) * candidate_size >= budget),
+            f"candidate blocks of one of the sizes {_CANDIDATE_SIZES}, which hold more rows than are chosen",
         )
         self.heads = heads
         self.head_size = head_size
@@ -179,16 +181,18 @@ class RowIndexer:
         )
         queries = recorder.add(attrs.evolve(common, raw_index_queries=raw_queries).as_step(IndexQueries))
         most_scores = self._most_scores(common.ratio)
+        makes_candidates = self.candidate_role == abi.CANDIDATES_MADE
+        most_words = score_words(self._most_scores(ratio=1), choice.budget, choice.candidate_size)  # of any layer
         choose = attrs.evolve(
             common,
             index_weights=weights,
-            scores=recorder.words_per_row("scores", self._with_block_scores(self._most_scores(ratio=1))),
+            scores=recorder.words_per_row("scores", most_words),
             index_budget=choice.budget,
             candidate_role=self.candidate_role,
             candidate_size=choice.candidate_size,
             candidate_budget=choice.candidate_budget,
             most_scores=most_scores,
-            row_scores=self._with_block_scores(most_scores),
+            row_scores=score_words(most_scores, choice.budget, choice.candidate_size if makes_candidates else 0),
         )
         return queries, recorder.add(self._writing_to(recorder.carried, choose.as_step(IndexChoose)))
 
@@ -216,7 +220,3 @@ class RowIndexer:
         if self.candidate_role == abi.CANDIDATES_USED:
             rows = min(rows, choice.candidate_budget * choice.candidate_size)
         return round_up(rows, SCORES_UNIT)
-
-    def _with_block_scores(self, scores: int) -> int:
-        size = self.choice.candidate_size
-        return scores + round_up(scores // size, SCORES_UNIT) if size else scores
