@@ -230,7 +230,7 @@ class StagePrefiller:
     # The other layers
 
     async def _run_branches(self, current: Pass, layer: PrefillLayer) -> None:
-        """Takes every chunk through a layer's token mixer, and through its experts if it has any."""
+        """Takes every chunk through a layer's token mixer, and then through its experts if it has any."""
         placement = self._placements.latest
         staging = None
         if layer.experts:
@@ -238,15 +238,14 @@ class StagePrefiller:
             current.staged_ahead = None
             self.launcher.set_cached_places(staging.look_at(placement.table))
         with_outputs = current.with_outputs(layer)
-        spans_left = sum(len(self.launcher.within(chunk, with_outputs)) for chunk in current.chunks)
-        for chunk in current.chunks:
+        for chunk in current.chunks:  # All come first, since no chunk's experts can run until the copies have arrived.
             self._mix_chunk(current, layer, chunk, with_outputs)
-            for span in self.launcher.within(chunk, with_outputs):
-                spans_left -= 1
-                self.launcher.run(layer.routing, span)
-                if layer.experts and staging:
-                    await self._stage(staging, self._likeliest(current, staging))
-                    await self._run_experts(current, layer.experts, staging, span, is_last_chunk=not spans_left)
+        spans = [span for chunk in current.chunks for span in self.launcher.within(chunk, with_outputs)]
+        for span in spans:
+            self.launcher.run(layer.routing, span)
+            if layer.experts and staging:
+                await self._stage(staging, self._likeliest(current, staging))
+                await self._run_experts(current, layer.experts, staging, span, is_last_chunk=span is spans[-1])
         if staging and self._memory_plan.has_little_ram:
             on_pool = staging.first_expert + np.flatnonzero(staging.was_on_pool)
             await self._ends.loader.send(ExpertsUsed(on_pool, placement.table, placement.expected))
