@@ -52,6 +52,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date
 // sums[j][i].at[r][k] is value i of the part's octet MMA_COLUMNS * j + tile_column(k).
 using ValueSums = SumTile[LANE_VALUE_OCTETS][OCTET];
 
+// A head's `top` follows its scores only when one exceeds it by this much, so the sums are seldom rescaled. Weights
+// then reach e^5, which fp16 holds as precisely as 1.
+constexpr float TOP_SLACK = 5.f;
+
 // The online softmax of a lane's heads.
 struct Softmax {
   float top[LANE_ROWS];
@@ -72,8 +76,10 @@ INLINE const u16* record_of(const Latent& a, const Rows& rows, int i) {
     return IS_PREFILL ? a.span_keys + (EARLIER_KEYS + rows.index(blockIdx.y) - i) * HEAD_SIZE
                       : recent_key(&a, row.slot, row.position - i, RING_ROWS, HEAD_SIZE);
   }
-  const i32* chosen = rows.carried(a.chosen, blockIdx.y);
-  int number = chosen_row(chosen, i - recent_count(row), visible_rows(row.position, RATIO), INDEX_BUDGET);
+  int number = i - recent_count(row);
+  if (visible_rows(row.position, RATIO) > INDEX_BUDGET) {
+    number = load_fresh(rows.carried(a.chosen, blockIdx.y) + number);
+  }
   return compressed_row(&a, page_table_of(a, row), number, ROW_TOKENS, HEAD_SIZE);
 }
 
@@ -144,6 +150,7 @@ INLINE void advance_softmax(Softmax& softmax, SumTile* scores, int count, ValueS
       }
     }
     top = line_max(top);
+    top = top > softmax.top[r] + TOP_SLACK ? top : softmax.top[r];
     rescale[r] = quick_exp(softmax.top[r] - top);
     has_new_top |= top != softmax.top[r];
     softmax.top[r] = top;
@@ -233,22 +240,22 @@ INLINE void store_results(const Latent& a, u64 index, const ValueSums& sums, con
 }
 
 // blockIdx.y is the row. Heads past the last repeat it, and are not stored.
+//
+// In a window, the kernel before this one must write nothing but q. So the first records are on their way while it
+// runs.
 template <class Arguments>
 KERNEL void latent_attend(const Arguments& arguments) {
   const Latent& a = step_of(arguments);
   auto rows = rows_of(arguments);
   Shared& shared = *(Shared*)dynamic_shared();
-  rows.await();
-  if (blockIdx.y >= rows.count()) {
+  int first_record = blockIdx.z * SPLIT_TOKENS;
+  if (blockIdx.y >= rows.count() || first_record >= record_count(rows.at(blockIdx.y))) {
+    rows.await();
     return;
   }
   Row row = rows.at(blockIdx.y);
   u64 index = rows.index(blockIdx.y);
-  int first_record = blockIdx.z * SPLIT_TOKENS;
   int count = MIN(record_count(row) - first_record, SPLIT_TOKENS);
-  if (count <= 0) {
-    return;
-  }
   int tiles = CEIL_DIV(count, TILE_TOKENS);
   FOR_THREADS (i, tiles * TILE_TOKENS) {
     shared.addresses[i] = record_of(a, rows, first_record + MIN(i, count - 1));
@@ -257,19 +264,24 @@ KERNEL void latent_attend(const Arguments& arguments) {
     shared.turns[pair] = turn_of(a, pair, row.position);
   }
   __syncthreads();
-  stage_records(shared, 0);
-
-  uint4 queries[LANE_KEY_OCTETS][LANE_ROWS];
+#pragma unroll 1
+  for (int tile = 0; tile < MIN(tiles, STAGES); tile++) {
+    stage_records(shared, tile);
+  }
   Softmax softmax;
   UNROLLED (r, LANE_ROWS) {
-    int head = MIN(head_of(r), HEADS - 1);
-    UNROLLED (i, LANE_KEY_OCTETS) {
-      queries[i][r] =
-          query_octet((const Activation*)a.q + (index * HEADS + head) * HEAD_SIZE, key_octet(i), shared.turns);
-    }
     bool has_sink = blockIdx.z == 0;
-    softmax.top[r] = has_sink ? a.sinks[head] : LOWEST_FLOAT;
+    softmax.top[r] = has_sink ? a.sinks[MIN(head_of(r), HEADS - 1)] : LOWEST_FLOAT;
     softmax.lane_total[r] = has_sink && LANE_IN_LINE == 0 ? 1.f : 0.f;
+  }
+  rows.await();
+
+  uint4 queries[LANE_KEY_OCTETS][LANE_ROWS];
+  UNROLLED (r, LANE_ROWS) {
+    const Activation* query = (const Activation*)a.q + (index * HEADS + MIN(head_of(r), HEADS - 1)) * HEAD_SIZE;
+    UNROLLED (i, LANE_KEY_OCTETS) {
+      queries[i][r] = query_octet(query, key_octet(i), shared.turns);
+    }
   }
 
   ValueSums sums = {};
@@ -277,7 +289,7 @@ KERNEL void latent_attend(const Arguments& arguments) {
   for (int tile = 0; tile < tiles; tile++) {
     wait_for_copies();
     __syncthreads();
-    if (tile + 1 < tiles) {
+    if (tile > 0 && tile + 1 < tiles) {
       stage_records(shared, tile + 1);
     }
     const Records& records = shared.records[tile % STAGES];
@@ -293,12 +305,18 @@ KERNEL void latent_attend(const Arguments& arguments) {
 #ifdef BUILD_LATENT_JOIN
 // A block takes head blockIdx.x of row blockIdx.y, and a thread takes a quad. It is bound by latency.
 KERNEL void latent_join(const Latent& a) {
+  __shared__ Turn turns_back[ROTATED / 2];
+  bool has_row = blockIdx.y < a.window->rows;
+  Row row = has_row ? a.window->row[blockIdx.y] : Row{};
+  FOR_THREADS (pair, ROTATED / 2) {
+    turns_back[pair] = turn_of(a, pair, -row.position);
+  }
+  __syncthreads();
   await_inputs();
   int column = QUAD * threadIdx.x;
-  if (blockIdx.y >= a.window->rows || column >= HEAD_SIZE) {
+  if (!has_row || column >= HEAD_SIZE) {
     return;
   }
-  Row row = a.window->row[blockIdx.y];
   int splits = CEIL_DIV(record_count(row), SPLIT_TOKENS);
   const Partial* partials = partials_of(a, blockIdx.y, blockIdx.x);
   float top = LOWEST_FLOAT;
@@ -313,7 +331,7 @@ KERNEL void latent_join(const Latent& a) {
     sum = multiply_add(weight, quad_at(partial.sums + column), sum);
     total = fmaf(weight, partial.total, total);
   }
-  float4 result = rotated_quad<HEAD_SIZE>(times(sum, 1.f / total), column, a, -row.position);
+  float4 result = rotated_quad<HEAD_SIZE>(times(sum, 1.f / total), column, [&](int pair) { return turns_back[pair]; });
   store_quad((float*)a.out + (blockIdx.y * HEADS + blockIdx.x) * HEAD_SIZE + column, result);
 }
 #endif

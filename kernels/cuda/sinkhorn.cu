@@ -41,20 +41,19 @@ KERNEL void sum_slices(const Arguments& arguments) {
       }
     }
   }
-  rows.await();
-
   int first_row = blockIdx.y * BLOCK_ROWS;
   int end_row = MIN(first_row + BLOCK_ROWS, rows.count());
+  rows.await();
+
   auto load_row = [&](float4* values, int row) {
     UNROLLED (quad, LANE_QUADS) {
       values[quad] = quad_at(rows.residual() + rows.index(row) * STREAMS * WIDTH + column_of(quad));
     }
   };
-  auto sum_row = [&](const float4* values, int row) {
+  auto sum_row = [&](const float4* values, float pre, int row) {
     float* out = a.partial + (rows.index(row) * SLICES + blockIdx.x) * SINKHORN_SUMS;
     float sums[WARP_LOGITS] = {};
     if (sums_squares) {
-      float pre = pre_of(a, rows, row, stream);
       auto across_streams = [&](float value) {
         value *= pre;
         value += shuffle_xor_float(value, STREAM_LANES);
@@ -85,12 +84,14 @@ KERNEL void sum_slices(const Arguments& arguments) {
   constexpr int ROWS_AT_ONCE = MIN(BLOCK_ROWS, 4);
   for (int row = first_row; row < end_row; row += ROWS_AT_ONCE) {
     float4 values[ROWS_AT_ONCE][LANE_QUADS];
+    float pre[ROWS_AT_ONCE];
     UNROLLED (i, ROWS_AT_ONCE) {
       load_row(values[i], MIN(row + i, end_row - 1));
+      pre[i] = sums_squares ? pre_of(a, rows, MIN(row + i, end_row - 1), stream) : 0.f;
     }
     UNROLLED (i, ROWS_AT_ONCE) {
       if (row + i < end_row) {
-        sum_row(values[i], row + i);
+        sum_row(values[i], pre[i], row + i);
       }
     }
   }
@@ -151,8 +152,9 @@ KERNEL void mix_streams(const Arguments& arguments) {
   int logit_index = MIN(LANE, SINKHORN_LOGITS - 1);
   float base = ROUNDS != 0 ? a.base[logit_index] : 0.f;
   float scale = ROUNDS != 0 ? a.scale[MIN(logit_index / STREAMS, 2)] : 0.f;
+  bool has_row = row < rows.count();
   rows.await();
-  if (row >= rows.count()) {
+  if (!has_row) {
     return;
   }
   float* residual = rows.residual() + rows.index(row) * STREAMS * WIDTH + column;

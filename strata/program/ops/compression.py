@@ -171,9 +171,11 @@ class RowIndexer:
     candidate_role: int
 
     def decode(
-        self, recorder: DecodeRecorder, common: Latent, raw_queries: Pointer, weights: Pointer
+        self, recorder: DecodeRecorder, common: Latent, low_query: Pointer, weights: Pointer
     ) -> tuple[IndexQueries, IndexChoose]:
         choice = self.choice
+        raw_queries = recorder.words_per_row("raw index queries", self.queries.rows)
+        recorder.project("index queries", low_query, {raw_queries: self.queries})
         common = attrs.evolve(
             common,
             index_queries=recorder.words_per_row("index queries", self.queries.rows // 2),

@@ -121,14 +121,11 @@ class LatentAttentionOp(Operation[_Steps]):
             index_keys = self._made_rows.decode_index_keys(recorder, common, keys.pooled)
 
         assert keys.low_query
-        q = recorder.words_per_row("q", weights.query_up.rows)
         indexing = None
         if indexer and index_weights:
-            raw_queries = recorder.words_per_row("raw index queries", indexer.queries.rows)
-            recorder.project("q/index q", keys.low_query, {q: weights.query_up, raw_queries: indexer.queries})
-            indexing = indexer.decode(recorder, common, raw_queries, index_weights)
-        else:
-            recorder.project("q", keys.low_query, {q: weights.query_up})
+            indexing = indexer.decode(recorder, common, keys.low_query, index_weights)
+        q = recorder.words_per_row("q", weights.query_up.rows)
+        recorder.project("q", keys.low_query, {q: weights.query_up})  # Attention reads all else before this has ended.
         return _Steps(keys, index_keys, indexing, self._decode_attending(recorder, common, branch, q))
 
     def _common_arguments(self, recorder: DecodeRecorder) -> Latent:
