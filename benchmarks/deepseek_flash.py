@@ -4,6 +4,7 @@ The tensors are those of ISTA's IQ2_XXS file. `generate.py` draws the values and
 """
 
 import attrs
+import numpy as np
 from gguf import LlamaFileType
 
 from strata.benchmarks.random_tensors import RandomTensor, with_spreads
@@ -42,13 +43,17 @@ def tensors(layers: int, experts: int, table_rows: int) -> list[RandomTensor]:
 
 def metadata(layers: int, experts: int, head_sizes: list[int]) -> dict[str, object]:
     """Returns the metadata of a model's file. `head_sizes` are rows of the Engram table."""
+    architecture = deepseek_flash.metadata(layers, experts, head_sizes)
+    # llama.cpp refuses the file unless this key is signed, while the other integers are unsigned.
+    signed_key = f"{ARCHITECTURE}.attention.indexer.candidate_source_layer"
+    architecture[signed_key] = np.asarray(architecture[signed_key], np.int32)
     return {
         "general.architecture": ARCHITECTURE,
         "general.type": "model",
         "general.name": "random weights",
         "general.file_type": int(LlamaFileType.MOSTLY_IQ2_XXS),
         "general.quantization_version": 2,
-        **deepseek_flash.metadata(layers, experts, head_sizes),
+        **architecture,
         **bpe_metadata("joyai-llm", deepseek_flash.VOCABULARY, _MERGES, _CONTROL_TOKENS, _USER_DEFINED_TOKENS),
         "tokenizer.ggml.bos_token_id": 0,
         "tokenizer.ggml.eos_token_id": 1,

@@ -10,6 +10,7 @@ import pytest
 
 from strata.benchmarks import deepseek_flash, generate, qwen36
 from strata.benchmarks.drift import has_drift
+from strata.benchmarks.gguf_layout import lay_out
 from strata.benchmarks.random_weights import make_block_pool
 from strata.kernels.formats import FORMATS
 from strata.kernels.sizes import GIB
@@ -47,6 +48,15 @@ def test_deepseek_has_the_tensors_of_the_published_file():
     assert len(sizes) == 1043
     assert sizes.pop(table.name) == 110_595_290_400
     assert sum(sizes.values()) == pytest.approx(138_233_186_400, abs=100_000)  # its four shards, with their headers
+
+
+def test_deepseek_has_the_signed_key_that_llama_cpp_requires(tmp_path):
+    key = "deepseek41.attention.indexer.candidate_source_layer"
+    metadata = deepseek_flash.metadata(layers=40, experts=8, head_sizes=[7] * 48)
+    (layout,) = lay_out(tmp_path / "m.gguf", {key: metadata[key]}, [[]])
+    layout.path.write_bytes(layout.header)
+    field = gguf.GGUFReader(layout.path).fields[key]
+    assert (field.types, field.contents()) == ([gguf.GGUFValueType.INT32], 20)
 
 
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M"])
