@@ -64,8 +64,8 @@ typedef struct {
   i32 compresses, pair_rows;
   i32 index_heads, index_size, index_budget;
   i32 candidate_role, candidate_size, candidate_budget;
-  i32 most_scores;  // of one row, rounded up. The scores of its blocks follow them.
-  i32 row_scores;
+  i32 most_scores;  // of one row, rounded up
+  i32 row_scores;   // those, the scores of their blocks, and what else RowScores in latent_indexer.cu has
 } Latent;
 
 typedef struct {

@@ -48,6 +48,3 @@ INLINE int candidate_rows(int visible, int size, int budget) { return (budget - 
 
 // Returns the i-th of those rows.
 INLINE int candidate_row(const i32* candidates, int i, int size) { return candidates[i / size] * size + i % size; }
-
-// Returns the i-th compressed row that a token attends to.
-INLINE int chosen_row(const i32* chosen, int i, int visible, int budget) { return visible > budget ? chosen[i] : i; }

@@ -152,10 +152,12 @@ typedef struct {
   Span span;
   const float *y, *y_gate;
   const float* gates;
+  const float* mixing;   // with mixes_streams, Sinkhorn's matrices, which are applied to the residual first
   const float* weights;  // [row][used]
   const u16* picked;     // [row][used][width]
   float scale;
   i32 streams, width, used;
+  i32 mixes_streams;
 } PromptAdd;
 
 // Leaves the last `kept` rows of x in a ring of the slot's state (formulas.h), for the rows that follow the span.

@@ -107,7 +107,7 @@ typedef struct {
 
 enum {
   SINKHORN_STREAMS = 4,
-  SINKHORN_LOGITS = 24,  // one for each stream's next_pre, one for its gate, and one for each pair of streams
+  SINKHORN_LOGITS = 24,  // one for each stream's next pre, one for its gate, and one for each pair of streams
   SINKHORN_SLICE = 64,   // the columns that a block of the GPU sums
   SINKHORN_SUMS = 26,    // of a slice: its part of the logits, of the residual's squares and of x's squares
 };
@@ -115,26 +115,29 @@ enum {
 // Mixes the streams of the residual by manifold-constrained hyper-connections. With m = weights rms(residual), over all
 // streams at once, and logits = scale * m + base, where each of the three kinds of logit has its own scale:
 //   x           = norm * rms(the sum over s of pre[s] * residual[s])
-//   next_pre    = sigmoid(logits) + mix_eps, which is the `pre` of the next mixer
+//   pre         = sigmoid(logits) + mix_eps, which is for the next mixer
 //   gates       = 2 sigmoid(logits)
 //   residual[d] = the sum over s of C[s][d] * residual[s]
 // C is a softmax of the logits over d, which `rounds` of Sinkhorn's iteration have made doubly stochastic.
+//
+// A pass only stores C. Its PromptAdd rewrites the residual anyway, and mixes the streams then.
 typedef struct {
   const Window* window;
   float* residual;
   const float* weights;  // [SINKHORN_LOGITS][stream][width]
   const float *base, *scale;
   const float* norm;
-  const float* pre;  // carried (rows.h)
-  float* next_pre;   // carried
-  float* partial;    // [row][slice][SINKHORN_SUMS]
-  void* x;           // activations (rows.h)
+  float* pre;      // carried (rows.h)
+  float* partial;  // [row][slice][SINKHORN_SUMS]
+  float* raw_x;    // on the GPU, x before its norm
+  void* x;         // activations (rows.h)
   float* gates;
+  float* mixing;  // in a pass, C for each row
   u32 carried_bytes;
   float eps, mix_eps;
   i32 width;
   i32 rounds;    // 0 before the head, where only x is made
-  i32 is_first;  // whether there is no `pre`, and x is made of stream 0 alone
+  i32 is_first;  // whether no mixer has made `pre` yet, and x is made of stream 0 alone
 } Sinkhorn;
 
 // Multiplies by a block-diagonal matrix. Its rows are group_count equal parts, and part g takes the columns of x from

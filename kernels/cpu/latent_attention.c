@@ -18,7 +18,8 @@ static const u8* latent_record(const Latent* step, int r, int i) {
   if (i < recent_count)
     return (const u8*)recent_key(step, row.slot, row.position - i, step->ring_rows, step->head_size);
   const i32* chosen = carried_by(step->chosen, r, step->carried_bytes);
-  int index = chosen_row(chosen, i - recent_count, visible_rows(row.position, step->ratio), step->index_budget);
+  int index = i - recent_count;
+  if (visible_rows(row.position, step->ratio) > step->index_budget) index = chosen[index];
   return (const u8*)compressed_row(step, latent_page_table(step, row), index, step->ratio, step->head_size);
 }
 

@@ -70,7 +70,7 @@ static void mix_row(const void* context, int r) {
   float logits[SINKHORN_LOGITS];
   for (int i = 0; i < SINKHORN_LOGITS; i++)
     logits[i] = step->scale[MIN(i / STREAMS, 2)] * factor * work->products[r * SINKHORN_LOGITS + i] + step->base[i];
-  float* next_pre = carried_by(step->next_pre, r, step->carried_bytes);
+  float* next_pre = carried_by(step->pre, r, step->carried_bytes);
   for (int stream = 0; stream < STREAMS; stream++) {
     next_pre[stream] = sigmoid(logits[stream]) + step->mix_eps;
     step->gates[r * STREAMS + stream] = 2.f * sigmoid(logits[STREAMS + stream]);

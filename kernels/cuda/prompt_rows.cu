@@ -104,6 +104,12 @@ KERNEL void mix_mean(const PromptMix& a) {
 #ifdef BUILD_PROMPT_ADD
 // Adds a layer's result to each stream of the residual.
 KERNEL void prompt_add(const PromptAdd& a) {
+  float mixing[STREAMS * STREAMS];
+  if (MIXES_STREAMS) {
+    UNROLLED (i, STREAMS * STREAMS) {
+      mixing[i] = a.mixing[ROW * STREAMS * STREAMS + i];
+    }
+  }
   FOR_THREADS (quad, ROW_QUADS) {
     // All loads come before the first store, so that their latencies overlap.
     float4* residual = (float4*)a.span.residual + ROW * STREAMS * ROW_QUADS + quad;
@@ -118,6 +124,9 @@ KERNEL void prompt_add(const PromptAdd& a) {
     UNROLLED (rank, USED) {
       u64 pick = ROW * USED + rank;
       y = plus(y, times(load_quad(a.picked + pick * WIDTH + QUAD * quad), a.weights[pick]));
+    }
+    if (MIXES_STREAMS) {
+      mix_quads<STREAMS>(streams, mixing);
     }
     UNROLLED (stream, STREAMS) {
       float gate = a.gates ? a.gates[ROW * STREAMS + stream] : 1.f;

@@ -27,6 +27,20 @@ INLINE float4 multiply_add(float4 a, float4 b, float4 sum) {
 
 INLINE float4 multiply_add(float a, float4 b, float4 sum) { return multiply_add(float4{a, a, a, a}, b, sum); }
 
+// Replaces each of COUNT quads by a weighted sum of all. matrix[COUNT * s + d] is the weight of quad s in quad d.
+template <int COUNT>
+INLINE void mix_quads(float4* quads, const float* matrix) {
+  float4 mixed[COUNT] = {};
+  UNROLLED (source, COUNT) {
+    UNROLLED (destination, COUNT) {
+      mixed[destination] = multiply_add(matrix[COUNT * source + destination], quads[source], mixed[destination]);
+    }
+  }
+  UNROLLED (i, COUNT) {
+    quads[i] = mixed[i];
+  }
+}
+
 INLINE float4 quick_sigmoid(float4 v) {
   return {quick_sigmoid(v.x), quick_sigmoid(v.y), quick_sigmoid(v.z), quick_sigmoid(v.w)};
 }

@@ -43,7 +43,7 @@ struct SpanRows {
   METHOD void await() const {}
   METHOD int count() const { return span.count; }
   METHOD u64 index(int i) const { return span.done + i; }
-  METHOD float* residual() const { return span.residual; }
+  METHOD float* residual() const { return a.residual ? a.residual : span.residual; }
 
   METHOD Row at(int i) const {
     return {.position = span.position + span.done + i, .slot = span.slot, .earlier = span.done + i};

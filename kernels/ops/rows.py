@@ -2,7 +2,7 @@
 
 import attrs
 
-from strata.kernels.c_types import F32, I32, U64
+from strata.kernels.c_types import F32, I32, U64, Flag
 from strata.kernels.devices.base import Card
 from strata.kernels.launch.base import MAX_THREADS, PrefillStep, RowLaunch, elementwise_launch, launch
 from strata.kernels.steps import Ptr
@@ -17,12 +17,14 @@ class PromptAdd(PrefillStep):
     y: Ptr = None
     y_gate: Ptr = None
     gates: Ptr = None
+    mixing: Ptr = None
     weights: Ptr = None
     picked: Ptr = None
     scale: F32 = 0
     streams: I32 = 0
     width: I32 = 0
     used: I32 = 0
+    mixes_streams: Flag = attrs.Factory(lambda self: self.mixing is not None, takes_self=True)
 
     def launches(self, card: Card) -> list[RowLaunch]:
         return [elementwise_launch(self, card, "prompt_add", self.width)]

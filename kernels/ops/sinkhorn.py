@@ -13,9 +13,10 @@ from strata.kernels.steps import Ptr
 
 _WARP_LOGITS = 4  # as in sum_slices
 _WINDOW_BLOCK_ROWS = 4
-_PASS_BLOCK_ROWS = 64  # A block's weights are as large as its part of 24 rows.
-_MIXING_THREADS = 256
-_MIXING_REGISTERS = 48  # so that the loads of many blocks hide one block's iteration
+_PASS_BLOCK_ROWS = 32  # A block stages 1 KiB for each, and its weights are as large as 24.
+_SUMMING_REGISTERS = 72  # so that one block's loads overlap another's sums
+_FINISHING_THREADS = 256
+_FINISHING_REGISTERS = 48  # so that the loads of many blocks hide one block's iteration
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -30,10 +31,11 @@ class Sinkhorn(RowStep):
     scale: Ptr = None
     norm: Ptr = None
     pre: Ptr = None
-    next_pre: Ptr = None
     partial: Ptr = None
+    raw_x: Ptr = None
     x: Ptr = None
     gates: Ptr = None
+    mixing: Ptr = None
     carried_bytes: U32 = 0
     eps: F32 = 0
     mix_eps: F32 = 0
@@ -50,10 +52,13 @@ class Sinkhorn(RowStep):
             grid=[self.width // abi.SINKHORN_SLICE],
             threads=WARP_SIZE * (logit_warps + 1),
             block_rows=_PASS_BLOCK_ROWS if launcher.is_prefill else _WINDOW_BLOCK_ROWS,
+            registers=_SUMMING_REGISTERS,
         )
-        blocks = ceil_div(self.width, QUAD * _MIXING_THREADS)
-        mix = launcher.launch(file, "mix_streams", grid=[blocks], threads=_MIXING_THREADS, registers=_MIXING_REGISTERS)
-        return [sums, mix]
+        blocks = ceil_div(self.width, QUAD * _FINISHING_THREADS)
+        finish = launcher.launch(
+            file, "finish_mixer", grid=[blocks], threads=_FINISHING_THREADS, registers=_FINISHING_REGISTERS
+        )
+        return [sums, finish]
 
 
 @attrs.frozen(kw_only=True, eq=False)

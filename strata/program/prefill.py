@@ -151,6 +151,7 @@ class PrefillRecorder:
 
         # The first buffers belong to no overlay.
         self._lasting: _RowBytes = {}
+        self._lasting_by_name: dict[str, Buffer] = {}
         self._overlays = [self._lasting]
         self.x = self.bytes_per_row(HALF_BYTES * shape.width)  # the input of the current operation
         self.gates = self.bytes_per_row(WORD_BYTES * shape.streams)
@@ -180,6 +181,12 @@ class PrefillRecorder:
         """Returns a new working buffer that grows with the rows of a chunk."""
         buffer = Buffer(Kind.SCRATCH, extra_bytes)
         self._overlays[-1][buffer] = row_bytes
+        return buffer.at()
+
+    def lasting(self, name: str, row_bytes: int) -> Pointer:
+        """Returns a working buffer that belongs to no overlay, as `x` does. Each name has one, which layers share."""
+        buffer = self._lasting_by_name.setdefault(name, Buffer(Kind.SCRATCH, 0))
+        self._lasting[buffer] = row_bytes
         return buffer.at()
 
     def fixed(self, size_bytes: int) -> Pointer:

@@ -94,7 +94,9 @@ def test_every_kernel_compiles(architecture):
     """The last kernel of each name has the most rows, and the most work of any layer."""
     kernels = kernels_for(trace(header()), CARDS[architecture])
     by_kind = {(kernel.name, kernel.arguments, dict(kernel.constants).get("IS_GROUPED")): kernel for kernel in kernels}
-    assert {"latent_attend", "index_score", "mix_streams", "engram_gate_stream"} <= {name for name, *_ in by_kind}
+    assert {"latent_attend", "index_score", "index_score_span", "finish_mixer", "engram_gate_stream"} <= {
+        name for name, *_ in by_kind
+    }
     for kernel in by_kind.values():
         if kernel.file not in ("window.cu", "sample.cu"):  # These are the same for every model.
             assert compile_cubin(kernel, architecture).startswith(b"\x7fELF")

@@ -10,7 +10,7 @@ from strata.kernels import abi
 from strata.kernels.formats import FORMATS
 from strata.kernels.ops.latent import SCORES_UNIT, IndexChoose, LatentAttend, PromptLatent, partial_words, score_words
 from strata.kernels.ops.project import Project, ProjectGroups
-from strata.kernels.ops.sinkhorn import Sinkhorn
+from strata.kernels.ops.sinkhorn import PromptSinkhorn, Sinkhorn
 from strata.kernels.sizes import round_up
 from strata.program.ops.rope import Rope, Yarn
 from support.devices import CARDS, available
@@ -178,17 +178,19 @@ def test_the_indexer_chooses_rows_then_candidates_then_rows_among_those(where, i
             assert chosen.tolist() == best(scores, budget).tolist()
 
 
+@each_way
 @pytest.mark.slow_on_emulator
-def test_mixing_a_residual_that_is_too_small_for_16_bits(device):
+def test_mixing_a_residual_that_is_too_small_for_16_bits(where, in_pass):
     """Its squares are near the norms' epsilon of 1e-20, which is therefore kept as a float."""
     width = 5120
+    rows = 37 if in_pass else 5  # so that the last block of rows is partly empty
     random = np.random.default_rng(0)
-    arrays = Arrays(rows=2)
-    residual = (1e-10 * random.normal(size=(2, 4, width))).astype(np.float32)
+    arrays = Arrays(rows)
+    residual = (1e-10 * random.normal(size=(rows, 4, width))).astype(np.float32)
     weights = (random.normal(size=(24, 4 * width)) / 100).astype(np.float32)
     base = random.normal(size=24).astype(np.float32)
     scale = np.array([0.5, 1, 2], np.float32)
-    pre = random.uniform(size=(2, 4)).astype(np.float32)
+    pre = random.uniform(size=(rows, 4)).astype(np.float32)
     step = Sinkhorn(
         residual=arrays.add(residual),
         weights=arrays.add(weights),
@@ -196,31 +198,36 @@ def test_mixing_a_residual_that_is_too_small_for_16_bits(device):
         scale=arrays.add(scale),
         norm=arrays.add(np.ones(width, np.float32)),
         pre=arrays.add(pre),
-        next_pre=arrays.blank(2, 4),
-        partial=arrays.blank(2, width // abi.SINKHORN_SLICE, abi.SINKHORN_SUMS),
-        x=arrays.blank(2, width),
-        gates=arrays.blank(2, 4),
+        partial=arrays.blank(rows, width // abi.SINKHORN_SLICE, abi.SINKHORN_SUMS),
+        raw_x=arrays.blank(rows, width),
+        x=arrays.add(np.full((rows, width), np.nan, np.float16 if in_pass else np.float32)),
+        gates=arrays.blank(rows, 4),
+        mixing=arrays.blank(rows, 4, 4),
         carried_bytes=pre[0].nbytes,
         eps=1e-20,
         mix_eps=1e-6,
         width=width,
         rounds=20,
     )
-    arrays.run(device, step)
+    arrays.run(available(where), PromptSinkhorn(step=step) if in_pass else step)
 
     def rms(x):
         return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), axis=-1, keepdims=True) + 1e-20)
 
-    logits = rms(residual.reshape(2, -1)) @ weights.T * np.repeat(scale, [4, 4, 16]) + base
-    square = np.exp(logits[:, 8:].reshape(2, 4, 4))
+    logits = rms(residual.reshape(rows, -1)) @ weights.T * np.repeat(scale, [4, 4, 16]) + base
+    square = np.exp(logits[:, 8:].reshape(rows, 4, 4))
     square = square / square.sum(axis=2, keepdims=True) + 1e-6
     for axis in [1] + [2, 1] * 19:
         square /= square.sum(axis=axis, keepdims=True) + 1e-6
     sigmoids = 1 / (1 + np.exp(-logits))
-    assert arrays[step.x] == pytest.approx(rms(np.einsum("rs,rsi->ri", pre, residual)), abs=1e-4)
-    assert arrays[step.next_pre] == pytest.approx(sigmoids[:, :4] + 1e-6, abs=1e-4)
+    rounding = 2**-11 if in_pass else 0
+    np.testing.assert_allclose(arrays[step.x], rms(np.einsum("rs,rsi->ri", pre, residual)), rounding, atol=1e-4)
+    assert arrays[step.pre] == pytest.approx(sigmoids[:, :4] + 1e-6, abs=1e-4)
     assert arrays[step.gates] == pytest.approx(2 * sigmoids[:, 4:8], abs=1e-4)
-    assert arrays[step.residual] == pytest.approx(np.einsum("rsd,rsi->rdi", square, residual), abs=1e-14)
+    if in_pass:
+        assert arrays[step.mixing] == pytest.approx(square, abs=1e-5)
+    else:
+        np.testing.assert_allclose(arrays[step.residual], np.einsum("rsd,rsi->rdi", square, residual), 0, atol=1e-14)
 
 
 @pytest.mark.slow_on_emulator

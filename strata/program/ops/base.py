@@ -47,6 +47,7 @@ class Branch:
 
     x: Pointer
     gates: Pointer | None = None  # None for weights of 1
+    mixing: Pointer | None = None  # in a pass, how the streams are to be mixed before the result is added
 
 
 class BranchInput(Protocol):
@@ -100,6 +101,11 @@ class OutputProjection:
         y = recorder.multiply("output", self.matrix, results, floats=True)
         recorder.add(
             PromptAdd(
-                y=y, gates=branch.gates, scale=self.model.residual_scale, streams=shape.streams, width=shape.width
+                y=y,
+                gates=branch.gates,
+                mixing=branch.mixing,
+                scale=self.model.residual_scale,
+                streams=shape.streams,
+                width=shape.width,
             )
         )

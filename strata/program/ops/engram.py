@@ -120,4 +120,4 @@ class EngramOp(Operation[_Steps]):
         embedding = recorder.bytes_per_row(HALF_BYTES * rows.columns)
         recorder.add(PromptEngramRows(rows=rows, out=embedding, carried_bytes=self._model.carried_bytes))
         projected = recorder.multiply("engram", self._keys_and_value, embedding)
-        recorder.add(PromptEngramGate(step=attrs.evolve(decoded.gate, keys_and_value=projected)))
+        recorder.add(PromptEngramGate(step=attrs.evolve(decoded.gate, keys_and_value=projected, residual=None)))

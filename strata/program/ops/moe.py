@@ -239,6 +239,7 @@ class MoeOp(Operation[RunExperts]):
         # The shared expert comes after the routing, so the GPU works on it while the host reads the picks.
         add = PromptAdd(
             gates=branch.gates,
+            mixing=branch.mixing,
             weights=weights,
             picked=picked,
             scale=decoded.scale,

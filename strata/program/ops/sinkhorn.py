@@ -28,41 +28,51 @@ class SinkhornInput:
     model: Model
     norm: Pointer
     mixer: MixerWeights | None  # None before the head
-    pre_at: int | None  # where a row carries those weights, unless this is the first mixer
-    next_pre_at: int
+    pre_at: int  # where a row carries those weights
+    is_first: bool  # If so, there are none yet.
     rounds: int
     mix_eps: float
 
     def decode(self, recorder: DecodeRecorder) -> Branch:
         shape = self.model.shape
-        x = recorder.words_per_row("x", shape.width)
-        gates = recorder.words_per_row("gates", shape.streams)
-        partial = recorder.words_per_row("slice sums", self._partial_words)
-        step = self._step(recorder.carried, partial, x, gates)
-        recorder.add(attrs.evolve(step, window=recorder.window, residual=recorder.residual))
-        return Branch(x, gates)
+        branch = Branch(recorder.words_per_row("x", shape.width), recorder.words_per_row("gates", shape.streams))
+        step = attrs.evolve(
+            self._step(recorder.carried, branch),
+            window=recorder.window,
+            residual=recorder.residual,
+            partial=recorder.words_per_row("slice sums", self._partial_words),
+            raw_x=recorder.words_per_row("raw x", shape.width),
+        )
+        recorder.add(step)
+        return branch
 
     def prefill(self, recorder: PrefillRecorder) -> Branch:
+        mixing = recorder.lasting("mixing", WORD_BYTES * self.model.shape.streams**2)
+        branch = Branch(recorder.x, recorder.gates, mixing)
         recorder.begin_overlay()
-        partial = recorder.bytes_per_row(WORD_BYTES * self._partial_words)
-        recorder.add(PromptSinkhorn(step=self._step(recorder.carried, partial, recorder.x, recorder.gates)))
+        step = attrs.evolve(
+            self._step(recorder.carried, branch),
+            partial=recorder.bytes_per_row(WORD_BYTES * self._partial_words),
+            raw_x=recorder.bytes_per_row(WORD_BYTES * self.model.shape.width),
+        )
+        recorder.add(PromptSinkhorn(step=step))
         recorder.begin_overlay()
-        return Branch(recorder.x, recorder.gates)
+        return branch
 
     @property
     def _partial_words(self) -> int:
         return self.model.shape.width // abi.SINKHORN_SLICE * abi.SINKHORN_SUMS
 
-    def _step(self, carried: Pointer, partial: Pointer, x: Pointer, gates: Pointer) -> Sinkhorn:
+    def _step(self, carried: Pointer, branch: Branch) -> Sinkhorn:
+        """Returns the step that makes this branch, without its working buffers."""
         step = Sinkhorn(
             norm=self.norm,
-            pre=None if self.pre_at is None else carried + self.pre_at,
-            partial=partial,
-            x=x,
+            pre=carried + self.pre_at,
+            x=branch.x,
             carried_bytes=self.model.carried_bytes,
             eps=self.model.eps,
             width=self.model.shape.width,
-            is_first=self.pre_at is None,
+            is_first=self.is_first,
         )
         if not self.mixer:
             return step
@@ -71,8 +81,8 @@ class SinkhornInput:
             weights=self.mixer.weights,
             base=self.mixer.base,
             scale=self.mixer.scale,
-            next_pre=carried + self.next_pre_at,
-            gates=gates,
+            gates=branch.gates,
+            mixing=branch.mixing,
             mix_eps=self.mix_eps,
             rounds=self.rounds,
         )
@@ -90,20 +100,18 @@ class SinkhornChain:
         self._model = model
         self._rounds = rounds
         self._eps = eps
-        # A mixer's blocks read their weights while one of them writes the next, so two places take turns.
-        self._places = [model.carry(WORD_BYTES * shape.streams) for _ in range(2)]
-        self._made = 0
+        self._pre_at = model.carry(WORD_BYTES * shape.streams)
+        self._has_made_any = False
 
     def next_input(self, norm: Pointer, mixer: MixerWeights | None) -> SinkhornInput:
-        pre_at = self._places[(self._made - 1) % 2] if self._made else None
-        next_pre_at = self._places[self._made % 2]
-        self._made += 1
+        is_first = not self._has_made_any
+        self._has_made_any = True
         return SinkhornInput(
             model=self._model,
             norm=norm,
             mixer=mixer,
-            pre_at=pre_at,
-            next_pre_at=next_pre_at,
+            pre_at=self._pre_at,
+            is_first=is_first,
             rounds=self._rounds,
             mix_eps=self._eps,
         )
