@@ -21,18 +21,16 @@ import attrs
 from strata.errors import EngineError, RequestError, StrataError
 from strata.files.shards import ModelFiles
 from strata.kernels import system
-from strata.kernels.sizes import GIB
+from strata.kernels.sizes import GIB, ceil_div
 from strata.text.constraint import compile_grammar, index_vocabulary
 from strata.text.messages import TOO_DEEP
 from strata.text.preparer import Prepared, Preparer
 
 LENGTH = struct.Struct("<Q")
-MAX_CPU_S = 5  # for one job
 MAX_EXTRA_BYTES = 2 * GIB  # beyond what the idle worker maps
-TOO_COSTLY = (
-    "Rendering and tokenizing this request, compiling its schemas or decoding one of its pictures "
-    f"takes more than {MAX_CPU_S} s or {MAX_EXTRA_BYTES // GIB} GiB."
-)
+# A job has this much CPU time for each started part of the context. A fast core tokenizes such a part in about 1 s.
+_CPU_S_PER_PART = 5
+_PART_TOKENS = 262_144
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a long conversation is tens of thousands of objects, and no garbage
 
 _cached_index = functools.cache(index_vocabulary)
@@ -46,6 +44,19 @@ class Setup:
     max_context: int
     picture_tokens: int
     cpus: set[int]  # for the worker to run on
+
+
+def most_cpu_s(context: int) -> int:
+    """Returns the CPU time that one job may take."""
+    return _CPU_S_PER_PART * ceil_div(context, _PART_TOKENS)
+
+
+def too_costly(context: int) -> RequestError:
+    """Returns the error of a job that has gone over a limit."""
+    return RequestError(
+        "Rendering and tokenizing this request, compiling its schemas or decoding one of its pictures "
+        f"takes more than {most_cpu_s(context)} s or {MAX_EXTRA_BYTES // GIB} GiB."
+    )
 
 
 def start_up(preparer: Preparer) -> None:
@@ -75,7 +86,7 @@ def _read_message(stream: BinaryIO) -> bytes | None:
     return message if len(message) == size_bytes else None
 
 
-def _answer(preparer: Preparer, job: bytes) -> bytes:
+def _answer(preparer: Preparer, job: bytes, context: int) -> bytes:
     """Runs a pickled job, and returns the pickle of its result or of the error that its caller is to raise."""
     try:
         function, arguments = pickle.loads(job)
@@ -87,7 +98,7 @@ def _answer(preparer: Preparer, job: bytes) -> bytes:
     except RecursionError:
         return pickle.dumps(RequestError(TOO_DEEP))
     except MemoryError:
-        return pickle.dumps(RequestError(TOO_COSTLY))
+        return pickle.dumps(too_costly(context))
     except Exception as error:
         traceback.print_tb(error.__traceback__)  # without its message, which may quote the prompt
         return pickle.dumps(EngineError(f"The request could not be prepared: {type(error).__name__}."))
@@ -102,15 +113,16 @@ def main() -> None:
         return
     setup: Setup = pickle.loads(message)
     system.become_helper(setup.cpus)
-    preparer = Preparer(setup.files, setup.max_context, setup.picture_tokens)
+    context = setup.max_context
+    preparer = Preparer(setup.files, context, setup.picture_tokens)
     del message, setup  # the header's vocabulary is large, and the tokenizer has its own copy
     system.limit_memory_growth(MAX_EXTRA_BYTES)
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     while (job := _read_message(jobs)) is not None:
-        system.end_after_cpu_time(MAX_CPU_S)
-        result = _answer(preparer, job)
+        system.end_after_cpu_time(most_cpu_s(context))
+        result = _answer(preparer, job, context)
         results.write(LENGTH.pack(len(result)) + result)
         results.flush()
 

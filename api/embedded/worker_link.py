@@ -59,6 +59,7 @@ class WorkerLink:
 
     def __init__(self, setup: worker.Setup) -> None:
         self._pickled_setup = pickle.dumps(setup)  # now, since with a large vocabulary this would stall a window
+        self._context = setup.max_context
         # The channel holds nothing, so a job whose caller stops waiting is never seen by the worker.
         self._sender, self._jobs = trio.open_memory_channel[_Job](0)
         self._process: trio.Process | None = None
@@ -119,7 +120,7 @@ class WorkerLink:
         except trio.BrokenResourceError:
             status = await process.wait()
         if system.ended_at_a_limit(status):
-            return RequestError(worker.TOO_COSTLY)
+            return worker.too_costly(self._context)
         return EngineError(f"The process that prepares requests ended with status {status}. Try again.")
 
     async def _start_process(self) -> trio.Process:

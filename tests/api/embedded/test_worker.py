@@ -12,6 +12,9 @@ import pytest
 import trio
 
 import strata
+from strata.api.embedded.worker import Setup
+from strata.api.embedded.worker_link import WorkerLink
+from strata.files.shards import open_model
 from strata.kernels import system
 from support import scripted
 from support.expected import HELLO
@@ -59,6 +62,20 @@ def prepare_with_little_time_left(preparer, property_count):
     prepared = attrs.evolve(prepared, grammar=f"start: %json {json.dumps(schema)}")
     system.end_after_cpu_time(0.2)
     return prepared
+
+
+def cpu_time_left(preparer):
+    return signal.getitimer(signal.ITIMER_PROF)[0]
+
+
+@linux_only
+async def test_a_context_of_a_million_tokens_gets_the_time_to_tokenize_them(models):
+    setup = Setup(open_model(models["granitemoe"]), max_context=1 << 20, picture_tokens=0, cpus=system.allowed_cpus())
+    link = WorkerLink(setup)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(link.run)
+        assert await link.call(cpu_time_left) == pytest.approx(20, abs=1)
+        nursery.cancel_scope.cancel()
 
 
 async def test_compiling_a_schema_counts_against_the_time_limit(models):
