@@ -68,7 +68,7 @@ def cpu_time_left(preparer):
     return signal.getitimer(signal.ITIMER_PROF)[0]
 
 
-@linux_only
+@linux_only("a POSIX timer")
 async def test_a_context_of_a_million_tokens_gets_the_time_to_tokenize_them(models):
     setup = Setup(open_model(models["granitemoe"]), max_context=1 << 20, picture_tokens=0, cpus=system.allowed_cpus())
     link = WorkerLink(setup)
