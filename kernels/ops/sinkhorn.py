@@ -13,7 +13,7 @@ from strata.kernels.steps import Ptr
 
 _WARP_LOGITS = 4  # as in sum_slices
 _WINDOW_BLOCK_ROWS = 4
-_PASS_BLOCK_ROWS = 32  # A block stages 1 KiB for each, and its weights are as large as 24.
+_PASS_BLOCK_ROWS = 28  # A block stages 1 KiB for each, and two blocks are to fit in 64 KiB.
 _SUMMING_REGISTERS = 72  # so that one block's loads overlap another's sums
 _FINISHING_THREADS = 256
 _FINISHING_REGISTERS = 48  # so that the loads of many blocks hide one block's iteration
