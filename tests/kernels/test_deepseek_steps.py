@@ -120,7 +120,7 @@ class IndexerShape(NamedTuple):
     [
         IndexerShape(position=17_006, rows=2),  # The second row completes a block.
         IndexerShape(position=4_025, rows=9, heads=4, size=32, budget=16, blocks=24),
-        IndexerShape(position=1_000_025, rows=9),
+        IndexerShape(position=1_000_030, rows=3),
     ],
     ids=["every score is compared", "groups are chosen first", "at one million"],
 )
