@@ -9,6 +9,7 @@ import trio
 
 from strata.actors import prefill
 from strata.actors.passes import Prefiller
+from strata.kernels.ops.engram import CarryTableRows
 from strata.kernels.ops.ngram_table import NgramTable
 from strata.planning import passes
 from strata.scheduling import batch, ngram_queue
@@ -81,24 +82,28 @@ async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_ch
 
 
 @pytest.mark.slow
-async def test_a_pass_with_carried_values_is_not_shortened_by_its_longest_chunk(cuda, drive, monkeypatch):
+async def test_carried_values_stay_in_place_when_a_pass_loses_its_longest_chunk(cuda, drive, monkeypatch):
     """They lie behind the working buffers, which a pass that resumes lays out anew for its longest chunk."""
-    chunk_rows = {}  # by the pass's first position
+    places = {}  # by the longest chunk's rows
     run_layer = prefill.StagePrefiller.run_layer
 
-    async def note_the_longest_chunk(stage, current):
-        chunk_rows.setdefault(current.job.position, set()).add(current.plan.chunk_rows)
+    async def resume_and_note_the_place(stage, current):
+        stage.launcher.make_room(current.plan)
+        carry = next(step for step in stage.launcher._arguments.of if isinstance(step, CarryTableRows))
+        places[current.plan.chunk_rows] = stage.launcher._arguments.of[carry].stored
+        if len(places) == 2:
+            request.cancel()
         await run_layer(stage, current)
-        if not current.may_be_shortened:
-            drive.open_until(math.inf)
 
-    monkeypatch.setattr(prefill.StagePrefiller, "run_layer", note_the_longest_chunk)
+    monkeypatch.setattr(prefill.StagePrefiller, "run_layer", resume_and_note_the_place)
     monkeypatch.setattr(prefill, "_UNHIDDEN_FETCH_SHARE", 0)
-    monkeypatch.setattr(passes, "_chunks", lambda rooms, unread, most_rows: (7, 14) if unread == 21 else (unread,))
-    async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS) as engine:
+    monkeypatch.setattr(passes, "_chunks", lambda rooms, unread, most_rows: (7, unread - 7))
+    async with open_engine(DEEPSEEK, cuda, prompt_cache=0, **SETTINGS | {"max_context": 512}) as engine:
         drive.open_until(7)
-        await engine.complete(PROMPT[:22], max_tokens=1)
-    assert chunk_rows[0] == {14}
+        with trio.CancelScope() as request:
+            await engine.complete([5] * 308, max_tokens=1)
+        drive.open_until(math.inf)
+    assert places[7] == places[300]
 
 
 async def test_a_stream_goes_on_while_a_pass_waits_for_the_drive(models, cuda, drive):
