@@ -162,7 +162,8 @@ class Job(Struct):
     landed: U32 = 0
     copied: Annotated[Sequence[int], c_uint32 * 2] = ZEROS
     multiplied: U32 = 0
-    guess: U32 = 0
+    guess: Annotated[int, c_uint16] = 0
+    pool_rows: Annotated[int, c_uint16] = 0
     pick: Annotated[Sequence[int], c_uint16 * MAX_ROWS] = ZEROS
 
 
@@ -171,6 +172,7 @@ class GuessedMatrix(Struct):
     """One matrix that the prefetcher is to copy."""
 
     source: U64 = 0
+    target: U64 = 0
     bytes: U32 = 0
     first_piece: U32 = 0
 

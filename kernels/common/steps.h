@@ -58,8 +58,7 @@ typedef struct {
   Mailbox* mailbox;
   PrefetchSignals* prefetch_signals;
   const Guesses* guesses;  // [layer]
-  u8* prefetched;
-  i32 pages;  // of a sequence at its longest
+  i32 pages;               // of a sequence at its longest
   i32 placement_words;
   i32 prefetch_blocks;
 } Begin;
@@ -237,7 +236,8 @@ typedef struct {
   i32 ring_rows;
 } Attention;
 
-// Says how the route step has divided one layer's experts. Moe.jobs has the hits, and then the fetches.
+// Says how the route step has divided one layer's experts. Moe.jobs has the hits, and then the fetches. An expert
+// that has been prefetched completely counts among the hits here.
 typedef struct {
   i32 hits, fetches;
   i32 cpu_picks;
@@ -275,7 +275,7 @@ typedef struct {
   Landings* landings;
 
   // With prefetch_blocks, the next layer's router guesses its picks from this layer's x, and the likeliest misses
-  // are copied into `prefetched`. The last layer has no next_router.
+  // are copied into `next_prefetched`. The last layer has no next_router.
   Matrix next_router;
   float* next_logits;
   const u32* next_table;
@@ -286,7 +286,7 @@ typedef struct {
   u32 layer;
   PrefetchSignals* prefetch_signals;
   Guesses* guesses;  // [layer]
-  u8* prefetched;
+  u8* next_prefetched;
 
   Pick* picks;  // this layer's part of the trace's first row
   Job *jobs, *host_jobs;

@@ -83,7 +83,7 @@ enum {
   BY_HIT = 0,       // the GPU, from its cache
   BY_PREFETCH = 1,  // the GPU, after a fetch that the prefetcher had begun or completed
   BY_FETCH = 2,     // the GPU, after copying the expert over PCIe
-  BY_CPU = 3,       // the CPU pool
+  BY_CPU = 3,       // the CPU pool, or the pool and the GPU if the expert is divided (see Job)
   BY_SKIP = 4,      // nobody (skip_from in Moe)
 };
 
@@ -176,6 +176,9 @@ typedef struct {
 
 // One expert and the picks that it is to compute. The pool's list of jobs ends at a count of 0.
 // The GPU moves the first four words at once, and the next four too (cuda/job.cuh).
+//
+// So that PCIe and the pool end together, a layer may divide one miss, which is then a job of both sides. The pool
+// leaves its products in host_out[pick] as float[gate, up][pool_rows]. The GPU fetches and computes all the rest.
 typedef struct {
   i32 expert;
   i32 count;
@@ -183,13 +186,15 @@ typedef struct {
   u32 landed;          // as in Pick
   u32 copied[2];       // how many warps of experts.cu have fetched their share of gate and up, and of down
   u32 multiplied;      // how many tiles of gate and up are done
-  u32 guess;           // for a prefetched expert, its index among the layer's guesses; otherwise MAX_GUESSES
+  u16 guess;           // for a prefetched expert, its index among the layer's guesses; otherwise MAX_GUESSES
+  u16 pool_rows;       // for a divided expert, how many first rows of gate and of up are the pool's; otherwise 0
   u16 pick[MAX_ROWS];  // each as row * used + rank
 } Job;
 
-// One matrix of a guessed expert, and where it goes in the prefetch buffer.
+// One matrix of a guessed expert, and where it goes in a prefetch buffer.
 typedef struct {
   const u8* source;
+  u8* target;
   u32 bytes;  // 0 if there is no such guess
   u32 first_piece;
 } GuessedMatrix;

@@ -7,6 +7,8 @@
 //   hidden     float[job][pick of the job][gate.rows], in scratch memory
 //   host_out   float[pick][width]
 //
+// The last job may be a divided expert (Job in window.h), of which the pool has only some rows of gate and up.
+//
 // An item is a tile of rows of one expert's matrices, for all that expert's picks, so each weight is read once. The
 // GPU is waiting, and a layer often has only one or two jobs. With few threads decoding the weights bounds the speed,
 // and with many the RAM does.
@@ -19,6 +21,7 @@ enum { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX };
 typedef struct {
   const Moe* step;
   const Job* jobs;
+  int whole_jobs;               // which come before any that is divided
   const int* first_hidden_row;  // for each job
   const InputOctet* x;
   float* hidden;
@@ -96,6 +99,12 @@ static void multiply_up_tile(const void* context, int item) {
   multiply(&up_tile);
 
   for (int i = 0; i < job->count; i++) {
+    if (job_index == work->whole_jobs) {
+      float* products = step->host_out + job->pick[i] * step->width + first_row;
+      copy_floats(products, gate[i], rows);
+      copy_floats(products + job->pool_rows, up[i], rows);
+      continue;
+    }
     float* hidden = work->hidden + (work->first_hidden_row[job_index] + i) * hidden_width + first_row;
     for (int row = 0; row < rows; row++) hidden[row] = swiglu(step, gate[i][row], up[i][row], step->limit);
   }
@@ -156,19 +165,24 @@ EXPORT void step_experts(Pool* pool, const Moe* step) {
     first_hidden_row[jobs] = picks;
     picks += own_jobs[jobs].count;
   }
-  ExpertWork work = {.step = step, .jobs = own_jobs, .first_hidden_row = first_hidden_row};
+  int divided_rows = jobs > 0 ? own_jobs[jobs - 1].pool_rows : 0;
+  int whole_jobs = divided_rows > 0 ? jobs - 1 : jobs;
+  int whole_picks = divided_rows > 0 ? first_hidden_row[whole_jobs] : picks;
+  ExpertWork work = {.step = step, .jobs = own_jobs, .whole_jobs = whole_jobs, .first_hidden_row = first_hidden_row};
   // Jobs whose experts are on the drive come first in the list.
   if (jobs > 0 && own_jobs[0].place == AT_DRIVE) parallel(pool, jobs * EXPERT_MATRICES, request_from_drive, &work);
 
   work.x = prepare_picked_rows(pool, step, own_jobs, jobs);
-  work.hidden = float_scratch(pool, picks * hidden_width);
-  parallel(pool, jobs * up_tiles(step), multiply_up_tile, &work);
-  work.prepared_hidden = prepare_inputs(pool, work.hidden, picks, hidden_width, NULL);
-  parallel(pool, jobs * down_tiles(step), multiply_down_tile, &work);
+  work.hidden = float_scratch(pool, whole_picks * hidden_width);
+  parallel(pool, whole_jobs * up_tiles(step) + divided_rows / UP_TILE_ROWS, multiply_up_tile, &work);
+  if (whole_jobs > 0) {
+    work.prepared_hidden = prepare_inputs(pool, work.hidden, whole_picks, hidden_width, NULL);
+    parallel(pool, whole_jobs * down_tiles(step), multiply_down_tile, &work);
+  }
 
-  u64 bytes_per_expert =
-      hidden_width * (step->gate.row_bytes + step->up.row_bytes) + step->width * step->down.row_bytes;
-  pool->expert_bytes += jobs * bytes_per_expert;
+  u64 up_rows = whole_jobs * hidden_width + divided_rows;
+  pool->expert_bytes += up_rows * (step->gate.row_bytes + step->up.row_bytes);
+  pool->expert_bytes += (u64)whole_jobs * matrix_bytes(&step->down);
   pool->expert_ns += os_now_ns() - began_ns;
   if (step->residual && !pool->current_task->serving) combine(step);
 }

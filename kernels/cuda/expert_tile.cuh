@@ -9,6 +9,12 @@ constexpr int GATE_BYTES = FF * weight_row_bytes(GATE_TYPE, WIDTH);
 constexpr int UP_BYTES = FF * weight_row_bytes(UP_TYPE, WIDTH);
 constexpr int DOWN_BYTES = WIDTH * weight_row_bytes(DOWN_TYPE, FF);
 
+enum { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX };
+
+CONSTANT int offset_in_slot(int matrix) {
+  return (matrix > GATE_MATRIX ? GATE_BYTES : 0) + (matrix > UP_MATRIX ? UP_BYTES : 0);
+}
+
 // The tiles of one expert. Those of gate and of up alternate.
 constexpr int UP_TILES = 2 * CEIL_DIV(FF, UP_TILE);
 constexpr int DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
@@ -16,15 +22,26 @@ constexpr int DOWN_TILES = CEIL_DIV(WIDTH, DOWN_TILE);
 // Eight lanes share a weight row, which gives the order of exact.h.
 constexpr int ROW_LANES = 8;
 
-// The whole block multiplies `rows` weight rows with the input of each pick of a task. A task has:
+// The whole block copies the wide pieces in which it has staged some bytes to a target that is aligned as they are.
+INLINE void unstage(u8* target, const u8* shared, int bytes) {
+  int skew = skew_of(target);
+#pragma unroll 1
+  for (int at = WIDE_BYTES * threadIdx.x; at < skew + bytes; at += WIDE_BYTES * THREADS) {
+    *(uint4*)(target - skew + at) = *(const uint4*)(shared + at);
+  }
+}
+
+// The whole block multiplies `rows` rows of a matrix with the input of each pick of a task. A task has:
 //   picks                  their number
+//   weights(matrix)        where that matrix of the expert is
+//   keep_in                if not null, an expert slot that the weights are to be copied to
 //   is_being_fetched()     whether the weights may not be there yet
 //   await_fetch()          waits for them
 // await_ready() waits until the inputs exist, fill(inputs, first, count) loads those of some picks, and
 // store(n, row, result) takes a result of the task's nth pick.
 template <int TYPE, int COLUMNS, int TILE_ROWS, class Task, class AwaitReady, class Fill, class Store>
-INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8* codebook, AwaitReady await_ready,
-                          Fill fill, Store store) {
+INLINE void multiply_tile(const Task& task, int matrix, int first_matrix_row, int rows, const u8* codebook,
+                          AwaitReady await_ready, Fill fill, Store store) {
   constexpr int ROW_BYTES = weight_row_bytes(TYPE, COLUMNS);
   constexpr int ROWS_AT_ONCE = MIN(TILE_ROWS, THREADS / ROW_LANES);
   constexpr int THREAD_ROWS = TILE_ROWS / ROWS_AT_ONCE;
@@ -38,6 +55,7 @@ INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launcher's sum is out of date");
   Shared& shared = *(Shared*)dynamic_shared();
+  const u8* source = task.weights(matrix) + first_matrix_row * ROW_BYTES;
 
   stage_by_block(shared.codebook, codebook, codebook_bytes(TYPE));
   if (!task.is_being_fetched()) {
@@ -55,6 +73,9 @@ INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8
     }
     wait_for_copies();
     __syncthreads();
+    if (task.keep_in && first == 0) {
+      unstage(task.keep_in + offset_in_slot(matrix) + first_matrix_row * ROW_BYTES, shared.tile, rows * ROW_BYTES);
+    }
 
     if (threadIdx.x < ROW_LANES * ROWS_AT_ONCE) {
       const u8* weights[THREAD_ROWS];
@@ -88,13 +109,12 @@ INLINE void multiply_tile(const Task& task, const u8* source, int rows, const u8
 
 // Computes a tile of gate or of up. `a` is the step, with the matrices and `packed_x`, its inputs quantised. The task
 // also has:
-//   slot                   the expert's weights
 //   input_row(n)           the row of the nth pick
 //   input(row, column)     a quad of that row, for weights that are floats
 //   hidden(n)              the nth pick's results, as float[gate, up][FF]
 template <class Step, class Task>
 INLINE void up_tile(const Step& a, const Task& task, int tile) {
-  int matrix = tile % 2;  // 0 is gate, and 1 is up
+  int matrix = tile % 2;  // GATE_MATRIX or UP_MATRIX
   int first_row = tile / 2 * UP_TILE;
   int rows = MIN(UP_TILE, FF - first_row);
   auto no_wait = [] {};
@@ -112,12 +132,10 @@ INLINE void up_tile(const Step& a, const Task& task, int tile) {
   auto store = [&](int n, int row, float result) { task.hidden(n)[matrix * FF + first_row + row] = result; };
 
   // If gate and up have one type, they share their code.
-  if (matrix != 0 && UP_TYPE != GATE_TYPE) {
-    const u8* source = task.slot + GATE_BYTES + first_row * weight_row_bytes(UP_TYPE, WIDTH);
-    multiply_tile<UP_TYPE, WIDTH, UP_TILE>(task, source, rows, a.up.codebook, no_wait, fill, store);
+  if (matrix == UP_MATRIX && UP_TYPE != GATE_TYPE) {
+    multiply_tile<UP_TYPE, WIDTH, UP_TILE>(task, matrix, first_row, rows, a.up.codebook, no_wait, fill, store);
   } else {
-    const u8* source = task.slot + matrix * GATE_BYTES + first_row * weight_row_bytes(GATE_TYPE, WIDTH);
-    multiply_tile<GATE_TYPE, WIDTH, UP_TILE>(task, source, rows, a.gate.codebook, no_wait, fill, store);
+    multiply_tile<GATE_TYPE, WIDTH, UP_TILE>(task, matrix, first_row, rows, a.gate.codebook, no_wait, fill, store);
   }
 }
 
@@ -136,7 +154,7 @@ INLINE void down_tile(const Step& a, const Task& task, int tile, AwaitHidden awa
     inputs.fill(input, count);
   };
   auto store = [&](int n, int row, float result) { task.store_out(n, first_row + row, result); };
-  const u8* source = task.slot + GATE_BYTES + UP_BYTES + first_row * weight_row_bytes(DOWN_TYPE, FF);
   int rows = MIN(DOWN_TILE, WIDTH - first_row);
-  multiply_tile<DOWN_TYPE, FF, DOWN_TILE>(task, source, rows, a.down.codebook, await_hidden, fill, store);
+  multiply_tile<DOWN_TYPE, FF, DOWN_TILE>(task, DOWN_MATRIX, first_row, rows, a.down.codebook, await_hidden, fill,
+                                          store);
 }

@@ -1,6 +1,6 @@
 // The GPU's share of the experts step of Moe (steps.h), in one kernel. Its blocks are, in order:
 //   1. COPIERS blocks, which bring the fetched experts from page-locked RAM into their landing slots or into `staging`,
-//      and then collect the results of the CPU;
+//      or complete a prefetched one in its buffer, and then collect the results of the CPU;
 //   2. with prefetching, one block that guesses the next layer's misses;
 //   3. for the hits, each job's tiles of gate and up, and then each job's tiles of down;
 //   4. the same for the fetches;
@@ -13,6 +13,7 @@
 #include "expert_tile.cuh"
 #include "guess.cuh"
 #include "job.cuh"
+#include "misses.cuh"
 #include "signals.cuh"
 
 constexpr int SLOT_BYTES = ROUND_UP(GATE_BYTES + UP_BYTES + DOWN_BYTES, SLOT_UNIT);
@@ -29,21 +30,27 @@ INLINE u8* expert_slot(const Moe& a, u32 place, int fetch) {
   return place >= AT_VRAM ? a.arena + (u64)(place - AT_VRAM) * SLOT_UNIT : a.staging + fetch * (u64)SLOT_BYTES;
 }
 
+INLINE bool is_guess(u32 guess) { return PREFETCH_BLOCKS != 0 && guess < MAX_GUESSES; }
+
+INLINE const GuessedMatrix& guessed_matrix(const Moe& a, u32 guess, int matrix) {
+  return a.guesses[a.layer].matrix[guess * EXPERT_MATRICES + matrix];
+}
+
 // ---- The copiers ----
 
-// Copies this warp's pieces of a matrix. The copier warps take turns, and `piece` carries the turn on to the next
-// matrix. The first `prefetched_pieces` are read from `prefetched`, which is the matrix's first piece in that buffer.
-INLINE void copy_pieces(u8* to, const u8* source, u32 bytes, int& piece, const u8* prefetched, int prefetched_pieces) {
+// Copies this warp's pieces of some bytes, but for the first `arrived_pieces`. The copier warps take turns, and `turn`
+// carries this warp's distance from the next piece on to the next call.
+INLINE void copy_pieces(u8* to, const u8* source, u32 bytes, int arrived_pieces, int& turn) {
   int skew = line_skew(source);
   int pieces = CEIL_DIV(skew + bytes, PIECE_BYTES);
+  int piece = MIN(arrived_pieces, pieces) + turn;
 #pragma unroll 1
   for (; piece < pieces; piece += COPIER_WARPS) {
-    const u8* from = piece < prefetched_pieces ? prefetched + skew : source;
     uint4 loaded[PIECE_LOADS];
     u32 first = PIECE_BYTES * piece + WIDE_BYTES * LANE - skew;  // before the matrix, it wraps and so is out of range
     UNROLLED (i, PIECE_LOADS) {
       if (first + WARP_LOAD_BYTES * i < bytes) {
-        loaded[i] = load_once((const uint4*)(from + (first + WARP_LOAD_BYTES * i)));
+        loaded[i] = load_once((const uint4*)(source + (first + WARP_LOAD_BYTES * i)));
       }
     }
     UNROLLED (i, PIECE_LOADS) {
@@ -52,28 +59,32 @@ INLINE void copy_pieces(u8* to, const u8* source, u32 bytes, int& piece, const u
       }
     }
   }
-  piece -= pieces;
+  turn = piece - pieces;
 }
 
 INLINE void fetch_experts(const Moe& a, Job* jobs, int count, int prefetched_pieces) {
   static_assert(MAX_FETCHES <= WARP_SIZE, "a lane loads the job of each fetch");
-  constexpr int EXPERT_PIECES = pieces_for(GATE_BYTES) + pieces_for(UP_BYTES) + pieces_for(DOWN_BYTES);
   Job* lane_job = jobs + MIN((int)LANE, count - 1);
   JobHead lane_head = load_job_head(lane_job);
-  u32 lane_guess = load_fresh(&lane_job->guess);
+  JobSource lane_source = load_job_source(lane_job);
   u32 lane_copy = locked_copy_of(a.host_copies, lane_head.expert);
-  int piece = WARP * COPIERS + blockIdx.x;
+  int turn = WARP * COPIERS + blockIdx.x;
   for (int fetch = 0; fetch < count; fetch++) {
     u32 expert = shuffle(lane_head.expert, fetch);
-    u32 guess = shuffle(lane_guess, fetch);
+    u32 guess = shuffle(lane_source.guess, fetch);
+    u32 pool_rows = shuffle(lane_source.pool_rows, fetch);
     u32 copy = shuffle(lane_copy, fetch);
     u8* slot = expert_slot(a, shuffle(lane_head.landed, fetch), fetch);
-    int first_piece = guess * EXPERT_PIECES;
-    auto copy_matrix = [&](const u8* in_file, u32 offset, u32 bytes) {
-      const u8* source = locked_matrix(a.host_copies, copy, offset, in_file);
-      int arrived = guess < MAX_GUESSES ? prefetched_pieces - first_piece : 0;
-      copy_pieces(slot + offset, source, bytes, piece, a.prefetched + first_piece * PIECE_BYTES, arrived);
-      first_piece += pieces_for(bytes);
+    auto copy_matrix = [&](int matrix, const u8* in_file, u32 bytes, u32 pool_bytes) {
+      u8* to = slot + offset_in_slot(matrix) + pool_bytes;
+      const u8* source = locked_matrix(a.host_copies, copy, offset_in_slot(matrix), in_file) + pool_bytes;
+      int arrived_pieces = 0;
+      if (is_guess(guess)) {
+        GuessedMatrix guessed = guessed_matrix(a, guess, matrix);
+        to = guessed.target;
+        arrived_pieces = MAX(prefetched_pieces - (int)guessed.first_piece, 0);
+      }
+      copy_pieces(to, source, bytes - pool_bytes, arrived_pieces, turn);
     };
     auto count_copied = [&](int counter) {
       sync_warp();
@@ -81,10 +92,10 @@ INLINE void fetch_experts(const Moe& a, Job* jobs, int count, int prefetched_pie
         count_done(jobs[fetch].copied + counter);
       }
     };
-    copy_matrix(a.gate.data + expert * a.gate_stride, 0, GATE_BYTES);
-    copy_matrix(a.up.data + expert * a.up_stride, GATE_BYTES, UP_BYTES);
+    copy_matrix(GATE_MATRIX, a.gate.data + expert * a.gate_stride, GATE_BYTES, pool_rows * (GATE_BYTES / FF));
+    copy_matrix(UP_MATRIX, a.up.data + expert * a.up_stride, UP_BYTES, pool_rows * (UP_BYTES / FF));
     count_copied(UP_COPIED);
-    copy_matrix(a.down.data + expert * a.down_stride, GATE_BYTES + UP_BYTES, DOWN_BYTES);
+    copy_matrix(DOWN_MATRIX, a.down.data + expert * a.down_stride, DOWN_BYTES, /*pool_bytes=*/0);
     count_copied(DOWN_COPIED);
   }
 }
@@ -115,9 +126,14 @@ struct Task {
   const Job* job;
   int picks;
   int first_pick;
-  const u8* slot;
-  const u32* copied;  // for a fetch, the counter to wait on before reading the slot; null for a hit
+  u32 guess;
+  const u8* slot;     // unless the expert was prefetched
+  u8* keep_in;        // A prefetched expert lands by way of its tiles.
+  const u32* copied;  // for a fetch, the counter to wait on before reading the weights; null for a hit
 
+  METHOD const u8* weights(int matrix) const {
+    return is_guess(guess) ? guessed_matrix(a, guess, matrix).target : slot + offset_in_slot(matrix);
+  }
   METHOD int pick(int n) const { return n == 0 ? first_pick : job->pick[n]; }
   METHOD bool is_being_fetched() const { return copied != nullptr; }
   METHOD void await_fetch() const { await_count(copied, COPIER_WARPS, a.mailbox); }
@@ -126,6 +142,20 @@ struct Task {
   METHOD float* hidden(int n) const { return a.hidden + 2 * pick(n) * FF; }
   METHOD void store_out(int n, int column, float result) const { a.out[pick(n) * WIDTH + column] = result; }
 };
+
+// The whole block waits for the CPU pool, and puts its rows of a divided expert where the GPU's own tiles would have.
+INLINE void collect_pool_rows(const Task& task, int pool_rows) {
+  static_assert(POOL_ROWS_UNIT % UP_TILE == 0);
+  const Moe& a = task.a;
+  int matrix_quads = pool_rows / QUAD;
+  await_answer(a.mailbox, stamp(a.window, a.ticket));
+  FOR_THREADS (item, task.picks * 2 * matrix_quads) {
+    int n = item / (2 * matrix_quads);
+    int quad = item % (2 * matrix_quads);
+    float4 products = load_fresh((const float4*)(a.host_out + task.pick(n) * WIDTH) + quad);
+    ((float4*)(task.hidden(n) + quad / matrix_quads * FF))[quad % matrix_quads] = products;
+  }
+}
 
 // The grid has room for JOBS jobs, and the blocks that are left over at its end do nothing.
 KERNEL void experts(const Moe& a) {
@@ -136,6 +166,7 @@ KERNEL void experts(const Moe& a) {
   int likely_job = MIN(MAX(tile, 0) / UP_TILES, JOBS - 1);
   PlanCounts counts = load_plan_counts(a.plan);
   JobHead head = load_job_head(a.jobs + likely_job);
+  JobSource source = load_job_source(a.jobs + likely_job);
   int first_pick = load_fresh(a.jobs[likely_job].pick);
   int hits = counts.hits;
   int fetches = counts.fetches;
@@ -183,18 +214,27 @@ KERNEL void experts(const Moe& a) {
   Job* job = a.jobs + (is_fetch ? hits : 0) + job_index;
   if (job != a.jobs + likely_job) {
     head = load_job_head(job);
+    source = load_job_source(job);
     first_pick = load_fresh(job->pick);
   }
+  u8* slot = expert_slot(a, MAX(head.place, head.landed), job_index);
   Task task = {
       .a = a,
       .job = job,
       .picks = (int)head.count,
       .first_pick = first_pick,
-      .slot = expert_slot(a, MAX(head.place, head.landed), job_index),
+      .guess = source.guess,
+      .slot = slot,
+      .keep_in = is_guess(source.guess) && head.landed >= AT_VRAM ? slot : nullptr,
       .copied = is_fetch ? job->copied + (down_index >= 0 ? DOWN_COPIED : UP_COPIED) : nullptr,
   };
   if (down_index < 0) {
-    up_tile(a, task, tile % UP_TILES);
+    int own_tile = tile % UP_TILES;
+    if (own_tile / 2 * UP_TILE >= source.pool_rows) {
+      up_tile(a, task, own_tile);
+    } else if (own_tile == 0) {
+      collect_pool_rows(task, source.pool_rows);
+    }
     __syncthreads();
     if (threadIdx.x == 0) {
       count_done(&job->multiplied);

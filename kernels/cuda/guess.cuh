@@ -83,11 +83,12 @@ INLINE void write_guesses(const Moe& a, const u32* merits, Guesses* guesses) {
     expert_pieces += pieces_for(a.next_bytes[m]);
   }
   matrix.first_piece += lane_guess * expert_pieces;
+  matrix.target = a.next_prefetched + matrix.first_piece * PIECE_BYTES + line_skew(matrix.source);
   guesses->matrix[LANE] = matrix;
   guesses->expert[lane_guess] = lane_expert;
 }
 
-// The whole block makes the next layer's guesses. await_fetches() waits until PCIe and the buffer are free.
+// The whole block makes the next layer's guesses. await_fetches() waits until PCIe is free.
 template <class AwaitFetches>
 INLINE void guess_next_misses(const Moe& a, AwaitFetches await_fetches) {
   static_assert(EXPERTS * sizeof(u32) <= SHARED_BYTES);

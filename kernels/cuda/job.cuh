@@ -18,8 +18,21 @@ INLINE void store_job_head(Job* job, JobHead head) {
   *(uint4*)job = {head.expert, head.count, head.place, head.landed};
 }
 
-// Clears the counters by which the blocks of experts.cu wait for each other, and stores the word after them.
-INLINE void clear_progress(Job* job, u32 guess) { *(uint4*)job->copied = {0, 0, 0, guess}; }
+// Where a job's weights come from, and which of them are the pool's.
+struct JobSource {
+  u16 guess;
+  u16 pool_rows;
+};
+
+INLINE JobSource load_job_source(const Job* job) {
+  u32 word = load_fresh((const u32*)&job->guess);
+  return {.guess = (u16)word, .pool_rows = (u16)(word >> 16)};
+}
+
+// This also clears the counters by which the blocks of experts.cu wait for each other.
+INLINE void store_job_source(Job* job, JobSource source) {
+  *(uint4*)job->copied = {0, 0, 0, source.guess | (u32)source.pool_rows << 16};
+}
 
 struct PlanCounts {
   u32 hits;

@@ -1,7 +1,7 @@
 // The protocol by which experts cross PCIe before their layer has picked them.
 //
 // PCIe is idle from the end of one layer's fetches until the next layer's routing. So each layer guesses the next one's
-// misses (guess.cuh), and the prefetcher (prefetcher.cu) copies those into one buffer, best first. It is a kernel that
+// misses (guess.cuh), and the prefetcher (prefetcher.cu) copies those into a buffer, best first. It is a kernel that
 // runs beside the window's graph, on a few multiprocessors of its own.
 //
 // 1. Once a layer's own fetches have been copied, it writes the next layer's Guesses and raises `request` to
@@ -9,9 +9,11 @@
 // 2. The buffer is cut into pieces, which the prefetcher's warps take in turn. After each, a warp's `progress` names
 //    the request, and says below which piece all of its own have arrived.
 // 3. When that next layer is routed, it takes the least progress, and raises `request` to stop_request(layer). It
-//    fetches a picked expert from the buffer as far as that has arrived, and the rest from RAM.
+//    multiplies a picked expert where it lies in the buffer, after fetching any pieces that have not arrived.
 //
-// No layer waits for the prefetcher, so it may be late, or not run at all. A piece of the buffer is always written by
+// The layers take turns with two buffers, so the next layer's guesses can come while this layer reads its own.
+//
+// No layer waits for the prefetcher, so it may be late, or not run at all. A piece of a buffer is always prefetched by
 // the same warp, so a warp that is still on an earlier request cannot spoil a piece that counts as arrived.
 #pragma once
 #include "kernel.cuh"

@@ -40,7 +40,7 @@ INLINE u64 await_request(const PrefetchSignals* signals, u64 known, u64 patience
 }
 
 // The warp copies one piece of a matrix. It goes through shared memory, which holds more bytes in flight than L1 does.
-INLINE void copy_piece(u8* buffer, GuessedMatrix matrix, u32 piece) {
+INLINE void copy_piece(GuessedMatrix matrix, u32 piece) {
   u8* staged = dynamic_shared() + WARP * PIECE_BYTES + WIDE_BYTES * LANE;
   u32 skew = line_skew(matrix.source);
   u32 first = PIECE_BYTES * (piece - matrix.first_piece) + WIDE_BYTES * LANE - skew;  // before the matrix, it wraps
@@ -52,7 +52,7 @@ INLINE void copy_piece(u8* buffer, GuessedMatrix matrix, u32 piece) {
   wait_for_copies();
   UNROLLED (i, PIECE_LOADS) {
     if (u32 at = first + WARP_LOAD_BYTES * i; at < matrix.bytes) {
-      *(uint4*)(buffer + PIECE_BYTES * matrix.first_piece + skew + at) = *(uint4*)(staged + WARP_LOAD_BYTES * i);
+      *(uint4*)(matrix.target + at) = *(uint4*)(staged + WARP_LOAD_BYTES * i);
     }
   }
 }
@@ -74,7 +74,7 @@ INLINE void serve(const Begin& a, const Guesses& guesses, u64 request) {
   for (int index = 0; index < MAX_GUESSES * EXPERT_MATRICES && guesses.matrix[index].bytes != 0; index++) {
     GuessedMatrix matrix = guesses.matrix[index];
     while (piece < matrix.first_piece + pieces_for(matrix.bytes)) {
-      copy_piece(a.prefetched, matrix, piece);
+      copy_piece(matrix, piece);
       piece += PREFETCH_WARPS;
       u32 is_outdated = load_fresh(&signals->request) != request;
       report_progress();

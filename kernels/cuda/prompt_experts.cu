@@ -14,7 +14,9 @@ struct Task {
   int picks;
   const i32* listed_picks;
   float* job_hidden;
+  static constexpr u8* keep_in = nullptr;
 
+  METHOD const u8* weights(int matrix) const { return slot + offset_in_slot(matrix); }
   METHOD bool is_being_fetched() const { return false; }
   METHOD void await_fetch() const {}
   METHOD int input_row(int n) const { return listed_picks[n] / USED; }

@@ -2,6 +2,7 @@
 #include "choose.cuh"
 #include "job.cuh"
 #include "matvec.cuh"
+#include "misses.cuh"
 #include "prefetch.cuh"
 #include "signals.cuh"
 
@@ -16,20 +17,11 @@ constexpr int ROUTE_BLOCKS = 1 + MIN(CAPACITY, MOST_QUANTISING_BLOCKS);
 constexpr u32 IS_REQUIRED = 1u << (WORD_BITS - 1);
 
 // Once an expert has a job, its entry in the block's table is the job's index * ROUTES + the expert's route.
-constexpr int ROUTES = BY_SKIP + 1;
+constexpr int BY_BOTH = BY_SKIP + 1;  // a divided expert, whose index is that of its job on the GPU
+constexpr int ROUTES = BY_BOTH + 1;
 
 INLINE Job* job_of(const Moe& a, u32 entry) {
   return (entry % ROUTES == BY_CPU ? a.host_jobs : a.jobs) + entry / ROUTES;
-}
-
-// Returns how many of the misses in page-locked RAM to fetch, if PCIe must also complete prefetches that come to
-// `backlog` experts. The CPU takes as many as it finishes before PCIe would, given that its way there and back is
-// longer by 0.4 of an expert. So its share is rounded up only from 0.4 on.
-INLINE int fetch_count(int fetchable, int unfetchable, float backlog, float pcie_share, int room) {
-  constexpr float ROUNDING = 0.6f;
-  int misses = fetchable + unfetchable;
-  int cpu_experts = MAX((int)((misses + backlog + ROUNDING) * (1 - pcie_share)), unfetchable);
-  return MIN(MAX(misses - cpu_experts, 0), room);
 }
 
 // One warp stops the prefetcher, and returns how many pieces of this layer's guesses have arrived.
@@ -49,8 +41,7 @@ INLINE u32 stop_prefetching(const Moe& a) {
 }
 
 INLINE u32 expert_pieces(const Moe& a) {
-  auto pieces_of = [](const Matrix& matrix) { return pieces_for(matrix.rows * matrix.row_bytes); };
-  return pieces_of(a.gate) + pieces_of(a.up) + pieces_of(a.down);
+  return pieces_for(bytes_of(a.gate)) + pieces_for(bytes_of(a.up)) + pieces_for(bytes_of(a.down));
 }
 
 // Returns the place of a free expert slot that a fetch may stay in, or AT_DRIVE if there is none left.
@@ -92,12 +83,11 @@ INLINE void plan(const Moe& a, int rows) {
   __shared__ int experts[PICKS];
   __shared__ int guessed[MAX_GUESSES];
   __shared__ u32 prefetched_pieces;
-  __shared__ int prefetches;
   __shared__ float backlog;
   __shared__ int fetchable;
   __shared__ int unfetchable;
   __shared__ int hits;
-  __shared__ int cpu_jobs;
+  __shared__ int listed_cpu_jobs;
   __shared__ int cpu_picks;
   __shared__ float weights[PICKS];
   int pick = threadIdx.x;
@@ -110,12 +100,11 @@ INLINE void plan(const Moe& a, int rows) {
   if (pick == 0) {
     cpu_rows = 0;
     cpu_picks = 0;
-    cpu_jobs = 0;
+    listed_cpu_jobs = 0;
     hits = 0;
     fetchable = 0;
     unfetchable = 0;
     prefetched_pieces = 0;
-    prefetches = 0;
     backlog = 0;
   }
   if (PREFETCH_BLOCKS != 0 && pick < MAX_GUESSES) {
@@ -140,7 +129,7 @@ INLINE void plan(const Moe& a, int rows) {
   }
   __syncthreads();
 
-  // 2. The hits are numbered, and so are the prefetches and the other misses that could be fetched.
+  // 2. The hits are numbered, with the complete prefetches among them, and so are the misses that could be fetched.
   int expert = row < rows ? experts[pick] : 0;
   int earlier_picks = count_bits(users[expert] & ((1u << row % WORD_BITS) - 1));
   u32 place = table[expert];
@@ -149,7 +138,7 @@ INLINE void plan(const Moe& a, int rows) {
   bool leads = is_computed && earlier_picks == 0;
   int number = 0;
   u32 landed = AT_DRIVE;
-  u32 guess = MAX_GUESSES;
+  u16 guess = MAX_GUESSES;
   if (PREFETCH_BLOCKS != 0 && leads && place == AT_LOCKED) {
     UNROLLED (i, MAX_GUESSES) {
       if (guessed[i] == expert && i * expert_pieces(a) < prefetched_pieces) {
@@ -158,66 +147,75 @@ INLINE void plan(const Moe& a, int rows) {
     }
   }
   bool is_prefetched = guess < MAX_GUESSES;
-  if (is_prefetched) {
-    number = atomicAdd(&prefetches, 1);
-    if (float left = guess + 1 - quick_divide(prefetched_pieces, expert_pieces(a)); left > 0) {
-      backlog = left;  // Only one guess can be incomplete.
-    }
+  int missing_pieces = is_prefetched ? (guess + 1) * expert_pieces(a) - prefetched_pieces : 0;
+  if (missing_pieces > 0) {
+    backlog = quick_divide(missing_pieces, expert_pieces(a));  // Only one guess can be incomplete.
   } else if (leads && place >= AT_LOCKED) {
-    number = atomicAdd(place == AT_LOCKED ? &fetchable : &hits, 1);
+    number = atomicAdd(place >= AT_VRAM || is_prefetched ? &hits : &fetchable, 1);
   } else if (leads) {
     atomicAdd(&unfetchable, 1);
   }
   __syncthreads();
 
-  // 3. Each expert gets its route and its job. The GPU's jobs are the hits, the prefetches and then the other fetches.
-  int fetches = fetch_count(fetchable, unfetchable, backlog, pcie_share, a.most_fetches - prefetches);
+  // 3. Each expert gets its route and its job. The GPU's jobs are the hits, any incomplete prefetch, and then the other
+  // fetches. The pool's job for a divided expert comes last.
+  int incomplete = backlog > 0 ? 1 : 0;
+  MissPlan misses = share_misses(a, {fetchable, unfetchable, backlog, (int)a.most_fetches - incomplete}, pcie_share);
+  int whole_cpu_jobs = fetchable + unfetchable - misses.fetches;
+  int cpu_jobs = whole_cpu_jobs + (misses.pool_rows != 0 ? 1 : 0);
   if (leads) {
     int route = BY_CPU;
     if (place >= AT_VRAM) {
       route = BY_HIT;
     } else if (is_prefetched) {
       route = BY_PREFETCH;
-      number += hits;
-    } else if (place == AT_LOCKED && number < fetches) {
-      route = BY_FETCH;
-      number += hits + prefetches;
+      number = missing_pieces > 0 ? hits : number;
+    } else if (place == AT_LOCKED && number < misses.fetches) {
+      route = misses.pool_rows != 0 && number == misses.fetches - 1 ? BY_BOTH : BY_FETCH;
+      number += hits + incomplete;
+    } else {
+      number = atomicAdd(&listed_cpu_jobs, 1);
     }
     if (route == BY_PREFETCH || route == BY_FETCH) {
       landed = claim_landing(a.landings);
     }
-    if (route == BY_CPU) {
-      number = atomicAdd(&cpu_jobs, 1);
-      atomicOr(&cpu_rows, expert_rows);
+    table[expert] = ROUTES * number + route;
+    auto store_job = [&](Job* job) {
+      store_job_head(job,
+                     {.expert = (u32)expert, .count = (u32)count_bits(expert_rows), .place = place, .landed = landed});
+      store_job_source(job, {.guess = guess, .pool_rows = (u16)(route == BY_BOTH ? misses.pool_rows : 0)});
+    };
+    store_job(job_of(a, table[expert]));
+    if (route == BY_BOTH) {
+      store_job(a.host_jobs + whole_cpu_jobs);
     }
-    u32 entry = ROUTES * number + route;
-    table[expert] = entry;
-    Job* job = job_of(a, entry);
-    store_job_head(job,
-                   {.expert = (u32)expert, .count = (u32)count_bits(expert_rows), .place = place, .landed = landed});
-    if (route != BY_CPU) {
-      clear_progress(job, guess);
+    if (route == BY_CPU || route == BY_BOTH) {
+      atomicOr(&cpu_rows, expert_rows);
     }
   }
   __syncthreads();
 
-  // 4. Each pick enters its job, the trace and, if the CPU computes it, the list of results to collect.
+  // 4. Each pick enters its jobs, the trace and, if the CPU computes all of it, the list of results to collect.
+  i32 route = is_computed ? (i32)table[expert] % ROUTES : BY_SKIP;
   if (is_computed) {
     job_of(a, table[expert])->pick[earlier_picks] = pick;
   }
-  if (row < rows) {
-    i32 route = is_computed ? (i32)table[expert] % ROUTES : BY_SKIP;
-    *pick_at(a, row, pick % USED) = {.expert = expert, .route = route, .landed = landed, .weight = weights[pick]};
-  }
-  if (is_computed && table[expert] % ROUTES == BY_CPU) {
+  if (route == BY_CPU) {
     a.plan->cpu_pick[atomicAdd(&cpu_picks, 1)] = pick;
+  }
+  if (route == BY_BOTH) {
+    a.host_jobs[whole_cpu_jobs].pick[earlier_picks] = pick;
+    route = BY_CPU;
+  }
+  if (row < rows) {
+    *pick_at(a, row, pick % USED) = {.expert = expert, .route = route, .landed = landed, .weight = weights[pick]};
   }
   if (cpu_jobs != 0) {
     __syncthreads();
   }
   if (pick == 0) {
     store_plan_counts(a.plan, {.hits = (u32)hits,
-                               .fetches = (u32)(prefetches + fetches),
+                               .fetches = (u32)(incomplete + misses.fetches),
                                .cpu_picks = (u32)cpu_picks,
                                .prefetched_pieces = prefetched_pieces});
   }

@@ -73,7 +73,7 @@ class Moe(DecodeStep):
     layer: U32 = 0
     prefetch_signals: Ptr = None
     guesses: Ptr = None
-    prefetched: Ptr = None
+    next_prefetched: Ptr = None
     picks: Ptr = None
     jobs: Ptr = None
     host_jobs: Ptr = None

@@ -29,7 +29,6 @@ class Begin(DecodeStep):
     mailbox: Ptr = None
     prefetch_signals: Ptr = None
     guesses: Ptr = None
-    prefetched: Ptr = None
     pages: I32 = 0
     placement_words: I32 = 0
     prefetch_blocks: I32 = 0

@@ -32,7 +32,7 @@ class PrefetchBuffers:
 
     signals: Pointer
     guesses: Pointer
-    experts: Pointer
+    experts: tuple[Pointer, ...]  # The layers take turns with these, so one is filled while another is read.
 
 
 class DecodeRecorder:
@@ -121,7 +121,7 @@ class DecodeRecorder:
         return PrefetchBuffers(
             signals=self._zeroed(sizeof(abi.PrefetchSignals)),
             guesses=self._zeroed(len(layers) * sizeof(abi.Guesses)),
-            experts=self._new(Kind.SCRATCH, abi.MAX_GUESSES * expert_bytes).at(),
+            experts=tuple(self._new(Kind.SCRATCH, abi.MAX_GUESSES * expert_bytes).at() for _ in range(2)),
         )
 
     def reused(self, name: str, size_bytes: int, kind: Kind = Kind.SCRATCH) -> Pointer:
@@ -218,7 +218,6 @@ class DecodeRecorder:
                 begin,
                 prefetch_signals=self.prefetch.signals,
                 guesses=self.prefetch.guesses,
-                prefetched=self.prefetch.experts,
                 prefetch_blocks=self._limits.prefetch_blocks,
             )
         self.add(begin)

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 import pytest
 
+from strata.experts.placement import Placement
 from strata.kernels import abi
 from strata.kernels.launch import matvec
 from support import tiny_models
@@ -18,6 +19,7 @@ from support.expected import DATA, DEEPSEEK, SIXTEEN_BIT
 PROMPT = np.load(DATA / "qwen4exp.npz")["tokens"][:6]
 PIECE_BYTES = 2048
 PIECE_BITS = 20
+CACHE_LINE_BYTES = 128
 
 
 class Prefetching(EmulatedDevice):
@@ -41,9 +43,10 @@ class Slow(Prefetching):
         furthest = min(progress[warp] % (1 << PIECE_BITS) for warp in range(32 * arguments.prefetch_blocks))
         if furthest > self.pieces:
             progress[5] = progress[5] >> PIECE_BITS << PIECE_BITS | self.pieces
-            ctypes.memset(
-                arguments.prefetched + self.pieces * PIECE_BYTES, 0x55, (furthest - self.pieces) * PIECE_BYTES
-            )
+            layer = abi.PrefetchSignals.from_address(arguments.prefetch_signals).request % (abi.TICKET_END + 1) // 2
+            first = abi.Guesses.from_address(arguments.guesses + layer * ctypes.sizeof(abi.Guesses)).matrix[0]
+            buffer = first.target - first.source % CACHE_LINE_BYTES
+            ctypes.memset(buffer + self.pieces * PIECE_BYTES, 0x55, (furthest - self.pieces) * PIECE_BYTES)
 
 
 class Serial(Prefetching):
@@ -94,6 +97,34 @@ def test_a_fetch_completes_what_the_prefetcher_has_begun(quantised, pieces):
     answer, picks = answer_and_picks(quantised, functools.partial(Slow, pieces), pcie_frac=0.5)
     assert (picks["route"] == abi.BY_PREFETCH).any()
     assert answer == without
+
+
+@pytest.mark.slow_on_emulator
+def test_a_prefetched_expert_lands_whole(quantised, cuda, monkeypatch):
+    """Every expert misses, and every window is offered all the slots."""
+    device = Prefetching if cuda == "emulator" else available(cuda)
+    landed_routes = set()
+    with open_direct(quantised, device=device, expert_cache=24) as direct:
+        runner = direct.runner
+        shape = direct.blueprint.program.shape
+        classes = direct.blueprint.plan.expert_cache.classes
+        offers = [tuple(abi.AT_VRAM + offset // abi.SLOT_UNIT for offset in one.offsets[-12:]) for one in classes]
+        words = Placement.pack(shape, 1, [1.0], np.array(runner.loaded.homes, np.uint32), offers, None, ()).words
+
+        def checked_window(runs):
+            window = runner.placed_window(runs, words)
+            trace = window.trace()
+            has_landed = trace.flat("landed") >= abi.AT_VRAM
+            landed_routes.update(trace.flat("route")[has_landed].tolist())
+            swaps = np.column_stack([trace.experts(shape), trace.flat("landed")])[has_landed]
+            copies = runner.loaded.weights.copies_for(swaps, runner.backend.memory.arenas[0])
+            for target, source, size_bytes in copies.tolist():
+                assert runner.backend.devices[0].read(target, size_bytes) == ctypes.string_at(source, size_bytes)
+            return window
+
+        monkeypatch.setattr(runner, "window", checked_window)
+        direct.run([PROMPT[:1]], 8, temperature=1, seed=5)
+    assert landed_routes == {abi.BY_FETCH, abi.BY_PREFETCH}
 
 
 @pytest.mark.slow

@@ -126,8 +126,8 @@ class MoeOp(Operation[RunExperts]):
         layer = model.expert_layers[self._layer]
         slot_bytes = layer.slot_bytes
         staging_bytes = min(_STAGING_BYTES, abi.MAX_FETCHES * slot_bytes)
-        # A prefetched expert is always fetched, and all of one row's picks may be. Layers share a buffer of one size.
-        least_bytes = max(abi.MAX_GUESSES, shape.used) * max(other.slot_bytes for other in model.expert_layers)
+        # All of one row's picks may be fetched. Layers share a buffer of one size.
+        least_bytes = shape.used * max(other.slot_bytes for other in model.expert_layers)
         staging_bytes = max(staging_bytes, least_bytes)
         job_words = (shape.used + 1) * sizeof(abi.Job) // WORD_BYTES  # An empty job ends the list.
 
@@ -192,7 +192,6 @@ class MoeOp(Operation[RunExperts]):
             layer=self._layer,
             prefetch_signals=prefetch.signals,
             guesses=prefetch.guesses,
-            prefetched=prefetch.experts,
             prefetch_blocks=self._model.limits.prefetch_blocks,
         )
         if self._layer + 1 in (*self._model.limits.split, shape.layers):  # The prefetcher ends with its stage.
@@ -200,6 +199,7 @@ class MoeOp(Operation[RunExperts]):
         following = self._model.expert_layers[self._layer + 1]
         return attrs.evolve(
             route,
+            next_prefetched=prefetch.experts[self._layer % len(prefetch.experts)],
             next_router=following.router,
             next_bias=following.bias,
             next_logits=recorder.words_per_row("next router", shape.experts),
