@@ -55,6 +55,7 @@ class Part:
     items: int
     streams: int = 1
     slices: int = 0  # if not 0, the part goes through multiply_slices in place of multiply_rows
+    most_batch_bytes: int = _MOST_BATCH_BYTES  # of the weight rows that it then stages at once
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Part":
@@ -108,7 +109,7 @@ class Part:
         if not self.slices:
             return self.streams
         rows_per_block = ceil_div(self.items, blocks)
-        most_rows = min(_MOST_BATCH_ROWS, _MOST_BATCH_BYTES // self._sliced_pitch)
+        most_rows = min(_MOST_BATCH_ROWS, self.most_batch_bytes // self._sliced_pitch)
         batches = ceil_div(rows_per_block, most_rows)
         return ceil_div(rows_per_block, batches)
 

@@ -19,7 +19,7 @@ from strata.kernels.launch.base import (
     launch,
     staged_bytes,
 )
-from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Stage, matvec_launch, parts_of
+from strata.kernels.launch.matvec import MOST_BLOCK_ROWS, Part, Stage, matvec_launch
 from strata.kernels.ops.product import expert_tile_rows
 from strata.kernels.sizes import WORD_BYTES, ceil_div
 from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
@@ -37,6 +37,7 @@ _EXACT_BLOCKS_PER_MULTIPROCESSOR = 12  # a multiple of each number of blocks tha
 
 # The route kernel's static shared memory holds two words for each expert, and the picks within this bound.
 _ROUTE_PICKS_BYTES = 5000
+_NEXT_ROUTER_BATCH_BYTES = 45_000  # With that and the batch's sums, it fits in 64 KiB.
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -136,7 +137,9 @@ class Route(Moe):
             ]
         static_bytes = 2 * WORD_BYTES * self.experts + _ROUTE_PICKS_BYTES
         rest_of_card = attrs.evolve(card, shared_bytes=card.shared_bytes - static_bytes)
-        parts = parts_of(self._side_matrices)
+        parts = [Part.of(matrix) for matrix in self._side_matrices]
+        if self.next_router:  # By rows, one in fp32 would not fit a small card.
+            parts[-1] = attrs.evolve(parts[-1].sliced(), most_batch_bytes=_NEXT_ROUTER_BATCH_BYTES)
         return [
             matvec_launch(
                 self,

@@ -4,9 +4,7 @@ The default context is found here, by trying.
 """
 
 import bisect
-import itertools
 import operator
-from collections.abc import Iterable
 
 import attrs
 
@@ -15,8 +13,6 @@ from strata.errors import SetupError
 from strata.files.shards import ModelFiles
 from strata.kernels import abi
 from strata.kernels.devices.base import Card
-from strata.kernels.launch.base import ShapeError
-from strata.kernels.ops.moe import Route
 from strata.kernels.sizes import MIB, ceil_div
 from strata.planning import memory
 from strata.planning.graphs import CAPACITIES
@@ -64,7 +60,7 @@ class Fitter:
         if len(self.cards) > 1:
             limits = attrs.evolve(limits, split=self.split_planner(context, draft).choose(self.cards))
         fit = self._fit_within(limits, draft)
-        if limits.prefetch_blocks and not (_fetches_often(fit) and _routes_fit(fit.program, self.cards)):
+        if limits.prefetch_blocks and not _fetches_often(fit):
             return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft)
         return fit
 
@@ -196,24 +192,6 @@ def _fetches_often(fit: Fit) -> bool:
     """With little RAM, no expert is page-locked, and so none can be fetched."""
     cached_share = fit.plan.expert_cache.slots / fit.program.shape.all_experts
     return cached_share <= _MOST_CACHED_FOR_PREFETCH and not fit.plan.has_little_ram
-
-
-def _routes_fit(program: Program, cards: Iterable[Card]) -> bool:
-    """Returns whether the route kernel fits every card's shared memory, in windows of every size.
-
-    With prefetching, that kernel also stages the next layer's router, and a router in fp32 may be too large.
-    """
-    one_of_each_kind = {}  # Steps whose matrices have the same formats need the same room.
-    for step in program.steps:
-        if isinstance(step, Route):
-            formats = tuple(matrix.format if matrix else None for matrix in (step.shared_down, step.next_router))
-            one_of_each_kind[formats] = step
-    try:
-        for step, capacity, card in itertools.product(one_of_each_kind.values(), CAPACITIES, cards):
-            step.launches(capacity, card)
-    except ShapeError:
-        return False
-    return True
 
 
 def _takes_the_experts_ram(plan: MemoryPlan, shortest: MemoryPlan) -> bool:

@@ -101,7 +101,7 @@ def test_qwen36_is_planned_with_passes_and_drafts_in_8_gib(folder, architecture,
     assert vram_bytes(blueprint.program, blueprint.plan) <= 8 * GIB
     assert blueprint.has_passes
     assert blueprint.program.draft_chain
-    assert bool(blueprint.program.limits.prefetch_blocks) == (architecture == 86), "its fp32 router needs over 64 KiB"
+    assert blueprint.program.limits.prefetch_blocks
     slots = sum(len(slot_class.offsets) for slot_class in blueprint.plan.expert_cache.classes)
     assert slots > qwen36.LAYERS * qwen36.EXPERTS // 4
 
