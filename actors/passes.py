@@ -26,6 +26,9 @@ from strata.runtime.backend import Backend
 from strata.scheduling.runs import PrefillJob
 from strata.settings.fields import Settings
 
+# The way to the scheduler and back takes most of a millisecond, so a turn has as many short layers as fit in this time.
+_TURN_S = 0.02
+
 
 @attrs.define
 class _WholePass:
@@ -100,9 +103,9 @@ class Prefiller:
         return [(stage, queue[0]) for stage, queue in zip(self._stages, whole.queues, strict=True) if queue]
 
     async def run_layer(self, job: PrefillJob, reservation: Reservation) -> PassPlan | None:
-        """Takes this job's pass a layer further, as far as the drive allows. Returns the plan if that completes it.
+        """Takes this job's pass a turn further, as far as the drive allows. Returns the plan if that completes it.
 
-        The layer's last kernels may still be running. A failed read sets the back end's fault.
+        A turn has at least one layer. Its last kernels may still be running. A failed read sets the back end's fault.
         """
         whole = await self._switch_to(job)
         await self._placements.borrow(reservation, self.borrowed)
@@ -117,7 +120,7 @@ class Prefiller:
         async with trio.open_nursery() as nursery:
             for stage, micro_batch in working:
                 others_s = max((other.last_layer_s for other, _ in working if other is not stage), default=0)
-                nursery.start_soon(_run_layers, stage, micro_batch, began_at + others_s)
+                nursery.start_soon(_run_layers, stage, micro_batch, began_at + max(others_s, _TURN_S))
         whole.awaits_drive = all(micro_batch.awaits_drive for _, micro_batch in working)
 
         await self._pass_on(whole)
@@ -174,10 +177,10 @@ class Prefiller:
         return whole
 
 
-async def _run_layers(stage: StagePrefiller, micro_batch: Pass, others_end_at: float) -> None:
-    """Runs a layer, and then more while a slower card is likely to be busy for most of the next one."""
+async def _run_layers(stage: StagePrefiller, micro_batch: Pass, turn_ends_at: float) -> None:
+    """Runs a layer, and then more while most of the next one fits in the turn, which lasts as long as other cards'."""
     await stage.run_layer(micro_batch)
     while not stage.has_finished(micro_batch) and not micro_batch.awaits_drive:
-        if time.perf_counter() + stage.last_layer_s / 2 > others_end_at:
+        if time.perf_counter() + stage.last_layer_s / 2 > turn_ends_at:
             return
         await stage.run_layer(micro_batch)

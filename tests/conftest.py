@@ -123,6 +123,12 @@ def draft_in_every_window(monkeypatch):
     monkeypatch.setattr(Drafting, "add_drafts", always_make_a_draft)
 
 
+@pytest.fixture(autouse=True)
+def one_layer_in_a_turn(monkeypatch):
+    """On a quick machine, a tiny model's whole pass would be one turn, and nothing could come between its layers."""
+    monkeypatch.setattr("strata.actors.passes._TURN_S", 0)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_settings(request):
     """Keeps the developer's own variables and cache out of the tests, and one test's expert profile out of the next."""

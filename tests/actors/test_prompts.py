@@ -152,6 +152,27 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
     assert jobs.count(finished_job) == layers
 
 
+async def test_short_layers_share_a_turn(models, cuda, last_logits, monkeypatch):
+    turns = 0
+    run_layer = Prefiller.run_layer
+
+    async def count_turn(prefiller, *arguments):
+        nonlocal turns
+        completed = await run_layer(prefiller, *arguments)
+        if not prefiller.awaits_drive:
+            turns += 1
+        return completed
+
+    monkeypatch.setattr(Prefiller, "run_layer", count_turn)
+    monkeypatch.setattr("strata.actors.passes._TURN_S", 1000)
+    settings = {"device": cuda, "kv": "fp16", "max_context": 256, "prefill": "auto", "spec": 0, "expert_cache": 20}
+    async with open_engine(models["qwen4exp"], **settings) as engine:
+        reply = await engine.complete(ORACLE["tokens"].tolist(), max_tokens=1)
+        assert errors(last_logits()[None], ORACLE["logits"][79:80])[0] < SIXTEEN_BIT[0]
+    assert len(reply.finish.prompt_passes) == 1
+    assert turns == 1
+
+
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
     program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).stages[0].prefill
     working_memory = 1 << 40
