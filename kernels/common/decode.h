@@ -248,8 +248,11 @@ INLINE Group decode_iq3_s(const u8* block, u32 j, const u8* book) {
 // ---- Formats whose nibbles name one of 16 signed bytes ----
 
 // The table runs from -127 to 113, and is densest around zero.
+#define IQ4_LOW_VALUES 0xf6eaddcfbfad9881ull
+#define IQ4_HIGH_VALUES 0x7159453526190d01ull
+
 INLINE Bytes iq4_values(const u8* nibbles, int align) {
-  return lookup_nibbles(nibbles, align, 0xf6eaddcfbfad9881ull, 0x7159453526190d01ull);
+  return lookup_nibbles(nibbles, align, IQ4_LOW_VALUES, IQ4_HIGH_VALUES);
 }
 
 // d[2], nibbles[16]

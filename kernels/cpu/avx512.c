@@ -8,6 +8,7 @@
 enum { OCTET_VECTORS = OCTET_VALUES / sizeof(__m512i) };
 
 typedef u8 U8x64 __attribute__((vector_size(64)));
+typedef i32 I32x16 __attribute__((vector_size(64)));
 
 // Each byte's own number. Permutations are written as arithmetic on this, which the compiler folds into constants.
 static const U8x64 BYTE_NUMBER = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
@@ -89,16 +90,20 @@ INLINE __m512 load_row_pair(const float* first, const float* second) {
   return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_load_ps(first)), _mm256_load_ps(second), 1);
 }
 
-// weigh_halves() for two rows.
-INLINE __m512 weigh_row_pair(const i32* first_factors, __m512i first_halves, const i32* second_factors,
-                             __m512i second_halves) {
+// Returns the total of each group of two rows, from the totals of its halves.
+INLINE __m512 add_halves(__m512i first, __m512i second) {
   __m512i even_lanes = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
   __m512i odd_lanes = _mm512_add_epi32(even_lanes, _mm512_set1_epi32(1));
-  __m512i first = _mm512_mullo_epi32(load_64_bytes(first_factors), first_halves);
-  __m512i second = _mm512_mullo_epi32(load_64_bytes(second_factors), second_halves);
   __m512i even = _mm512_permutex2var_epi32(first, even_lanes, second);
   __m512i odd = _mm512_permutex2var_epi32(first, odd_lanes, second);
   return _mm512_cvtepi32_ps(_mm512_add_epi32(even, odd));
+}
+
+// weigh_halves() for two rows.
+INLINE __m512 weigh_row_pair(const i32* first_factors, __m512i first_halves, const i32* second_factors,
+                             __m512i second_halves) {
+  return add_halves(_mm512_mullo_epi32(load_64_bytes(first_factors), first_halves),
+                    _mm512_mullo_epi32(load_64_bytes(second_factors), second_halves));
 }
 
 // Adds one octet of two rows to their sums. `halves` has the two rows' integer products with x.
@@ -157,6 +162,7 @@ INLINE void dot_panel(float* out, int out_pitch, const WeightOctet* panel, const
 }
 
 #include "avx512_octets.h"
+#include "avx512_small_blocks.h"
 
 // ---- The operations of attention.c
 

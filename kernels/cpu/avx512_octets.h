@@ -1,4 +1,4 @@
-// Decoders of a whole octet for the narrow types that the published files use for their experts. They give what
+// Decoders of a whole octet for the codebook types that the published files use for their experts. They give what
 // decode.h gives, which also describes the quant blocks, but in avx512.c's order and with WEIGHT_OFFSET added.
 //
 // A codebook has at most eight different magnitudes, its levels. formats.py appends a packed form to each codebook,
@@ -12,7 +12,7 @@
 // A weight's level number and sign make a nibble, and one more permutation turns the nibbles into weights.
 #pragma once
 #include "decode.h"
-#define HAS_OCTET_DECODERS
+#define HAS_CODEBOOK_DECODER
 
 // ---- Moving bits
 
@@ -160,42 +160,4 @@ INLINE void decode_codebook_block(int type, WeightOctet* out, const u8* block, c
   __m512i twice_codes = _mm512_add_epi32(unpacked.scale_codes, unpacked.scale_codes) & _mm512_set1_epi32(2 * 0xf);
   _mm512_store_si512(out->scale, twice_codes | _mm512_set1_epi32(1));
   _mm256_store_ps(out->d, _mm256_set1_ps(half_at(block) * codebook_step_factor(type)));
-}
-
-// ---- Q2_0
-
-// An octet is four quant blocks, or fewer at the end of a row, where nothing beyond them may be read.
-INLINE void decode_q2_0_octet(WeightOctet* out, const u8* blocks, int groups_left) {
-  enum { BLOCK_BYTES = 18, CODE_BYTES = 16, STEP_BYTES = 2, BIAS = 1 };
-  bool is_whole = groups_left >= OCTET_GROUPS;
-  __mmask64 present = is_whole ? ~0ull : (1ull << groups_left * (BLOCK_BYTES / 2)) - 1;
-  __m512i first = _mm512_maskz_loadu_epi8(present, blocks);
-  __m512i rest = is_whole ? broadcast_8_bytes(blocks + sizeof first) : _mm512_setzero_si512();
-
-  // A byte of codes holds four neighbouring weights, which are the same byte of the octet's four vectors.
-  U8x64 code_sources = BYTE_NUMBER + (BYTE_NUMBER / CODE_BYTES + 1) * STEP_BYTES;
-  __m512i codes = _mm512_permutex2var_epi8(first, (__m512i)code_sources, rest);
-  for (int k = 0; k < OCTET_VECTORS; k++) {
-    __m512i own_codes = transform_bytes(codes, bit_move(2 * k, 0) | bit_move(2 * k + 1, 1));
-    ((__m512i*)out->q)[k] = _mm512_add_epi8(own_codes, _mm512_set1_epi8(WEIGHT_OFFSET - BIAS));
-  }
-
-  // Two groups share a quant block's step.
-  U8x64 step_sources = BYTE_NUMBER / (2 * STEP_BYTES) * BLOCK_BYTES + BYTE_NUMBER % STEP_BYTES;
-  __m512i steps = _mm512_permutexvar_epi8((__m512i)step_sources, first);
-  _mm256_store_ps(out->d, _mm256_cvtph_ps(_mm512_castsi512_si128(steps)));
-  _mm512_store_si512(out->scale, _mm512_set1_epi32(1));
-}
-
-// Returns false, and does nothing, for a type that has no decoder here.
-INLINE bool decode_octet(int type, WeightOctet* out, const u8* blocks, const u8* codebook, int groups_left) {
-  if (type == Q2_0) {
-    decode_q2_0_octet(out, blocks, groups_left);
-    return true;
-  }
-  if (is_codebook_type(type)) {
-    decode_codebook_block(type, out, blocks, codebook);
-    return true;
-  }
-  return false;
 }

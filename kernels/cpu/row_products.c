@@ -4,8 +4,9 @@
 // by RAM or by the decoding, and with several by the dot products.
 //
 // An instruction set supplies dot_octets(). It may also supply faster ways for some cases, and says so with a macro:
-//   HAS_OCTET_DECODERS  decode_octet() decodes a whole octet of some types at once
-//   HAS_PANEL_PRODUCTS  dot_panel() multiplies PANEL_ROWS decoded rows by up to PANEL_INPUTS inputs at once
+//   HAS_CODEBOOK_DECODER      decode_codebook_block() decodes a whole octet of a codebook type at once
+//   HAS_PANEL_PRODUCTS        dot_panel() multiplies PANEL_ROWS decoded rows by up to PANEL_INPUTS inputs at once
+//   HAS_SMALL_BLOCK_PRODUCTS  multiply_small_blocks() multiplies whole tiles of some types
 
 // ---- Decoding
 
@@ -36,8 +37,9 @@ INLINE void decode_row_of_type(int type, WeightOctet* restrict out, const u8* re
   for (int groups_left = groups; groups_left > 0; groups_left -= OCTET_GROUPS) {
     prefetch_ahead_of(octet, type);
     bool is_decoded = false;
-#ifdef HAS_OCTET_DECODERS
-    is_decoded = decode_octet(type, out, octet, codebook, groups_left);
+#ifdef HAS_CODEBOOK_DECODER
+    is_decoded = is_codebook_type(type);
+    if (is_decoded) decode_codebook_block(type, out, octet, codebook);
 #endif
     if (!is_decoded) {
       // Whole octets get a copy of the decoder that has no tests for padding.
@@ -90,6 +92,9 @@ INLINE void multiply_panel(const TileProduct* tile, int first_row, bool with_min
 #endif
 
 static void multiply_quantised(const TileProduct* tile) {
+#ifdef HAS_SMALL_BLOCK_PRODUCTS
+  if (multiply_small_blocks(tile)) return;
+#endif
   int octets = octets_of(tile->matrix->columns);
   bool with_minima = has_minima(tile->matrix->type);
   int row = 0;
