@@ -173,8 +173,13 @@ def _rows_per_block(parts: Sequence[Part], capacity: int, room_bytes: int, least
 def _share_blocks(parts: Sequence[Part], blocks: int, rows: int) -> _Shares:
     """Gives each part one block, and shares the others out by cost."""
     others = max(0, blocks - len(parts))
-    total_cost = sum(part.cost(rows) for part in parts)
-    return [(part, min(part.tiles, 1 + others * part.cost(rows) // total_cost)) for part in parts]
+    costs = [part.cost(rows) for part in parts]
+    counts = [1 + others * cost // sum(costs) for cost in costs]
+    # Rounding has left a few over. One block more can spare a part a whole round.
+    for _ in range(blocks - sum(counts)):
+        busiest = max(range(len(parts)), key=lambda index: costs[index] / counts[index])
+        counts[busiest] += 1
+    return [(part, min(part.tiles, count)) for part, count in zip(parts, counts, strict=True)]
 
 
 def _warps_per_block(shares: _Shares, rows: int, room_bytes: int, limit: int) -> int:
