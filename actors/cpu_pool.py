@@ -26,7 +26,8 @@ class CpuPool:
     def __init__(self, ends: PoolEnds, cpus: PoolCpus) -> None:
         self._ends = ends
         self.threads = Pool(pool.instruction_sets()[0], cpus.cpus, pinned=cpus.pinned)
-        self._speed = PoolSpeed.guess(len(cpus.cpus))
+        self._thread_count = len(cpus.cpus)
+        self._speed = PoolSpeed.guess(self._thread_count)
         self._accounted = PoolTotals(expert_bytes=0, nanoseconds=0)  # The work beyond this was for decode windows.
         where = f"pinned to CPUs {','.join(map(str, sorted(cpus.cpus)))}" if cpus.pinned else "not pinned"
         log.info("CPU pool: %d %s threads, %s (%s)", len(cpus.cpus), self.threads.instruction_set, where, cpus.why)
@@ -61,4 +62,6 @@ class CpuPool:
         if work.nanoseconds >= _LEAST_MEASURED_NS:
             self._accounted = totals
             self._speed = self._speed.after_decode(work.expert_bytes, work.nanoseconds / 1e9)
-            await self._ends.router.send(self._speed)
+        else:
+            self._speed = self._speed.after_little_decoding(self._thread_count)
+        await self._ends.router.send(self._speed)

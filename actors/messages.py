@@ -382,7 +382,7 @@ class PoolDone:
 
 @attrs.frozen
 class MeasureDecoding:
-    """Asks the pool, from the router, for its speed. It answers with a PoolSpeed if it has done enough work to tell."""
+    """Asks the pool, from the router, for its speed. It answers with a PoolSpeed."""
 
 
 # To and from the n-gram reader

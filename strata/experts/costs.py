@@ -16,6 +16,7 @@ _PCIE_MEMORY_BYTES = 8e8  # PCIe's speed is the mean over about this many bytes.
 _COPY_GAP_S = 2.2e-6  # the copy engine's pause between two copies
 _MOST_GAPS_SHARE = 0.2
 _CORE_BYTES_PER_S = 2e9  # a guess, until the pool is measured
+_RECOVERY = 1.25  # A low estimate of the pool grows by this factor each time that there is too little to measure.
 _FURTHER_ROW_COST = 0.3  # of an expert on the CPU, as a share of its first row
 
 
@@ -91,6 +92,14 @@ class PoolSpeed:
 
     def after_decode(self, size_bytes: int, seconds: float) -> Self:
         return attrs.evolve(self, decode_bytes_per_s=size_bytes / seconds)
+
+    def after_little_decoding(self, threads: int) -> Self:
+        """Lets a low estimate rise towards the guess.
+
+        Another program may have had the cores for a while. The pool would then get no misses to be measured by again.
+        """
+        recovered = min(_RECOVERY * self.decode_bytes_per_s, threads * _CORE_BYTES_PER_S)
+        return attrs.evolve(self, decode_bytes_per_s=max(self.decode_bytes_per_s, recovered))
 
     def after_prefill(self, rows: NDArray[np.intp], expert_bytes: int, seconds: float) -> Self:
         """Takes the rows of each expert that the pool computed for one layer of a pass."""
