@@ -152,7 +152,7 @@ class Renew:
 
 @attrs.frozen
 class RunLayer:
-    """Takes this job's pass through one more layer, or begins it. The answer is LayerEnded or Failed."""
+    """Takes this job's pass through a turn of one or more layers, or begins it. The answer is LayerEnded or Failed."""
 
     job: PrefillJob
     reservation: Reservation
@@ -206,7 +206,7 @@ class WindowEnded:
 
 @attrs.frozen
 class LayerEnded:
-    """Says that a pass has come one layer further, or has to wait for n-gram rows."""
+    """Says that a pass has come a turn further, or has to wait for n-gram rows."""
 
     began_at: float
     completed: PassPlan | None  # the pass's plan, if this was its last layer

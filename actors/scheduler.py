@@ -53,7 +53,7 @@ from strata.scheduling.sequence import Sequence
 from strata.scheduling.statistics import SchedulerStatistics
 
 _NOT_FINITE = "The request failed: the model's logits are not finite, so its file may be damaged."
-_WINDOWS_SHARE = 0.15  # After a layer of a pass, the other sequences get windows for this share of the layer's time.
+_WINDOWS_SHARE = 0.15  # After a turn of a pass, the other sequences get windows for this share of the turn's time.
 _DRIVE_POLL_S = 0.001  # A pass that waits for n-gram rows looks again after this long, or after each window.
 
 
