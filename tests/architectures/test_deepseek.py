@@ -269,11 +269,16 @@ async def test_quantised_weights_in_a_geforces_arithmetic(quantised, device, las
 # Stored conversations
 
 
+async def leave_a_checkpoint(engine, length):
+    """One lies before a prompt's last token. If the reply went on as PROMPT does, a later one would serve too."""
+    await engine.complete(PROMPT[: length + 1], max_tokens=1, logit_bias={PROMPT[length + 1]: -100})
+
+
 @pytest.mark.parametrize("length", [67, 70], ids=["odd", "even"])
 @pytest.mark.slow_on_emulator
 async def test_a_conversation_resumes_after_a_side_request(device, last_logits, length):
     async with open_engine(DEEPSEEK, device, parallel=1, conversation_cache_slots=2, **SETTINGS) as engine:
-        await engine.complete(PROMPT[: length + 1], max_tokens=1)  # Its checkpoint lies before its last token.
+        await leave_a_checkpoint(engine, length)
         await engine.complete(PROMPT[:-20:-1], max_tokens=1)  # This overwrites the state and the first page.
         reply = await engine.complete(PROMPT[: length + 3], max_tokens=1)
         assert_agrees([last_logits()], [length + 2])
@@ -285,7 +290,7 @@ async def test_a_conversation_resumes_after_a_side_request(device, last_logits, 
 async def test_a_conversation_resumes_from_the_disk(device, tmp_path, length):
     settings = SETTINGS | {"conversation_dir": str(tmp_path)}
     async with open_engine(DEEPSEEK, device, **settings) as engine:
-        await engine.complete(PROMPT[: length + 1], max_tokens=1)
+        await leave_a_checkpoint(engine, length)
     async with open_engine(DEEPSEEK, device, **settings) as engine:
         reply = await engine.complete(PROMPT, temperature=0, max_tokens=len(GREEDY))
     assert reply.finish.cached_tokens == length
