@@ -120,7 +120,8 @@ class Prefiller:
         async with trio.open_nursery() as nursery:
             for stage, micro_batch in working:
                 others_s = max((other.last_layer_s for other, _ in working if other is not stage), default=0)
-                nursery.start_soon(_run_layers, stage, micro_batch, began_at + max(others_s, _TURN_S))
+                turn_s = max(others_s, _TURN_S)  # A quick card goes on while a slower one is busy with its layer.
+                nursery.start_soon(_run_layers, stage, micro_batch, began_at + turn_s)
         whole.awaits_drive = all(micro_batch.awaits_drive for _, micro_batch in working)
 
         await self._pass_on(whole)
@@ -178,7 +179,7 @@ class Prefiller:
 
 
 async def _run_layers(stage: StagePrefiller, micro_batch: Pass, turn_ends_at: float) -> None:
-    """Runs a layer, and then more while most of the next one fits in the turn, which lasts as long as other cards'."""
+    """Runs a layer, and then further layers for as long as most of the next one would fit in the turn."""
     await stage.run_layer(micro_batch)
     while not stage.has_finished(micro_batch) and not micro_batch.awaits_drive:
         if time.perf_counter() + stage.last_layer_s / 2 > turn_ends_at:

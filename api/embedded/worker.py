@@ -28,7 +28,7 @@ from strata.text.preparer import Prepared, Preparer
 
 LENGTH = struct.Struct("<Q")
 MAX_EXTRA_BYTES = 2 * GIB  # beyond what the idle worker maps
-# A job has this much CPU time for each started part of the context. A fast core tokenizes such a part in about 1 s.
+# A job has this much CPU time for each part of the context, rounded up. A fast core tokenizes a part in about 1 s.
 _CPU_S_PER_PART = 5
 _PART_TOKENS = 262_144
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a long conversation is tens of thousands of objects, and no garbage

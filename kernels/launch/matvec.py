@@ -174,8 +174,9 @@ def _share_blocks(parts: Sequence[Part], blocks: int, rows: int) -> _Shares:
     """Gives each part one block, and shares the others out by cost."""
     others = max(0, blocks - len(parts))
     costs = [part.cost(rows) for part in parts]
-    counts = [1 + others * cost // sum(costs) for cost in costs]
-    # Rounding has left a few over. One block more can spare a part a whole round.
+    total_cost = sum(costs)
+    counts = [1 + others * cost // total_cost for cost in costs]
+    # Rounding down leaves a few blocks over. With one more, a part may need one batch or round of tiles fewer.
     for _ in range(blocks - sum(counts)):
         busiest = max(range(len(parts)), key=lambda index: costs[index] / counts[index])
         counts[busiest] += 1

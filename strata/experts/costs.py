@@ -16,7 +16,7 @@ _PCIE_MEMORY_BYTES = 8e8  # PCIe's speed is the mean over about this many bytes.
 _COPY_GAP_S = 2.2e-6  # the copy engine's pause between two copies
 _MOST_GAPS_SHARE = 0.2
 _CORE_BYTES_PER_S = 2e9  # a guess, until the pool is measured
-_RECOVERY = 1.25  # A low estimate of the pool grows by this factor each time that there is too little to measure.
+_RECOVERY_FACTOR = 1.25  # An estimate of a tenth of the guess then recovers in about ten checks.
 _FURTHER_ROW_COST = 0.3  # of an expert on the CPU, as a share of its first row
 
 
@@ -94,11 +94,12 @@ class PoolSpeed:
         return attrs.evolve(self, decode_bytes_per_s=size_bytes / seconds)
 
     def after_little_decoding(self, threads: int) -> Self:
-        """Lets a low estimate rise towards the guess.
+        """Returns the estimate after a check that found too little work to measure. A low one rises towards the guess.
 
-        Another program may have had the cores for a while. The pool would then get no misses to be measured by again.
+        If another program has had the cores for a while, the estimate is so low that the pool gets no misses. It would
+        then never be measured again.
         """
-        recovered = min(_RECOVERY * self.decode_bytes_per_s, threads * _CORE_BYTES_PER_S)
+        recovered = min(_RECOVERY_FACTOR * self.decode_bytes_per_s, threads * _CORE_BYTES_PER_S)
         return attrs.evolve(self, decode_bytes_per_s=max(self.decode_bytes_per_s, recovered))
 
     def after_prefill(self, rows: NDArray[np.intp], expert_bytes: int, seconds: float) -> Self:
