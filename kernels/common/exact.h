@@ -48,11 +48,12 @@ INLINE float exact_exp(float x) {
 INLINE float sigmoid(float x) { return 1.f / (1.f + exact_exp(-x)); }
 INLINE float silu(float x) { return x / (1.f + exact_exp(-x)); }
 
-// Returns silu(gate) * up, with the gate held below `limit` and up within it on both sides. A NaN passes through.
+// A clamped expert holds its gate below a limit, and up within it on both sides. A NaN passes through.
+INLINE float clamped_gate(float gate, float limit) { return gate > limit ? limit : gate; }
+INLINE float clamped_up(float up, float limit) { return up > limit ? limit : up < -limit ? -limit : up; }
+
 INLINE float clamped_swiglu(float gate, float up, float limit) {
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
-  return silu(gate) * up;
+  return silu(clamped_gate(gate, limit)) * clamped_up(up, limit);
 }
 
 // Above 20 the result rounds to x. Experts do not use this function, so it may call the target's own log1pf.

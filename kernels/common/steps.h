@@ -29,6 +29,8 @@ typedef struct {
   i32 row_bytes;
 } Matrix;
 
+INLINE int matrix_bytes(const Matrix* matrix) { return matrix->rows * matrix->row_bytes; }
+
 // One picture's rows in a sequence, line after line. pictures.h says what follows from them.
 typedef struct {
   i32 first, end;  // positions

@@ -87,6 +87,9 @@ enum {
   BY_SKIP = 4,      // nobody (skip_from in Moe)
 };
 
+// An expert's matrices, in the order in which an expert slot holds them.
+enum { GATE_MATRIX = 0, UP_MATRIX = 1, DOWN_MATRIX = 2 };
+
 // One token of one sequence.
 typedef struct {
   i32 token;

@@ -16,8 +16,6 @@
 // Tiles are small, so that even a lone expert makes several items for each thread. A row of `down` is the shorter.
 enum { UP_TILE_ROWS = 8, DOWN_TILE_ROWS = 32 };
 
-enum { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX };
-
 typedef struct {
   const Moe* step;
   const Job* jobs;
@@ -32,8 +30,6 @@ INLINE const Matrix* expert_matrix(const Moe* step, int m) {
   const Matrix* matrices[EXPERT_MATRICES] = {&step->gate, &step->up, &step->down};
   return matrices[m];
 }
-
-INLINE int matrix_bytes(const Matrix* matrix) { return matrix->rows * matrix->row_bytes; }
 
 // Returns a row of an expert's matrix m. An expert that has a page-locked copy is read there, so that RAM need not hold
 // the file's pages too.

@@ -9,8 +9,6 @@ constexpr int GATE_BYTES = FF * weight_row_bytes(GATE_TYPE, WIDTH);
 constexpr int UP_BYTES = FF * weight_row_bytes(UP_TYPE, WIDTH);
 constexpr int DOWN_BYTES = WIDTH * weight_row_bytes(DOWN_TYPE, FF);
 
-enum { GATE_MATRIX, UP_MATRIX, DOWN_MATRIX };
-
 CONSTANT int offset_in_slot(int matrix) {
   return (matrix > GATE_MATRIX ? GATE_BYTES : 0) + (matrix > UP_MATRIX ? UP_BYTES : 0);
 }

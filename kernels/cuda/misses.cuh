@@ -24,8 +24,6 @@ struct MissPlan {
   int pool_rows;  // if not 0, the last of those is divided
 };
 
-INLINE int bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_bytes; }
-
 // `pcie_share` is the share of PCIe in the two sides' joint speed.
 INLINE MissPlan share_misses(const Moe& a, Misses misses, float pcie_share) {
   int count = misses.fetchable + misses.unfetchable;
@@ -33,7 +31,7 @@ INLINE MissPlan share_misses(const Moe& a, Misses misses, float pcie_share) {
     return {};
   }
   float pool_share = 1 - pcie_share;
-  float per_expert = quick_divide(1.f, bytes_of(a.gate) + bytes_of(a.up) + bytes_of(a.down));
+  float per_expert = quick_divide(1.f, matrix_bytes(&a.gate) + matrix_bytes(&a.up) + matrix_bytes(&a.down));
   float round_trip = MIN(ROUND_TRIP_BYTES * per_expert, LONGEST_ROUND_TRIP);
 
   // Ideally the pool would take some whole experts, and a fraction of one more.

@@ -64,14 +64,6 @@ INLINE void store_values(u16* out, const float* x) {
   }
 }
 
-// Is clamped_swiglu() of exact.h in quick arithmetic. The tensor cores are idle while it runs.
-INLINE float quick_clamped_swiglu(float gate, float up, float limit) {
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up;
-  up = up < -limit ? -limit : up;
-  return quick_silu(gate) * up;
-}
-
 // Stores a lane's results of one output row, from matrix row `first` on. `sums` has set A's and then set B's.
 INLINE void store_results(u8* out, int rows, int output_row, int first, const float* sums, float limit) {
   u64 at = ((u64)output_row * SPLITS + blockIdx.z) * rows + first;
@@ -81,7 +73,7 @@ INLINE void store_results(u8* out, int rows, int output_row, int first, const fl
   float results[LANE_RESULTS];
   UNROLLED (i, LANE_RESULTS) {
     if constexpr (IS_CLAMPED) {
-      results[i] = quick_clamped_swiglu(sums[i], sums[LANE_ROWS + i], limit);
+      results[i] = quick_silu(clamped_gate(sums[i], limit)) * clamped_up(sums[LANE_ROWS + i], limit);
     } else {
       results[i] = GATED ? quick_silu(sums[i]) * sums[LANE_ROWS + i] : sums[i];
     }
