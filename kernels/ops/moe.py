@@ -10,6 +10,7 @@ from strata.kernels.c_types import F32, I32, U32, U64, Flag
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import (
     MAX_THREADS,
+    REGISTER_FILE,
     WARP_SIZE,
     DecodeStep,
     PrefillStep,
@@ -26,12 +27,14 @@ from strata.kernels.steps import Mat, Matrix, OptionalMat, Pointer, Ptr, Step
 
 _COPIERS = 16  # the blocks that fetch experts, which are enough to fill PCIe
 _EXPERT_TILE_BYTES = 36_000
-_TILE_ROWS = (64, 32, 16, 8, 4)
+_TILE_ROWS = (128, 64, 32, 16, 8, 4)
 _MOST_UP_TILE_ROWS = 32
 _MOST_DOWN_TILE_ROWS = 64
+_MOST_DOWN_TILE_ROWS_FOR_ONE_ROW = 128  # More of its blocks then run at once. With more rows, that gains nothing.
 _LANES_PER_ROW = 8  # of a weight row, as exact.h has it
 _TILE_THREADS = 256
 _TILE_REGISTERS = 64  # so that four blocks fit a multiprocessor
+_FEW_TILE_REGISTERS = 48  # Five blocks then fit, which for one row is worth a few spilled values.
 _MOST_PICK_BATCH = 4  # The inputs of more picks would take the shared memory of a second block.
 _EXACT_BLOCKS_PER_MULTIPROCESSOR = 12  # a multiple of each number of blocks that may fit at once
 
@@ -175,6 +178,7 @@ class _ExpertTiles:
     gate: Matrix
     up: Matrix
     down: Matrix
+    is_for_one_row: bool = False  # of a window
 
     @property
     def _up_rows(self) -> int:
@@ -182,7 +186,8 @@ class _ExpertTiles:
 
     @property
     def _down_rows(self) -> int:
-        return _tile_rows(self.down, most=_MOST_DOWN_TILE_ROWS)
+        most = _MOST_DOWN_TILE_ROWS_FOR_ONE_ROW if self.is_for_one_row else _MOST_DOWN_TILE_ROWS
+        return _tile_rows(self.down, most=most)
 
     @property
     def _tiles(self) -> list[tuple[Matrix, int]]:
@@ -207,6 +212,9 @@ class _ExpertTiles:
         """Returns a launch whose blocks decode a tile once for up to `pick_batch` picks."""
         while pick_batch > 1 and self._shared_bytes(pick_batch) > card.shared_bytes:
             pick_batch //= 2
+        shared_bytes = self._shared_bytes(pick_batch)
+        blocks_with_few_registers = REGISTER_FILE // (_TILE_THREADS * _FEW_TILE_REGISTERS)
+        has_few_registers = self.is_for_one_row and blocks_with_few_registers * shared_bytes <= card.shared_bytes
         return launch(
             step,
             card,
@@ -214,8 +222,8 @@ class _ExpertTiles:
             name,
             grid=[blocks],
             threads=_TILE_THREADS,
-            shared_bytes=self._shared_bytes(pick_batch),
-            registers=_TILE_REGISTERS,
+            shared_bytes=shared_bytes,
+            registers=_FEW_TILE_REGISTERS if has_few_registers else _TILE_REGISTERS,
             PICK_BATCH=pick_batch,
             FF=self.gate.rows,
             UP_TILE=self._up_rows,
@@ -234,7 +242,7 @@ class RunExperts(Moe):
 
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         jobs = min(capacity * self.used, self.experts)
-        tiles = _ExpertTiles(self.gate, self.up, self.down)
+        tiles = _ExpertTiles(self.gate, self.up, self.down, is_for_one_row=capacity == 1)
         guessing_blocks = 1 if self.prefetch_blocks else 0
         combining_blocks = capacity * ceil_div(self.width, _TILE_THREADS)
         experts = tiles.launch(
