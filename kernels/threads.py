@@ -1,6 +1,7 @@
 """Blocking work that can be cancelled between its parts, such as compiling kernels and locking experts."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -34,5 +35,17 @@ def map_in_threads(
                 check_cancelled()
             results.append(future.result())
         return results
+    finally:
+        executor.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def meanwhile(function: Callable[[Item], None], items: Iterable[Item], threads: int) -> Iterator[None]:
+    """Calls a function for as many of the items as there is time for during the block. It must be safe to leave out."""
+    executor = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            executor.submit(function, item)
+        yield
     finally:
         executor.shutdown(cancel_futures=True)

@@ -18,7 +18,13 @@ if sys.platform == "win32":
         try_lock,
         user_cache_folder,
     )
-    from strata.kernels.system.windows.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
+    from strata.kernels.system.windows.memory import (
+        AnonymousMemory,
+        MappableFile,
+        expect_random_faults,
+        forget_pages,
+        map_pages_now,
+    )
     from strata.kernels.system.windows.process import (
         DETACHED_PROCESS_OPTIONS,
         become_helper,
@@ -42,7 +48,13 @@ else:
         try_lock,
         user_cache_folder,
     )
-    from strata.kernels.system.linux.memory import AnonymousMemory, MappableFile, expect_random_faults, forget_pages
+    from strata.kernels.system.linux.memory import (
+        AnonymousMemory,
+        MappableFile,
+        expect_random_faults,
+        forget_pages,
+        map_pages_now,
+    )
     from strata.kernels.system.linux.process import (
         DETACHED_PROCESS_OPTIONS,
         become_helper,
@@ -80,6 +92,7 @@ __all__ = [
     "is_broken_pipe",
     "limit_memory_growth",
     "make_private_folder",
+    "map_pages_now",
     "prepare_terminal",
     "process_ram_bytes",
     "processors",

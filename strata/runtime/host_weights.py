@@ -20,6 +20,7 @@ from strata.kernels.system import (
     MappableFile,
     expect_random_faults,
     forget_pages,
+    map_pages_now,
     whole_pages,
 )
 from strata.kernels.threads import CancellationCheck, map_in_threads
@@ -147,6 +148,11 @@ class HostWeights:
         """Starts to bring these bytes of a tensor into RAM."""
         tensor = self._program.tensors[buffer]
         self._file_of(buffer).read_ahead(range(tensor.offset + part.start, tensor.offset + part.stop))
+
+    def map_now(self, buffer: Buffer) -> None:
+        """Takes a tensor's page faults, which the driver would take one by one when it copies or locks the pages."""
+        address = self._mapped_at[buffer]
+        map_pages_now(range(address, address + buffer.size_bytes))
 
     def read_only_as_asked(self) -> None:
         """Makes a page fault in an expert read no neighbouring pages, for when RAM cannot hold all the experts."""

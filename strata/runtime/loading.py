@@ -20,9 +20,9 @@ from strata.kernels import abi
 from strata.kernels.devices.base import CardInUseError, Device, PageLockError
 from strata.kernels.devices.pool import Pool
 from strata.kernels.sizes import GIB, MIB, ceil_div
-from strata.kernels.steps import Kind
+from strata.kernels.steps import Buffer, Kind
 from strata.kernels.system import AnonymousMemory
-from strata.kernels.threads import CancellationCheck
+from strata.kernels.threads import CancellationCheck, meanwhile
 from strata.machine.folders import cache_folder
 from strata.planning.blueprint import Blueprint
 from strata.planning.memory import SPARE_RAM_BYTES, bytes_of
@@ -38,6 +38,8 @@ _LEAST_RESERVE_BYTES = 128 * MIB
 # The desktop shares the driver's limit. Where there is a limit, this share of it is left as well.
 _RESERVE_SHARE = 1 / 8
 _MOST_RESERVE_BYTES = 4 * GIB
+
+_MAPPING_THREADS = 8
 
 
 def _less_reserve(limit_bytes: int) -> int:
@@ -89,11 +91,17 @@ class ModelMemory:
         program = blueprint.program
         devices = self._devices
         weights = self._owned.enter_context(contextlib.closing(HostWeights(program)))
-        self._read_ahead(weights, check_cancelled)
-        memory = ProgramMemory(program, blueprint.plan, weights.host_addresses(), devices, check_cancelled)
+        if blueprint.plan.has_little_ram:
+            weights.read_only_as_asked()
+        read_at_start = self._tensors_read_at_start()
+        for buffer in read_at_start:
+            check_cancelled()
+            weights.read_ahead(buffer, range(buffer.size_bytes))
+        with meanwhile(weights.map_now, read_at_start, _MAPPING_THREADS):
+            memory = ProgramMemory(program, blueprint.plan, weights.host_addresses(), devices, check_cancelled)
+            for stage, device in zip(blueprint.stages, devices, strict=True):
+                device.load_kernels(stage.launches, cache_folder() / "kernels", check_cancelled)
         cache = PrefixCacheMemory(program, self._frames, memory)
-        for stage, device in zip(blueprint.stages, devices, strict=True):
-            device.load_kernels(stage.launches, cache_folder() / "kernels", check_cancelled)
         if devices:
             if devices[0].card.locks_in_place:
                 self._lock(devices[0], weights, cache, check_cancelled)
@@ -107,18 +115,14 @@ class ModelMemory:
         self._loaded = Loaded(weights, backend, self._homes(weights))
         return self._loaded
 
-    def _read_ahead(self, weights: HostWeights, check_cancelled: CancellationCheck) -> None:
-        """Starts to read the dense weights, and the experts too if RAM can hold them."""
-        program = self._blueprint.program
-        kinds = {Kind.WEIGHTS}
-        if self._blueprint.plan.has_little_ram:
-            weights.read_only_as_asked()
-        elif bytes_of(program, Kind.WEIGHTS, Kind.EXPERTS) < self._blueprint.ram_bytes:
-            kinds.add(Kind.EXPERTS)
-        for buffer in program.tensors:
-            check_cancelled()
-            if buffer.kind in kinds:
-                weights.read_ahead(buffer, range(buffer.size_bytes))
+    def _tensors_read_at_start(self) -> list[Buffer]:
+        """Returns the dense weights, and then the experts too if RAM can hold them."""
+        blueprint = self._blueprint
+        program = blueprint.program
+        kinds = [Kind.WEIGHTS]
+        if not blueprint.plan.has_little_ram and bytes_of(program, Kind.WEIGHTS, Kind.EXPERTS) < blueprint.ram_bytes:
+            kinds.append(Kind.EXPERTS)
+        return [buffer for kind in kinds for buffer in program.tensors if buffer.kind is kind]
 
     def _lock(
         self, device: Device, weights: HostWeights, cache: PrefixCacheMemory, check_cancelled: CancellationCheck

@@ -1,12 +1,15 @@
 """Starting on a machine that is short of something, stopping half-way, and files that change while they are in use."""
 
+import contextlib
 import itertools
 import mmap
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import trio
@@ -15,9 +18,12 @@ import strata
 from strata.kernels.devices import nvrtc
 from strata.kernels.devices.base import CardInUseError, DeviceError, Kernel
 from strata.kernels.sizes import MIB
+from strata.kernels.steps import Kind
 from strata.planning.card import Gpus, open_hardware
+from strata.runtime.host_weights import HostWeights
 from strata.settings.fields import Settings
 from support import tiny_models
+from support.devices import plan
 from support.emulator import EmulatedDevice, build
 from support.engines import open_engine
 from support.expected import SEEDED
@@ -134,6 +140,24 @@ def test_a_card_that_is_still_held_is_waited_for_briefly():
         assert hardware.cards[0].free_bytes == MIB
     with open_hardware(Settings(), Gpus(BeingFreed), wait_s=5) as (hardware, (device,)):
         assert hardware.cards == (device.card,)
+
+
+@linux_only("Windows maps no pages ahead")
+def test_a_tensor_s_pages_can_be_mapped_before_they_are_read(models):
+    program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).program
+    tensor = next(buffer for buffer in program.tensors if buffer.kind is Kind.EXPERTS)
+
+    def mapped_kib(address):
+        """Each tensor of experts has a mapping of its own."""
+        page = address - address % mmap.PAGESIZE
+        entry = re.search(rf"^{page:x}-.*?^Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)
+        return int(entry[1])
+
+    with contextlib.closing(HostWeights(program)) as weights:
+        address = weights.host_addresses()[tensor]
+        assert mapped_kib(address) == 0
+        weights.map_now(tensor)
+        assert mapped_kib(address) >= tensor.size_bytes / 1024
 
 
 @pytest.mark.parametrize("slow_method", ["queue_copies", "lock", "record_graph"])

@@ -13,6 +13,7 @@ from strata.kernels.system.base import PAGE_BYTES, whole_pages
 from strata.kernels.system.mapping_guard import guarded
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_POPULATE_READ = 22
 
 
 @functools.cache
@@ -104,6 +105,12 @@ def expect_random_faults(addresses: range) -> None:
     """Makes a page fault in this part of a mapped file read no neighbouring pages."""
     pages = whole_pages(addresses)
     _libc().madvise(pages.start, len(pages), mmap.MADV_RANDOM)
+
+
+def map_pages_now(addresses: range) -> None:
+    """Takes the page faults of this part of a mapped file in one call. Linux before 5.14 leaves them for later."""
+    pages = whole_pages(addresses)
+    _libc().madvise(pages.start, len(pages), _MADV_POPULATE_READ)
 
 
 def forget_pages(addresses: range) -> None:

@@ -162,6 +162,10 @@ def expect_random_faults(addresses: range) -> None:
     """Does nothing, as Windows takes no such advice. A page fault there reads only a few neighbouring pages anyway."""
 
 
+def map_pages_now(addresses: range) -> None:
+    """Does nothing, as Windows has no such call. Its driver locks copies of the experts, and not the mapped pages."""
+
+
 def forget_pages(addresses: range) -> None:
     """Lets go of the pages in this part of a mapped file. They are mapped again when they are next read."""
     pages = whole_pages(addresses)
