@@ -27,6 +27,7 @@ from strata.actors.placements import Placements
 from strata.actors.waiting import until_idle
 from strata.experts.costs import PoolSpeed
 from strata.experts.staging import ExpertNumbers, MissSplit, Staging, next_estimate
+from strata.experts.usage import PassUsage
 from strata.kernels.abi import DEADLINE_S, FAULT_READ, Span
 from strata.kernels.launch.base import PrefillStep
 from strata.planning.blueprint import Blueprint, Stage
@@ -111,6 +112,7 @@ class StagePrefiller:
         self.launcher = PassLauncher(blueprint, stage, backend, instruction_set)
         self._split = MissSplit(PoolSpeed.guess(len(blueprint.pool.cpus)))
         self._routed_layers = {layer.experts.layer: layer for layer in self._layers if layer.experts}
+        self._usage = {layer: PassUsage(stage.program.shape.experts) for layer in self._routed_layers}
         self._last_run: Pass | None = None  # The launcher's working buffers are laid out for this one.
         self.last_layer_s = 0.0
         self.tune(blueprint.settings)
@@ -307,6 +309,7 @@ class StagePrefiller:
         await until_idle(self._device)  # The routing's last kernel writes the picks to RAM.
         picks = self.launcher.picks(chunk.count * self._program.shape.used)
         rows = np.bincount(picks, minlength=len(staging.places))
+        self._usage[staging.layer].count(rows, chunk.count)
         picked = unstaged[rows[unstaged] > 0]
         if chunk.count > self._most_rows_for_pool:
             return _Misses(to_fetch=picked)
@@ -334,7 +337,8 @@ class StagePrefiller:
         time_for = int(current.spare_s * self._split.pcie.copy_bytes_per_s / staging.slot_bytes) - staging.used_slots
         if time_for <= _LEAST_BATCH_SHARE * staging.used_slots:
             return unstaged[:0]
-        expected_picks = rows * self._placements.latest.expected[staging.first_expert + unstaged]
+        by_windows = staging.own_part(self._placements.latest.expected)
+        expected_picks = rows * self._usage[staging.layer].expected(by_windows)[unstaged]
         count = min(time_for, int(np.sum(expected_picks >= _LEAST_EXPECTED_PICKS)))
         return unstaged[np.argsort(-expected_picks)[:count]]
 

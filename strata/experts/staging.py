@@ -1,5 +1,7 @@
 """The experts that a prefill pass lacks: where they are staged in VRAM, and which go to the CPU pool instead."""
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from strata.kernels import abi
 from strata.program.program import Program
 
 ExpertNumbers = NDArray[np.intp]  # here, counted from a layer's first expert
+Value = TypeVar("Value", bound=np.generic)
 
 
 class Staging:
@@ -33,9 +36,13 @@ class Staging:
         self.used_slots = 0
         self.batches_in_flight = 0
 
+    def own_part(self, by_expert: NDArray[Value]) -> NDArray[Value]:
+        """Takes a value for every expert of the model, and returns those of this layer."""
+        return by_expert[self.first_expert : self.first_expert + len(self.places)]
+
     def look_at(self, table: NDArray[np.uint32]) -> NDArray[np.uint32]:
         """Notes which experts the cache lacks, and returns this layer's part of the expert table."""
-        own = table[self.first_expert : self.first_expert + len(self.places)]
+        own = self.own_part(table)
         self._is_absent = own < abi.AT_VRAM
         return own
 

@@ -79,3 +79,26 @@ class Usage:
         """Ranks the model's own experts, without the draft layer's, by the long memory."""
         own_experts = self._shape.layers * self._shape.experts
         return np.argsort(-self._counts[_LONG, :own_experts], kind="stable")
+
+
+class PassUsage:
+    """The picks of one layer's experts in recent prefill passes. Its stage's prefiller owns it.
+
+    Windows have seen an uncached expert seldom or never, so they say little of which ones a prompt will pick. Earlier
+    prompts say more. They are kept apart from the cache's scores, which one long prompt would otherwise swamp.
+    """
+
+    def __init__(self, experts: int) -> None:
+        self._counts = np.zeros(experts)
+        self._counted_rows = 0.0
+
+    def count(self, picks_by_expert: NDArray[np.intp], rows: int) -> None:
+        """Takes how many of a chunk's rows have picked each expert."""
+        kept = math.exp(-rows / _MEMORIES[_LONG].rows)
+        self._counts = kept * self._counts + picks_by_expert
+        self._counted_rows = kept * self._counted_rows + rows
+
+    def expected(self, by_windows: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Takes the layer's part of `Usage.expected`, and returns each expert's picks for each row of a pass."""
+        picks: NDArray[np.float64] = HORIZON_ROWS * by_windows + self._counts
+        return picks / (HORIZON_ROWS + self._counted_rows)

@@ -1,14 +1,20 @@
 """Tests prefill passes through the actors: their logits are transformers', however they are cut and shared."""
 
+import types
+
 import numpy as np
 import pytest
 import trio
 
 import strata
 from strata.actors import prefill
+from strata.actors.messages import Borrow, Traced
 from strata.actors.passes import Prefiller
+from strata.actors.placements import Placements
+from strata.experts import usage
 from strata.experts.costs import PcieSpeed, PoolSpeed
 from strata.experts.staging import MissSplit
+from strata.kernels import abi
 from strata.kernels.ops.product import Product
 from strata.kernels.sizes import GIB
 from strata.kernels.steps import Kind
@@ -171,6 +177,50 @@ async def test_short_layers_share_a_turn(models, cuda, last_logits, monkeypatch)
         assert errors(last_logits()[None], ORACLE["logits"][79:80])[0] < SIXTEEN_BIT[0]
     assert len(reply.finish.prompt_passes) == 1
     assert turns == 1
+
+
+@pytest.mark.usefixtures("last_logits")
+async def test_a_pass_stages_early_what_earlier_prompts_have_picked(models, cuda, monkeypatch):
+    monkeypatch.setattr(prefill, "_FIRST_SPARE_S_PER_ROW", 1)
+    staged_early = []  # for each layer, the picks of the experts that were staged before its routing was known
+    divide_misses = prefill.StagePrefiller._divide_misses
+
+    async def note_staged(prefiller, current, staging, *arguments):
+        misses = await divide_misses(prefiller, current, staging, *arguments)
+        staged_early.extend(misses.rows[staging.places >= abi.AT_VRAM])
+        return misses
+
+    monkeypatch.setattr(prefill.StagePrefiller, "_divide_misses", note_staged)
+    monkeypatch.setattr(usage, "HORIZON_ROWS", 1)  # A tiny prompt then outweighs what windows have seen.
+    monkeypatch.setattr(usage.Usage, "expected", lambda usage: np.zeros_like(usage.scores))
+    settings = {"device": cuda, "max_context": 256, "prefill": "auto", "spec": 0, "prompt_cache": 0, "expert_cache": 0}
+    async with open_engine(models["qwen4exp"], **settings) as engine:
+        await engine.complete(ORACLE["tokens"].tolist(), max_tokens=1)
+        assert not staged_early
+        await engine.complete(ORACLE["tokens"].tolist(), max_tokens=1)
+    assert staged_early
+    assert min(staged_early) > 0
+
+
+def test_what_passes_have_picked_fades():
+    picks = usage.PassUsage(experts=2)
+    by_windows = np.zeros(2, np.float32)
+    picks.count(np.array([8192, 0]), rows=8192)
+    assert picks.expected(by_windows) == pytest.approx([8 / 9, 0])
+    picks.count(np.array([0, 8192]), rows=8192)
+    first, second = picks.expected(by_windows)
+    assert second > 5 * first > 0
+
+
+async def test_a_pass_borrows_before_the_last_window_s_trace_can_refill_that_room(models):
+    blueprint = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0)
+    to_router, router_inbox = trio.open_memory_channel(10)
+    to_verifier, from_router = trio.open_memory_channel(10)
+    placements = Placements(types.SimpleNamespace(router=to_router, placements=from_router), blueprint)
+    placements.window_ended(None)
+    with to_verifier, trio.move_on_after(0.05):
+        await placements.borrow(blueprint.program.limits.reservation((), ()), {0: range(1 << 20, 2 << 20)})
+    assert [type(router_inbox.receive_nowait()) for _ in range(2)] == [Borrow, Traced]
 
 
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
