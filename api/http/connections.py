@@ -63,7 +63,8 @@ class _Connection(TCPServer):
                     # Shielded, because half of a frame would break the other streams of an HTTP/2 connection.
                     with trio.fail_after(self.config.keep_alive_timeout, shield=True):
                         await self.stream.send_all(event.data[start : start + _SEND_BYTES])
-            except (trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError):
+            # The stream is busy only while Hypercorn closes it, which it does without the lock.
+            except (trio.TooSlowError, trio.BrokenResourceError, trio.ClosedResourceError, trio.BusyResourceError):
                 await trio.aclose_forcefully(self.stream)
                 await self.protocol.handle(Closed())
 

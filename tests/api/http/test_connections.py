@@ -257,6 +257,35 @@ async def test_a_client_that_has_stopped_reading_is_dropped(nursery):
         await has_left.wait()
 
 
+async def test_a_reply_that_is_sent_just_as_its_connection_is_closed_is_no_error(nursery, monkeypatch):
+    """A client that leaves in the middle of its body makes Hypercorn close. Here that lasts until the reply is sent."""
+    is_closing = trio.Event()
+    has_replied = trio.Event()
+    errors = []
+
+    async def send_eof_slowly(stream):
+        with stream._send_conflict_detector:
+            is_closing.set()
+            await has_replied.wait()
+
+    async def respond(scope, receive, send):
+        await send({"type": "http.response.start", "status": 413, "headers": []})
+        connection.shutdown(socket.SHUT_WR)
+        await is_closing.wait()
+        try:
+            await send({"type": "http.response.body", "body": b"too large", "more_body": True})
+        except Exception as error:
+            errors.append(error)
+        has_replied.set()
+
+    monkeypatch.setattr(trio.SocketStream, "send_eof", send_eof_slowly)
+    app = Starlette(routes=[Mount("/", respond)])
+    (url,) = await nursery.start(serve_connections, app, socket.create_server(("127.0.0.1", 0)))
+    with send_post(url, "/", b"{", length=100) as connection, trio.fail_after(20):
+        await has_replied.wait()
+    assert not errors
+
+
 async def test_an_upload_that_has_stalled_is_refused(models):
     async def stalled_body():
         yield b"{"
