@@ -75,7 +75,8 @@ class Placements:
         ranges = self._ranges_of(reservation, for_pass)
         if not self._has_gpu or ranges == self._borrowed:
             return
-        self._unsent.insert(0, Borrow(ranges))  # Before it, a trace would start swaps into the very slots that must go.
+        # This goes ahead of any unsent trace, which would make the router start swaps into the slots that it must lend.
+        self._unsent.insert(0, Borrow(ranges))
         await self._skip_one()
         while self.latest.vacated != ranges:
             await self._skip_one()

@@ -41,7 +41,11 @@ def map_in_threads(
 
 @contextlib.contextmanager
 def meanwhile(function: Callable[[Item], None], items: Iterable[Item], threads: int) -> Iterator[None]:
-    """Calls a function for as many of the items as there is time for during the block. It must be safe to leave out."""
+    """Calls a function on each item in the background, for as long as the block lasts.
+
+    At the block's end, the calls that have begun are waited for, and the others never begin. Errors are ignored. So
+    this suits only work that saves time, and that nothing depends on.
+    """
     executor = ThreadPoolExecutor(threads)
     try:
         for item in items:

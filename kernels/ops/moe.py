@@ -30,13 +30,16 @@ _EXPERT_TILE_BYTES = 36_000
 _TILE_ROWS = (128, 64, 32, 16, 8, 4)
 _MOST_UP_TILE_ROWS = 32
 _MOST_DOWN_TILE_ROWS = 64
-_MOST_DOWN_TILE_ROWS_FOR_ONE_ROW = 128  # More of its blocks then run at once. With more rows, that gains nothing.
 _LANES_PER_ROW = 8  # of a weight row, as exact.h has it
 _TILE_THREADS = 256
 _TILE_REGISTERS = 64  # so that four blocks fit a multiprocessor
-_FEW_TILE_REGISTERS = 48  # Five blocks then fit, which for one row is worth a few spilled values.
 _MOST_PICK_BATCH = 4  # The inputs of more picks would take the shared memory of a second block.
 _EXACT_BLOCKS_PER_MULTIPROCESSOR = 12  # a multiple of each number of blocks that may fit at once
+
+# A window of one row is quickest if all of a layer's blocks run at once. So it has larger tiles of down, which make
+# fewer blocks, and fewer registers, so that five blocks fit a multiprocessor. A few values are spilled for that.
+_MOST_DOWN_TILE_ROWS_FOR_ONE_ROW = 128
+_FEW_TILE_REGISTERS = 48
 
 # The route kernel's static shared memory holds two words for each expert, and the picks within this bound.
 _ROUTE_PICKS_BYTES = 5000
@@ -178,7 +181,7 @@ class _ExpertTiles:
     gate: Matrix
     up: Matrix
     down: Matrix
-    is_for_one_row: bool = False  # of a window
+    is_for_one_row: bool = False  # whether the launch is for a window of one row
 
     @property
     def _up_rows(self) -> int:

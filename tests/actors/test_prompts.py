@@ -179,7 +179,7 @@ async def test_short_layers_share_a_turn(models, cuda, last_logits, monkeypatch)
     assert turns == 1
 
 
-@pytest.mark.usefixtures("last_logits")
+@pytest.mark.usefixtures("last_logits")  # That fixture has even a short prompt read by a pass.
 async def test_a_pass_stages_early_what_earlier_prompts_have_picked(models, cuda, monkeypatch):
     monkeypatch.setattr(prefill, "_FIRST_SPARE_S_PER_ROW", 1)
     staged_early = []  # for each layer, the picks of the experts that were staged before its routing was known
