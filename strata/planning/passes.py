@@ -23,8 +23,13 @@ SPLIT_PASS_ROWS = 65536  # A split model's pass may be this long whatever --pref
 _MICRO_BATCH_CHUNKS = 2  # Each micro-batch fetches the missing experts anew, which the work of two chunks hides.
 
 _LEAST_ROWS = 256  # A pass is never cut shorter than this for lack of VRAM.
-_ROWS_TO_STAGE_AHEAD = 1024  # A longer pass gets staging for two layers. A shorter one leaves enough of its own unused.
 _INNER_PASS_SHARE = 4  # A pass may interrupt one whose chunks are this many times as long.
+
+# A long pass has staging for the missing experts of two layers. A lone short chunk leaves many unpicked or to the CPU
+# pool, and what it borrows is missing from the cache too. So it has less than one layer's.
+_MOST_SHORT_PASS_ROWS = 1024
+_STAGED_LAYERS = 2
+_STAGED_LAYERS_IF_SHORT = 2 / 3
 
 # Staging has room for one expert in so many picks, and for a few more. If that is too little, experts come in waves.
 _PICKS_PER_STAGED_EXPERT = 8
@@ -106,10 +111,8 @@ class PassPlanner:
         """Returns the pass of these chunks, which must fit, with the staging that it needs as the cache is now."""
         plan = self._without_staging(chunks, why)
         start = plan.staging.start
-        needed = max(self._staging_bytes(table, start + self._layer_bytes, plan.rows), self._largest_expert_bytes)
-        staged_layers = 2 if plan.rows > _ROWS_TO_STAGE_AHEAD else 1
-        end = start + min(staged_layers * needed, max(self._layer_bytes, needed))
-        return attrs.evolve(plan, staging=range(start, min(end, arena_bytes)))
+        needed = max(self._staging_bytes(table, start + self._layer_bytes, plan), self._largest_expert_bytes)
+        return attrs.evolve(plan, staging=range(start, min(start + needed, arena_bytes)))
 
     def missing_bytes(self, table: NDArray[np.uint32]) -> int:
         """Returns the size of the experts that are not cached, which each long pass brings over PCIe."""
@@ -178,13 +181,16 @@ class PassPlanner:
         experts = self._shape.experts
         return table[self._layers.start * experts : self._layers.stop * experts].reshape(-1, experts).astype(np.int64)
 
-    def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, rows: int) -> int:
-        """Returns the staging for the layer that lacks the most, once the pass has evicted what lies in its way."""
+    def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, plan: PassPlan) -> int:
+        """Returns the staging by the layer that lacks the most, once the pass has evicted what lies in its way."""
         offsets = (self._places(table) - abi.AT_VRAM) * abi.SLOT_UNIT
         is_absent = offsets < 0
         is_in_the_way = (offsets + self._slot_bytes[:, None] > self._start) & (offsets < borrowed_end)
         missing = (is_absent | is_in_the_way).sum(axis=1)
-        return int((np.minimum(missing, self._most_staged(rows)) * self._slot_bytes).max())
+        is_short = len(plan.chunks) == 1 and plan.rows <= _MOST_SHORT_PASS_ROWS
+        layers = _STAGED_LAYERS_IF_SHORT if is_short else _STAGED_LAYERS
+        staged = np.minimum(np.ceil(layers * missing), self._most_staged(plan.rows))
+        return int((staged * self._slot_bytes).max())
 
     def _most_staged(self, rows: int) -> int:
         """Returns how many experts the staging of a pass of so many rows has room for, if they are all missing."""

@@ -223,6 +223,20 @@ async def test_a_pass_borrows_before_the_last_window_s_trace_can_refill_that_roo
     assert [type(router_inbox.receive_nowait()) for _ in range(2)] == [Borrow, Traced]
 
 
+def test_a_short_pass_borrows_less_staging_than_a_layer_lacks(models):
+    blueprint = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0)
+    program = blueprint.program
+    planner = PassPlanner(program, blueprint.stages[0].prefill, most_rows=4096)
+    nothing_cached = np.full(program.shape.all_experts, abi.AT_LOCKED, np.uint32)
+
+    def staged_share(*chunks):
+        staging = planner.plan_chunks(chunks, "", nothing_cached, arena_bytes=GIB).staging
+        return len(staging) / (program.shape.experts * max(layer.slot_bytes for layer in program.layers))
+
+    assert 0.6 < staged_share(600) < 0.8
+    assert staged_share(2000) == staged_share(300, 300) == 1
+
+
 def test_arguments_that_were_moved_are_those_packed_for_that_size(models):
     program = plan(models["qwen4exp"], device="emulator", max_context=256, spec=0).stages[0].prefill
     working_memory = 1 << 40
