@@ -130,12 +130,14 @@ async def test_windows_run_between_a_pass_s_layers_and_a_cancelled_pass_leaves_n
     models, cuda, last_logits, monkeypatch
 ):
     layers = 4
-    jobs = []  # one entry for each layer that a pass has begun
+    jobs = []  # one entry for each layer that a pass has run
     run_layer = Prefiller.run_layer
 
     async def record_and_run_layer(prefiller, job, reservation):
-        jobs.append(job)
-        return await run_layer(prefiller, job, reservation)
+        completed = await run_layer(prefiller, job, reservation)
+        if not prefiller.awaits_drive:
+            jobs.append(job)
+        return completed
 
     monkeypatch.setattr(Prefiller, "run_layer", record_and_run_layer)
     prompt = ORACLE["tokens"].tolist()
