@@ -29,6 +29,9 @@ typedef struct {
 
 INLINE float half_at(const u8* p) { return half_to_float(u16_at(p)); }
 
+// Returns byte i from an even address on. Neighbouring bytes then share one load.
+INLINE u32 paired_byte(const u8* p, int i) { return u16_at(p + i / 2 * 2) >> i % 2 * 8 & 255; }
+
 // Returns a group without minima, with a scale for each half.
 INLINE Group scaled_group(Bytes q, i32 bias, float d, i32 low_scale, i32 high_scale) {
   Group group = {.q = q, .bias = bias, .scale = {low_scale, high_scale}, .min = {0, 0}, .d = d, .dmin = 0.f};
@@ -195,7 +198,7 @@ INLINE u32 packed_signs(u32 packed) {
 INLINE Group decode_iq2_xxs(const u8* block, u32 j, const u8* book) {
   u32 signs_and_scale = u32_at(block + 6 + 8 * j);
   u32 index[4];
-  for (int i = 0; i < 4; i++) index[i] = block[2 + 8 * j + i];
+  for (int i = 0; i < 4; i++) index[i] = paired_byte(block + 2 + 8 * j, i);
   i32 scale = odd_scale(signs_and_scale >> 28);
   Bytes q = negate(gather8(book, index), packed_signs(signs_and_scale));
   return scaled_group(q, /*bias=*/0, half_at(block) * 0.125f, scale, scale);
@@ -220,7 +223,7 @@ INLINE Group decode_iq2_s(const u8* block, u32 j, const u8* book) {
   u32 high_bits = block[66 + j];
   u32 scales = block[74 + j];
   u32 index[4];
-  for (int i = 0; i < 4; i++) index[i] = block[2 + 4 * j + i] | (high_bits << (8 - 2 * i) & 0x300);
+  for (int i = 0; i < 4; i++) index[i] = paired_byte(block + 2 + 4 * j, i) | (high_bits << (8 - 2 * i) & 0x300);
   Bytes q = negate(gather8(book, index), u32_at(block + 34 + 4 * j));
   return scaled_group(q, /*bias=*/0, half_at(block) * 0.125f, odd_scale(scales & 15), odd_scale(scales >> 4));
 }
@@ -229,7 +232,7 @@ INLINE Group decode_iq2_s(const u8* block, u32 j, const u8* book) {
 INLINE Group decode_iq3_xxs(const u8* block, u32 j, const u8* book) {
   u32 signs_and_scale = u32_at(block + 66 + 4 * j);
   u32 index[8];
-  for (int i = 0; i < 8; i++) index[i] = block[2 + 8 * j + i];
+  for (int i = 0; i < 8; i++) index[i] = paired_byte(block + 2 + 8 * j, i);
   i32 scale = odd_scale(signs_and_scale >> 28);
   Bytes q = negate(gather4(book, index), packed_signs(signs_and_scale));
   return scaled_group(q, /*bias=*/0, half_at(block) * 0.25f, scale, scale);
@@ -239,7 +242,7 @@ INLINE Group decode_iq3_xxs(const u8* block, u32 j, const u8* book) {
 INLINE Group decode_iq3_s(const u8* block, u32 j, const u8* book) {
   u32 ninth_bits = block[66 + j];
   u32 index[8];
-  for (int i = 0; i < 8; i++) index[i] = block[2 + 8 * j + i] | (ninth_bits << (8 - i) & 0x100);
+  for (int i = 0; i < 8; i++) index[i] = paired_byte(block + 2 + 8 * j, i) | (ninth_bits << (8 - i) & 0x100);
   i32 scale = odd_scale(block[106 + j / 2] >> j % 2 * 4 & 15);
   Bytes q = negate(gather4(book, index), u32_at(block + 74 + 4 * j));
   return scaled_group(q, /*bias=*/0, half_at(block), scale, scale);

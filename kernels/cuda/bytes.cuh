@@ -9,6 +9,7 @@
 constexpr int GROUP_WORDS = QUANT_GROUP / sizeof(u32);
 constexpr u32 EACH_BYTE = 0x01010101;  // a byte times this is that byte four times
 constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
+constexpr u32 ONE_BYTE = 0x4440;  // plus n, makes pick_bytes select byte n and three zeros
 
 struct Bytes {
   u32 word[GROUP_WORDS];
@@ -126,7 +127,6 @@ INLINE Bytes load_crumbs(const u8* p) {
 }
 
 INLINE Bytes spread_bits(u32 bits) {
-  constexpr u32 ONE_BYTE = 0x4440;     // plus n, selects byte n and three zeros
   constexpr u32 FAN_OUT = 0x00204081;  // shifts a nibble by 0, 7, 14 and 21 bits, which puts bit n lowest in byte n
   Bytes out;
   u32 nibbles[2] = {bits & LOW_NIBBLES, (bits >> 4) & LOW_NIBBLES};
@@ -162,11 +162,15 @@ INLINE Bytes gather4(const u8* book, const u32* index) {
   return out;
 }
 
-// This is the two's complement of single bytes: invert, and add 1. No byte is 0, so no carry reaches the next byte.
+// A byte of signs serves two words. A multiplication lays four copies of it 9 bits apart, so that they do not overlap.
+// That puts each of a nibble's bits on top of a byte, in reverse order.
 INLINE Bytes negate(Bytes bytes, u32 bits) {
-  Bytes minus = spread_bits(bits);
+  constexpr u32 FAN_OUT_NIBBLE[2] = {0x80402010, 0x08040201};  // for the low nibble and for the high one
   UNROLLED (i, GROUP_WORDS) {
-    bytes.word[i] = (bytes.word[i] ^ (minus.word[i] * 0xff)) + minus.word[i];
+    u32 signs = pick_bytes(bits, 0, ONE_BYTE + i / 2);
+    u32 is_negative = reversed_sign_masks(signs * FAN_OUT_NIBBLE[i % 2]);
+    u32 negated = (EACH_BYTE << 8) - bytes.word[i];  // No byte is 0, so each borrows from the 1 above it.
+    bytes.word[i] = (bytes.word[i] & ~is_negative) | (negated & is_negative);
   }
   return bytes;
 }

@@ -167,7 +167,7 @@ KERNEL void experts(const Moe& a) {
   PlanCounts counts = load_plan_counts(a.plan);
   JobHead head = load_job_head(a.jobs + likely_job);
   JobSource source = load_job_source(a.jobs + likely_job);
-  int first_pick = load_fresh(a.jobs[likely_job].pick);
+  int first_pick = a.jobs[likely_job].pick[0];
   int hits = counts.hits;
   int fetches = counts.fetches;
   Handover results_ready = {
@@ -215,7 +215,7 @@ KERNEL void experts(const Moe& a) {
   if (job != a.jobs + likely_job) {
     head = load_job_head(job);
     source = load_job_source(job);
-    first_pick = load_fresh(job->pick);
+    first_pick = job->pick[0];
   }
   u8* slot = expert_slot(a, MAX(head.place, head.landed), job_index);
   Task task = {

@@ -65,6 +65,7 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return __builtin_amdgcn_perm(high, low, byte_selector);
 }
 
+INLINE u32 reversed_sign_masks(u32 bytes) { return __builtin_bswap32(bytes >> 7 & 0x01010101) * 0xff; }
 INLINE int count_bits(u32 x) { return __builtin_popcount(x); }
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return __builtin_amdgcn_alignbit(high, low, shift); }
 

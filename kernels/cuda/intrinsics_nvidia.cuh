@@ -127,6 +127,14 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+// Byte i of the result is 0xff if the top bit of byte 3 - i is set, and otherwise 0.
+INLINE u32 reversed_sign_masks(u32 bytes) {
+  constexpr u32 SIGNS_LAST_FIRST = 0x89ab;  // A nibble's top bit makes the instruction spread that byte's sign.
+  u32 masks;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(masks) : "r"(bytes), "n"(SIGNS_LAST_FIRST));
+  return masks;
+}
+
 INLINE int count_bits(u32 x) { return __popc(x); }
 
 // Returns the low word of high:low >> shift % 32.

@@ -10,7 +10,7 @@ struct JobHead {
 };
 
 INLINE JobHead load_job_head(const Job* job) {
-  uint4 words = load_fresh((const uint4*)job);
+  uint4 words = *(const uint4*)job;
   return {.expert = words.x, .count = words.y, .place = words.z, .landed = words.w};
 }
 
@@ -25,7 +25,7 @@ struct JobSource {
 };
 
 INLINE JobSource load_job_source(const Job* job) {
-  u32 word = load_fresh((const u32*)&job->guess);
+  u32 word = *(const u32*)&job->guess;
   return {.guess = (u16)word, .pool_rows = (u16)(word >> 16)};
 }
 
@@ -42,7 +42,7 @@ struct PlanCounts {
 };
 
 INLINE PlanCounts load_plan_counts(const Plan* plan) {
-  uint4 words = load_fresh((const uint4*)plan);
+  uint4 words = *(const uint4*)plan;
   return {.hits = words.x, .fetches = words.y, .cpu_picks = words.z, .prefetched_pieces = words.w};
 }
 
@@ -54,6 +54,6 @@ INLINE void store_plan_counts(Plan* plan, PlanCounts counts) {
 INLINE Pick* pick_at(const Moe& a, int row, int rank) { return a.picks + row * LAYERS * USED + rank; }
 
 INLINE Pick load_pick(const Pick* pick) {
-  uint4 words = load_fresh((const uint4*)pick);
+  uint4 words = *(const uint4*)pick;
   return {.expert = (i32)words.x, .route = (i32)words.y, .landed = words.z, .weight = bits_float(words.w)};
 }

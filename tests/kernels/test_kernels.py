@@ -19,7 +19,7 @@ from support import real_shapes
 from support.devices import CARDS, RADEONS, has_gpu, open_real_gpu, opener_of
 from support.emulator import AMD_CARDS, EmulatedDevice, build
 
-WORDS_BEFORE_TILES = 15  # of probe.cu's Trial
+WORDS_BEFORE_TILES = 16  # of probe.cu's Trial
 
 
 @pytest.mark.parametrize("card", [CARDS[75], *RADEONS.values()], ids=lambda card: card.target)

@@ -47,6 +47,7 @@ INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return picked;
 }
 
+INLINE u32 reversed_sign_masks(u32 bytes) { return __builtin_bswap32(bytes >> 7 & 0x01010101) * 0xff; }
 INLINE int count_bits(u32 x) { return __builtin_popcount(x); }
 INLINE u32 funnel_right(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
 

@@ -9,6 +9,7 @@ struct Trial {
   u32 padding;  // makes the inputs one asynchronous copy
   u32 dot;
   u32 picked;
+  u32 sign_masks;
   u32 funnelled;
   u32 shuffled;
   u32 shuffled_xor;
@@ -22,7 +23,6 @@ struct Trial {
   u32 short_byte_product;
   u32 byte_product;
   u32 fragments;
-  u32 end_padding;
 };
 
 struct Probe {
@@ -104,6 +104,7 @@ KERNEL void probe(const Probe& probe) {
   constexpr float TO_SUBNORMAL_HALVES = 1e-6f;
   trial.dot = dot4(a, b, c >> 8);
   trial.picked = pick_bytes(a, b, c & WITHOUT_SIGN_MODE);
+  trial.sign_masks = reversed_sign_masks(a);
   trial.funnelled = funnel_right(a, b, c % 32);
   trial.shuffled = shuffle(a, c % WARP_SIZE);
   trial.shuffled_xor = shuffle_xor(a, 5);
