@@ -40,10 +40,12 @@ _MOST_WARPS_IF_SMALL = 20
 _MOST_WARPS_FOR_MANY_ROWS = 24
 _MOST_WARPS_FOR_ONE_ROW = 32
 
-# The time that 32 weights take, in units of the time to read one byte.
+# The time that 32 weights take on one multiprocessor, in units of the time to read one byte. Multiplying is counted for
+# each row of the window. Inputs that stay floats take four times the reads of shared memory.
 _DECODING_COST = 10
 _CODEBOOK_DECODING_COST = 20
-_MULTIPLYING_COST = 6  # for each row of the window
+_MULTIPLYING_COST = 5
+_FLOAT_MULTIPLYING_COST = 20
 
 
 @attrs.frozen(kw_only=True)
@@ -114,11 +116,12 @@ class Part:
         return ceil_div(rows_per_block, batches)
 
     def cost(self, rows: int) -> int:
-        """Returns the part's relative time. One row is bound by reading, and more add decoding and multiplying."""
-        if rows == 1:
-            return self.size_bytes
-        cost = self.format.bytes_for(256) // 8 + _MULTIPLYING_COST * rows  # 256 weights are whole blocks in any format
-        if not self.format.is_float:
+        """Returns the part's relative time in a window of so many rows."""
+        cost = self.format.bytes_for(256) // 8  # 256 weights are whole blocks in any format
+        if self.format.is_float:
+            cost += rows * (_MULTIPLYING_COST if self.slices else _FLOAT_MULTIPLYING_COST)
+        else:
+            cost += rows * _MULTIPLYING_COST
             cost += _CODEBOOK_DECODING_COST if self.format.codebook_bytes else _DECODING_COST
         return self.items * self.streams * self.columns * cost
 
