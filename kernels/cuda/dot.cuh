@@ -11,7 +11,8 @@
 // Holds INPUT_ROWS input rows in the form that weights of this TYPE take: as floats, or quantised. Both forms have:
 //
 // fill(input, used_rows)
-//   The whole block loads the first rows. input(row, column) returns the quad from that column on.
+//   The whole block loads the first rows. input(row, column) returns the quad from that column on. In the
+//   quantised form, THREAD_QUADS neighbouring quads share a thread's shuffles and its division.
 // dot<LANES, WEIGHT_ROWS>(out, weight_rows, lane, skipped_groups, codebook, used_rows)
 //   Sets out[weight row][input row] to this lane's partial sum. Each weight row points at the quant block of its first
 //   column, and `skipped_groups` quant groups of that quant block come before the column. The sums of
@@ -109,24 +110,30 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
 
   QuantisedRow<COLUMNS> rows[INPUT_ROWS];
 
-  template <class Input>
+  template <int THREAD_QUADS = 1, class Input>
   METHOD void fill(Input input, int used_rows = INPUT_ROWS) {
     u32 quads = used_rows * ROW_QUADS;
-    constexpr int PASSES = CEIL_DIV(ALL_QUADS, THREADS);
-    constexpr int PASSES_AT_ONCE = MIN(PASSES, 6);  // their loads overlap, and each holds four registers
+    constexpr int PASS_QUADS = THREAD_QUADS * THREADS;
+    constexpr int PASSES = CEIL_DIV(ALL_QUADS, PASS_QUADS);
+    constexpr int PASSES_AT_ONCE =
+        MIN(PASSES, 8 / THREAD_QUADS);  // their loads overlap, and a quad holds four registers
+#pragma unroll 1
     for (int first_pass = 0; first_pass < PASSES; first_pass += PASSES_AT_ONCE) {
-      float4 loaded[PASSES_AT_ONCE] = {};
+      auto first_quad_of = [&](int i) { return (first_pass + i) * PASS_QUADS + threadIdx.x * THREAD_QUADS; };
+      float4 loaded[PASSES_AT_ONCE][THREAD_QUADS] = {};
       UNROLLED (i, PASSES_AT_ONCE) {
-        u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        if (at < quads) {
-          loaded[i] = input(at / ROW_QUADS, at % ROW_QUADS * QUAD);
+        if (u32 at = first_quad_of(i); at < quads) {
+          UNROLLED (quad, THREAD_QUADS) {
+            loaded[i][quad] = input(at / ROW_QUADS, (at % ROW_QUADS + quad) * QUAD);
+          }
         }
       }
       UNROLLED (i, PASSES_AT_ONCE) {
-        u32 at = (first_pass + i) * THREADS + threadIdx.x;
-        bool warp_has_quads = at - LANE < quads;
+        u32 at = first_quad_of(i);
+        bool warp_has_quads = at - LANE * THREAD_QUADS < quads;
         if (warp_has_quads) {
-          rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)].put(at % ROW_QUADS, loaded[i], at < quads);
+          QuantisedRow<COLUMNS>& row = rows[MIN(at / ROW_QUADS, INPUT_ROWS - 1)];
+          row.template put<THREAD_QUADS>(at % ROW_QUADS, loaded[i], at < quads);
         }
       }
     }

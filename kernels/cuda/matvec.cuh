@@ -82,8 +82,12 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
 
   // Past the window's last row the block loads inputs that are never used.
   auto load_inputs = [&](int first_row) {
-    if (is_float(TYPE) || !share.quantised) {
-      shared.inputs.fill([&](int row, int column) { return input(MIN(first_row + row, rows - 1), column); });
+    auto turn_input = [&](int row, int column) { return input(MIN(first_row + row, rows - 1), column); };
+    if constexpr (is_float(TYPE)) {
+      shared.inputs.fill(turn_input);
+    } else if (!share.quantised) {
+      constexpr int THREAD_QUADS = TURN_ROWS * COLUMNS > QUAD * THREADS ? 2 : 1;
+      shared.inputs.template fill<THREAD_QUADS>(turn_input);
     } else {
       constexpr int ROW_BYTES = sizeof shared.inputs / TURN_ROWS;
       stage_by_block((u8*)&shared.inputs, share.quantised + first_row * ROW_BYTES, sizeof shared.inputs);

@@ -8,9 +8,9 @@
 // Formats have a scale for each half of a quant group, so sums are kept by half too.
 constexpr int HALF_GROUP_QUADS = QUANT_GROUP_QUADS / 2;
 
-// A quant group's quads lie in neighbouring lanes, which this many rounds of shuffles reduce.
-constexpr int GROUP_ROUNDS = 3;
-static_assert(1 << GROUP_ROUNDS == QUANT_GROUP_QUADS);
+INLINE u32 quantised_quad(float4 v, float gain) {
+  return quantise(v.x, gain) | quantise(v.y, gain) << 8 | quantise(v.z, gain) << 16 | quantise(v.w, gain) << 24;
+}
 
 struct alignas(8) GroupScale {
   float step;
@@ -25,31 +25,47 @@ struct QuantisedRow {
   uint4 codes[2][GROUPS];
   GroupScale scales[GROUPS];
 
-  // Quantises one quad. Whole warps must call this, with neighbouring quads in neighbouring lanes. A lane whose quad is
-  // past the row's end only takes part in the shuffles.
-  METHOD void put(u32 quad, float4 v, bool is_in_row) {
-    u32 largest = MAX(MAX(magnitude(v.x), magnitude(v.y)), MAX(magnitude(v.z), magnitude(v.w)));
-    UNROLLED (round, GROUP_ROUNDS) {
-      u32 other = shuffle_xor(largest, 1 << round);
+  // Quantises COUNT quads from `first_quad` on, which are at most half of a quant group. Whole warps must call this,
+  // with neighbouring quads in neighbouring lanes. A lane that is past the row's end only takes part in the shuffles.
+  template <int COUNT>
+  METHOD void put(u32 first_quad, const float4* quads, bool is_in_row) {
+    static_assert(HALF_GROUP_QUADS % COUNT == 0);
+    constexpr int HALF_GROUP_LANES = HALF_GROUP_QUADS / COUNT;
+    u32 largest = 0;
+    UNROLLED (i, COUNT) {
+      float4 v = quads[i];
+      largest = MAX(largest, MAX(MAX(magnitude(v.x), magnitude(v.y)), MAX(magnitude(v.z), magnitude(v.w))));
+    }
+#pragma unroll
+    for (int distance = 1; distance < 2 * HALF_GROUP_LANES; distance *= 2) {
+      u32 other = shuffle_xor(largest, distance);
       largest = MAX(largest, other);
     }
+
     float gain = quantiser_gain(largest);
-    u32 word = quantise(v.x, gain) | quantise(v.y, gain) << 8 | quantise(v.z, gain) << 16 | quantise(v.w, gain) << 24;
-    i32 code_sum = dot4(word, EACH_BYTE, 0);
-    UNROLLED (round, GROUP_ROUNDS - 1) {
-      code_sum += shuffle_xor(code_sum, 1 << round);
+    u32 words[COUNT];
+    i32 code_sum = 0;
+    UNROLLED (i, COUNT) {
+      words[i] = quantised_quad(quads[i], gain);
+      code_sum = dot4(words[i], EACH_BYTE, code_sum);
+    }
+#pragma unroll
+    for (int distance = 1; distance < HALF_GROUP_LANES; distance *= 2) {
+      code_sum += shuffle_xor(code_sum, distance);
     }
     if (!is_in_row) {
       return;
     }
 
-    u32 half = quad / HALF_GROUP_QUADS % 2;
-    u32 group = quad / QUANT_GROUP_QUADS;
-    ((u32*)&codes[half][group])[quad % HALF_GROUP_QUADS] = word;
-    if (quad % HALF_GROUP_QUADS == 0) {
+    u32 half = first_quad / HALF_GROUP_QUADS % 2;
+    u32 group = first_quad / QUANT_GROUP_QUADS;
+    UNROLLED (i, COUNT) {
+      ((u32*)&codes[half][group])[first_quad % HALF_GROUP_QUADS + i] = words[i];
+    }
+    if (first_quad % HALF_GROUP_QUADS == 0) {
       scales[group].code_sum[half] = code_sum;
     }
-    if (quad % QUANT_GROUP_QUADS == 0) {
+    if (first_quad % QUANT_GROUP_QUADS == 0) {
       scales[group].step = quantiser_step(largest);
     }
   }
@@ -65,6 +81,6 @@ INLINE void put_output(float* out, u8* quantised, int row, int quad, float4 v, b
     ((float4*)out)[row * (COLUMNS / QUAD) + quad] = v;
   }
   if (quantised) {
-    ((QuantisedRow<COLUMNS>*)quantised)[row].put(quad, v, is_in_row);
+    ((QuantisedRow<COLUMNS>*)quantised)[row].template put<1>(quad, &v, is_in_row);
   }
 }
