@@ -8,14 +8,17 @@ from strata.kernels import abi
 from strata.kernels.c_types import F32, I32, U32, U64, Flag
 from strata.kernels.devices.base import Card, Launch
 from strata.kernels.launch.base import (
+    DEFAULT_REGISTERS,
     MAX_REGISTERS,
     MAX_THREADS,
+    REGISTER_FILE,
     VECTOR_BYTES,
     WARP_SIZE,
     DecodeStep,
     PrefillStep,
     RowLaunch,
     launch,
+    registers_each,
 )
 from strata.kernels.sizes import HALF_BYTES, WORD_BYTES, ceil_div, round_up
 from strata.kernels.steps import Ptr
@@ -25,6 +28,7 @@ SCORE_TILE_ROWS = 128  # In a prefill pass, a block of the indexer scores this m
 _QUERY_TILE = 16  # the queries that the tensor cores multiply at once, and the tokens that they take with them
 _KV_GROUP_VALUES = 32  # These many values of a quantised key or value share an fp16 scale.
 _POINTER_BYTES = 8
+_ROWS_FOR_TWO_BLOCKS = 4  # So many rows have more blocks than the card holds, unless two share a multiprocessor.
 
 
 def _kv_record_bytes(kv_type: int, size: int) -> int:
@@ -120,6 +124,9 @@ class Attention(DecodeStep):
         group = self.heads // self.kv_heads
         tile_bytes = 2 * TILE_TOKENS * (HALF_BYTES * self.head_size + VECTOR_BYTES)  # keys and values, padded
         queries_bytes = WORD_BYTES * group * self.head_size
+        registers = DEFAULT_REGISTERS
+        if capacity >= _ROWS_FOR_TWO_BLOCKS:
+            registers = min(registers, registers_each(REGISTER_FILE // 2, WARP_SIZE * group))
         return launch(
             self,
             card,
@@ -128,6 +135,7 @@ class Attention(DecodeStep):
             grid=[self.splits * self.kv_heads + self.heads, capacity],
             threads=WARP_SIZE * group,
             shared_bytes=tile_bytes + queries_bytes + TILE_TOKENS * _POINTER_BYTES,
+            registers=registers,
         )
 
 
