@@ -11,16 +11,6 @@
 #define CONSTANT constexpr __device__
 #define KERNEL INLINE
 
-// Makes a KERNEL launchable, with at most REGISTERS for each thread.
-// If `ended` is not null, it gets the time at which the last block ended.
-#define ENTRY(name, Arguments)                                                                                       \
-  extern "C" __global__ __maxnreg__(REGISTERS) void strata_##name(const __grid_constant__ Arguments a, u64* ended) { \
-    name(a);                                                                                                         \
-    if (ended && threadIdx.x == 0) {                                                                                 \
-      atomicMax(ended, now_ns());                                                                                    \
-    }                                                                                                                \
-  }
-
 constexpr int WARP_SIZE = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int WIDE_BYTES = 16;  // the widest load or store of one thread, and the size of an asynchronous copy
@@ -261,3 +251,42 @@ INLINE u64 now_ns() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
   return ns;
 }
+
+// ---- A kernel's entry ----
+
+// The first weights of the next kernel. Without dependent launch, VRAM would be idle from the last loads of one kernel
+// until the first of the next. So a kernel's last `blocks` blocks bring these into the L2 cache as they end.
+// devices/lookahead.py mirrors the struct.
+struct Lookahead {
+  static constexpr int RANGES = 3;
+  u32 blocks;
+  u32 bytes[RANGES];
+  const u8* start[RANGES];
+};
+
+INLINE void look_ahead(const Lookahead& next) {
+  u32 block = gridDim.x - 1 - blockIdx.x;
+  if (block >= next.blocks || blockIdx.y != 0) {
+    return;
+  }
+#pragma unroll
+  for (int range = 0; range < Lookahead::RANGES; range++) {
+#pragma unroll 1
+    for (u32 line = block * THREADS + threadIdx.x; line < next.bytes[range] / CACHE_LINE_BYTES;
+         line += next.blocks * THREADS) {
+      prefetch(next.start[range] + CACHE_LINE_BYTES * line);
+    }
+  }
+}
+
+// Makes a KERNEL launchable, with at most REGISTERS for each thread.
+// If `ended` is not null, it gets the time at which the last block ended.
+#define ENTRY(name, Arguments)                                                                                     \
+  extern "C" __global__ __maxnreg__(REGISTERS) void strata_##name(const __grid_constant__ Arguments a, u64* ended, \
+                                                                  const __grid_constant__ Lookahead next) {        \
+    name(a);                                                                                                       \
+    look_ahead(next);                                                                                              \
+    if (ended && threadIdx.x == 0) {                                                                               \
+      atomicMax(ended, now_ns());                                                                                  \
+    }                                                                                                              \
+  }

@@ -108,11 +108,12 @@ class BoundLaunch(NamedTuple):
 
     launch: Launch
     arguments: ctypes.Structure
+    next_weights: Sequence[range] = ()  # the addresses of each matrix that the next launch starts on
 
 
-def kernel_parameters(arguments: ctypes.Structure, clock: ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
-    """Returns pointers to the two parameters that every kernel takes. Both must live until the launch is queued."""
-    return (ctypes.c_void_p * 2)(ctypes.addressof(arguments), ctypes.addressof(clock))
+def kernel_parameters(*parameters: ctypes.Structure | ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:
+    """Returns pointers to the parameters that ENTRY gives every kernel. They must live until the launch is queued."""
+    return (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
 
 
 class Copy(NamedTuple):

@@ -31,6 +31,7 @@ from strata.kernels.devices.base import (
     Vram,
     kernel_parameters,
 )
+from strata.kernels.devices.lookahead import Lookahead, lookahead_for
 from strata.kernels.devices.nvrtc import cubins
 from strata.kernels.system import wddm
 from strata.kernels.threads import CancellationCheck
@@ -41,6 +42,7 @@ _DEPENDENT_LAUNCH_ARCHITECTURE = 90
 _NAME_BYTES = 100
 _COPY_EVENTS = 16  # They are used in turn. One that is recorded again too early is only reached later, which is safe.
 _ALL_SHARED_MEMORY = 100  # per cent of the memory that L1 and shared memory divide
+_NO_LOOKAHEAD = Lookahead()
 _IN_USE = (cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE)
 
 _Returned = tuple[Any, ...]  # Each function of the bindings returns its status, and then its outputs.
@@ -354,11 +356,12 @@ class CudaDevice:
         if beside:
             self._capture_wait(self._branch_stream, stream)
         for bound in beside:
-            self._capture(self._branch_stream, bound, clock=0, starts_early=False)
+            self._capture(self._branch_stream, bound, clock=0, lookahead=_NO_LOOKAHEAD, starts_early=False)
         for index, bound in enumerate(launches):
             if not bound.launch.runs_beside:
                 own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
-                self._capture(stream, bound, own_clock, starts_early=overlap and index > 0)
+                lookahead = _NO_LOOKAHEAD if overlap else lookahead_for(bound, self.card)
+                self._capture(stream, bound, own_clock, lookahead, starts_early=overlap and index > 0)
         if beside:
             self._capture_wait(stream, self._branch_stream)
         captured = self._own(cu.cuStreamEndCapture(stream), cu.cuGraphDestroy)
@@ -372,7 +375,9 @@ class CudaDevice:
         _checked(cu.cuEventRecord(self._branch_event, awaited_stream))
         _checked(cu.cuStreamWaitEvent(waiting_stream, self._branch_event, 0))
 
-    def _capture(self, stream: Any, bound: BoundLaunch, clock: int, *, starts_early: bool) -> None:
+    def _capture(
+        self, stream: Any, bound: BoundLaunch, clock: int, lookahead: Lookahead, *, starts_early: bool
+    ) -> None:
         """Adds a launch to the graph that is being captured. One that starts early waits inside for its inputs."""
         launch = bound.launch
         config = cu.CUlaunchConfig()
@@ -387,7 +392,7 @@ class CudaDevice:
             config.attrs = [attribute]
             config.numAttrs = 1
         clock_pointer = ctypes.c_uint64(clock)
-        parameters = kernel_parameters(bound.arguments, clock_pointer)
+        parameters = kernel_parameters(bound.arguments, clock_pointer, lookahead)
         _checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(parameters), 0))
 
     def launch_graph(self, graph: Graph) -> None:
@@ -399,7 +404,7 @@ class CudaDevice:
         function = self._functions[launch.kernel]
         block = (launch.threads, 1, 1)
         clock_pointer = ctypes.c_uint64(clock or 0)
-        parameters = kernel_parameters(arguments, clock_pointer)
+        parameters = kernel_parameters(arguments, clock_pointer, _NO_LOOKAHEAD)
         stream = self._compute_stream
         _checked(
             cu.cuLaunchKernel(function, *grid, *block, launch.shared_bytes, stream, ctypes.addressof(parameters), 0)

@@ -277,9 +277,9 @@ class HipDevice:
         beside = [bound for bound in launches if bound.launch.runs_beside]
         if beside:
             self._wait(self._branch_stream, stream)
-        for launch, arguments in beside:
+        for launch, arguments, _next_weights in beside:
             self._launch(self._branch_stream, launch, launch.grid, arguments, clock=0)
-        for index, (launch, arguments) in enumerate(launches):
+        for index, (launch, arguments, _next_weights) in enumerate(launches):
             if not launch.runs_beside:
                 own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
                 self._launch(stream, launch, launch.grid, arguments, own_clock)

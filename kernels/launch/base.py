@@ -9,7 +9,7 @@ from strata.kernels import abi
 from strata.kernels.devices.base import Card, Kernel, Launch, Vendor
 from strata.kernels.formats import Format
 from strata.kernels.sizes import WORD_BYTES, ceil_div, round_up
-from strata.kernels.steps import Ptr, Step
+from strata.kernels.steps import Matrix, Ptr, Step
 
 WARP_SIZE = 32
 MAX_THREADS = 1024  # of a block
@@ -92,6 +92,10 @@ class DecodeStep(Step):
     def launches(self, capacity: int, card: Card) -> list[Launch]:
         """Returns the launches that run the step for a window of up to `capacity` rows."""
         raise NotImplementedError
+
+    def first_weights(self) -> Sequence[Matrix]:
+        """Returns the matrices that the step's blocks start on at once, each from its first row."""
+        return ()
 
     def moved_bytes(self, launch: Launch) -> int:
         """Returns the bytes of weights and recurrent state that one of the step's launches must move for one row."""

@@ -1,5 +1,7 @@
 """The steps of hyper-connections, which mix the streams of the residual into an operation's input."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from strata.kernels.c_types import F32, I32
@@ -40,6 +42,9 @@ class Mix(DecodeStep):
             "UP": Stage(parts=[up], other_blocks=1),
         }
         return [matvec_launch(self, card, "mix.cu", "mix", stages=stages, capacity=capacity)]
+
+    def first_weights(self) -> Sequence[Matrix]:
+        return [self.down]
 
     def moved_bytes(self, launch: Launch) -> int:
         return sum(matrix.size_bytes for matrix in (*self._down_matrices, self.up))

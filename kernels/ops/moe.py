@@ -1,5 +1,6 @@
 """The steps of a layer's routed experts. In a prefill pass, those with many picks are Products (product.py)."""
 
+from collections.abc import Sequence
 from ctypes import c_uint32, c_uint64
 from typing import Annotated
 
@@ -158,6 +159,9 @@ class Route(Moe):
                 CAPACITY=capacity,
             )
         ]
+
+    def first_weights(self) -> Sequence[Matrix]:
+        return self._side_matrices
 
     def moved_bytes(self, launch: Launch) -> int:
         return sum(matrix.size_bytes for matrix in self._side_matrices)

@@ -1,6 +1,7 @@
 """The matrix by vector products that all operations use in a window."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Annotated
 
 import attrs
@@ -49,6 +50,9 @@ class Project(DecodeStep):
                 WIDTH=parts[0].columns,
             )
         ]
+
+    def first_weights(self) -> Sequence[Matrix]:
+        return self.matrix
 
     def moved_bytes(self, launch: Launch) -> int:
         return sum(matrix.row_bytes * (self.common or matrix.rows) for matrix in self.matrix)

@@ -1,13 +1,15 @@
 """The graphs of one stage of a decode window, and the order in which the cards run theirs (window.h)."""
 
 import ctypes
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import abi
-from strata.kernels.devices.base import CLOCK_BYTES, BoundLaunch, ComputeEvent, Device, Graph
+from strata.kernels.devices.base import CLOCK_BYTES, BoundLaunch, ComputeEvent, Device, Graph, Launch
 from strata.kernels.launch.base import DecodeStep
+from strata.kernels.steps import Matrix
 from strata.kernels.threads import CancellationCheck
 from strata.planning.blueprint import Blueprint, Stage
 from strata.planning.graphs import GraphKey
@@ -66,8 +68,19 @@ class StageGraphs:
                 self._clocks[key] = LaunchClock(device, len(launches))
                 clock = self._clocks[key].address
             if self.uses_graphs:
-                bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
+                bound = self._bind(launches)
                 self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels(stage), clock=clock)
+
+    def _bind(self, launches: Sequence[tuple[Launch, DecodeStep]]) -> list[BoundLaunch]:
+        weights = [list(map(self._addresses_of, step.first_weights())) for _, step in launches]
+        return [
+            BoundLaunch(launch, self.arguments[step], next_weights)
+            for (launch, step), next_weights in zip(launches, [*weights[1:], []], strict=True)
+        ]
+
+    def _addresses_of(self, matrix: Matrix) -> range:
+        start = self.addresses[matrix.data.buffer] + matrix.data.offset
+        return range(start, start + matrix.size_bytes)
 
     def own_keys(self, keys: tuple[GraphKey, ...]) -> tuple[GraphKey, ...]:
         """Returns those of a window's graphs that this stage runs."""
