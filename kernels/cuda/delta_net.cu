@@ -73,19 +73,35 @@ INLINE void store_output(const DeltaNet& a, int row, int head, const float* outp
   put_output<VALUE_CHANNELS>(a.out, a.packed, row, head * VALUE_SIZE / QUAD + LANE, values, has_quad);
 }
 
-// The state leaves no registers to load these early, and one after another they would each wait for VRAM.
-INLINE void prefetch_small_inputs(const DeltaNet& a, Row start, int head, int channel, const float* pending,
-                                  int replay) {
-  FOR_THREADS (line, CEIL_DIV(replay * UPDATE_FLOATS, CACHE_LINE_FLOATS)) {
-    prefetch(pending + CACHE_LINE_FLOATS * line);
+// The threads past the head's channels repeat the last one.
+INLINE int own_head_channel() { return MIN((int)threadIdx.x, HEAD_CHANNELS - 1); }
+
+// Returns where one of a head's channels lies in a row of qkv.
+INLINE int channel_of(int head, int head_channel) {
+  if (head_channel >= FIRST_VALUE) {
+    return 2 * KEY_CHANNELS + head * VALUE_SIZE + head_channel - FIRST_VALUE;
   }
-  prefetch(a.conv + channel * TAPS);
+  return head_channel / KEY_SIZE * KEY_CHANNELS + head % KEY_HEADS * KEY_SIZE + head_channel % KEY_SIZE;
+}
+
+// The state leaves no registers to load these early, and one after another they would each wait for VRAM.
+INLINE void prefetch_small_inputs(const DeltaNet& a, Row start, int head, const float* pending, int replay) {
+  if (threadIdx.x <= CEIL_DIV(replay * UPDATE_FLOATS, CACHE_LINE_FLOATS)) {
+    prefetch(pending + CACHE_LINE_FLOATS * threadIdx.x);
+  }
+  int channel = channel_of(head, own_head_channel());
+  if (LANE * TAPS % CACHE_LINE_FLOATS == 0) {
+    prefetch(a.conv + channel * TAPS);
+  }
   if (int back = LANE + 1; back <= MIN(LOOK_BACK, start.position)) {  // A warp's channels are one line.
     prefetch(of_slot(a.ring, start.slot, a.slot_bytes) + ring_index(start, back, RING_ROWS) * CHANNELS + channel);
   }
-  if (threadIdx.x < VALUE_SIZE) {
-    prefetch(a.norm + threadIdx.x);
-    prefetch((WARP == 0 ? a.a : a.dt_bias) + head);
+  if (LANE == 0) {
+    prefetch(a.norm + threadIdx.x % VALUE_SIZE);
+  }
+  if (threadIdx.x == 0) {
+    prefetch(a.a + head);
+    prefetch(a.dt_bias + head);
   }
 }
 
@@ -105,19 +121,13 @@ KERNEL void delta_net(const DeltaNet& a) {
   int head = blockIdx.x;
   int part = threadIdx.x / VALUE_SIZE;
   int column = threadIdx.x % VALUE_SIZE;
-  int head_channel = MIN((int)threadIdx.x, HEAD_CHANNELS - 1);
-  int value_column = head_channel - FIRST_VALUE;
-  bool is_value = value_column >= 0;
-  int channel = is_value
-                    ? 2 * KEY_CHANNELS + head * VALUE_SIZE + value_column
-                    : head_channel / KEY_SIZE * KEY_CHANNELS + head % KEY_HEADS * KEY_SIZE + head_channel % KEY_SIZE;
 
   // 1. The rows that were kept of the sequence's previous window enter the stored state.
   float* stored =
       of_slot(a.state, start.slot, a.slot_bytes) + (head * KEY_SIZE + part * PART_SIZE) * VALUE_SIZE + column;
   float* pending = of_slot(a.pending, start.slot, a.slot_bytes) + head * PENDING_ROWS * UPDATE_FLOATS;
   float* ring = of_slot(a.ring, start.slot, a.slot_bytes);
-  prefetch_small_inputs(a, start, head, channel, pending, run.replay);
+  prefetch_small_inputs(a, start, head, pending, run.replay);
   float state[PART_SIZE];
   UNROLLED (i, PART_SIZE) {
     state[i] = start.position != 0 ? stored[i * VALUE_SIZE] : 0.f;
@@ -131,6 +141,10 @@ KERNEL void delta_net(const DeltaNet& a) {
   }
 
   // 2. A thread convolves one channel, sliding over the rows. Its weights and earlier inputs are loaded first.
+  int head_channel = own_head_channel();
+  int channel = channel_of(head, head_channel);
+  int value_column = head_channel - FIRST_VALUE;
+  bool is_value = value_column >= 0;
   float taps[TAPS];
   float inputs[LOOK_BACK + CAPACITY];
   float z[CAPACITY];
