@@ -76,6 +76,31 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, true> {
       }
     }
   }
+
+  // Does what dot() does in a quarter of the registers, by adding a lane's products in one chain. That is not the order
+  // of exact.h.
+  template <int LANES, int WEIGHT_ROWS>
+  METHOD void chained_dots(float (*out)[INPUT_ROWS], const u8* const* weight_rows, u32 lane) const {
+    constexpr int QUADS_AT_ONCE = INPUT_ROWS > 4 ? 1 : 5;  // Many rows need the registers.
+    UNROLLED (w, WEIGHT_ROWS) {
+      UNROLLED (row, INPUT_ROWS) {
+        out[w][row] = 0;
+      }
+    }
+#pragma unroll QUADS_AT_ONCE
+    for (int quad = lane; quad < ROW_QUADS; quad += LANES) {
+      float4 weights[WEIGHT_ROWS];
+      UNROLLED (w, WEIGHT_ROWS) {
+        weights[w] = float_weights<TYPE>(weight_rows[w], quad);
+      }
+      UNROLLED (row, INPUT_ROWS) {
+        float4 x = rows[row][quad];
+        UNROLLED (w, WEIGHT_ROWS) {
+          out[w][row] = chained_dot(weights[w], x, out[w][row]);
+        }
+      }
+    }
+  }
 };
 
 // Returns `sum` plus the dot product of one quant group of weights with one of inputs. The codes are multiplied

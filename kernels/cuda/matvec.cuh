@@ -27,8 +27,8 @@ struct MatvecShare {
   int first_listed;
 };
 
-// Inputs that stay floats take so much shared memory, and so many registers, that they go through in turns of this
-// many.
+// Inputs that stay floats take so much shared memory that they go through in turns of this many. A product of several
+// planes is a mixer's second one, whose inputs are short, so it takes them all at once.
 constexpr int MOST_FLOAT_ROWS = 4;
 
 // By rows: LANES lanes share an item, so a warp stages and multiplies a tile of WARP_SIZE / LANES items at a time. Once
@@ -36,7 +36,7 @@ constexpr int MOST_FLOAT_ROWS = 4;
 template <int TYPE, int COLUMNS, int LANES, int PLANES, class Await, class Input, class Output>
 INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, Output output) {
   constexpr int TILE_ITEMS = WARP_SIZE / LANES;
-  constexpr int TURN_ROWS = is_float(TYPE) ? MIN(ROWS, MOST_FLOAT_ROWS) : ROWS;
+  constexpr int TURN_ROWS = is_float(TYPE) && PLANES == 1 ? MIN(ROWS, MOST_FLOAT_ROWS) : ROWS;
   constexpr int BLOCK_WEIGHTS = block_weights(TYPE);
   constexpr bool SPLITS_BLOCKS = COLUMNS % BLOCK_WEIGHTS != 0;  // then the columns may start and end in a quant block
   constexpr int MOST_ROW_BYTES = (COLUMNS / BLOCK_WEIGHTS + (SPLITS_BLOCKS ? 2 : 0)) * block_bytes(TYPE);
@@ -114,7 +114,11 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
       auto store = output(MIN(first_row + MIN(lane, TURN_ROWS - 1), rows - 1), matrix_row);
       float results[PLANES];
       float sums[PLANES][TURN_ROWS];
-      shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
+      if constexpr (is_float(TYPE) && PLANES > 1) {
+        shared.inputs.template chained_dots<LANES, PLANES>(sums, weights, lane);
+      } else {
+        shared.inputs.template dot<LANES, PLANES>(sums, weights, lane, skipped_columns / QUANT_GROUP, shared.codebook);
+      }
       UNROLLED (plane, PLANES) {
         spread_sums<TURN_ROWS, WARP_SIZE, TILE_ITEMS>(sums[plane]);
         results[plane] = sums[plane][0];
@@ -143,7 +147,7 @@ INLINE void multiply_by_rows(MatvecShare share, Await await_rows, Input input, O
     }
     if (turn > 0) {
       __syncthreads();
-      // A warp that has only one tile still holds it, as the warps of the mixers and the routers do.
+      // A warp that has only one tile still holds it, as the warps of the routers do.
       if (warp_item + stride_items < items) {
         stage_tile(warp_item);
       }

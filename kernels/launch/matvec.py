@@ -25,7 +25,7 @@ _TILE_BYTES = 5500
 _LONG_TILE_BYTES = 11_000
 
 MOST_BLOCK_ROWS = 8  # of a window, that a block multiplies for one read of its weights
-_MOST_FLOAT_ROWS = 4  # whose inputs it holds at once, if the weights are floats
+_MOST_FLOAT_ROWS = 4  # whose inputs it holds at once, if the weights are floats of one stream
 
 # In multiply_slices, a warp takes one slice of the columns, of each row in a batch.
 _SLICE_COLUMNS = 256
@@ -132,7 +132,8 @@ class Part:
             sums_bytes = WORD_BYTES * self.slices * round_up(batch * rows, WARP_SIZE)
             return batch * self._sliced_pitch + sums_bytes
         tiles_bytes = warps * self._items_per_warp * self.streams * self._pitch
-        held_rows = min(rows, _MOST_FLOAT_ROWS) if self.format.is_float else rows
+        takes_turns = self.format.is_float and self.streams == 1
+        held_rows = min(rows, _MOST_FLOAT_ROWS) if takes_turns else rows
         return tiles_bytes + input_bytes(self.format, self.columns, held_rows)
 
 
