@@ -140,8 +140,8 @@ struct Inputs<TYPE, COLUMNS, INPUT_ROWS, false> {
     u32 quads = used_rows * ROW_QUADS;
     constexpr int PASS_QUADS = THREAD_QUADS * THREADS;
     constexpr int PASSES = CEIL_DIV(ALL_QUADS, PASS_QUADS);
-    constexpr int PASSES_AT_ONCE =
-        MIN(PASSES, 8 / THREAD_QUADS);  // their loads overlap, and a quad holds four registers
+    constexpr int MOST_QUADS_IN_FLIGHT = 8;  // Their loads overlap, and each holds four registers.
+    constexpr int PASSES_AT_ONCE = MIN(PASSES, MOST_QUADS_IN_FLIGHT / THREAD_QUADS);
 #pragma unroll 1
     for (int first_pass = 0; first_pass < PASSES; first_pass += PASSES_AT_ONCE) {
       auto first_quad_of = [&](int i) { return (first_pass + i) * PASS_QUADS + threadIdx.x * THREAD_QUADS; };

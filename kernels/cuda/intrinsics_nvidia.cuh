@@ -1,4 +1,4 @@
-// The intrinsics for NVIDIA's cards: inline PTX, built-ins, and the fallbacks for older cards.
+// The intrinsics for NVIDIA's cards: inline PTX, built-ins, the fallbacks for older cards, and a kernel's entry.
 //
 // Kernels reach the tensor cores only through tile.cuh.
 #pragma once
