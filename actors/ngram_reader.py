@@ -5,7 +5,9 @@ works on earlier tokens or on other requests. Its native threads are not the CPU
 """
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import trio
 
@@ -17,13 +19,24 @@ from strata.kernels.ops.ngram_table import NgramTable
 from strata.kernels.ops.ngrams import NgramRows
 from strata.machine.topology import PoolCpus, cpus_beside
 from strata.runtime.memory import AddressBook
-from strata.scheduling.ngram_queue import NgramQueue, PromptRows
+from strata.scheduling.ngram_queue import Batch, NgramQueue, PromptRows, TableRows
+
+_BATCHES_AT_ONCE = 2  # One keeps the drive busy while the other's threads end and the next one's start.
+
+
+class _Reading(NamedTuple):
+    """A batch under way."""
+
+    prompt: PromptRows
+    batch: Batch
+    rows: Future[TableRows | None]
+    began_at: float
 
 
 class NgramReader:
     """Run `read` and `take_messages` side by side, so that no answer waits for the drive.
 
-    Call `close` before the table's file is closed. That blocks until the batch under way has ended.
+    Call `close` before the table's file is closed. That blocks until the batches under way have ended.
     """
 
     def __init__(self, ends: NgramReaderEnds, look_up: NgramRows, addresses: AddressBook, pool: PoolCpus) -> None:
@@ -35,16 +48,19 @@ class NgramReader:
         )
         self._queue = NgramQueue()
         self._queue_changed = trio.Event()
-        self._thread = ThreadPoolExecutor(1, "strata n-gram reader")
+        self._threads = ThreadPoolExecutor(_BATCHES_AT_ONCE, "strata n-gram reader")
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._threads.shutdown()
 
     async def read(self) -> None:
-        """Raises EngineError if the drive stalls. Cancellation leaves the batch under way running."""
+        """Raises EngineError if the drive stalls. Cancellation leaves the batches under way running."""
+        under_way: deque[_Reading] = deque()
         while True:
-            if prompt := self._queue.next_prompt():
-                await self._read_batch(prompt)
+            if len(under_way) < _BATCHES_AT_ONCE and (prompt := self._queue.next_prompt()):
+                under_way.append(self._start_batch(prompt))
+            elif under_way:
+                await self._finish_batch(under_way.popleft())
             else:
                 self._queue_changed = trio.Event()
                 await self._queue_changed.wait()
@@ -62,14 +78,14 @@ class NgramReader:
                     self._ends.verifier.send_nowait(NgramRowsTaken(rows, prompt.progress))
             self._queue_changed.set()
 
-    async def _read_batch(self, prompt: PromptRows) -> None:
+    def _start_batch(self, prompt: PromptRows) -> _Reading:
+        batch = prompt.order_batch()
         began_at = time.perf_counter()
-        reading = self._thread.submit(self._table.read, prompt.tokens, prompt.next_batch)
+        return _Reading(prompt, batch, self._threads.submit(self._table.read, prompt.tokens, batch.positions), began_at)
+
+    async def _finish_batch(self, reading: _Reading) -> None:
         with trio.move_on_after(STALL_S) as stall_timer:
-            rows = await trio.to_thread.run_sync(reading.result, abandon_on_cancel=True)
+            rows = await trio.to_thread.run_sync(reading.rows.result, abandon_on_cancel=True)
         if stall_timer.cancelled_caught:
             raise EngineError(f"A thread, the drive or the GPU has stalled for {STALL_S} s. Start the engine again.")
-        if rows is None:
-            prompt.has_failed = True
-        else:
-            prompt.add(rows, time.perf_counter() - began_at)
+        reading.prompt.add(reading.batch, rows, time.perf_counter() - reading.began_at)

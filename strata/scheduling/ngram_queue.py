@@ -18,7 +18,7 @@ TableRows = NDArray[np.uint8]  # [token][byte], as the table has them
 # This is two of the longest passes, and 94 MB for Flash-Next. The prompt that a pass waits for may have as much again.
 _MOST_HELD_TOKENS = 65536
 
-# A batch should take about this long. A more urgent prompt waits for its end, and the drive idles for a moment there.
+# A batch should have about this much of the drive's time, since a more urgent prompt waits for its end.
 _BATCH_S = 0.05
 _LEAST_BATCH_TOKENS = 256
 _MOST_BATCH_TOKENS = 4096
@@ -28,7 +28,7 @@ class NgramProgress(NamedTuple):
     """How far one prompt's rows have come."""
 
     arrived_until: int  # the first position whose rows are still to be read
-    tokens_per_s: float  # in the latest batch, or 0 before the first has ended
+    tokens_per_s: float  # during the latest batch, or 0 before the first has ended
     has_failed: bool
 
     def expected_until(self, wait_s: float) -> float:
@@ -36,13 +36,24 @@ class NgramProgress(NamedTuple):
         return self.arrived_until + wait_s * self.tokens_per_s
 
 
+class Batch(NamedTuple):
+    """Some positions of a prompt, whose rows the drive has been asked for."""
+
+    positions: range
+    arrived_before: int  # the prompt's `arrived_until` at that time
+
+
 @attrs.define(eq=False)
 class PromptRows:
-    """The rows that are held for one prompt: those from the position `first` up to `arrived_until`."""
+    """The rows that are held for one prompt: those from the position `first` up to `arrived_until`.
+
+    Those from there up to `ordered_until` are being read.
+    """
 
     tokens: TokenIds
     first: int
     arrived_until: int = attrs.Factory(lambda self: self.first, takes_self=True)
+    ordered_until: int = attrs.Factory(lambda self: self.first, takes_self=True)
     tokens_per_s: float = 0
     has_failed: bool = False
     _batches: deque[TableRows] = attrs.Factory(deque)
@@ -53,7 +64,7 @@ class PromptRows:
 
     @property
     def held_tokens(self) -> int:
-        return self.arrived_until - self.first
+        return self.ordered_until - self.first
 
     @property
     def next_batch(self) -> range:
@@ -61,13 +72,22 @@ class PromptRows:
         if self.has_failed:
             return range(0)
         count = min(max(int(_BATCH_S * self.tokens_per_s), _LEAST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
-        return range(self.arrived_until, min(self.arrived_until + count, len(self.tokens) - 1))
+        return range(self.ordered_until, min(self.ordered_until + count, len(self.tokens) - 1))
 
-    def add(self, rows: TableRows, seconds: float) -> None:
-        """Takes the rows of `next_batch`, and the time that they took to read."""
+    def order_batch(self) -> Batch:
+        """Notes that `next_batch` is being read. Batches must come back through `add` in this order."""
+        batch = Batch(self.next_batch, self.arrived_until)
+        self.ordered_until = batch.positions.stop
+        return batch
+
+    def add(self, batch: Batch, rows: TableRows | None, seconds: float) -> None:
+        """Takes a batch's rows, or None if a read has failed, and the time since it was ordered."""
+        if rows is None or self.has_failed:
+            self.has_failed = True
+            return
         self._batches.append(rows)
-        self.arrived_until += len(rows)
-        self.tokens_per_s = len(rows) / seconds
+        self.arrived_until = batch.positions.stop
+        self.tokens_per_s = (self.arrived_until - batch.arrived_before) / seconds
 
     def take_until(self, position: int) -> tuple[TableRows, ...]:
         """Gives up the rows before a position, which must have arrived, and returns them in order."""

@@ -13,7 +13,7 @@ from strata.kernels.ops.engram import CarryTableRows
 from strata.kernels.ops.ngram_table import NgramTable
 from strata.planning import passes
 from strata.scheduling import batch, ngram_queue
-from strata.scheduling.ngram_queue import NgramQueue
+from strata.scheduling.ngram_queue import NgramQueue, PromptRows
 from support.engines import open_engine
 from support.expected import DEEPSEEK, SEEDED
 
@@ -32,7 +32,7 @@ class Drive:
     def open_until(self, position):
         with self._changed:
             self._open_until = position
-            self._changed.notify()
+            self._changed.notify_all()
 
     def pass_through(self, positions):
         self.asked += positions
@@ -78,7 +78,7 @@ async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_ch
     assert at_once.finish.prompt_passes == ("58 rows in 3 chunks, by layer (the whole prompt)",)
     assert in_turns.finish.prompt_passes[0] == "20 rows (the drive is still reading the later n-gram rows)"
     assert in_turns.tokens == at_once.tokens
-    assert drive.asked == 2 * list(range(58)), "each row is read once for each request"
+    assert sorted(drive.asked) == sorted(2 * list(range(58))), "each row is read once for each request"
 
 
 @pytest.mark.slow
@@ -129,10 +129,41 @@ async def test_a_queued_request_s_rows_are_read_before_it_has_a_slot(models, cud
             assert (await engine.statistics()).scheduler.waiting == 1
 
 
+async def test_the_drive_is_asked_for_a_second_batch_before_the_first_has_ended(models, cuda, drive):
+    async with open_engine(models["qwen4exp"], cuda, **SETTINGS) as engine:
+        drive.open_until(0)
+        async with engine.stream_completion(PROMPT, max_tokens=1):
+            with trio.move_on_after(5):
+                while len(drive.asked) < 14:
+                    await trio.sleep(0.01)
+            asked = sorted(drive.asked)
+            drive.open_until(math.inf)
+    assert asked == list(range(14))
+
+
+def test_batches_that_share_the_drive_count_together_towards_its_speed():
+    prompt = PromptRows(np.zeros(1000), first=0)
+    for batch in [prompt.order_batch(), prompt.order_batch()]:
+        prompt.add(batch, np.zeros((len(batch.positions), 1)), seconds=2)
+    assert prompt.arrived_until == 512
+    assert prompt.tokens_per_s == 256
+
+
+def test_rows_behind_a_failed_batch_do_not_take_its_place():
+    prompt = PromptRows(np.zeros(1000), first=0)
+    failed, following = prompt.order_batch(), prompt.order_batch()
+    prompt.add(failed, None, seconds=1)
+    prompt.add(following, np.zeros((256, 1)), seconds=1)
+    assert prompt.progress.has_failed
+    assert prompt.arrived_until == 0
+    assert not prompt.next_batch
+
+
 def read_next(queue):
     """Reads a batch, whose rows hold their positions. Returns the prompt's first token, or None if nothing is due."""
     if prompt := queue.next_prompt():
-        prompt.add(np.array(prompt.next_batch)[:, None], seconds=1)
+        batch = prompt.order_batch()
+        prompt.add(batch, np.array(batch.positions)[:, None], seconds=1)
         return prompt.tokens[0]
     return None
 
