@@ -143,8 +143,8 @@ async def test_the_drive_is_asked_for_a_second_batch_before_the_first_has_ended(
 
 def test_batches_that_share_the_drive_count_together_towards_its_speed():
     prompt = PromptRows(np.zeros(1000), first=0)
-    for batch in [prompt.order_batch(), prompt.order_batch()]:
-        prompt.add(batch, np.zeros((len(batch.positions), 1)), seconds=2)
+    for ordered in [prompt.order_batch(), prompt.order_batch()]:
+        prompt.add(ordered, np.zeros((len(ordered.positions), 1)), seconds=2)
     assert prompt.arrived_until == 512
     assert prompt.tokens_per_s == 256
 
@@ -162,8 +162,8 @@ def test_rows_behind_a_failed_batch_do_not_take_its_place():
 def read_next(queue):
     """Reads a batch, whose rows hold their positions. Returns the prompt's first token, or None if nothing is due."""
     if prompt := queue.next_prompt():
-        batch = prompt.order_batch()
-        prompt.add(batch, np.array(batch.positions)[:, None], seconds=1)
+        ordered = prompt.order_batch()
+        prompt.add(ordered, np.array(ordered.positions)[:, None], seconds=1)
         return prompt.tokens[0]
     return None
 
