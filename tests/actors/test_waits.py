@@ -118,7 +118,7 @@ async def test_the_clocks_of_a_timed_pass(models, last_logits, caplog):
 async def test_the_copies_of_a_pass_that_is_abandoned(models, last_logits, monkeypatch):
     """If their reports were left over, the next pass would take them for those of its own copies."""
     monkeypatch.setattr(prefill, "_LEAST_EXPECTED_PICKS", 0)
-    monkeypatch.setattr(passes, "_ROWS_TO_STAGE_AHEAD", 0)
+    monkeypatch.setattr(passes, "_MOST_SHORT_PASS_ROWS", 0)
     run_layer = Prefiller.run_layer
     prompt = ORACLE["tokens"].tolist()
 
