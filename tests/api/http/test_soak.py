@@ -91,8 +91,10 @@ EMULATOR_SLOWDOWN = 4  # The emulator gets this many times fewer requests, and h
 
 
 @pytest.mark.slow
-def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request, device):
+def test_mixed_requests_end_with_no_error_no_hang_and_no_growth(tmp_path, request, device, monkeypatch):
     """On a GPU or the emulator, this meets passes, drafts, swaps and KV transfers, all at their default settings."""
+    # By default glibc keeps freed large blocks, so its heap would grow with the most long bodies that happen to meet.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     tiny_models.write_draft(tmp_path / "mtp-m.gguf")
     (model,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
     kinds = collections.Counter()
