@@ -108,7 +108,7 @@ class BoundLaunch(NamedTuple):
 
     launch: Launch
     arguments: ctypes.Structure
-    next_weights: Sequence[range] = ()  # the addresses of each matrix that the next launch starts on
+    next_weights: Sequence[range] = ()  # the addresses of the next launch's matrices, if they are to be prefetched
 
 
 def kernel_parameters(*parameters: ctypes.Structure | ctypes.c_uint64) -> ctypes.Array[ctypes.c_void_p]:

@@ -356,12 +356,11 @@ class CudaDevice:
         if beside:
             self._capture_wait(self._branch_stream, stream)
         for bound in beside:
-            self._capture(self._branch_stream, bound, clock=0, lookahead=_NO_LOOKAHEAD, starts_early=False)
+            self._capture(self._branch_stream, bound, clock=0, starts_early=False)
         for index, bound in enumerate(launches):
             if not bound.launch.runs_beside:
                 own_clock = 0 if clock is None else clock + CLOCK_BYTES * index
-                lookahead = _NO_LOOKAHEAD if overlap else lookahead_for(bound, self.card)
-                self._capture(stream, bound, own_clock, lookahead, starts_early=overlap and index > 0)
+                self._capture(stream, bound, own_clock, starts_early=overlap and index > 0)
         if beside:
             self._capture_wait(stream, self._branch_stream)
         captured = self._own(cu.cuStreamEndCapture(stream), cu.cuGraphDestroy)
@@ -375,9 +374,7 @@ class CudaDevice:
         _checked(cu.cuEventRecord(self._branch_event, awaited_stream))
         _checked(cu.cuStreamWaitEvent(waiting_stream, self._branch_event, 0))
 
-    def _capture(
-        self, stream: Any, bound: BoundLaunch, clock: int, lookahead: Lookahead, *, starts_early: bool
-    ) -> None:
+    def _capture(self, stream: Any, bound: BoundLaunch, clock: int, *, starts_early: bool) -> None:
         """Adds a launch to the graph that is being captured. One that starts early waits inside for its inputs."""
         launch = bound.launch
         config = cu.CUlaunchConfig()
@@ -392,6 +389,7 @@ class CudaDevice:
             config.attrs = [attribute]
             config.numAttrs = 1
         clock_pointer = ctypes.c_uint64(clock)
+        lookahead = lookahead_for(bound, self.card)
         parameters = kernel_parameters(bound.arguments, clock_pointer, lookahead)
         _checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(parameters), 0))
 

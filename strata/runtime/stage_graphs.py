@@ -68,15 +68,18 @@ class StageGraphs:
                 self._clocks[key] = LaunchClock(device, len(launches))
                 clock = self._clocks[key].address
             if self.uses_graphs:
-                bound = self._bind(launches)
-                self._graphs[key] = device.record_graph(bound, overlap=blueprint.overlaps_kernels(stage), clock=clock)
+                overlap = blueprint.overlaps_kernels(stage)
+                bound = self._bind(launches, looks_ahead=not overlap)
+                self._graphs[key] = device.record_graph(bound, overlap=overlap, clock=clock)
 
-    def _bind(self, launches: Sequence[tuple[Launch, DecodeStep]]) -> list[BoundLaunch]:
-        weights = [list(map(self._addresses_of, step.first_weights())) for _, step in launches]
-        return [
-            BoundLaunch(launch, self.arguments[step], next_weights)
-            for (launch, step), next_weights in zip(launches, [*weights[1:], []], strict=True)
-        ]
+    def _bind(self, launches: Sequence[tuple[Launch, DecodeStep]], *, looks_ahead: bool) -> list[BoundLaunch]:
+        """Gives each launch its arguments and, if it is to look ahead, the weights of the launch after it."""
+        bound = [BoundLaunch(launch, self.arguments[step]) for launch, step in launches]
+        if looks_ahead:
+            for index, (_, next_step) in enumerate(launches[1:]):
+                next_weights = [self._addresses_of(matrix) for matrix in next_step.first_weights()]
+                bound[index] = bound[index]._replace(next_weights=next_weights)
+        return bound
 
     def _addresses_of(self, matrix: Matrix) -> range:
         start = self.addresses[matrix.data.buffer] + matrix.data.offset
