@@ -78,7 +78,8 @@ async def test_a_pass_goes_ahead_with_the_chunks_that_have_arrived_and_no_bit_ch
     assert at_once.finish.prompt_passes == ("58 rows in 3 chunks, by layer (the whole prompt)",)
     assert in_turns.finish.prompt_passes[0] == "20 rows (the drive is still reading the later n-gram rows)"
     assert in_turns.tokens == at_once.tokens
-    assert sorted(drive.asked) == sorted(2 * list(range(58))), "each row is read once for each request"
+    for asked in (drive.asked[:58], drive.asked[58:]):  # Two batches may reach the drive in either order.
+        assert sorted(asked) == list(range(58)), "each row is read once for each request"
 
 
 @pytest.mark.slow
