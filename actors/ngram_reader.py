@@ -81,7 +81,8 @@ class NgramReader:
     def _start_batch(self, prompt: PromptRows) -> _Reading:
         batch = prompt.order_batch()
         began_at = time.perf_counter()
-        return _Reading(prompt, batch, self._threads.submit(self._table.read, prompt.tokens, batch.positions), began_at)
+        rows = self._threads.submit(self._table.read, prompt.tokens, batch.positions)
+        return _Reading(prompt, batch, rows, began_at)
 
     async def _finish_batch(self, reading: _Reading) -> None:
         with trio.move_on_after(STALL_S) as stall_timer:

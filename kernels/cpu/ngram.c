@@ -69,7 +69,7 @@ EXPORT void step_ngram_rows(Pool* pool, const NgramRows* step) {
 }
 
 // A prompt's rows are read by threads of their own, which mostly sleep. Each asks for ROWS_AT_ONCE before it waits, so
-// the drive has up to 512 reads in flight. A request to the file cache costs microseconds, so one thread would not do.
+// a batch has up to 512 reads in flight. A request to the file cache costs microseconds, so one thread would not do.
 enum { READING_THREADS = 16, ROWS_AT_ONCE = 32 };
 
 // The table's rows for some tokens, in the order of token and head.

@@ -182,7 +182,10 @@ class PassPlanner:
         return table[self._layers.start * experts : self._layers.stop * experts].reshape(-1, experts).astype(np.int64)
 
     def _staging_bytes(self, table: NDArray[np.uint32], borrowed_end: int, plan: PassPlan) -> int:
-        """Returns the staging by the layer that lacks the most, once the pass has evicted what lies in its way."""
+        """Returns the size of a pass's staging, going by the layer that lacks the most.
+
+        An expert that the pass will evict from below `borrowed_end` counts as missing.
+        """
         offsets = (self._places(table) - abi.AT_VRAM) * abi.SLOT_UNIT
         is_absent = offsets < 0
         is_in_the_way = (offsets + self._slot_bytes[:, None] > self._start) & (offsets < borrowed_end)

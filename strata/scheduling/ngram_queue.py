@@ -47,7 +47,7 @@ class Batch(NamedTuple):
 class PromptRows:
     """The rows that are held for one prompt: those from the position `first` up to `arrived_until`.
 
-    Those from there up to `ordered_until` are being read.
+    The rows from `arrived_until` up to `ordered_until` are still being read.
     """
 
     tokens: TokenIds
