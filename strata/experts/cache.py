@@ -10,7 +10,6 @@ If the model is split, each class of slots lies in one stage's arena, and a plac
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from strata.experts.placement import LentRanges, Placement, Swap, Trace
 from strata.experts.profile import Ranking
 from strata.experts.slots import CacheLayout, Slots
 from strata.experts.usage import Usage
+from strata.experts.victims import Victims
 from strata.kernels import abi
 from strata.program.program import Shape
 
@@ -29,13 +29,6 @@ MAX_REFILLS = 48
 _DRAFTING_ON = 0.3
 _DRAFTING_OFF = 0.1
 _DRAFTING_MEMORY = 64  # windows
-
-
-class _Victim(NamedTuple):
-    """A resident that would be the next to leave, and the score that a newcomer has to beat."""
-
-    score: float
-    expert: int
 
 
 class ExpertCache:
@@ -73,7 +66,7 @@ class ExpertCache:
         self.stage_of = np.zeros(shape.all_experts, np.intp)  # each expert
         for slots in self._classes:
             self.stage_of[slots.members] = slots.stage
-        self._victims: dict[Slots, list[_Victim]] = {}  # each class's worst few, the very worst last, once sought
+        self._victims = {slots: Victims(slots.members, self.table, self.usage.scores) for slots in self._classes}
         self._inbound: set[int] = set()  # the experts of the swaps in flight
         self._version = 0
         self._shared_range = layout.shared_range
@@ -92,9 +85,7 @@ class ExpertCache:
         self._version += 1
         offers = [slots.offer() for slots in self._classes]
         vacated = self._lent if all(slots.has_let_go for slots in self._classes) else ()
-        return Placement.pack(
-            self._shape, self._version, pcie_shares, self.table, offers, self.usage.expected(), vacated
-        )
+        return Placement.pack(self._shape, self._version, pcie_shares, self.table, offers, self._expected, vacated)
 
     def observe(self, trace: Trace, placement: Placement | None, swap_cost: float) -> list[Swap]:
         """Takes an ended window's trace, and its placement if it was the first to use that. Returns swaps to start.
@@ -102,8 +93,10 @@ class ExpertCache:
         `swap_cost` is the number of misses that take as long as one swap.
         """
         experts = trace.experts(self._shape)
-        self.usage.count(experts, rows=len(trace.picks))
-        self._victims.clear()
+        has_aged = self.usage.count(experts, rows=len(trace.picks))
+        if has_aged:
+            for victims in self._victims.values():
+                victims.forget()
         if placement:
             places = trace.flat("landed")
             has_landed = places >= abi.AT_VRAM
@@ -119,9 +112,8 @@ class ExpertCache:
         # need swaps too, since the early layers use up the offers.
         is_absent = self.table[experts] < abi.AT_VRAM
         cannot_land = is_absent & (trace.flat("route") >= abi.BY_CPU)
-        missed = np.unique(experts[cannot_land if cannot_land.any() else is_absent])
-        best_missed = missed[np.argsort(-self.usage.scores[missed])[: self._most_swaps]]
-        for expert in best_missed.tolist():
+        missed = experts[cannot_land].tolist() or experts[is_absent].tolist()
+        for expert in sorted(set(missed), key=self.usage.scores.item, reverse=True)[: self._most_swaps]:
             if self._is_worth_a_swap(expert, swap_cost):
                 swaps.append(self._start_swap(expert))
         return swaps
@@ -136,12 +128,12 @@ class ExpertCache:
             clear_gains = 0
             for place in offers:
                 expert = landed.get((slots.stage, place)) if self._most_swaps else None
-                if expert is None or expert in self._inbound or self.table[expert] >= abi.AT_VRAM:
+                if expert is None or expert in self._inbound or self.table.item(expert) >= abi.AT_VRAM:
                     slots.release(place)
                     continue
-                if self.usage.scores[expert] - self.usage.one_pick > 2 * self._worst(slots).score:
+                if self.usage.scores.item(expert) - self.usage.one_pick > 2 * self._victims[slots].lowest_score():
                     clear_gains += 1
-                self._admit(expert, place)
+                self._admit(slots, expert, place)
             slots.note_gains(clear_gains)
             self._trim(slots)
 
@@ -159,8 +151,9 @@ class ExpertCache:
         """Takes swaps whose copies are complete."""
         for expert, place in swaps:
             self._inbound.remove(expert)
-            self._slots_of(expert).inbound -= 1
-            self._admit(expert, place)
+            slots = self._slots_of(expert)
+            slots.inbound -= 1
+            self._admit(slots, expert, place)
 
     def _fill(self, slots: Slots, most: int) -> list[Swap]:
         """Starts swaps of the best absent experts into a class's vacant slots."""
@@ -178,7 +171,7 @@ class ExpertCache:
         if not slots.free or len(self._inbound) >= MAX_SWAPS or expert in self._inbound:
             return False
         margin = 2 * swap_cost + self.usage.one_pick
-        return bool(self.usage.scores[expert] > self._worst(slots).score + margin)
+        return self.usage.scores.item(expert) > self._victims[slots].lowest_score() + margin
 
     def _start_swap(self, expert: int) -> Swap:
         slots = self._slots_of(expert)
@@ -188,46 +181,34 @@ class ExpertCache:
 
     # Admission and eviction
 
-    def _admit(self, expert: int, place: int) -> None:
+    def _admit(self, slots: Slots, expert: int, place: int) -> None:
         """Keeps an expert whose bytes have arrived in this slot, unless the class is full of better ones."""
-        slots = self._slots_of(expert)
+        victims = self._victims[slots]
         is_full = slots.resident >= slots.most_resident
-        if place in slots.closed or (is_full and self.usage.scores[expert] <= self._worst(slots).score):
+        if place in slots.closed or (is_full and self.usage.scores.item(expert) <= victims.lowest_score()):
             slots.release(place)
             return
         if is_full:
-            self._evict(slots, self._worst(slots).expert)
-        else:
-            self._victims.pop(slots, None)  # The newcomer may be the worst.
+            self._evict(slots, victims.take_worst())
         self.table[expert] = place
         slots.resident += 1
-
-    def _worst(self, slots: Slots) -> _Victim:
-        """Returns a class's worst resident. One search finds enough of them for a window's landings."""
-        if not self._victims.get(slots):
-            is_resident = self.table[slots.members] >= abi.AT_VRAM
-            scores = np.where(is_resident, self.usage.scores[slots.members], np.inf)
-            count = slots.offer_size + 1
-            worst = np.argpartition(scores, min(count, len(scores)) - 1)[:count]
-            victims = map(_Victim, scores[worst].tolist(), slots.members[worst].tolist())
-            self._victims[slots] = sorted(victims, reverse=True)
-        return self._victims[slots][-1]
+        victims.add(expert)
 
     def _evict(self, slots: Slots, expert: int) -> None:
-        slots.retire(int(self.table[expert]), first_version_without=self._version + 1)
+        slots.retire(self.table.item(expert), first_version_without=self._version + 1)
         slots.resident -= 1
         self.table[expert] = self._homes[expert]
-        self._victims[slots] = [victim for victim in self._victims.get(slots, ()) if victim.expert != expert]
 
     def _trim(self, slots: Slots) -> None:
-        for _ in range(slots.resident - slots.most_resident):
-            self._evict(slots, self._worst(slots).expert)
+        while slots.resident > slots.most_resident:
+            self._evict(slots, self._victims[slots].take_worst())
 
     # Sharing the arena
 
     def lend(self, ranges: LentRanges) -> None:
         """Begins to empty these ranges of the arenas, and takes back all others. See `Placement.vacated`."""
         self._lent = ranges
+        self._expected = self.usage.expected()  # Only prefill passes plan by this, and each begins with a loan.
         self._close_slots()
 
     def _follow_drafting(self, *, has_drafted: bool) -> None:

@@ -132,19 +132,26 @@ class SwapCost:
 
     def __init__(self) -> None:
         self.in_misses = 1.0
-        self._windows = 0
+        self._new_windows: list[tuple[float, ...]] = []  # the terms of each since the last fit, and then its time
         self._term_products = np.zeros_like(self._RIDGE)
         self._time_products = np.zeros(len(self._RIDGE))
 
     def add(self, rows: int, fetches: int, on_cpu: int, swaps: int, seconds: float) -> None:
-        terms = np.array([1, rows, fetches, on_cpu, swaps])
-        self._term_products = self._DECAY * self._term_products + np.outer(terms, terms)
-        self._time_products = self._DECAY * self._time_products + terms * seconds
-        self._windows += 1
-        if self._windows % self._WINDOWS_PER_FIT == 0:
+        self._new_windows.append((1, rows, fetches, on_cpu, swaps, seconds))
+        if len(self._new_windows) == self._WINDOWS_PER_FIT:
             self._fit()
 
     def _fit(self) -> None:
+        windows = np.array(self._new_windows)
+        self._new_windows = []
+        terms = windows[:, :-1]
+        seconds = windows[:, -1]
+        ages = np.arange(len(windows))[::-1]
+        weighted_terms = terms.T * self._DECAY**ages
+        kept = self._DECAY ** len(windows)
+        self._term_products = kept * self._term_products + weighted_terms @ terms
+        self._time_products = kept * self._time_products + weighted_terms @ seconds
+
         _fixed_s, _row_s, fetch_s, cpu_s, swap_s = np.linalg.solve(
             self._term_products + self._RIDGE, self._time_products
         )

@@ -1,5 +1,6 @@
 """The expert slots in the arena, and what becomes of each."""
 
+from collections import deque
 from typing import NamedTuple
 
 import attrs
@@ -72,27 +73,22 @@ class Slots:
         self.closed_ranges: tuple[range, ...] = ()
         self.closed: set[int] = set()
         self._parked: set[int] = set()
-        self._retired: list[_Retired] = []
+        self._retired: deque[_Retired] = deque()  # the oldest first
         self._eagerness = 1
         self._gains = 0.0
+        self._divide_slots()
 
-    @property
-    def _open_slots(self) -> int:
-        return len(self._offsets) - len(self.closed)
-
-    @property
-    def offer_size(self) -> int:
-        """Returns how many slots a window is offered for its fetches to land in. If every expert fits, that is none."""
-        if self._open_slots >= len(self.members):
-            return 0
+    def _divide_slots(self) -> None:
+        """Decides how many of the open slots each window is offered for its fetches, and how many hold residents."""
+        open_slots = len(self._offsets) - len(self.closed)
+        if open_slots >= len(self.members):
+            self.offer_size = 0
+            self.most_resident = open_slots
+            return
         wanted = ceil_div(len(self._class.layers), 2) * self._eagerness
-        return min(wanted, abi.MAX_LANDINGS, self._open_slots // _SLOTS_PER_OFFER)
-
-    @property
-    def most_resident(self) -> int:
-        kept_for_offers = PLACEMENTS * self.offer_size
-        kept_for_a_swap = 1 if 1 < self._open_slots < len(self.members) else 0
-        return self._open_slots - kept_for_offers - kept_for_a_swap
+        self.offer_size = min(wanted, abi.MAX_LANDINGS, open_slots // _SLOTS_PER_OFFER)
+        kept_for_a_swap = 1 if open_slots > 1 else 0
+        self.most_resident = open_slots - PLACEMENTS * self.offer_size - kept_for_a_swap
 
     def note_gains(self, gains: int) -> None:
         """Takes how many of a window's landings clearly improved the cache, and adapts the size of the offers."""
@@ -100,9 +96,11 @@ class Slots:
         if self._gains > _GAINS_TO_DOUBLE and self._eagerness < _MOST_EAGERNESS:
             self._eagerness *= 2
             self._gains /= 2
+            self._divide_slots()
         elif self._gains < _GAINS_TO_HALVE and self._eagerness > 1:
             self._eagerness //= 2
             self._gains *= 2
+            self._divide_slots()
 
     def release(self, place: int) -> None:
         """Takes back a slot that no window and no copy uses."""
@@ -116,20 +114,18 @@ class Slots:
 
     def release_retired(self, version: int) -> None:
         """Notes that every window before the first with this version of the table has ended."""
-        for retired in self._retired:
-            if retired.first_version_without <= version:
-                self.release(retired.place)
-        self._retired = [retired for retired in self._retired if retired.first_version_without > version]
+        while self._retired and self._retired[0].first_version_without <= version:
+            self.release(self._retired.popleft().place)
 
     def offer(self) -> tuple[int, ...]:
         """Takes slots out for the next placement.
 
         Retired slots go first. Windows run in turn, so nothing reads those any more when that placement's window runs.
         """
-        size = self.offer_size
-        places = [retired.place for retired in self._retired if retired.place not in self.closed][:size]
-        self._retired = [retired for retired in self._retired if retired.place not in places]
-        while self.free and len(places) < size:
+        places: list[int] = []
+        while self._retired and len(places) < self.offer_size and self._retired[0].place not in self.closed:
+            places.append(self._retired.popleft().place)
+        while self.free and len(places) < self.offer_size:
             places.append(self.free.pop())
         return tuple(places)
 
@@ -137,6 +133,7 @@ class Slots:
         """Closes the slots in these ranges of the arena, and opens all others. The caller evicts the closed ones."""
         self.closed_ranges = ranges
         self.closed = {place for closed_range in ranges for place in self._places_within(closed_range)}
+        self._divide_slots()
         unused = [*self.free, *self._parked]
         self.free = []
         self._parked = set()

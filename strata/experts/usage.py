@@ -20,6 +20,10 @@ class _Memory(NamedTuple):
 # The long memory knows the model's favourites, and the short one the present topic.
 _MEMORIES = (_Memory(rows=4096, weight=0.7), _Memory(rows=64, weight=0.3))
 _LONG = 0
+_SHORT = 1
+
+# Ageing goes through every expert's score, which is too slow for every window. So it comes after this many rows.
+_ROWS_PER_AGEING = 16
 
 
 def use_by_rank(ranks: NDArray[np.float64], experts: int) -> NDArray[np.float64]:
@@ -42,9 +46,12 @@ class Usage:
     def __init__(self, shape: Shape, profile: Ranking | None) -> None:
         self._shape = shape
         self.scores = np.zeros(shape.all_experts, np.float32)
-        self.one_pick = 0.0  # what the latest pick added to a score
+        self.one_pick = 0.0  # what a new pick adds to a score
         self._counts = np.zeros((len(_MEMORIES), shape.all_experts), np.float32)
-        self._counted_rows = np.zeros(len(_MEMORIES))
+        self._counted_rows = [0.0] * len(_MEMORIES)
+        # These picks are in the scores already, and enter the counts at the next ageing.
+        self._new_picks: list[NDArray[np.intp]] = []
+        self._new_rows = 0
         if profile is not None:
             self._start_from(profile)
 
@@ -57,8 +64,24 @@ class Usage:
         self._counts[_LONG, profile] = picks
         self._counted_rows[_LONG] = HORIZON_ROWS
 
-    def count(self, experts: NDArray[np.intp], rows: int) -> None:
-        """Takes the expert of each pick in a window of so many rows."""
+    def count(self, experts: NDArray[np.intp], rows: int) -> bool:
+        """Takes the expert of each pick in a window of so many rows. Returns whether that has made the scores age.
+
+        If it has not, no score has fallen. While few rows have been counted, each says much, so they age sooner.
+        """
+        self._new_picks.append(experts)
+        self._new_rows += rows
+        if self._new_rows < min(_ROWS_PER_AGEING, self._counted_rows[_SHORT]):
+            np.add.at(self.scores, experts, np.float32(self.one_pick))
+            return False
+        self._age()
+        return True
+
+    def _age(self) -> None:
+        experts = np.concatenate(self._new_picks)
+        rows = self._new_rows
+        self._new_picks = []
+        self._new_rows = 0
         self.scores[:] = 0
         self.one_pick = 0
         for index, memory in enumerate(_MEMORIES):
@@ -67,7 +90,7 @@ class Usage:
             counts *= kept
             np.add.at(counts, experts, np.float32(1))
             self._counted_rows[index] = self._counted_rows[index] * kept + rows
-            one_pick = float(memory.weight * HORIZON_ROWS / max(self._counted_rows[index], 1))
+            one_pick = memory.weight * HORIZON_ROWS / max(self._counted_rows[index], 1)
             self.scores += counts * one_pick
             self.one_pick += one_pick
 

@@ -131,8 +131,9 @@ class DepthTuner:
         chance = self.chance(source)
         rates = []
         samples = []
+        expected_tokens = 0.0
         for depth in range(min(self.most, room) + 1):
-            expected_tokens = sum(chance**accepted for accepted in range(depth + 1))
+            expected_tokens += chance**depth
             row_cost = self._row_cost(sequences, sequences * (1 + depth))
             steps = depth if draft_steps is None else draft_steps
             rates.append(expected_tokens / (row_cost.relative + self._step_cost.relative * steps))
