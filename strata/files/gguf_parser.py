@@ -70,11 +70,14 @@ class HeaderParser:
 
     `data` is the file, or as much of its start as is at hand, and `path` is only for messages. The constructor and
     every method raise SetupError for what they cannot decode, and in particular CutShortError where `data` ends.
+
+    With `skips_string_arrays`, such arrays come back empty, which saves most of the time that a vocabulary takes.
     """
 
-    def __init__(self, path: PurePath, data: FileBytes) -> None:
+    def __init__(self, path: PurePath, data: FileBytes, *, skips_string_arrays: bool = False) -> None:
         self._path = path
         self._data = data
+        self._skips_string_arrays = skips_string_arrays
         self._array_items_left = _MAX_ARRAY_ITEMS
         self.position = len(MAGIC)
 
@@ -120,7 +123,7 @@ class HeaderParser:
         if item_type in _NUMBER_CODES:
             return list(self._numbers(_NUMBER_CODES[item_type], count))
         if item_type == GGUFValueType.STRING:
-            return self._strings(count)
+            return self._strings(count, skips=self._skips_string_arrays)
         return [self._value(item_type, depth + 1) for _ in range(count)]
 
     def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
@@ -143,7 +146,7 @@ class HeaderParser:
     def _string(self) -> str:
         return self._strings(1)[0]
 
-    def _strings(self, count: int) -> list[str]:
+    def _strings(self, count: int, *, skips: bool = False) -> list[str]:
         # This loop runs 500,000 times for a vocabulary and its merges, so it works on local names.
         data = self._data
         end = self.position
@@ -157,7 +160,8 @@ class HeaderParser:
                 if start + size_bytes > _MAX_HEADER_BYTES:
                     raise damaged(self._path, f"its header claims a text of {size_bytes:,} bytes at byte {end:,}")
                 end = start + size_bytes
-                strings.append(data[start:end].decode(errors="replace"))
+                if not skips:
+                    strings.append(data[start:end].decode(errors="replace"))
         except struct.error:
             raise self._cut_short() from None
         if end > len(data):

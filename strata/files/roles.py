@@ -58,7 +58,7 @@ def read_outline(path: PurePath, data: FileBytes) -> Outline:
     Weight types and the file's length are not checked, so a model that cannot be used is still found, and is then
     refused for the true reason.
     """
-    parser = HeaderParser(path, data)
+    parser = HeaderParser(path, data, skips_string_arrays=True)
     outline = Outline()
     metadata = {}
     for key, value in parser.metadata():

@@ -89,14 +89,17 @@ def first_shards(names: Iterable[str]) -> list[str]:
 
 def files_in(folder: Path, role: Role) -> list[Path]:
     """Returns the first shard of everything in a folder that has the given role."""
+    return [file for file in _first_shards_in(folder) if _role_of(file) is role]
 
-    def outline_of(name: str) -> Outline:
-        return _outline_of(folder / name)
 
-    # A dangling link counts, so that opening it says what is wrong. A folder or a FIFO does not.
+def _first_shards_in(folder: Path) -> list[Path]:
+    """A dangling link counts, so that opening it says what is wrong. A folder or a FIFO does not."""
     entries = (entry for entry in folder.glob("[!.]*.[Gg][Gg][Uu][Ff]*") if entry.is_file() or not entry.exists())
-    names = first_shards(entry.name.removesuffix(links.SUFFIX) for entry in entries)
-    return [folder / name for name in names if role_of(shard_names(name), outline_of) is role]
+    return [folder / name for name in first_shards(entry.name.removesuffix(links.SUFFIX) for entry in entries)]
+
+
+def _role_of(first_shard: Path) -> Role:
+    return role_of(shard_names(first_shard.name), lambda name: _outline_of(first_shard.with_name(name)))
 
 
 def _outline_of(path: Path) -> Outline:
@@ -159,8 +162,8 @@ def _in_draft_folder(folder: Path) -> list[Path]:
 
 
 def tower_files(folder: Path) -> list[Path]:
-    """Returns the vision towers in a folder."""
-    return [file for file in files_in(folder, Role.OTHER) if is_named_as_tower(file.name)]
+    """Returns the vision towers in a folder. Names are looked at first, since a model's header is slow to read."""
+    return [file for file in _first_shards_in(folder) if is_named_as_tower(file.name) and _role_of(file) is Role.OTHER]
 
 
 def holds_whole_tower(folder: Path) -> bool:

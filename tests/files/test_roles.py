@@ -5,7 +5,8 @@ import os
 import pytest
 
 from strata import SetupError
-from strata.files.shards import draft_files, open_model
+from strata.files.gguf_parser import HeaderParser
+from strata.files.shards import draft_files, open_model, tower_files
 from strata.kernels.formats import FORMATS
 from support import tiny_models
 
@@ -74,3 +75,23 @@ def test_names_decide_where_no_header_can_be_read(tmp_path):
     assert draft_files(tmp_path) == [tmp_path / "mtp-m.gguf"]
     with pytest.raises(SetupError, match=r"[/\\]m\.gguf is not a GGUF file"):
         open_model(tmp_path)
+
+
+def test_finding_a_model_and_its_companions_decodes_its_vocabulary_once(tmp_path, monkeypatch):
+    """A real vocabulary takes a fifth of a second, which every start would wait for each time."""
+    (model,) = tiny_models.write(tmp_path / "m.gguf", "qwen4exp")
+    vocabularies = []
+    read_metadata = HeaderParser.metadata
+
+    def read_and_note(parser):
+        for key, value in read_metadata(parser):
+            if key == "tokenizer.ggml.tokens":
+                vocabularies.append(value)
+            yield key, value
+
+    monkeypatch.setattr(HeaderParser, "metadata", read_and_note)
+    assert tower_files(tmp_path) == []
+    assert vocabularies == []
+    assert draft_files(tmp_path) == []
+    assert open_model(tmp_path).path == model
+    assert sum(map(bool, vocabularies)) == 1
