@@ -4,6 +4,7 @@ The default context is found here, by trying.
 """
 
 import bisect
+import contextlib
 import operator
 
 import attrs
@@ -59,10 +60,12 @@ class Fitter:
         limits = self._limits(context)
         if len(self.cards) > 1:
             limits = attrs.evolve(limits, split=self.split_planner(context, draft).choose(self.cards))
-        fit = self._fit_within(limits, draft)
-        if limits.prefetch_blocks and not _fetches_often(fit):
-            return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft)
-        return fit
+        if limits.prefetch_blocks:
+            with contextlib.suppress(SetupError):  # The model may still fit without the prefetcher's buffers.
+                fit = self._fit_within(limits, draft)
+                if _fetches_often(fit):
+                    return fit
+        return self._fit_within(attrs.evolve(limits, prefetch_blocks=0), draft)
 
     def split_planner(self, context: int, draft: ModelFiles | None) -> SplitPlanner:
         """Returns what judges the splits of this model, over these cards or others."""
