@@ -112,8 +112,11 @@ class ExpertCache:
         # need swaps too, since the early layers use up the offers.
         is_absent = self.table[experts] < abi.AT_VRAM
         cannot_land = is_absent & (trace.flat("route") >= abi.BY_CPU)
-        missed = experts[cannot_land].tolist() or experts[is_absent].tolist()
-        for expert in sorted(set(missed), key=self.usage.scores.item, reverse=True)[: self._most_swaps]:
+        missed = experts[cannot_land].tolist()
+        if not missed:
+            missed = experts[is_absent].tolist()
+        best_first = sorted(set(missed), key=self.usage.scores.item, reverse=True)
+        for expert in best_first[: self._most_swaps]:
             if self._is_worth_a_swap(expert, swap_cost):
                 swaps.append(self._start_swap(expert))
         return swaps
@@ -208,7 +211,8 @@ class ExpertCache:
     def lend(self, ranges: LentRanges) -> None:
         """Begins to empty these ranges of the arenas, and takes back all others. See `Placement.vacated`."""
         self._lent = ranges
-        self._expected = self.usage.expected()  # Only prefill passes plan by this, and each begins with a loan.
+        # Only prefill passes plan by the expected picks, and each pass begins by borrowing a range.
+        self._expected = self.usage.expected()
         self._close_slots()
 
     def _follow_drafting(self, *, has_drafted: bool) -> None:

@@ -54,7 +54,7 @@ class Placement:
     words: NDArray[np.uint32]  # as the kernels read it: the PCIe shares, each class's Landings, then the table
     table: NDArray[np.uint32]  # that last part of the words
     offers: tuple[tuple[int, ...], ...]  # by class
-    expected: NDArray[np.float32]  # each expert's picks for each row, as of the latest loan
+    expected: NDArray[np.float32]  # each expert's picks for each row, as of the cache's latest `lend`
     vacated: LentRanges  # the lent ranges, once no window, table or swap uses them any more
 
     @classmethod

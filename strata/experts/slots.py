@@ -121,6 +121,7 @@ class Slots:
         """Takes slots out for the next placement.
 
         Retired slots go first. Windows run in turn, so nothing reads those any more when that placement's window runs.
+        A closed one holds up those behind it until it is released, and free slots are offered meanwhile.
         """
         places: list[int] = []
         while self._retired and len(places) < self.offer_size and self._retired[0].place not in self.closed:
